@@ -1,0 +1,1 @@
+"""Trains Keras networks from episodes."""

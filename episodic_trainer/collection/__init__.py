@@ -1,0 +1,1 @@
+"""Plays agents in environments, batching their network calls."""

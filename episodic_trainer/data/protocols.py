@@ -1,0 +1,82 @@
+"""The interfaces through which the layers, and users' own classes, meet."""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+
+from episodic_trainer.data.batches import Batch
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.signatures import NetworkSignature
+
+Metrics: TypeAlias = dict[str, float]
+
+
+class Predicts(Protocol):
+    """A network or a predictor."""
+
+    signature: NetworkSignature
+
+    def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
+        """Returns the heads' outputs for a batch of inputs."""
+
+
+class Network(Predicts, Protocol):
+    """The least that a trainer needs of a network."""
+
+    def train(self, data_stream: Callable[[], Iterable[Batch]], n_steps: int) -> Metrics:
+        """Takes one step on each of the first `n_steps` batches of `data_stream()`."""
+
+    def evaluate(self, batches: Iterable[Batch]) -> Metrics:
+        """Returns the metrics of `train` without changing anything."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Something with state to checkpoint. The trainer saves that of any hook with these methods."""
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns nested dicts and lists of arrays, numbers, strings and `None`."""
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes back to what `get_state` returned."""
+
+
+class Request(NamedTuple):
+    """An agent's question to the network: one input and its masks, without a batch axis."""
+
+    input: PyTree
+    masks: dict[str, np.ndarray] | None = None
+
+
+@dataclasses.dataclass
+class Situation:
+    """What an agent knows when it is asked to act.
+
+    Attributes:
+        env: The real environment. A planner steps only copies of it.
+        observation: The latest observation.
+        info: The dict that came with it.
+        rng: The agent's randomness, which belongs to this episode alone.
+        signature: The network's signature, or `None` when playing without one.
+        memory: Empty at the start of each episode, and kept between its steps.
+    """
+
+    env: Any
+    observation: PyTree
+    info: dict[str, Any]
+    rng: np.random.Generator
+    signature: NetworkSignature | None
+    memory: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+Decision: TypeAlias = tuple[PyTree, dict[str, PyTree]]
+"""An action, and the `agent_info` to record with it."""
+
+
+class Agent(Protocol):
+    """Chooses actions. One agent plays many episodes at once, so it keeps nothing of them on itself."""
+
+    def act(self, situation: Situation) -> Generator[Request, PyTree, Decision] | Decision:
+        """Returns a decision. On the way it may ask the network: `outputs = yield Request(input)`."""

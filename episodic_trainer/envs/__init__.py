@@ -1,0 +1,1 @@
+"""Making and copying Gymnasium environments, and small tasks to learn on."""

@@ -1,0 +1,1 @@
+"""Episode files, with one module for each format."""

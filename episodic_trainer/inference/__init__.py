@@ -1,0 +1,1 @@
+"""The predictor's runtime, which needs no TensorFlow."""

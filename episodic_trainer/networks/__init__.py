@@ -1,0 +1,1 @@
+"""Heads, models, losses and the training step: the only Keras code."""

@@ -1,0 +1,1 @@
+"""Where rows wait to be drawn: storage, buckets, priorities and mixing."""

@@ -1,0 +1,1 @@
+"""Turns episodes into training steps. Knows networks only by protocol."""
