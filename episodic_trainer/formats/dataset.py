@@ -1,8 +1,11 @@
 """What every reader gives back."""
 
 import dataclasses
+import itertools
+import os
 import pathlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.pytree import PyTree
@@ -24,6 +27,7 @@ class Dataset:
         env_wrappers: The names of further wrappers that it was recorded through.
         max_episode_steps: Its time limit.
         reward_threshold: The return from which it counts as solved.
+        files: The files by which it was found.
     """
 
     path: pathlib.Path
@@ -37,6 +41,30 @@ class Dataset:
     env_wrappers: tuple[str, ...] = ()
     max_episode_steps: int | None = None
     reward_threshold: float | None = None
+    files: tuple[pathlib.Path, ...] = ()
 
     def __iter__(self) -> Iterator[Episode]:
         return self.read()
+
+
+def chain(datasets: list[Dataset]) -> Dataset:
+    """Returns a dataset that reads `datasets` in turn. It keeps the facts on which they all agree."""
+    first = datasets[0]
+    if len(datasets) == 1:
+        return first
+
+    def shared(*names: str) -> dict[str, Any]:
+        facts = [{name: getattr(dataset, name) for name in names} for dataset in datasets]
+        return facts[0] if all(each == facts[0] for each in facts) else {}
+
+    counts = [dataset.n_episodes for dataset in datasets if dataset.n_episodes is not None]
+    return Dataset(
+        path=pathlib.Path(os.path.commonpath([dataset.path.absolute() for dataset in datasets])),
+        format=' and '.join(dict.fromkeys(dataset.format for dataset in datasets)),
+        read=lambda: itertools.chain.from_iterable(datasets),
+        n_episodes=sum(counts) if len(counts) == len(datasets) else None,
+        files=tuple(file for dataset in datasets for file in dataset.files),
+        **shared('observation_space'),
+        **shared('action_space'),
+        **shared('env_id', 'env_kwargs', 'env_wrappers', 'max_episode_steps', 'reward_threshold'),
+    )

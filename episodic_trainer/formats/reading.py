@@ -1,0 +1,86 @@
+"""Reads episodes from files of any supported format."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import DataError, UsageError, check_choice, suggestion
+from episodic_trainer.formats import finding
+from episodic_trainer.formats.blame import blame
+from episodic_trainer.formats.dataset import Dataset, chain
+
+
+@configurable
+def open_dataset(path: finding.Paths, *, format: str | None = None, **options: Any) -> Dataset:
+    """Finds the episodes at `path`, and reads what their files say about them.
+
+    Args:
+        path: A file, a shard or sidecar of a dataset, a folder above any of these, a glob, the id of
+            a Minari dataset on this machine, or a list of such.
+        format: 'minari', 'rlds', 'tf_agents', 'example_episodes', 'rllib', 'd3rlpy', 'd4rl', 'npz'
+            or 'tables'. By default it is detected from the content.
+        **options: Those of the format's reader.
+
+    Raises:
+        DataError: A file is missing, damaged or of an unknown kind. Iterating may raise it too.
+    """
+    if format is not None:
+        check_choice('format', format, finding.FORMATS)
+    found = finding.find_files(path, format)
+    accepted = {name: _option_names(name) for name in found}
+    known = sorted(set().union(*accepted.values()))
+    for option in options:
+        if option not in known:
+            raise UsageError(
+                f"The reader for {' and '.join(finding.FORMATS[name] for name in found)} has no option '{option}'."
+                f'{suggestion(option, known)} It takes {", ".join(known) or "none"}.'
+            )
+    return chain(
+        [
+            _open(name, files, {key: value for key, value in options.items() if key in accepted[name]})
+            for name, files in found.items()
+        ]
+    )
+
+
+@configurable
+def read_episodes(path: finding.Paths, *, format: str | None = None, **options: Any) -> Iterator[Episode]:
+    """Lazily yields the episodes at `path`. The arguments are those of `open_dataset`."""
+    if format is not None:  # Passing None would override a gin binding.
+        options['format'] = format
+    return iter(open_dataset(path, **options))
+
+
+def _option_names(format: str) -> list[str]:
+    parameters = inspect.signature(finding.reader(format).open_files).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Dataset:
+    try:
+        root = os.path.commonpath(files) or '.'
+    except ValueError:  # Some are relative and some absolute.
+        root = os.path.commonpath([file.absolute() for file in files])
+    with blame(root):
+        dataset = finding.reader(format).open_files(files, **options)
+    return dataclasses.replace(dataset, read=functools.partial(_read, dataset), files=tuple(files))
+
+
+def _read(dataset: Dataset) -> Iterator[Episode]:
+    with blame(dataset.path):
+        episodes = iter(dataset)
+    for index in itertools.count():
+        with blame(dataset.path, f'episode {index}'):
+            episode = next(episodes, None)
+        if episode is None:
+            break
+        yield episode
+    if not index:
+        raise DataError(f'{dataset.path} holds no whole episode.')
