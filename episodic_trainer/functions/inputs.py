@@ -1,0 +1,61 @@
+"""What a network is shown: functions from an episode to `[T, ...]`."""
+
+import numpy as np
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.signatures import STATE, as_numbers
+from episodic_trainer.functions import reading
+
+
+@configurable
+def input_observation(episode: Episode) -> PyTree:
+    """Returns each step's observation, with the nesting and dtypes that it was recorded in."""
+    return reading.field(episode, 'observation')
+
+
+@configurable
+def input_action(episode: Episode, n_actions: int | None = None) -> PyTree:
+    """Returns discrete actions one-hot, as `[T, A]` float32, and continuous ones as they are.
+
+    Args:
+        episode: Its discrete actions may be `[T]` or `[T, 1]`.
+        n_actions: A; by default `episode.action_space_size`.
+    """
+
+    def encode(action: np.ndarray) -> np.ndarray:
+        if reading.is_continuous(episode, action, n_actions):
+            return action
+        return reading.one_hot(action, reading.action_count(episode, n_actions))
+
+    return reading.map_arrays(encode, reading.field(episode, 'action'), 'action')
+
+
+@configurable
+def input_state(episode: Episode, size: int, stored: bool = True) -> np.ndarray:
+    """Returns `[T, size]` float32: the recurrent state that the agent held before each step.
+
+    Args:
+        episode: Its `agent_info['state']` holds the states.
+        size: The width of the state.
+        stored: False gives zeros instead, for episodes that no recurrent agent played.
+    """
+    shape = (reading.n_steps(episode), check_count('size', size))
+    if not stored:
+        return np.zeros(shape, np.float32)
+    what = f'agent_info[{STATE!r}]'
+    state = as_numbers(reading.agent_info(episode, STATE, 'pass stored=False to start from zeros'), what)
+    if state.shape != shape:
+        raise UsageError(
+            f'{what} has shape {state.shape}, but size={size} needs {shape}. Give the size of the state '
+            'that the agent recorded, or pass stored=False to start from zeros.'
+        )
+    return state.astype(np.float32, copy=False)
+
+
+@configurable
+def input_agent_info(episode: Episode, key: str) -> PyTree:
+    """Returns `agent_info[key]` as it was recorded."""
+    return reading.agent_info(episode, key)

@@ -1,0 +1,57 @@
+"""Which elements of a head count: functions of an episode and that head's target.
+
+Each gives float32, with 1 for "train on it" (or "legal") and 0 for "leave it out".
+"""
+
+import numpy as np
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.signatures import as_numbers
+from episodic_trainer.functions import reading
+
+
+@configurable
+def mask_one(episode: Episode, target: np.ndarray) -> np.ndarray:
+    """Returns ones shaped like the target."""
+    return np.ones(np.shape(target), np.float32)
+
+
+@configurable
+def mask_nonzero(episode: Episode, target: np.ndarray) -> np.ndarray:
+    """Returns 1 where the target is not 0."""
+    return np.not_equal(target, 0).astype(np.float32)
+
+
+@configurable
+def mask_action_taken(episode: Episode, target: np.ndarray, n_actions: int | None = None) -> np.ndarray:
+    """Returns `[T, A]`: 1 for the action taken.
+
+    A is `n_actions`, or else `episode.action_space_size`, or else the width of a per-action target.
+    """
+    shape = np.shape(target)
+    unknown = n_actions is None and getattr(episode, 'action_space_size', None) is None
+    if unknown and len(shape) == 2 and shape[1] > 1:
+        n_actions = shape[1]
+    return reading.one_hot(reading.field(episode, 'action'), reading.action_count(episode, n_actions))
+
+
+@configurable
+def mask_legal_actions(episode: Episode, target: np.ndarray) -> np.ndarray:
+    """Returns `[T, A]`: 1 where `agent_info['legal_actions']` is not 0."""
+    legal = reading.agent_info(episode, 'legal_actions', 'use mask_one if every action is legal')
+    return (as_numbers(legal, "agent_info['legal_actions']") != 0).astype(np.float32)
+
+
+@configurable
+def mask_solved(episode: Episode, target: np.ndarray) -> np.ndarray:
+    """Returns ones shaped like the target if the episode is solved, and otherwise zeros."""
+    return np.full(np.shape(target), reading.solved(episode), np.float32)
+
+
+@configurable
+def mask_has_next_observation(episode: Episode, target: np.ndarray) -> np.ndarray:
+    """Returns ones shaped like the target, but zeros on the last step if nothing was recorded after it."""
+    mask = np.ones(np.shape(target), np.float32)
+    mask[-1:] = reading.has_final_observation(episode)
+    return mask

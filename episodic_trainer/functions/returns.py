@@ -1,0 +1,110 @@
+"""Returns and advantages. With `agent_info['player']`, each is from the side of that step's mover.
+
+Below, r is the reward, v is `agent_info['value']`, and b is `recursion.step_factors`: the discount,
+signed, and 0 on termination. A truncated episode bootstraps from `final_agent_info['value']`. Where
+that was not recorded, the last step's return is its own v, and earlier steps bootstrap from that.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError, check_count, check_range
+from episodic_trainer.functions import reading, recursion
+
+
+@configurable
+def target_return(episode: Episode, discount: float = 1.0) -> np.ndarray:
+    """Returns `[T, 1]`: G_t = r_t + b_t G_{t+1}, over the recorded rewards alone. It never bootstraps."""
+    return _column(_monte_carlo(episode, discount))
+
+
+@configurable
+def target_n_step_return(episode: Episode, n: int = 1, discount: float = 1.0) -> np.ndarray:
+    """Returns `[T, 1]`: the next n discounted rewards (fewer at the end), plus the value after them."""
+    n = check_count('n', n)
+    if n >= reading.n_steps(episode) and reading.terminated(episode):
+        return _column(_monte_carlo(episode, discount))
+    rewards, factors, values = _bootstrapped_terms(episode, discount)
+    sums, factors, ends = recursion.unroll(rewards, factors, n)
+    return _column(sums + factors * values[ends])
+
+
+@configurable
+def target_lambda_return(episode: Episode, discount: float = 1.0, lambda_: float = 0.95) -> np.ndarray:
+    """Returns `[T, 1]`: G_t = r_t + b_t ((1 − λ) v_{t+1} + λ G_{t+1})."""
+    return _column(_lambda_returns(episode, discount, lambda_)[0])
+
+
+@configurable
+def target_advantage(episode: Episode, discount: float = 1.0, lambda_: float = 0.95) -> np.ndarray:
+    """Returns `[T, 1]`: the generalised advantage estimate, which is the λ-return less v_t."""
+    returns, values = _lambda_returns(episode, discount, lambda_)
+    return _column(returns - values)
+
+
+@configurable
+def target_action_return(
+    episode: Episode,
+    return_fn: Callable[[Episode], np.ndarray] = target_return,
+    n_actions: int | None = None,
+) -> np.ndarray:
+    """Returns `[T, A]`: each step's return repeated for every action, to pair with `mask_action_taken`.
+
+    Args:
+        episode: The episode.
+        return_fn: Gives the `[T, 1]` or `[T]` returns.
+        n_actions: A; by default `episode.action_space_size`.
+    """
+    returns = reading.per_step(return_fn(episode), 'The result of return_fn', reading.n_steps(episode))
+    return np.repeat(_column(returns), reading.action_count(episode, n_actions), axis=1)
+
+
+@configurable
+def weight_advantage(
+    episode: Episode,
+    discount: float = 1.0,
+    lambda_: float = 0.95,
+    temperature: float = 1.0,
+    max_weight: float = 20.0,
+) -> np.ndarray:
+    """Returns `[T]` row weights: min(exp(advantage / temperature), max_weight)."""
+    for name, value in (('temperature', temperature), ('max_weight', max_weight)):
+        if not check_range(name, value):
+            raise UsageError(f'{name} must be above 0, but it is {value!r}.')
+    returns, values = _lambda_returns(episode, discount, lambda_)
+    with np.errstate(over='ignore'):
+        weights = np.exp((returns - values) / temperature)
+    return np.minimum(weights, min(max_weight, float(np.finfo(np.float32).max))).astype(np.float32)
+
+
+def _column(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32)[:, None]
+
+
+def _monte_carlo(episode: Episode, discount: float) -> np.ndarray:
+    return recursion.scan(reading.rewards(episode), recursion.step_factors(episode, discount))
+
+
+def _lambda_returns(episode: Episode, discount: float, lambda_: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the `[T]` λ-returns and the `[T]` recorded values."""
+    lambda_ = check_range('lambda_', lambda_, 0, 1)
+    rewards, factors, values = _bootstrapped_terms(episode, discount)
+    returns = recursion.scan(rewards + (1 - lambda_) * factors * values[1:], lambda_ * factors, values[-1])
+    return returns, values[:-1]
+
+
+def _bootstrapped_terms(episode: Episode, discount: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns `[T]` rewards, `[T]` factors and `[T + 1]` values, with the episode's ending worked in."""
+    rewards, factors = reading.rewards(episode), recursion.step_factors(episode, discount)
+    recorded = reading.agent_info(episode, 'value', 'use target_return, which needs no values')
+    values = np.zeros(len(rewards) + 1)
+    values[:-1] = reading.per_step(recorded, "agent_info['value']", len(rewards))
+    if not reading.terminated(episode):
+        if reading.final_info(episode, 'value') is not None and recursion.knows_final_mover(episode):
+            values[-1] = recursion.final_number(episode, 'value')
+        else:
+            rewards[-1:], factors[-1:] = values[-2:-1], 0
+    return rewards, factors, values

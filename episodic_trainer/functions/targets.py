@@ -1,0 +1,104 @@
+"""What heads are trained on, read straight from an episode. Returns are in `returns.py`."""
+
+import numpy as np
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.functions import reading
+
+
+@configurable
+def target_solved(episode: Episode) -> np.ndarray:
+    """Returns `[T, 1]`: 1 on every step of a solved episode, and otherwise 0."""
+    return np.full((reading.n_steps(episode), 1), reading.solved(episode), np.float32)
+
+
+@configurable
+def target_value(episode: Episode) -> np.ndarray:
+    """Returns `[T, 1]`: the agent's own estimate, `agent_info['value']`."""
+    return _recorded(episode, 'value')
+
+
+@configurable
+def target_qualities(episode: Episode) -> np.ndarray:
+    """Returns `[T, A]`: the agent's estimate for each action, `agent_info['qualities']`."""
+    return _recorded(episode, 'qualities')
+
+
+@configurable
+def target_action(episode: Episode, one_hot: bool = True, n_actions: int | None = None) -> PyTree:
+    """Returns the action taken: one-hot `[T, A]` if it is discrete, and `[T, ...]` if not, as float32.
+
+    Args:
+        episode: Its discrete actions may be `[T]` or `[T, 1]`.
+        one_hot: False gives discrete actions as `[T]` int32 labels (`[T, D]` if a step has D of them).
+        n_actions: A; by default `episode.action_space_size`.
+    """
+
+    def encode(action: np.ndarray) -> np.ndarray:
+        if reading.is_continuous(episode, action, n_actions):
+            return reading.columns(action, 'action')
+        if one_hot:
+            return reading.one_hot(action, reading.action_count(episode, n_actions))
+        size = getattr(episode, 'action_space_size', None) if n_actions is None else n_actions
+        return reading.labels(action[:, 0] if action.shape[1:] == (1,) else action, size)
+
+    return reading.map_arrays(encode, reading.field(episode, 'action'), 'action')
+
+
+@configurable
+def target_action_histogram(episode: Episode) -> np.ndarray:
+    """Returns `[T, A]`: `agent_info['action_histogram']` scaled to sum to 1. Rows of zeros stay zero."""
+    counts = _recorded(episode, 'action_histogram')
+    if (counts < 0).any():
+        raise UsageError(
+            f"agent_info['action_histogram'] holds {counts.min()}, but it must be visit counts or "
+            "probabilities. For logits, use target_agent_info with key='action_histogram'."
+        )
+    totals = counts.reshape(len(counts), -1).sum(axis=1).reshape((-1,) + (1,) * (counts.ndim - 1))
+    return counts / np.where(totals == 0, 1, totals)
+
+
+@configurable
+def target_next_observation(episode: Episode) -> PyTree:
+    """Returns the observation after each step, as float32.
+
+    Where the final observation was not recorded the last row is NaN, which the trainer refuses
+    unless `mask_has_next_observation` leaves it out.
+    """
+    if reading.has_final_observation(episode):
+        return _as_columns(episode.transition_batch.next_observation, 'next_observation')
+
+    def shift(rows: np.ndarray) -> np.ndarray:
+        rows = reading.columns(rows, 'observation')
+        return np.concatenate([rows[1:], np.full_like(rows[:1], np.nan)])
+
+    return reading.map_arrays(shift, reading.field(episode, 'observation'), 'observation')
+
+
+@configurable
+def target_reward(episode: Episode) -> np.ndarray:
+    """Returns `[T, 1]`: each step's reward."""
+    return reading.columns(reading.field(episode, 'reward'), 'reward')
+
+
+@configurable
+def target_done(episode: Episode) -> np.ndarray:
+    """Returns `[T, 1]`: 1 where the environment ended the episode. A time limit gives 0."""
+    return reading.columns(reading.done(episode), 'done')
+
+
+@configurable
+def target_agent_info(episode: Episode, key: str) -> PyTree:
+    """Returns `agent_info[key]` as float32; `[T]` becomes `[T, 1]`."""
+    return _recorded(episode, key)
+
+
+def _recorded(episode: Episode, key: str) -> PyTree:
+    return _as_columns(reading.agent_info(episode, key), f'agent_info[{key!r}]')
+
+
+def _as_columns(tree: PyTree, what: str) -> PyTree:
+    return reading.map_arrays(lambda rows: reading.columns(rows, what), tree, what)
