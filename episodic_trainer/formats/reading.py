@@ -38,9 +38,10 @@ def open_dataset(path: finding.Paths, *, format: str | None = None, **options: A
     known = sorted(set().union(*accepted.values()))
     for option in options:
         if option not in known:
+            formats = ' and '.join(finding.FORMATS[name] for name in found)
             raise UsageError(
-                f"The reader for {' and '.join(finding.FORMATS[name] for name in found)} has no option '{option}'."
-                f'{suggestion(option, known)} It takes {", ".join(known) or "none"}.'
+                f"The reader for {formats} has no option '{option}'.{suggestion(option, known)} "
+                f'It takes {", ".join(known) or "none"}.'
             )
     return chain(
         [

@@ -1,0 +1,134 @@
+"""Minari's HDF5 storage: one file, with a group for each episode.
+
+This uses h5py's low-level calls, as the high-level objects cost more than reading a short episode.
+"""
+
+import contextlib
+import functools
+import pathlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from episodic_trainer.data.errors import DataError
+from episodic_trainer.formats import limits
+
+_EPISODE = re.compile(rb'episode_(\d{1,18})')
+_DERIVED_ATTRIBUTE = re.compile(rb'id|total_steps|rewards_(sum|mean|std|max|min)')
+_CACHE_BYTES = 1 << 18
+
+
+def open_file(path: pathlib.Path, mode: str = 'r') -> h5py.File:
+    """Opens `path` with a small cache of metadata; by default it grows with every episode visited."""
+    file = h5py.File(path, mode, locking=False, rdcc_nbytes=0)
+    cache = file.id.get_mdc_config()
+    cache.set_initial_size = True
+    cache.initial_size = cache.min_size = cache.max_size = _CACHE_BYTES
+    file.id.set_mdc_config(cache)
+    return file
+
+
+def holds_episodes(path: pathlib.Path) -> bool:
+    """Says whether an HDF5 file is laid out as Minari's."""
+    try:
+        with open_file(path) as file:
+            return file.id.links.exists(b'episode_0') and 'terminations' in _Reader(file).open(
+                file.id, b'episode_0'
+            )
+    except Exception:
+        return False
+
+
+def read_metadata(path: pathlib.Path) -> dict[str, Any]:
+    """Returns the metadata that Minari 0.4 kept in the file itself."""
+    with open_file(path) as file:
+        return _attributes(file.id)
+
+
+@contextlib.contextmanager
+def open_episodes(path: pathlib.Path) -> Iterator[tuple[list[int], Callable[[int], dict[str, Any]]]]:
+    """Gives the numbers of the stored episodes in order, and a function that loads one."""
+    with open_file(path) as file:
+        matches = map(_EPISODE.fullmatch, _names(file.id))
+        yield sorted(int(match[1]) for match in matches if match), _Reader(file).load_episode
+
+
+class _Reader:
+    """Reads groups and arrays, but nothing that lies outside the file."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self._root = file.id
+        self._file_size = file.id.get_filesize()
+
+    def load_episode(self, number: int) -> dict[str, Any]:
+        group = self.open(self._root, b'episode_%d' % number)
+        return {**self._read_group(group, 0), 'attributes': _attributes(group)}
+
+    def open(self, group: Any, name: bytes) -> Any:
+        if group.links.get_info(name).type != h5py.h5l.TYPE_HARD:
+            raise _elsewhere(name)
+        return h5py.h5o.open(group, name)
+
+    def _read_group(self, group: Any, depth: int) -> dict[str, Any]:
+        limits.check_nesting(depth, 'A group')
+        tree = {}
+        for name in _names(group):
+            node = self.open(group, name)
+            is_group = isinstance(node, h5py.h5g.GroupID)
+            tree[name.decode()] = (
+                self._read_group(node, depth + 1) if is_group else self._read_array(node, name)
+            )
+        return tree
+
+    def _read_array(self, dataset: Any, name: bytes) -> np.ndarray:
+        storage = dataset.get_create_plist()
+        if storage.get_layout() == h5py.h5d.VIRTUAL or storage.get_external_count():
+            raise _elsewhere(name)
+        shape, dtype = dataset.shape, dataset.dtype
+        size = limits.check_array(shape, dtype.itemsize, repr(name.decode()))
+        if size > self._file_size and not storage.get_nfilters():
+            raise DataError(f'{name.decode()!r} declares the shape {shape}, more than the file holds.')
+        if dtype.kind not in 'biuf':
+            return _as_text(h5py.Dataset(dataset)[...], dtype)
+        array = np.empty(shape, dtype.newbyteorder('='))
+        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array, _memory_type(array.dtype))
+        return array
+
+
+@functools.cache
+def _memory_type(dtype: np.dtype) -> Any:
+    return h5py.h5t.py_create(dtype)
+
+
+def _names(group: Any) -> list[bytes]:
+    names: list[bytes] = []
+    group.links.iterate(names.append)
+    return names
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    names: list[bytes] = []
+    h5py.h5a.iterate(node, names.append)
+    found = {}
+    for name in names:
+        if not _DERIVED_ATTRIBUTE.fullmatch(name):
+            value = h5py.Group(node).attrs[name]
+            found[name.decode()] = value.item() if isinstance(value, np.generic) else value
+    return found
+
+
+def _as_text(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Decodes an array of strings. Any other is returned as it is."""
+    string = h5py.check_string_dtype(dtype)
+    if string is None or string.encoding != 'utf-8':
+        return array
+    return np.array([item.decode() for item in array.flat], str).reshape(array.shape)
+
+
+def _elsewhere(name: bytes) -> DataError:
+    return DataError(
+        f'{name.decode()!r} points to data elsewhere, which is never followed. Store it in the file itself.'
+    )

@@ -1,0 +1,66 @@
+"""Gymnasium spaces as Minari writes them in JSON."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data.errors import DataError, UsageError
+from episodic_trainer.data.imports import gym
+from episodic_trainer.formats import limits
+
+
+def parse_space(stored: Any, depth: int = 0) -> Any:
+    """Returns the space that a JSON string, or the object in it, describes."""
+    limits.check_nesting(depth, 'A space')
+    fields = json.loads(stored) if isinstance(stored, str) else stored
+    match fields['type']:
+        case 'Dict':
+            return gym.spaces.Dict({k: parse_space(v, depth + 1) for k, v in fields['subspaces'].items()})
+        case 'Tuple':
+            return gym.spaces.Tuple([parse_space(each, depth + 1) for each in fields['subspaces']])
+        case 'Box':
+            dtype, shape = np.dtype(fields['dtype']), tuple(fields['shape'])
+            limits.check_array(shape, dtype.itemsize, 'A space')
+            low, high = (np.array(fields[bound], dtype) for bound in ('low', 'high'))
+            return gym.spaces.Box(low, high, shape, dtype)
+        case 'Discrete':
+            return gym.spaces.Discrete(fields['n'], start=fields.get('start', 0))
+        case 'MultiDiscrete':
+            return gym.spaces.MultiDiscrete(fields['nvec'], fields['dtype'], start=fields.get('start'))
+        case 'MultiBinary':
+            return gym.spaces.MultiBinary(fields['n'])
+        case 'Text':
+            return gym.spaces.Text(
+                fields['max_length'], min_length=fields['min_length'], charset=fields['charset']
+            )
+    raise DataError(f'It declares a space of the type {fields["type"]!r:.80}, which Minari does not store.')
+
+
+def describe_space(space: Any) -> dict[str, Any]:
+    """Returns the JSON object from which `parse_space` makes `space`."""
+    spaces = gym.spaces
+    if isinstance(space, spaces.Dict):
+        return {'type': 'Dict', 'subspaces': {key: describe_space(each) for key, each in space.items()}}
+    if isinstance(space, spaces.Tuple):
+        return {'type': 'Tuple', 'subspaces': [describe_space(each) for each in space]}
+    if isinstance(space, spaces.Box):
+        bounds = {'low': space.low.tolist(), 'high': space.high.tolist()}
+        return {'type': 'Box', 'dtype': str(space.dtype), 'shape': list(space.shape), **bounds}
+    if isinstance(space, spaces.Discrete):
+        return {'type': 'Discrete', 'dtype': 'int64', 'start': int(space.start), 'n': int(space.n)}
+    if isinstance(space, spaces.MultiDiscrete):
+        values = {'nvec': space.nvec.tolist(), 'start': space.start.tolist()}
+        return {'type': 'MultiDiscrete', 'dtype': str(space.dtype), **values}
+    if isinstance(space, spaces.MultiBinary):
+        return {'type': 'MultiBinary', 'n': space.n}
+    if isinstance(space, spaces.Text):
+        lengths = {'max_length': space.max_length, 'min_length': space.min_length}
+        return {'type': 'Text', 'charset': space.characters, **lengths}
+    raise UsageError(f'Minari cannot store the space {space}. Use Box, Discrete, Dict or Tuple spaces.')
+
+
+def subspaces(space: Any) -> dict[Any, Any] | None:
+    """Returns the parts of a Dict or Tuple space by key or index, and `None` for any other."""
+    parts = getattr(space, 'spaces', None)
+    return parts if parts is None or isinstance(parts, dict) else dict(enumerate(parts))
