@@ -1,1 +1,1 @@
-"""What chooses actions."""
+"""What chooses actions, and the copies of environments that planners search in."""

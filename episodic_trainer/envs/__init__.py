@@ -1,1 +1,1 @@
-"""Making and copying Gymnasium environments, and small tasks to learn on."""
+"""Making Gymnasium environments, reading their spaces, and small tasks to learn on."""

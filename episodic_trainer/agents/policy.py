@@ -1,0 +1,201 @@
+"""Acting on the network's word alone."""
+
+import math
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from episodic_trainer.agents import choosing
+from episodic_trainer.agents.simple import random_action
+from episodic_trainer.data import pytree
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.errors import DivergenceError, UsageError, check_range
+from episodic_trainer.data.imports import gym
+from episodic_trainer.data.protocols import Decision, Request, Situation
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.signatures import STATE, NetworkSignature
+
+
+class _Setup(NamedTuple):
+    """What holds for a whole episode: the action space, and the head that chooses in it."""
+
+    space: Any
+    kind: str
+    head: str
+    recurrent: bool
+
+
+@configurable
+class PolicyAgent:
+    """Acts on one head of the network, without search.
+
+    | Action space     | Head                  | Action                                              |
+    |------------------|-----------------------|-----------------------------------------------------|
+    | `Discrete(A)`    | `[A]`                 | Drawn from p^(1/T); for qualities, softmax(q/T)     |
+    | `MultiDiscrete`  | `[*shape, most]`      | The same for each element                           |
+    | `MultiBinary`    | `[*shape]`            | The same, from each element's probability of 1      |
+    | `Box`            | `[*shape]`            | The output, clipped to the bounds                   |
+    | `Box`            | `[2, *shape]`         | Drawn from N(mean, (T · deviation)²), then clipped  |
+
+    It records 'value' and 'qualities' if there are such heads, and for a recurrent network the 'state'
+    that it held before the step. With `Discrete` actions it also records 'legal_actions', and as
+    'action_histogram' the probabilities that the action was drawn with.
+
+    Args:
+        head: The head's path. By default 'policy', else 'qualities', else the only head.
+        temperature: T above. At 0 the best action is taken, and ties are broken at random.
+        epsilon: The chance of a uniformly random legal action instead.
+    """
+
+    def __init__(self, *, head: str | None = None, temperature: float = 0.0, epsilon: float = 0.0) -> None:
+        self._head = head
+        self._temperature = check_range('temperature', temperature)
+        self._epsilon = check_range('epsilon', epsilon, high=1)
+
+    def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
+        signature, memory = situation.signature, situation.memory
+        if 'policy_setup' not in memory:
+            memory['policy_setup'] = self._set_up(situation.env.action_space, signature)
+        setup: _Setup = memory['policy_setup']
+        discrete = setup.kind == 'Discrete'
+        legal = choosing.legal_mask(situation.info, int(setup.space.n)) if discrete else None
+
+        agent_info: dict[str, PyTree] = {}
+        if signature is None:
+            heads = _untrained_heads(setup)
+        else:
+            input = situation.observation
+            if setup.recurrent:
+                if STATE not in memory:
+                    zeros = pytree.tree_map(lambda x: np.zeros(x.shape, x.dtype), signature.input[STATE])
+                    memory[STATE] = zeros
+                agent_info[STATE] = memory[STATE]
+                input = {'observation': input, STATE: memory[STATE]}
+            outputs = yield Request(input, choosing.head_masks(signature, legal))
+            if setup.recurrent:
+                memory[STATE] = pytree.tree_map(np.array, outputs[STATE])
+            structure = signature.output_structure
+            heads = dict(zip(structure.paths, structure.flatten(outputs), strict=True))
+        if 'value' in heads:
+            value = heads['value']
+            agent_info['value'] = value[0] if value.shape == (1,) else value
+        if 'qualities' in heads:
+            agent_info['qualities'] = heads['qualities']
+
+        output, rng = heads[setup.head], situation.rng
+        if discrete:
+            n_actions = len(output)
+            allowed, scores = choosing.allowed_actions(legal, n_actions), output.tolist()
+            chances = self._chances([scores[action] for action in allowed], setup.head)
+            if self._epsilon:
+                chances = [(1 - self._epsilon) * p + self._epsilon / len(allowed) for p in chances]
+            agent_info['action_histogram'] = choosing.per_action(chances, allowed, n_actions)
+            agent_info['legal_actions'] = np.ones(n_actions, bool) if legal is None else legal
+            return allowed[choosing.draw(chances, rng)], agent_info
+        if self._epsilon and rng.random() < self._epsilon:
+            return random_action(situation), agent_info
+        choose = self._continuous_action if setup.kind == 'Box' else self._factored_action
+        return choose(output, setup, rng), agent_info
+
+    def _set_up(self, space: Any, signature: NetworkSignature | None) -> _Setup:
+        kind, shapes = _head_shapes(space)
+        if signature is None:
+            return _Setup(space, kind, 'policy', recurrent=False)
+        head = signature.heads[choosing.find_head(signature, self._head_path(signature), 'PolicyAgent')]
+        if head.output.shape not in shapes:
+            raise UsageError(
+                f'To act in {space}, PolicyAgent needs a head of shape {" or ".join(map(str, shapes))}, but '
+                f'{head} has shape {head.output.shape}. Choose another with head=, or another environment.'
+            )
+        return _Setup(space, kind, head.path, signature.is_recurrent)
+
+    def _head_path(self, signature: NetworkSignature) -> str:
+        if self._head is not None:
+            return str(self._head)
+        structure = signature.output_structure
+        paths = [
+            path
+            for path, keys in zip(structure.paths, structure.keys, strict=True)
+            if not (signature.is_recurrent and keys[0] == STATE)
+        ]
+        for path in ('policy', 'qualities'):
+            if path in paths:
+                return path
+        if len(paths) != 1:
+            raise UsageError(f'PolicyAgent cannot tell which of the heads {paths} to act on. Set its head=.')
+        return paths[0]
+
+    def _chances(self, scores: Sequence[float], head: str) -> list[float]:
+        """Turns one choice's outputs into the probabilities to draw it with."""
+        if not math.isfinite(sum(scores)):
+            raise _diverged(head, scores)
+        if self._temperature and head == 'qualities':
+            top = max(scores)
+            return choosing.sharpen([math.exp((q - top) / self._temperature) for q in scores], 1.0)
+        if self._temperature and min(scores) < 0:
+            raise UsageError(
+                f"PolicyAgent samples from probabilities, but head '{head}' gave {scores}. Give the head a "
+                "softmax activation, name it 'qualities' if it holds action values, or set temperature=0."
+            )
+        if not self._temperature:
+            top = max(scores)
+            scores = [float(score == top) for score in scores]
+        return choosing.sharpen(scores, self._temperature)
+
+    def _factored_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
+        space = setup.space
+        if setup.kind == 'MultiBinary':
+            choices = [[1 - p, p] for p in np.clip(output, 0, 1).ravel().tolist()]
+        else:
+            rows = output.reshape(space.nvec.size, -1).tolist()
+            choices = [row[:size] for row, size in zip(rows, space.nvec.flat, strict=True)]
+        drawn = [choosing.draw(self._chances(scores, setup.head), rng) for scores in choices]
+        return np.array(drawn, space.dtype).reshape(space.shape)
+
+    def _continuous_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
+        space, action = setup.space, output
+        if not np.isfinite(output).all():
+            raise _diverged(setup.head, output.tolist())
+        if output.shape != space.shape:
+            action = output[0]
+            if self._temperature:
+                action = action + self._temperature * output[1] * rng.standard_normal(space.shape)
+        if space.dtype.kind != 'f':
+            action = np.rint(action)
+        return np.asarray(np.minimum(np.maximum(action, space.low), space.high), space.dtype)
+
+
+def _head_shapes(space: Any) -> tuple[str, list[tuple[int, ...]]]:
+    """Returns the kind of an action space, and the shapes of the heads that can act in it."""
+    spaces = gym.spaces
+    if isinstance(space, spaces.Discrete):
+        return 'Discrete', [(int(space.n),)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return 'MultiDiscrete', [(*space.shape, int(space.nvec.max()))]
+    if isinstance(space, spaces.MultiBinary):
+        return 'MultiBinary', [space.shape]
+    if isinstance(space, spaces.Box):
+        return 'Box', [space.shape, (2, *space.shape)]
+    raise UsageError(
+        f'PolicyAgent acts in Discrete, MultiDiscrete, MultiBinary and Box spaces, but not in {space}. '
+        'Wrap the environment to use one of those, or write an agent of your own.'
+    )
+
+
+def _untrained_heads(setup: _Setup) -> dict[str, np.ndarray]:
+    """Returns what a zero-initialised network would: no value, and no preference among actions."""
+    shape = _head_shapes(setup.space)[1][-1]
+    heads = {'value': np.zeros(1, np.float32), 'policy': np.full(shape, 0.5, np.float32)}
+    if setup.kind == 'Discrete':
+        heads['qualities'] = np.zeros(shape, np.float32)
+    elif setup.kind == 'Box':
+        heads['policy'][0], heads['policy'][1] = 0.0, 1.0
+    return heads
+
+
+def _diverged(head: str, output: Any) -> DivergenceError:
+    return DivergenceError(
+        f"PolicyAgent cannot act on {output} from head '{head}'. Check the observations for NaN and "
+        'infinity, or train with a lower learning rate.'
+    )

@@ -1,0 +1,228 @@
+"""Playing many episodes at once, so that their questions to the network share one call."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from episodic_trainer.collection.recording import Recorder
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError, check_count, check_range
+from episodic_trainer.data.protocols import Agent, Metrics, Predicts, Request
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.envs.making import make_env
+
+EnvFn: TypeAlias = Callable[[], Any]
+Observer: TypeAlias = Callable[[Episode], Any]
+
+
+@configurable
+def play(
+    env_fn: EnvFn | str,
+    agent: Agent,
+    predictor: Predicts | None = None,
+    *,
+    seed: int = 0,
+    n_episodes: int = 1,
+    n_envs: int = 16,
+    solved_threshold: float | None = None,
+    max_steps: int | None = None,
+    observers: Sequence[Observer] = (),
+) -> list[Episode]:
+    """Plays episodes and returns them. Episode i's randomness depends on `seed` and i alone.
+
+    Args:
+        env_fn: Returns a new Gymnasium environment each time it is called. An id will do too.
+        agent: Chooses the actions.
+        predictor: Answers the agent's requests: a predictor or a network.
+        seed: Seeds the environments and the agent.
+        n_episodes: How many to play.
+        n_envs: How many to play at once, and so the largest batch that `predictor` gets.
+        solved_threshold: The return from which an episode is solved; by default the environment's
+            `reward_threshold`. A 'solved' or 'is_success' in the last step's info comes before both.
+        max_steps: Truncates episodes. With neither this nor a time limit, they are cut off after
+            100,000 steps, with a warning.
+        observers: Each is called with every episode, in order.
+    """
+    n_episodes = check_count('n_episodes', n_episodes)
+    return list(
+        _start(env_fn, agent, predictor, seed, n_episodes, n_envs, solved_threshold, max_steps, observers)
+    )
+
+
+@configurable
+def iter_episodes(
+    env_fn: EnvFn | str,
+    agent: Agent,
+    predictor: Predicts | None = None,
+    *,
+    seed: int = 0,
+    n_episodes: int | None = None,
+    n_envs: int = 16,
+    solved_threshold: float | None = None,
+    max_steps: int | None = None,
+    observers: Sequence[Observer] = (),
+) -> Generator[Episode, None, None]:
+    """Yields the episodes of `play` lazily, and without end if `n_episodes` is `None`.
+
+    They come in the order in which they began, so stopping early does not favour short ones. Closing
+    the generator closes the environments.
+    """
+    return _start(env_fn, agent, predictor, seed, n_episodes, n_envs, solved_threshold, max_steps, observers)
+
+
+@configurable
+def summarize(episodes: Iterable[Episode]) -> Metrics:
+    """Returns the episodes' statistics.
+
+    They are 'return_mean', 'return_std', 'return_min', 'return_max', 'length_mean', 'n_episodes' and,
+    if every episode says whether it is solved, 'solved_rate'.
+    """
+    rows = [(episode.return_, len(episode), episode.solved) for episode in episodes]
+    if not rows:
+        raise UsageError('There are no episodes to summarize.')
+    returns, lengths, solved = zip(*rows, strict=True)
+    return {
+        'return_mean': float(np.mean(returns)),
+        'return_std': float(np.std(returns)),
+        'return_min': float(min(returns)),
+        'return_max': float(max(returns)),
+        'length_mean': float(np.mean(lengths)),
+        **({} if None in solved else {'solved_rate': float(np.mean(solved))}),
+        'n_episodes': len(rows),
+    }
+
+
+def _start(
+    env_fn: EnvFn | str,
+    agent: Agent,
+    predictor: Predicts | None,
+    seed: int,
+    n_episodes: int | None,
+    n_envs: int,
+    solved_threshold: float | None,
+    max_steps: int | None,
+    observers: Sequence[Observer],
+) -> Generator[Episode, None, None]:
+    """Checks the arguments now, which a generator would do only when it is first read."""
+    if isinstance(env_fn, str):
+        env_fn = functools.partial(make_env, env_fn)
+    if not callable(env_fn):
+        raise UsageError(
+            f'env_fn must be an id or a function that makes an environment, but it is {env_fn!r:.80}. '
+            'In gin, write @make_env without parentheses.'
+        )
+    if isinstance(agent, type) or not hasattr(agent, 'act'):
+        raise UsageError(
+            f'agent must be an object with an act method, such as PolicyAgent(), but it is {agent!r:.80}. '
+            'In gin, write @PolicyAgent() with parentheses.'
+        )
+    if predictor is not None and not (hasattr(predictor, 'predict') and hasattr(predictor, 'signature')):
+        raise UsageError(f'predictor must have predict and signature, but it is {predictor!r:.80}.')
+    if not isinstance(observers, list | tuple) or not all(map(callable, observers)):
+        raise UsageError(f'observers must be a list of functions of an episode, but it is {observers!r:.80}.')
+    if solved_threshold is not None:
+        solved_threshold = check_range('solved_threshold', solved_threshold, low=-np.inf)
+    if max_steps is not None:
+        max_steps = check_count('max_steps', max_steps)
+    seed = check_count('seed', seed, minimum=0)
+    indices = itertools.count() if n_episodes is None else range(check_count('n_episodes', n_episodes))
+    rngs = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,))) for index in indices)
+    pool = _Pool(env_fn, solved_threshold, max_steps)
+    return _interleave(pool, agent, predictor, rngs, check_count('n_envs', n_envs), observers)
+
+
+class _Pool(contextlib.ExitStack):
+    """Makes environments as they are needed, and closes them all in the end."""
+
+    def __init__(self, env_fn: EnvFn, solved_threshold: float | None, max_steps: int | None) -> None:
+        super().__init__()
+        self._env_fn, self._options = env_fn, (solved_threshold, max_steps)
+        self._made: set[int] = set()
+        self.idle: list[Recorder] = []
+
+    def take(self) -> Recorder:
+        if self.idle:
+            return self.idle.pop()
+        env = self._env_fn()
+        identity = id(getattr(env, 'unwrapped', env))
+        if identity in self._made:
+            raise UsageError(
+                'env_fn returned the same environment twice, so episodes would overwrite each other. '
+                'Make a new one in each call, or set n_envs=1.'
+            )
+        self._made.add(identity)
+        if hasattr(env, 'close'):
+            self.callback(env.close)
+        return Recorder(env, *self._options)
+
+
+def _interleave(
+    pool: _Pool,
+    agent: Agent,
+    predictor: Predicts | None,
+    rngs: Iterable[np.random.Generator],
+    n_envs: int,
+    observers: Sequence[Observer],
+) -> Generator[Episode, None, None]:
+    """Plays an episode for each generator in `rngs`, up to `n_envs` at once, and yields them in order."""
+    signature = None if predictor is None else predictor.signature
+    unstarted = enumerate(rngs)
+    running: dict[int, tuple[Generator[Request, PyTree, Episode], Recorder]] = {}
+    requests: dict[int, Request] = {}
+    finished: dict[int, Episode] = {}
+    n_yielded = 0
+    with pool:
+        while True:
+            answers: Iterable[tuple[int, PyTree]]
+            if len(running) < n_envs and (start := next(unstarted, None)):
+                index, recorder = start[0], pool.take()
+                running[index] = recorder.record(agent, signature, start[1]), recorder
+                answers = [(index, None)]
+            elif running:
+                answers = zip(list(requests), _answer(predictor, list(requests.values())), strict=True)
+            else:
+                return
+            for index, answer in answers:
+                try:
+                    requests[index] = running[index][0].send(answer)
+                except StopIteration as stop:
+                    finished[index] = stop.value
+                    pool.idle.append(running.pop(index)[1])
+                    requests.pop(index, None)
+            while n_yielded in finished:
+                episode = finished.pop(n_yielded)
+                n_yielded += 1
+                for observer in observers:
+                    observer(episode)
+                yield episode
+
+
+def _answer(predictor: Predicts | None, requests: list[Request]) -> Iterable[PyTree]:
+    """Returns the network's outputs for each request, from a single call."""
+    if predictor is None:
+        raise UsageError('The agent asked the network, but no predictor was given to answer it.')
+    for request in requests:
+        if not isinstance(request, Request):
+            raise UsageError(
+                f'An agent may yield only Request(input, masks), but it yielded {request!r:.80}.'
+            )
+    signature = predictor.signature
+    inputs, heads = signature.input_structure, signature.output_structure
+    rows = [inputs.flatten(request.input, "The agent's input to the network") for request in requests]
+    batch = inputs.unflatten(map(np.array, zip(*rows, strict=True)))
+    masks = None
+    if any(request.masks is not None for request in requests):
+        rows = [heads.broadcast(request.masks, "The agent's masks", default=None) for request in requests]
+        masks = heads.unflatten(
+            None
+            if all(mask is None for mask in column)
+            else np.array([head.neutral_mask(()) if mask is None else mask for mask in column])
+            for head, column in zip(signature.heads, zip(*rows, strict=True), strict=True)
+        )
+    outputs = heads.flatten(predictor.predict(batch, masks), "The network's outputs")
+    return map(heads.unflatten, zip(*outputs, strict=True))
