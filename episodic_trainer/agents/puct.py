@@ -69,7 +69,9 @@ class PUCTAgent:
     Args:
         n_simulations: Simulations for each move. Each costs at most one network call.
         discount: Should be the one that the value head is trained with.
-        exploration: The weight of the priors against the returns found.
+        exploration: The weight of the priors against the returns found. Where every step is rewarded,
+            a longer line looks better to an untrained network, and below about 3 the search follows
+            its first line rather than comparing moves.
         root_noise: The share of Dirichlet noise in the root's priors.
         root_noise_alpha: That noise's concentration; smaller is spikier.
         temperature: The move is drawn in proportion to `visits ** (1 / temperature)`; 0 takes the most
@@ -81,7 +83,7 @@ class PUCTAgent:
         *,
         n_simulations: int = 16,
         discount: float = 0.99,
-        exploration: float = 1.25,
+        exploration: float = 4.0,
         root_noise: float = 0.0,
         root_noise_alpha: float = 1.0,
         temperature: float = 0.0,

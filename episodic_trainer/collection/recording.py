@@ -64,8 +64,8 @@ class Recorder:
             rewards.append(float(reward))
         if not (terminated or truncated or self._limit):
             warnings.warn(
-                f'An episode was cut off after {STEP_LIMIT:,} steps, because the environment has no time limit. '
-                'Set max_episode_steps in make_env, or max_steps in play.',
+                f'An episode was cut off after {STEP_LIMIT:,} steps, because the environment has no time '
+                'limit. Set max_episode_steps in make_env, or max_steps in play.',
                 stacklevel=1,
             )
         solved = situation.info.get('solved', situation.info.get('is_success'))
