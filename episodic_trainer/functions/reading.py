@@ -1,5 +1,6 @@
 """Reads the parts of an episode, of our type or a user's, and explains those that are missing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def n_steps(episode: Episode) -> int:
     if reward is not None:
         return len(reward)
     observation = field(episode, 'observation')
-    return len(observation if isinstance(observation, list) else pytree.leaves(observation)[0])
+    return len(observation if _is_plain_list(observation) else pytree.leaves(observation)[0])
 
 
 def per_step(values: Any, what: str, length: int) -> np.ndarray:
@@ -132,8 +133,8 @@ def labels(action: np.ndarray, size: int | None) -> np.ndarray:
     if wrong.any():
         allowed = 'from 0' if size is None else f'from 0 to {size - 1}'
         raise UsageError(
-            f'Step {np.nonzero(wrong)[0][0]} has the action {action[wrong][0]}, but discrete actions are whole '
-            f'numbers {allowed}. Correct the actions or action_space_size (None for continuous actions).'
+            f'Step {np.nonzero(wrong)[0][0]} has the action {action[wrong][0]}, but discrete actions are '
+            f'whole numbers {allowed}. Correct them, or action_space_size (None for continuous actions).'
         )
     return action.astype(np.int32)
 
@@ -147,7 +148,7 @@ def one_hot(action: Any, size: int) -> np.ndarray:
     return rows
 
 
-def map_arrays(function: Any, tree: PyTree, what: str) -> PyTree:
+def map_arrays(function: Callable[[np.ndarray], Any], tree: PyTree, what: str) -> PyTree:
     """Applies `function` to each array of a field. A list of numbers or of such lists is one array."""
     if isinstance(tree, np.ndarray) or _is_plain_list(tree):
         return function(as_numbers(tree, what))

@@ -66,9 +66,9 @@ def step_factors(episode: Episode, discount: float) -> np.ndarray:
         players = np.append(players, players[-1:] if final is None else final_number(episode, 'player'))
         if len(distinct := set(players.tolist())) > 2:
             raise UsageError(
-                f"agent_info['player'] names the players {sorted(distinct)}, but returns from the mover's side "
-                'need a zero-sum game of two. Write a target function for this game, or record the players '
-                'under another key if they share one reward.'
+                f"agent_info['player'] names the players {sorted(distinct)}, but returns from the "
+                "mover's side need a zero-sum game of two players. Write a target function for this game, "
+                'or record the players under another key if they share one reward.'
             )
         factors[(players[1:] != players[:-1]) & ~done] *= -1
     return factors

@@ -1,0 +1,125 @@
+"""Functions from an episode to a changed copy, for the trainer's `prepare=`."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError, check_choice, check_range
+from episodic_trainer.data.protocols import Predicts
+from episodic_trainer.data.signatures import as_numbers
+from episodic_trainer.data.statistics import RunningMoments
+from episodic_trainer.functions import reading, recursion
+
+
+@configurable
+def replace_rewards(episode: Episode, value: float) -> Episode:
+    """Returns the episode with every reward set to `value`, as SQIL needs."""
+    return _with_rewards(episode, np.full(reading.n_steps(episode), check_range('value', value, -np.inf)))
+
+
+@configurable
+def floor_rewards(episode: Episode, minimum: float) -> Episode:
+    """Returns the episode with every reward raised to at least `minimum`."""
+    minimum = check_range('minimum', minimum, -np.inf)
+    return _with_rewards(episode, np.maximum(reading.rewards(episode), minimum))
+
+
+@configurable
+def snap_actions(episode: Episode, predictor: Predicts, head: str | None = None) -> Episode:
+    """Replaces each continuous action by the index of the nearest of K candidates, as AQuaDem does.
+
+    Args:
+        episode: If its actions are integers already, it is returned as it is.
+        predictor: Gives `[T, K, *action shape]` candidates for the observations.
+        head: The path of the output that holds them, if there are several.
+
+    Returns:
+        An episode with `[T]` integer actions, whose `action_space_size` is K.
+    """
+    actions = as_numbers(reading.field(episode, 'action'), 'action')
+    if actions.dtype.kind != 'f':
+        return episode
+    outputs = pytree.named_leaves(predictor.predict(reading.field(episode, 'observation')))
+    if head is None and len(outputs) == 1:
+        head = next(iter(outputs))
+    candidates = np.asarray(outputs[check_choice('head', head, outputs)], np.float64)
+    length, shape = len(actions), actions.shape[1:]
+    shapes = ((), (1,)) if shape in ((), (1,)) else (shape,)
+    if candidates.ndim < 2 or len(candidates) != length or candidates.shape[2:] not in shapes:
+        raise UsageError(
+            f'The predictor gave candidates of shape {candidates.shape}, but actions of shape '
+            f"{actions.shape} need ({', '.join(map(str, (length, 'K', *shape)))}). Change that head's shape."
+        )
+    count = candidates.shape[1]
+    distances = np.square(candidates.reshape(length, count, -1) - actions.reshape(length, 1, -1)).sum(axis=2)
+    if not np.isfinite(distances).all():
+        raise UsageError('The actions or their candidates hold NaN or infinity, so none is the nearest.')
+    changes: dict[str, Any] = {'action_space_size': count}
+    if reading.final_info(episode, 'action') is not None:
+        # It is still continuous, and would be read as an index.
+        changes['final_agent_info'] = {**(episode.final_agent_info or {}), 'action': None}
+    steps = _replace(episode.transition_batch, action=distances.argmin(axis=1))
+    return _replace(episode, transition_batch=steps, **changes)
+
+
+@configurable
+class RewardNormalizer:
+    """Divides rewards by the running standard deviation of R_t = discount × R_{t−1} + r_t.
+
+    Each episode is counted before it is scaled. The mean is not subtracted, which would change what
+    the best policy is. While all the sums are equal, their size stands in for their deviation.
+
+    Args:
+        discount: That of the returns which will be learnt.
+        clip: The largest size of a scaled reward; `None` for no limit.
+    """
+
+    def __init__(self, *, discount: float = 0.99, clip: float | None = 10.0) -> None:
+        self._discount = check_range('discount', discount, 0, 1)
+        self._clip = np.inf if clip is None else check_range('clip', clip)
+        if not self._clip:
+            raise UsageError('clip=0 would make every reward 0. Use clip=None for no limit.')
+        self._moments = RunningMoments()
+
+    @property
+    def scale(self) -> float:
+        """What rewards are divided by at present."""
+        deviation, size = float(np.sqrt(self._moments.variance)), abs(float(self._moments.mean))
+        return deviation if deviation > 1e-6 * size else size or 1.0
+
+    def __call__(self, episode: Episode) -> Episode:
+        rewards = reading.rewards(episode)
+        if not np.isfinite(rewards).all():
+            raise UsageError('The episode has a reward that is NaN or infinite, so it cannot be normalised.')
+        self._moments.update(recursion.scan(rewards[::-1], np.full(len(rewards), self._discount)))
+        return _with_rewards(episode, np.clip(rewards / self.scale, -self._clip, self._clip))
+
+    def get_state(self) -> dict[str, Any]:
+        return self._moments.get_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._moments.set_state(state)
+
+
+def _with_rewards(episode: Episode, rewards: np.ndarray) -> Episode:
+    derived = isinstance(getattr(type(episode), 'return_', None), property)
+    changes = {'return_': float(rewards.sum())} if hasattr(episode, 'return_') and not derived else {}
+    return _replace(episode, transition_batch=_replace(episode.transition_batch, reward=rewards), **changes)
+
+
+def _replace(record: Any, **changes: Any) -> Any:
+    """Returns a changed copy of a named tuple, a dataclass or a plain object."""
+    if hasattr(record, '_replace'):
+        if unknown := [name for name in changes if name not in record._fields]:
+            raise UsageError(f'{type(record).__name__} needs the fields {unknown}. Add them, or use Episode.')
+        return record._replace(**changes)
+    result = copy.copy(record)
+    assign = object.__setattr__ if dataclasses.is_dataclass(record) else setattr  # It may be frozen.
+    for name, value in changes.items():
+        assign(result, name, value)
+    return result

@@ -1,0 +1,133 @@
+"""Rows that pair a step with one up to n steps later, for bootstrapping from a network.
+
+A row's target is `return_ + discount * (the value of next_observation)`. Its window is shortened at
+the episode's end. Where a truncated episode lacks something that a row needs of the final
+observation, windows stop at the last recorded step, which has nothing to bootstrap from itself.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.data.pytree import PyTree, tree_map
+from episodic_trainer.functions import reading, recursion
+
+
+class NStepTransition(NamedTuple):
+    """Rows stacked on axis 0.
+
+    Attributes:
+        observation: The window's first observation.
+        action: The action taken there.
+        return_: `[N]` float32: the window's discounted rewards.
+        discount: `[N]` float32: the factor on the next observation's value. It is negative where the
+            other player moves there, and 0 after termination.
+        next_observation: The observation after the window.
+    """
+
+    observation: PyTree
+    action: PyTree
+    return_: np.ndarray
+    discount: np.ndarray
+    next_observation: PyTree
+
+
+class SarsaTransition(NamedTuple):
+    """The fields of `NStepTransition`, and the action taken at `next_observation`."""
+
+    observation: PyTree
+    action: PyTree
+    return_: np.ndarray
+    discount: np.ndarray
+    next_observation: PyTree
+    next_action: PyTree
+
+
+@configurable
+def n_step_transitions(episode: Episode, n: int = 1, discount: float = 1.0) -> NStepTransition:
+    """Returns a row for each step, but for a last step that has nothing to bootstrap from."""
+    return NStepTransition(*_known_rows(episode, _look_ahead(episode, n, discount, {})))
+
+
+@configurable
+def sarsa_transitions(episode: Episode, n: int = 1, discount: float = 1.0) -> SarsaTransition:
+    """Like `n_step_transitions`. A truncated episode's last row needs `final_agent_info['action']`."""
+    rows = _look_ahead(episode, n, discount, {'action': reading.field(episode, 'action')})
+    return SarsaTransition(*_known_rows(episode, rows))
+
+
+@configurable
+def bootstrap_extras(
+    episode: Episode, n: int = 1, discount: float = 1.0, next_action: bool = False
+) -> dict[str, PyTree]:
+    """Returns, for the trainer's `extras=`, T rows from which to make n-step targets when sampling.
+
+    Returns:
+        A dict of 'return', 'discount' and 'next_observation', as in `NStepTransition`, and `[T]` bool
+        'known', which is false on a row with nothing to bootstrap from: leave that one out of the loss.
+        Also 'next_legal_actions' if the agent recorded legal actions, and 'next_action' if asked.
+    """
+    wanted = {}
+    if (legal := reading.agent_infos(episode).get('legal_actions')) is not None:
+        wanted['legal_actions'] = legal
+    if next_action:
+        wanted['action'] = reading.field(episode, 'action')
+    return _look_ahead(episode, n, discount, wanted)
+
+
+def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyTree]) -> dict[str, PyTree]:
+    """Returns `bootstrap_extras`. `wanted` holds `[T, ...]` entries that `final_agent_info` may continue."""
+    rewards, factors = reading.rewards(episode), recursion.step_factors(episode, discount)
+    terminated, has_final = reading.terminated(episode), reading.has_final_observation(episode)
+    finals = {key: reading.final_info(episode, key) for key in wanted}
+    continues = (
+        not terminated
+        and has_final
+        and recursion.knows_final_mover(episode)
+        and all(final is not None for final in finals.values())
+    )
+    length = len(rewards)
+    reach = length if terminated or continues else length - 1
+    # A step beyond reach changes nothing, so the windows that include it stop before it.
+    rewards[reach:], factors[reach:] = 0, 1
+    sums, factors, ends = recursion.unroll(rewards, factors, check_count('n', n))
+    # After termination the discount is 0, and the last step stands in for what was not recorded.
+    within = np.minimum(ends, length - 1)
+    source, index = (
+        ('next_observation', ends - 1) if has_final and reach == length else ('observation', within)
+    )
+    rows = {
+        'return': sums.astype(np.float32),
+        'discount': factors.astype(np.float32),
+        'next_observation': _take(reading.field(episode, source), index, source),
+        'known': np.arange(length) < reach,
+    }
+    for key, steps in wanted.items():
+        rows[f'next_{key}'] = _take(steps, within, key)
+        if continues:
+            _fill(rows[f'next_{key}'], ends == length, finals[key], f'final_agent_info[{key!r}]')
+    return rows
+
+
+def _take(tree: PyTree, index: np.ndarray | slice, what: str) -> PyTree:
+    return reading.map_arrays(lambda rows: rows[index], tree, what)
+
+
+def _fill(tree: PyTree, where: np.ndarray, row: PyTree, what: str) -> None:
+    def fill(rows: np.ndarray, value: np.ndarray) -> None:
+        shape = np.shape(value)
+        if shape != rows.shape[1:] and not np.size(value) == rows[0].size == 1:
+            raise UsageError(f'{what} has shape {shape}, but that of one step is {rows.shape[1:]}.')
+        rows[where] = value
+
+    tree_map(fill, tree, row)
+
+
+def _known_rows(episode: Episode, rows: dict[str, PyTree]) -> list[PyTree]:
+    """Returns the fields of a transition, in order, without the row that is not known."""
+    known = slice(int(rows.pop('known').sum()))
+    steps = {name: reading.field(episode, name) for name in ('observation', 'action')}
+    return [_take(tree, known, name) for name, tree in (steps | rows).items()]
