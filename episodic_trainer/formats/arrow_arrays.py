@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.errors import DataError
 from episodic_trainer.data.imports import import_extra
 from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.formats import limits
+from episodic_trainer.formats import limits, pickles
 
 PARQUET_MAGIC = b'PAR1'
 ARROW_MAGIC = b'ARROW1'
@@ -105,8 +104,6 @@ def _declared_shape(field: Any) -> tuple[int, ...] | None:
     if b'shape' in metadata:
         return tuple(int(size) for size in metadata[b'shape'].split(b',') if size)
     if metadata.get(b'ARROW:extension:name', b'').startswith(b'ray.data.arrow_tensor'):
-        try:
-            return tuple(json.loads(metadata[b'ARROW:extension:metadata']))
-        except ValueError as error:
-            raise DataError(f'The shape of the column {field.name!r} cannot be read.') from error
+        stated = metadata[b'ARROW:extension:metadata']  # Some releases of Ray pickle it.
+        return tuple(json.loads(stated) if stated.startswith(b'[') else pickles.load_arrays(stated))
     return None

@@ -47,6 +47,12 @@ class Dataset:
         return self.read()
 
 
+def common_path(paths: list[pathlib.Path]) -> pathlib.Path:
+    """Returns the only path, or else the deepest folder that holds them all."""
+    is_mixed = len({path.is_absolute() for path in paths}) > 1
+    return pathlib.Path(os.path.commonpath([path.absolute() for path in paths] if is_mixed else paths))
+
+
 def chain(datasets: list[Dataset]) -> Dataset:
     """Returns a dataset that reads `datasets` in turn. It keeps the facts on which they all agree."""
     first = datasets[0]
@@ -59,7 +65,7 @@ def chain(datasets: list[Dataset]) -> Dataset:
 
     counts = [dataset.n_episodes for dataset in datasets if dataset.n_episodes is not None]
     return Dataset(
-        path=pathlib.Path(os.path.commonpath([dataset.path.absolute() for dataset in datasets])),
+        path=common_path([dataset.path for dataset in datasets]),
         format=' and '.join(dict.fromkeys(dataset.format for dataset in datasets)),
         read=lambda: itertools.chain.from_iterable(datasets),
         n_episodes=sum(counts) if len(counts) == len(datasets) else None,

@@ -144,16 +144,17 @@ def _choose(detected: dict[pathlib.Path, str | None], format: str | None) -> dic
 
 def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str]) -> None:
     """Speaks up about files that are not read although their names say that they hold data."""
-    shards = {_pattern(file): file for file in chosen}
+    last_shards = {_pattern(file): file for file in chosen}
     for file in files:
-        sibling = shards.get(_pattern(file))
-        if sibling and file.stat().st_size:
-            raise DataError(
-                f'{file} is named like {sibling.name} but is not in its format, {FORMATS[chosen[sibling]]}. '
-                'It is probably damaged: restore it, or move it away to read the rest.'
+        if sibling := last_shards.get(_pattern(file)):
+            problem = (
+                f'{file} is named like {sibling.name} but is not in its format, {FORMATS[chosen[sibling]]}.'
             )
-        if sibling:
-            warnings.warn(f'{file} is empty, so its recording was probably stopped early.', stacklevel=2)
+            if file.stat().st_size and natural_key(file) < natural_key(sibling):
+                raise DataError(
+                    f'{problem} It is probably damaged: restore it, or move it away to read the rest.'
+                )
+            warnings.warn(f'{problem} It is left out: its recording was probably killed.', stacklevel=2)
         elif _DATA_NAME.search(file.name):
             warnings.warn(
                 f'{file} is left out: it is damaged, or of another kind than the episode files beside it.',

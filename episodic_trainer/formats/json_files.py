@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from episodic_trainer.data.errors import DataError
 from episodic_trainer.formats import limits, text
+
+_SPACE = re.compile(r'[\s\ufeff\x1a]*')
 
 
 def open_text(path: str | os.PathLike[str]) -> TextIO:
@@ -37,3 +41,11 @@ def parse_object(content: str, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise DataError(f'{what} should be a JSON object, but it is {value!r:.60}.')
     return value
+
+
+def parse_sequence(content: str) -> Iterator[Any]:
+    """Yields the values in a text of several JSON documents, and the items of those that are lists."""
+    decoder, position = json.JSONDecoder(), 0
+    while (position := _SPACE.match(content, position).end()) < len(content):  # type: ignore[union-attr]
+        value, position = decoder.raw_decode(content, position)
+        yield from value if isinstance(value, list) else [value]

@@ -85,11 +85,12 @@ def _open(home: pathlib.Path) -> Dataset:
         extension = metadata.get(minari_extension.NAME)
         if extension is not None:
             minari_extension.check_version(extension['version'])
-        count = metadata.get('total_episodes')
+        is_finished = extension is None or extension['finished']
+        count = metadata.get('total_episodes') if is_finished else None
         dataset = Dataset(
             path=home,
             format=f'Minari ({_STORAGES[storage]})',
-            read=lambda: _read(dataset, data, is_finished=extension is None or extension['finished']),
+            read=lambda: _read(dataset, data, is_finished),
             n_episodes=None if count is None else int(count),
             **{
                 key: parse_space(metadata[key])

@@ -1,13 +1,18 @@
 """Gymnasium spaces as Minari writes them in JSON."""
 
 import json
+import string
 from typing import Any
 
 import numpy as np
 
+from episodic_trainer.data import pytree
 from episodic_trainer.data.errors import DataError, UsageError
 from episodic_trainer.data.imports import gym
+from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.formats import limits
+
+_MAX_TEXT_LENGTH = 1 << 16
 
 
 def parse_space(stored: Any, depth: int = 0) -> Any:
@@ -16,7 +21,8 @@ def parse_space(stored: Any, depth: int = 0) -> Any:
     fields = json.loads(stored) if isinstance(stored, str) else stored
     match fields['type']:
         case 'Dict':
-            return gym.spaces.Dict({k: parse_space(v, depth + 1) for k, v in fields['subspaces'].items()})
+            parts = fields['subspaces'].items()
+            return gym.spaces.Dict({key.replace('%2F', '/'): parse_space(v, depth + 1) for key, v in parts})
         case 'Tuple':
             return gym.spaces.Tuple([parse_space(each, depth + 1) for each in fields['subspaces']])
         case 'Box':
@@ -58,6 +64,32 @@ def describe_space(space: Any) -> dict[str, Any]:
         lengths = {'max_length': space.max_length, 'min_length': space.min_length}
         return {'type': 'Text', 'charset': space.characters, **lengths}
     raise UsageError(f'Minari cannot store the space {space}. Use Box, Discrete, Dict or Tuple spaces.')
+
+
+def infer_space(rows: PyTree, known: Any = None, n_values: int | None = None) -> Any:
+    """Returns a space for stacked rows: `known` wherever that fits them, and else the widest that does.
+
+    Args:
+        rows: Dicts and tuples of `[T, ...]` arrays.
+        known: The space of their source, if any.
+        n_values: The number of values, if the rows are discrete.
+    """
+    spaces = gym.spaces
+    if pytree.is_container(rows):
+        given = subspaces(known) or {}
+        parts = {key: infer_space(child, given.get(key)) for key, child in pytree.children(rows).items()}
+        return spaces.Dict(parts) if isinstance(rows, dict) else spaces.Tuple(parts.values())
+    shape, dtype = rows.shape[1:], rows.dtype
+    if dtype.kind == 'U':
+        widest = spaces.Text(_MAX_TEXT_LENGTH, min_length=0, charset=string.printable)
+        return known if isinstance(known, spaces.Text) else widest
+    if isinstance(known, spaces.Space) and known.shape == shape:
+        return known
+    if n_values is not None and dtype.kind in 'iu' and not shape:
+        return spaces.Discrete(n_values)
+    if dtype.kind in 'iu':
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    return spaces.Box(0, 1, shape, dtype) if dtype.kind == 'b' else spaces.Box(-np.inf, np.inf, shape, dtype)
 
 
 def subspaces(space: Any) -> dict[Any, Any] | None:

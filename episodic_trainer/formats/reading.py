@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import os
 import pathlib
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import DataError, UsageError, check_choice, suggestion
 from episodic_trainer.formats import finding
 from episodic_trainer.formats.blame import blame
-from episodic_trainer.formats.dataset import Dataset, chain
+from episodic_trainer.formats.dataset import Dataset, chain, common_path
 
 
 @configurable
@@ -65,11 +64,7 @@ def _option_names(format: str) -> list[str]:
 
 
 def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Dataset:
-    try:
-        root = os.path.commonpath(files) or '.'
-    except ValueError:  # Some are relative and some absolute.
-        root = os.path.commonpath([file.absolute() for file in files])
-    with blame(root):
+    with blame(common_path(files)):
         dataset = finding.reader(format).open_files(files, **options)
     return dataclasses.replace(dataset, read=functools.partial(_read, dataset), files=tuple(files))
 

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import os
 import pathlib
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -24,6 +25,9 @@ WRITERS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """For each format, the module whose `write(episodes, path, *, source, ...)` makes it, and fixed options."""
 
+_RECORD_SUFFIXES = ('.tfrecord', '.tfrecords')
+_MINARI_FILE = re.compile(r'(data/)?(main_data\.hdf5|\.?metadata\.json|\d+/(metadata\.json|part-\d+\.\w+))')
+
 
 @configurable
 def write_episodes(
@@ -37,8 +41,8 @@ def write_episodes(
 ) -> int:
     """Saves episodes as they arrive, and returns their number.
 
-    If writing to a new path is interrupted, the whole episodes so far stay there. A dataset that is
-    overwritten is replaced only once the new one is complete.
+    If recording to a new path is interrupted, the whole episodes so far stay there. A dataset that
+    replaces another, or is converted from the files of `source`, appears only once it is complete.
 
     Args:
         episodes: At least one.
@@ -54,26 +58,22 @@ def write_episodes(
     if source is None and isinstance(episodes, Dataset):
         source = episodes
     if format is None:
-        format = 'tf_agents' if path.suffix.lower() in ('.tfrecord', '.tfrecords') else 'minari'
+        format = 'tf_agents' if path.suffix.lower() in _RECORD_SUFFIXES else 'minari'
     write = _writer(format, source, options)
     try:
-        if source is not None:
-            _check_apart(path, source)
-        existing = [each for each in (path, path.with_name(f'{path.name}.spec')) if os.path.lexists(each)]
+        existing = _find_existing(path)
+        inputs = source.files if source else ()
         for each in existing:
+            _check_apart(each, inputs)
             _check_replaceable(each, overwrite)
         remaining = iter(episodes)
         if (first := next(remaining, None)) is None:
             raise UsageError(f'There are no episodes to write to {path}.')
         episodes = itertools.chain([first], remaining)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if existing == [path] and _is_empty_folder(path) and format == 'minari':
+        if not inputs and all(map(_is_empty_folder, existing)):
             return write(episodes, path)
-        return (
-            _replace(existing, path, functools.partial(write, episodes))
-            if existing
-            else write(episodes, path)
-        )
+        return _replace(existing, path, functools.partial(write, episodes))
     except OSError as error:
         raise UsageError(f'{path} cannot be written ({error}). Choose another place.') from error
 
@@ -91,12 +91,21 @@ def _writer(format: str, source: Dataset | None, options: dict[str, Any]) -> Cal
     return functools.partial(write, source=source, **fixed, **options)
 
 
-def _check_apart(path: pathlib.Path, source: Dataset) -> None:
-    for file in source.files:
-        if file.resolve().is_relative_to(path.resolve()) or file.resolve() == path.with_name(
-            f'{path.name}.spec'
-        ):
-            raise UsageError(f'The output {path} would replace the input {file}. Choose another output.')
+def _find_existing(path: pathlib.Path) -> list[pathlib.Path]:
+    """Returns what an earlier write to `path` may have made: `path`, shards beside it, and sidecars."""
+    shards = r'(_\d+-\d+)?' if path.suffix.lower() in _RECORD_SUFFIXES else ''
+    pattern = re.compile(rf'{re.escape(path.stem)}{shards}{re.escape(path.suffix)}(\.spec)?')
+    beside = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
+    others = [each for each in beside if each != path and pattern.fullmatch(each.name)]
+    return [path, *others] if os.path.lexists(path) else others
+
+
+def _check_apart(output: pathlib.Path, inputs: Iterable[pathlib.Path]) -> None:
+    output = output.resolve()
+    for file in map(pathlib.Path.resolve, inputs):
+        is_part = file.name == 'metadata.json' and output.is_relative_to(file.parent)
+        if is_part or file.is_relative_to(output):
+            raise UsageError(f'Writing to {output} would replace the input {file}. Choose another output.')
 
 
 def _is_empty_folder(path: pathlib.Path) -> bool:
@@ -110,14 +119,25 @@ def _check_replaceable(path: pathlib.Path, overwrite: bool) -> None:
         raise UsageError(
             f'{path} already exists. Choose another path, or replace it with --overwrite (overwrite=True).'
         )
-    if path.is_dir():
-        files = list(finding.walk(path))
-        stray = next((file for file in files if file.stat().st_size and not finding.detect(file)), None)
-        if stray or not files:
-            raise UsageError(
-                f'{path} holds {stray or "hidden files"}, which is no part of a dataset, so it is not '
-                'replaced. Choose another path, or remove the folder yourself.'
+    if path.is_dir() and (stray := _find_stray(path)):
+        raise UsageError(
+            f'{path} is not just one dataset, since it holds {stray}, so it is not replaced. Choose another '
+            'path, or remove the folder yourself.'
+        )
+
+
+def _find_stray(folder: pathlib.Path) -> pathlib.Path | None:
+    """Returns a file beneath `folder` that is not part of one dataset of the kinds that are written here."""
+    for file in folder.rglob('*'):
+        name = file.relative_to(folder).as_posix()
+        if file.is_file() and not _MINARI_FILE.fullmatch(name) and file.name != '.DS_Store':
+            is_shard = file.parent == folder and (
+                not file.stat().st_size or finding.detect(file) == 'tf_agents'
             )
+            if not is_shard:
+                return file
+    # Minari's names are common ones, so their content must agree.
+    return next((file for file in folder.rglob('metadata.json') if finding.detect(file) != 'minari'), None)
 
 
 def _replace(existing: list[pathlib.Path], path: pathlib.Path, write: Callable[[pathlib.Path], int]) -> int:
