@@ -1,0 +1,117 @@
+"""Checks and sets up environments for environment.sh.
+
+environment.py check EXTRA      exits with 0 if this interpreter has the requirements
+environment.py install EXTRA    gives them to the checkout's .venv
+"""
+
+import fcntl
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / '.venv'
+PYTHON = VENV / 'bin' / 'python'
+OLDEST_PYTHON = (3, 11)
+UNFINISHED = '.installing'
+"""A file that lies in an environment from the start of an install until it has succeeded."""
+
+
+def is_suitable(extra: str) -> bool:
+    """Says whether this interpreter has the requirements, without importing any of them."""
+    if sys.version_info < OLDEST_PYTHON or Path(sys.prefix, UNFINISHED).exists():
+        return False
+    try:
+        from packaging.requirements import Requirement  # It comes with TensorFlow.
+    except ImportError:
+        return False
+    setup, versions = runpy.run_path(str(ROOT / 'setup.py')), _installed_versions()
+    for needed in map(Requirement, setup['REQUIREMENTS'] + setup['EXTRAS'][extra]):
+        if needed.marker is None or needed.marker.evaluate():
+            version = versions.get(_normalized(needed.name))
+            if version is None or not needed.specifier.contains(version, prereleases=True):
+                return False
+    return True
+
+
+def _installed_versions() -> dict[str, str]:
+    """Reads folder names. This runs before every command, and importlib.metadata would double its time."""
+    versions: dict[str, str] = {}
+    for folder in filter(os.path.isdir, sys.path):
+        for entry in os.listdir(folder):
+            if entry.endswith('.dist-info'):
+                name, _, version = entry.removesuffix('.dist-info').rpartition('-')
+                versions.setdefault(_normalized(name), version)
+    return versions
+
+
+def _normalized(name: str) -> str:
+    return name.lower().replace('-', '_')
+
+
+def install(extra: str) -> None:
+    """Makes or completes .venv, keeping whatever else is installed in it."""
+    with open(ROOT / '.venv.lock', 'w') as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f'Waiting for another process to finish setting up {VENV}.', flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if _succeeds(PYTHON, __file__, 'check', extra):
+            return
+
+        def run(*command: object) -> None:
+            # A child inherits the lock, so it stays held if this process is killed and pip carries on.
+            subprocess.run(list(map(str, command)), check=True, cwd=ROOT, pass_fds=[lock.fileno()])
+
+        print(f'Setting up {VENV}. This takes a few minutes, once.', flush=True)
+        if not _succeeds(PYTHON, '-c', f'import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})'):
+            run(sys.executable, '-m', 'venv', '--clear', '--without-pip', VENV)
+        elif not (VENV / 'pyvenv.cfg').exists():  # Without it, pip would install into the base Python.
+            run(sys.executable, '-m', 'venv', '--without-pip', VENV)
+        (VENV / UNFINISHED).touch()
+        _forget_half_installed()
+        if not any(VENV.glob('lib/python*/site-packages/pip-*.dist-info')):
+            run(PYTHON, '-m', 'ensurepip', '--default-pip')
+        options = ['--quiet', '--disable-pip-version-check', '--constraint', 'constraints.txt']
+        run(PYTHON, '-m', 'pip', 'install', *options, '--editable', f'.[{extra}]')
+        (VENV / UNFINISHED).unlink()
+
+
+def _forget_half_installed() -> None:
+    """Removes the records of packages that pip did not finish, which it would take for installed."""
+    for record in VENV.glob('lib/python*/site-packages/*.dist-info'):
+        if not (record / 'INSTALLER').exists() or not (record / 'RECORD').exists():  # Written last.
+            shutil.rmtree(record)
+
+
+def _succeeds(*command: object) -> bool:
+    try:
+        return subprocess.run(list(map(str, command)), capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def main(command: str, extra: str) -> int:
+    if command == 'check':
+        return 0 if is_suitable(extra) else 1
+    try:
+        install(extra)
+    except KeyboardInterrupt:
+        print('\nThe set-up was interrupted. The same command carries on with it.')
+        return 130
+    except (subprocess.CalledProcessError, OSError) as error:
+        cause = error if isinstance(error, OSError) else 'see the message above'
+        print(
+            f'Could not set up {VENV}: {cause}. Mend that and run the same command again, or install '
+            f'"{ROOT}[{extra}]" with pip into an environment of your own and activate it.'
+        )
+        return 2
+    return 0
+
+
+if __name__ == '__main__':
+    sys.exit(main(*sys.argv[1:]))

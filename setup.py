@@ -1,0 +1,53 @@
+"""Packaging. bin/environment.py reads the requirements from here, with no setuptools at hand."""
+
+from pathlib import Path
+
+# Elsewhere LiteRT has no wheel, and the predictor falls back to TensorFlow.
+HAS_LITERT = (
+    '(sys_platform == "linux" and (platform_machine == "x86_64" or platform_machine == "aarch64"))'
+    ' or (sys_platform == "darwin" and platform_machine == "arm64")'
+    ' or (sys_platform == "win32" and platform_machine == "AMD64")'
+)
+
+REQUIREMENTS = [
+    f'ai-edge-litert>=2.1; {HAS_LITERT}',
+    'gin-config>=0.5',
+    'gymnasium>=1.2',
+    'h5py>=3.11',
+    'keras>=3.12',
+    'numpy>=2.0',
+    'optree>=0.14',
+    'tensorflow>=2.20',
+    'tqdm>=4.66',
+]
+FORMATS = ['google-crc32c>=1.5', 'lz4>=4.3', 'msgpack>=1.0', 'pillow>=10.0', 'pyarrow>=16.0']
+CHECKS = [
+    'hypothesis>=6.100',
+    'import-linter>=2.5',
+    'minari>=0.5.3',
+    'mypy>=1.11',
+    'pytest>=8.0',
+    'pytest-xdist>=3.5',
+    'ruff>=0.14',
+    'types-tqdm',
+]
+EXTRAS = {'formats': FORMATS, 'test': FORMATS + CHECKS}
+
+if __name__ == '__main__':
+    import setuptools
+
+    readme = Path(__file__).with_name('README.md')
+    setuptools.setup(
+        name='episodic_trainer',
+        version='0.1.0',
+        description='Trains multi-head Keras networks on episodes from agents, files or your own code.',
+        long_description=readme.read_text(encoding='utf-8') if readme.exists() else '',
+        long_description_content_type='text/markdown',
+        python_requires='>=3.11',
+        packages=[*setuptools.find_packages(include=['episodic_trainer*']), 'episodic_trainer.configs'],
+        package_dir={'episodic_trainer.configs': 'configs'},
+        package_data={'episodic_trainer': ['py.typed'], 'episodic_trainer.configs': ['**/*.gin']},
+        install_requires=REQUIREMENTS,
+        extras_require=EXTRAS,
+        entry_points={'console_scripts': ['episodic-trainer = episodic_trainer.cli.main:main']},
+    )

@@ -1,0 +1,136 @@
+"""The commands in bin/, run in a tiny checkout that needs no network to install."""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import packaging
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+REPORT = 'import json, os, sys; print(json.dumps([sys.prefix, os.getcwd(), sys.argv[1:]]))'
+BACKEND = """
+import shutil
+def build_editable(directory, *_, **__):
+    shutil.copy('wheels/project-1-py3-none-any.whl', directory)
+    return 'project-1-py3-none-any.whl'
+"""
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def write_wheel(folder, name, metadata=''):
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / f'{name}-1-py3-none-any.whl', 'w') as wheel:
+        wheel.writestr(f'{name}.py', '')
+        info = f'{name}-1.dist-info'
+        wheel.writestr(f'{info}/METADATA', f'Metadata-Version: 2.1\nName: {name}\nVersion: 1\n{metadata}')
+        wheel.writestr(f'{info}/WHEEL', 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n')
+        wheel.writestr(f'{info}/RECORD', '')
+
+
+def make_checkout(folder, requirements):
+    checkout = folder / 'my checkout'
+    shutil.copytree(ROOT / 'bin', checkout / 'bin')
+    write(checkout / 'setup.py', f"REQUIREMENTS = {requirements}\nEXTRAS = {{'formats': [], 'test': []}}")
+    write(checkout / 'constraints.txt', '')
+    write(checkout / 'episodic_trainer/__init__.py', '')
+    write(checkout / 'episodic_trainer/__main__.py', REPORT)
+    return checkout
+
+
+def start(command, *arguments, cwd, **variables):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+    return subprocess.Popen(
+        [command, *arguments],
+        cwd=cwd,
+        env={'PATH': path, 'PIP_NO_INDEX': '1', 'PIP_CONFIG_FILE': os.devnull, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_train_uses_a_suitable_python_as_it_is_through_a_link_from_another_folder(tmp_path):
+    checkout = make_checkout(tmp_path, ['numpy>=2', 'absent; sys_platform == "nowhere"'])
+    (tmp_path / 'link').symlink_to(checkout / 'bin/train')
+    output, errors = start('./link', '--data', 'my file', '', cwd=tmp_path).communicate()
+    assert json.loads(output) == [sys.prefix, str(tmp_path), ['train', '--data', 'my file', '']]
+    assert not errors
+    assert not (checkout / '.venv').exists()
+
+
+def test_test_runs_each_tool_in_the_checkout_and_stops_at_a_failure(tmp_path):
+    checkout = make_checkout(tmp_path, [])
+    for tool in ('ruff', 'mypy', 'pytest'):
+        write(checkout / f'{tool}.py', REPORT)
+    write(checkout / 'importlinter/__init__.py', '')
+    write(checkout / 'importlinter/cli.py', f'def lint_imports_command(): {REPORT}')
+    write(tmp_path / 'mine', '')
+    output, _ = start(checkout / 'bin/test', 'mine::case', '-k', 'mine', cwd=tmp_path).communicate()
+    _, folders, arguments = zip(*map(json.loads, output.splitlines()), strict=True)
+    assert set(folders) == {str(checkout)}
+    for_pytest = ['-n', '2', f'{tmp_path}/mine::case', '-k', 'mine']
+    assert arguments == (['check'], ['format', '--check'], [], [], for_pytest)
+
+    write(checkout / 'mypy.py', 'raise SystemExit(3)')
+    process = start(checkout / 'bin/test', cwd=tmp_path)
+    assert len(process.communicate()[0].splitlines()) == 2
+    assert process.returncode == 3
+
+
+def test_a_failed_install_is_completed_once_by_two_commands_started_together(tmp_path):
+    checkout = make_checkout(tmp_path, ['needed>=1'])
+    write(checkout / 'backend.py', BACKEND)
+    build_system = "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']"
+    write(checkout / 'pyproject.toml', build_system)
+    write_wheel(checkout / 'wheels', 'project', 'Requires-Dist: needed\nProvides-Extra: formats\n')
+    shutil.copytree(Path(packaging.__file__).parent, tmp_path / 'path/packaging')
+    variables = {'PIP_FIND_LINKS': (checkout / 'wheels').as_uri(), 'PYTHONPATH': str(tmp_path / 'path')}
+
+    failed = start(checkout / 'bin/train', cwd=tmp_path, **variables)
+    assert 'run the same command again' in failed.communicate()[1]
+    assert failed.returncode == 2
+
+    # What a kill leaves in the middle of a package: its metadata without its code.
+    (packages,) = checkout.glob('.venv/lib/*/site-packages')
+    write(packages / 'needed-1.dist-info/METADATA', 'Metadata-Version: 2.1\nName: needed\nVersion: 1\n')
+    write(packages / 'users_own.py', '')
+    write_wheel(checkout / 'wheels', 'needed')
+    processes = [start(checkout / 'bin/train', cwd=tmp_path, **variables) for _ in range(2)]
+    outputs, errors = zip(*(process.communicate() for process in processes), strict=True)
+    assert [json.loads(output)[0] for output in outputs] == [str(checkout / '.venv')] * 2
+    assert ''.join(errors).count('Setting up') == 1
+    assert (packages / 'needed.py').exists()
+    assert (packages / 'users_own.py').exists()
+
+
+def test_an_old_python_is_refused_by_its_version(tmp_path):
+    checkout = make_checkout(tmp_path, [])
+    write(tmp_path / 'old/python3', '#!/bin/sh\n[ "$1" = --version ] && echo Python 3.8.2').chmod(0o755)
+    (tmp_path / 'old/readlink').symlink_to(shutil.which('readlink'))
+    process = start(checkout / 'bin/train', cwd=tmp_path, PATH=str(tmp_path / 'old'))
+    assert 'needs Python 3.11 or newer, but PATH has Python 3.8.2' in process.communicate()[1]
+    assert process.returncode == 2
+
+
+SETUP = runpy.run_path(str(ROOT / 'setup.py'))
+
+
+@pytest.mark.parametrize(
+    'needed', list(map(Requirement, SETUP['REQUIREMENTS'] + SETUP['EXTRAS']['test'])), ids=lambda r: r.name
+)
+def test_every_requirement_has_a_tested_version_that_meets_it(needed):
+    tested = dict(re.findall(r'^(\S+)==(\S+)$', (ROOT / 'constraints.txt').read_text(), re.MULTILINE))
+    assert tested[needed.name] in needed.specifier
