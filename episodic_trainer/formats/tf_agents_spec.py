@@ -1,0 +1,211 @@
+"""The `.spec` sidecar, which says what each record of a TF-Agents file holds.
+
+It is a TFRecord file whose first record is a `StructuredValue`: a nest of tensor specs. TF-Agents reads
+no further, so the files written here add a second record of JSON notes, for what that cannot express.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import json
+import keyword
+import pathlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.errors import DataError, UsageError
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.signatures import TensorSignature, signature_leaves
+from episodic_trainer.formats import example, limits, tfrecord
+from episodic_trainer.formats import tfrecord_protos as protos
+from episodic_trainer.formats.blame import blame
+
+SUFFIX = '.spec'
+VERSION = 1
+
+_STAND_INS = {'bool': 'uint8', 'uint32': 'int64', 'uint64': 'int64'}
+"""How the dtypes that TF-Agents refuses are stored. Casting there and back changes no value."""
+
+
+@dataclasses.dataclass
+class Spec:
+    """What the records of one file hold.
+
+    Attributes:
+        signature: A pytree of `TensorSignature`s.
+        bounds: The least and greatest values of those leaves that have them, by path.
+        flags: The names of boolean features that records hold besides, and that TF-Agents passes over.
+        facts: Anything else that is known about the file, as JSON.
+    """
+
+    signature: PyTree
+    bounds: dict[str, tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict, compare=False)
+    flags: tuple[str, ...] = ()
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.structure, self.leaves = signature_leaves(self.signature, 'signature')
+        self.columns = dict(zip(self.structure.paths, self.leaves, strict=True))
+        self.columns |= dict.fromkeys(self.flags, TensorSignature((), bool))
+        self._stored = {name: _stored(leaf) for name, leaf in self.columns.items()}
+
+    def nest(self, columns: dict[str, np.ndarray]) -> PyTree:
+        """Returns arrays that are keyed by path in the nesting of `signature`."""
+        return self.structure.unflatten([columns[path] for path in self.structure.paths])
+
+    def encode(self, columns: dict[str, np.ndarray]) -> bytes:
+        """Returns conforming `[N, ...]` columns as N framed records."""
+        stored = {name: columns[name].astype(leaf.dtype, copy=False) for name, leaf in self._stored.items()}
+        return tfrecord.frame(example.encode_rows(stored))
+
+    def read(self, reader: tfrecord.Reader) -> Iterator[dict[str, np.ndarray]]:
+        """Yields a file's records in runs, as `[N, ...]` columns."""
+        for first, records in reader.batches():
+            try:
+                columns = self._decode(records)
+            except DataError:  # One by one, so as to deliver the good ones and name the culprit.
+                for index, record in enumerate(records, first):
+                    with blame(reader.path, f'record {index}, which does not fit its {SUFFIX} file'):
+                        columns = self._decode([record])
+                    yield columns
+            else:
+                yield columns
+
+    def serialize(self) -> bytes:
+        """Returns the content of the sidecar."""
+        fields = _encode(self.signature, (), self.bounds)
+        notes = {
+            'version': VERSION,
+            'dtypes': {
+                path: leaf.dtype.name for path, leaf in self.columns.items() if leaf.dtype.name in _STAND_INS
+            },
+            'n_values': {path: leaf.n_values for path, leaf in self.columns.items() if leaf.n_values},
+            'flags': self.flags,
+            'facts': self.facts,
+        }
+        value = protos.message('StructuredValue')(**fields).SerializeToString()
+        return tfrecord.frame([value, json.dumps(notes).encode()])
+
+    def _decode(self, records: list[bytes]) -> dict[str, np.ndarray]:
+        stored = example.decode_rows(records, self._stored)
+        return {name: stored[name].astype(leaf.dtype, copy=False) for name, leaf in self.columns.items()}
+
+
+def sidecar(path: pathlib.Path) -> pathlib.Path:
+    """Returns where the spec of the data file `path` belongs."""
+    return path.with_name(path.name + SUFFIX)
+
+
+def data_file(path: pathlib.Path) -> pathlib.Path:
+    """Returns the data file that `path` is, or whose spec it is."""
+    if path.suffix != SUFFIX or sidecar(path).exists():
+        return path
+    candidates = [path.with_suffix(suffix) for suffix in ('', '.gz', '.zlib')]
+    return next((each for each in candidates if each.exists()), candidates[0])
+
+
+def find(path: pathlib.Path) -> pathlib.Path | None:
+    """Returns the spec of a data file, which may have been compressed since it was written."""
+    names = [path, path.with_suffix('')] if path.suffix in ('.gz', '.zlib') else [path]
+    return next((each for each in map(sidecar, names) if each.is_file()), None)
+
+
+def load(path: pathlib.Path) -> Spec:
+    """Returns the spec of the data file `path`. Nothing that it names is imported or run."""
+    if (file := find(path)) is None:
+        raise DataError(
+            f'{path} cannot be read without {sidecar(path).name}, which gives its shapes and dtypes. '
+            'Put that file beside it; the spec of another shard of the same recording will do.'
+        )
+    with blame(file):
+        reader = tfrecord.Reader(file)
+        records = list(itertools.islice(reader, 3))
+        if not records or reader.is_cut_off:
+            raise DataError('it is empty or cut off. Copy it again.')
+        notes: dict[str, Any] = json.loads(records[1]) if len(records) > 1 else {'version': VERSION}
+        if notes['version'] != VERSION:
+            raise DataError(
+                f'it has version {notes["version"]}, but only {VERSION} is known. Update episodic_trainer.'
+            )
+        bounds: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        signature = _decode(protos.parse('StructuredValue', records[0]), (), notes, bounds)
+        return Spec(signature, bounds, tuple(notes.get('flags', ())), dict(notes.get('facts', {})))
+
+
+def plain(tree: PyTree) -> PyTree:
+    """Turns named tuples into dicts and lists into tuples, which can be pickled and mean one thing."""
+    if not pytree.is_container(tree):
+        return tree
+    children = {key: plain(child) for key, child in pytree.children(tree).items()}
+    return children if isinstance(tree, dict) or hasattr(tree, '_fields') else tuple(children.values())
+
+
+def _stored(leaf: TensorSignature) -> TensorSignature:
+    if leaf.dtype.name not in protos.DTYPE_NUMBERS:
+        raise UsageError(f'TFRecords cannot hold {leaf.dtype}. Use float64.')
+    return TensorSignature(leaf.shape, _STAND_INS.get(leaf.dtype.name, leaf.dtype))
+
+
+def _encode(node: PyTree, keys: tuple[str, ...], bounds: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of a StructuredValue."""
+    limits.check_nesting(len(keys) + 1, 'The signature')  # Protobuf's own limit is a little above this.
+    if isinstance(node, TensorSignature):
+        dtype = _stored(node).dtype
+        layout = protos.write_layout(node.shape, dtype)
+        extremes = (0, node.n_values - 1) if node.n_values else bounds.get('/'.join(keys))
+        if extremes is None:
+            return {'spec': layout}
+        if node.n_values:
+            extremes = (0, min(extremes[1], np.iinfo(dtype).max))
+        low, high = (protos.write_tensor(np.asarray(bound).astype(dtype)) for bound in extremes)
+        return {'bounded_spec': {**layout, 'minimum': low, 'maximum': high}}
+    if isinstance(node, dict) and (odd := [key for key in node if not isinstance(key, str)]):
+        raise UsageError(f'TFRecords need dict keys that are strings, but got {odd[0]!r}. Rename it.')
+    values = {key: _encode(child, (*keys, str(key)), bounds) for key, child in pytree.children(node).items()}
+    pairs = [{'key': key, 'value': value} for key, value in values.items()]
+    if isinstance(node, dict):
+        return {'dict': {'pairs': pairs}}
+    if hasattr(node, '_fields'):
+        return {'named_tuple': {'name': type(node).__name__, 'pairs': pairs}}
+    return {'list' if isinstance(node, list) else 'tuple': {'values': list(values.values())}}
+
+
+def _decode(value: Any, keys: tuple[str, ...], notes: dict[str, Any], bounds: dict[str, Any]) -> PyTree:
+    limits.check_nesting(len(keys), 'the spec')
+    path = '/'.join(keys)
+    if len(present := value.ListFields()) != 1:
+        raise DataError(f"'{path}' is neither a tensor spec nor a dict, list or tuple.")
+    kind, content = present[0][0].name, present[0][1]
+    if kind in ('spec', 'bounded_spec'):
+        shape, dtype = protos.read_layout(content, f"'{path}'")
+        leaf = TensorSignature(
+            shape, notes.get('dtypes', {}).get(path, dtype), notes.get('n_values', {}).get(path)
+        )
+        if kind == 'bounded_spec':
+            low, high = (
+                protos.read_tensor(b, f"a bound of '{path}'") for b in (content.minimum, content.maximum)
+            )
+            bounds[path] = low.astype(leaf.dtype), high.astype(leaf.dtype)
+        return leaf
+    if kind in ('dict', 'named_tuple'):
+        children = {pair.key: _decode(pair.value, (*keys, pair.key), notes, bounds) for pair in content.pairs}
+        if kind == 'dict':
+            return dict(sorted(children.items()))
+        named = _named_tuple(content.name, tuple(children))
+        return named(*children.values()) if named else children
+    items = [_decode(child, (*keys, str(index)), notes, bounds) for index, child in enumerate(content.values)]
+    return items if kind == 'list' else tuple(items)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """Returns a new class, never the one that the writer had; `None` unless all names are plain words."""
+    words = (name.lstrip('_'), *fields)
+    if all(re.fullmatch(r'[A-Za-z]\w*', word, re.ASCII) and not keyword.iskeyword(word) for word in words):
+        return collections.namedtuple(name, fields)
+    return None
