@@ -2,7 +2,6 @@
 
 import glob
 import importlib
-import importlib.util
 import os
 import pathlib
 import re
@@ -54,8 +53,7 @@ def detect(file: pathlib.Path) -> str | None:
         with file.open('rb') as stream:
             if not stream.read(1):
                 return None
-        present = (name for name in FORMATS if importlib.util.find_spec(f'{__package__}.{name}'))
-        return next((name for name in present if reader(name).detect(file)), None)
+        return next((name for name in FORMATS if reader(name).detect(file)), None)
 
 
 def find_files(paths: Paths, format: str | None = None) -> dict[str, list[pathlib.Path]]:

@@ -16,7 +16,7 @@ from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import DataError
 from episodic_trainer.data.imports import gym
 from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.formats import images, minari_arrow, minari_extension
+from episodic_trainer.formats import images, limits, minari_arrow, minari_extension
 from episodic_trainer.formats.blame import blame
 from episodic_trainer.formats.dataset import Dataset, chain
 from episodic_trainer.formats.json_files import read_json, read_text
@@ -249,7 +249,10 @@ def _decode_leaf(array: np.ndarray, shape: tuple[int, ...] | None, name: str) ->
 
 def _as_text(array: np.ndarray) -> np.ndarray:
     is_text = array.dtype == object and all(isinstance(item, str) for item in array.flat)
-    return array.astype(str) if is_text else array
+    if not is_text:
+        return array
+    limits.check_array(array.shape, 4 * max(map(len, array.flat), default=0), 'An array of text')
+    return array.astype(str)
 
 
 def _split_infos(infos: dict[str, Any], length: int) -> tuple[PyTree, PyTree, PyTree]:

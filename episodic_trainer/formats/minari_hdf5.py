@@ -8,13 +8,13 @@ import functools
 import pathlib
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
 
 from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats import limits
+from episodic_trainer.formats import hdf5_heap, limits
 
 _EPISODE = re.compile(rb'episode_(\d{1,18})')
 _DERIVED_ATTRIBUTE = re.compile(rb'id|total_steps|rewards_(sum|mean|std|max|min)')
@@ -35,8 +35,8 @@ def holds_episodes(path: pathlib.Path) -> bool:
     """Says whether an HDF5 file is laid out as Minari's."""
     try:
         with open_file(path) as file:
-            return file.id.links.exists(b'episode_0') and 'terminations' in _Reader(file).open(
-                file.id, b'episode_0'
+            return file.id.links.exists(b'episode_0') and b'terminations' in _names(
+                _open(file.id, b'episode_0')
             )
     except Exception:
         return False
@@ -51,32 +51,27 @@ def read_metadata(path: pathlib.Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def open_episodes(path: pathlib.Path) -> Iterator[tuple[list[int], Callable[[int], dict[str, Any]]]]:
     """Gives the numbers of the stored episodes in order, and a function that loads one."""
-    with open_file(path) as file:
+    with open_file(path) as file, path.open('rb') as stream:
         matches = map(_EPISODE.fullmatch, _names(file.id))
-        yield sorted(int(match[1]) for match in matches if match), _Reader(file).load_episode
+        yield sorted(int(match[1]) for match in matches if match), _Reader(file, stream).load_episode
 
 
 class _Reader:
     """Reads groups and arrays, but nothing that lies outside the file."""
 
-    def __init__(self, file: h5py.File) -> None:
-        self._root = file.id
+    def __init__(self, file: h5py.File, stream: BinaryIO) -> None:
+        self._root, self._stream, self._base = file.id, stream, file.userblock_size
         self._file_size = file.id.get_filesize()
 
     def load_episode(self, number: int) -> dict[str, Any]:
-        group = self.open(self._root, b'episode_%d' % number)
+        group = _open(self._root, b'episode_%d' % number)
         return {**self._read_group(group, 0), 'attributes': _attributes(group)}
-
-    def open(self, group: Any, name: bytes) -> Any:
-        if group.links.get_info(name).type != h5py.h5l.TYPE_HARD:
-            raise _elsewhere(name)
-        return h5py.h5o.open(group, name)
 
     def _read_group(self, group: Any, depth: int) -> dict[str, Any]:
         limits.check_nesting(depth, 'A group')
         tree = {}
         for name in _names(group):
-            node = self.open(group, name)
+            node = _open(group, name)
             is_group = isinstance(node, h5py.h5g.GroupID)
             tree[name.decode()] = (
                 self._read_group(node, depth + 1) if is_group else self._read_array(node, name)
@@ -92,15 +87,33 @@ class _Reader:
         if size > self._file_size and not storage.get_nfilters():
             raise DataError(f'{name.decode()!r} declares the shape {shape}, more than the file holds.')
         if dtype.kind not in 'biuf':
-            return _as_text(h5py.Dataset(dataset)[...], dtype)
+            return self._read_bytes(dataset, name)
         array = np.empty(shape, dtype.newbyteorder('='))
         dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array, _memory_type(array.dtype))
         return array
+
+    def _read_bytes(self, dataset: Any, name: bytes) -> np.ndarray:
+        """Returns an array of text, or one of `bytes` objects."""
+        dtype = dataset.dtype
+        is_text = h5py.check_string_dtype(dtype) is not None
+        if not is_text and h5py.check_vlen_dtype(dtype) != np.uint8:
+            raise DataError(f'{name.decode()!r} holds neither numbers, nor text, nor encoded frames.')
+        values = hdf5_heap.read_values(dataset, self._stream, self._base) if dtype.hasobject else None
+        if values is None:
+            values = [bytes(value) for value in h5py.Dataset(dataset)[...].flat]
+        items = [value.decode(errors='replace') for value in values] if is_text else values
+        return np.fromiter(items, object, len(items)).reshape(dataset.shape)
 
 
 @functools.cache
 def _memory_type(dtype: np.dtype) -> Any:
     return h5py.h5t.py_create(dtype)
+
+
+def _open(group: Any, name: bytes) -> Any:
+    if group.links.get_info(name).type != h5py.h5l.TYPE_HARD:
+        raise _elsewhere(name)
+    return h5py.h5o.open(group, name)
 
 
 def _names(group: Any) -> list[bytes]:
@@ -118,14 +131,6 @@ def _attributes(node: Any) -> dict[str, Any]:
             value = h5py.Group(node).attrs[name]
             found[name.decode()] = value.item() if isinstance(value, np.generic) else value
     return found
-
-
-def _as_text(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Decodes an array of strings. Any other is returned as it is."""
-    string = h5py.check_string_dtype(dtype)
-    if string is None or string.encoding != 'utf-8':
-        return array
-    return np.array([item.decode() for item in array.flat], str).reshape(array.shape)
 
 
 def _elsewhere(name: bytes) -> DataError:
