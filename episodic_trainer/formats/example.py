@@ -60,7 +60,7 @@ def _group(records: list[bytes]) -> dict[bytes, list[bytes]]:
     keys, values = entries.keys[:], entries.values[:]
     if len(keys) != len(values):
         raise DataError('it is not a valid Example message: a feature lacks its name or its values.')
-    groups = collections.defaultdict(list)
+    groups: dict[bytes, list[bytes]] = collections.defaultdict(list)
     width = len(keys) // len(records)
     if keys == keys[:width] * len(records) and len(set(keys[:width])) == width:
         groups.update({key: values[index::width] for index, key in enumerate(keys[:width])})

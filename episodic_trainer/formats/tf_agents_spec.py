@@ -78,13 +78,15 @@ class Spec:
 
     def serialize(self) -> bytes:
         """Returns the content of the sidecar."""
-        fields = _encode(self.signature, (), self.bounds)
+        lists: list[str] = []
+        fields = _encode(self.signature, (), self.bounds, lists)
         notes = {
             'version': VERSION,
             'dtypes': {
                 path: leaf.dtype.name for path, leaf in self.columns.items() if leaf.dtype.name in _STAND_INS
             },
             'n_values': {path: leaf.n_values for path, leaf in self.columns.items() if leaf.n_values},
+            'lists': lists,
             'flags': self.flags,
             'facts': self.facts,
         }
@@ -151,8 +153,8 @@ def _stored(leaf: TensorSignature) -> TensorSignature:
     return TensorSignature(leaf.shape, _STAND_INS.get(leaf.dtype.name, leaf.dtype))
 
 
-def _encode(node: PyTree, keys: tuple[str, ...], bounds: dict[str, Any]) -> dict[str, Any]:
-    """Returns the fields of a StructuredValue."""
+def _encode(node: PyTree, keys: tuple[str, ...], bounds: dict[str, Any], lists: list[str]) -> dict[str, Any]:
+    """Returns the fields of a StructuredValue, and adds the paths of its lists to `lists`."""
     limits.check_nesting(len(keys) + 1, 'The signature')  # Protobuf's own limit is a little above this.
     if isinstance(node, TensorSignature):
         dtype = _stored(node).dtype
@@ -166,13 +168,17 @@ def _encode(node: PyTree, keys: tuple[str, ...], bounds: dict[str, Any]) -> dict
         return {'bounded_spec': {**layout, 'minimum': low, 'maximum': high}}
     if isinstance(node, dict) and (odd := [key for key in node if not isinstance(key, str)]):
         raise UsageError(f'TFRecords need dict keys that are strings, but got {odd[0]!r}. Rename it.')
-    values = {key: _encode(child, (*keys, str(key)), bounds) for key, child in pytree.children(node).items()}
+    values = {
+        key: _encode(child, (*keys, str(key)), bounds, lists) for key, child in pytree.children(node).items()
+    }
     pairs = [{'key': key, 'value': value} for key, value in values.items()]
     if isinstance(node, dict):
         return {'dict': {'pairs': pairs}}
     if hasattr(node, '_fields'):
         return {'named_tuple': {'name': type(node).__name__, 'pairs': pairs}}
-    return {'list' if isinstance(node, list) else 'tuple': {'values': list(values.values())}}
+    if isinstance(node, list):  # It is stored as a tuple, as TF-Agents' loader fails on a list of nests.
+        lists.append('/'.join(keys))
+    return {'tuple': {'values': list(values.values())}}
 
 
 def _decode(value: Any, keys: tuple[str, ...], notes: dict[str, Any], bounds: dict[str, Any]) -> PyTree:
@@ -199,7 +205,7 @@ def _decode(value: Any, keys: tuple[str, ...], notes: dict[str, Any], bounds: di
         named = _named_tuple(content.name, tuple(children))
         return named(*children.values()) if named else children
     items = [_decode(child, (*keys, str(index)), notes, bounds) for index, child in enumerate(content.values)]
-    return items if kind == 'list' else tuple(items)
+    return items if kind == 'list' or path in notes.get('lists', ()) else tuple(items)
 
 
 @functools.lru_cache(maxsize=256)

@@ -50,7 +50,7 @@ def test_tensorflow_decodes_our_spec(recorded):
     record = next(iter(tf.data.TFRecordDataset(f'{recorded}.spec'))).numpy()
     spec = nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(record))
     assert spec['pair']._asdict() == {'right': tf.TensorSpec((2,)), 'left': tf.TensorSpec((), tf.int64)}
-    assert spec['list'] == [tf.TensorSpec((), tf.float64), tf.TensorSpec((1,), tf.uint8)]
+    assert spec['list'] == (tf.TensorSpec((), tf.float64), tf.TensorSpec((1,), tf.uint8))
     assert (spec['move'].minimum, spec['move'].maximum) == (0, 4)
 
 
