@@ -79,7 +79,7 @@ def walk(path: pathlib.Path, seen: set[pathlib.Path] | None = None) -> Iterator[
     elif path.is_dir() and path.resolve() not in seen:  # Links can form a loop.
         seen.add(path.resolve())
         metadata = path / 'metadata.json'
-        if metadata.is_file() and reader('minari').detect(metadata):
+        if metadata.is_file() and metadata.stat().st_size and reader('minari').detect(metadata):
             yield metadata  # It speaks for its whole folder, which may hold a million files.
             return
         for child in sorted(path.iterdir(), key=natural_key):

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 
@@ -9,10 +10,14 @@ from episodic_trainer.data.errors import DataError
 from episodic_trainer.data.imports import import_extra
 from episodic_trainer.formats import limits
 
+JPEG_MAGIC = b'\xff\xd8\xff'
+
+_START_OF_SCAN = b'\xff\xda'
+
 
 def decode_image(data: bytes, what: str) -> np.ndarray:
     """Returns one frame: `[H, W]` if it is grey, else `[H, W, C]`; uint8, or uint16 for a deep PNG."""
-    pillow = import_extra('PIL.Image', 'formats', 'Decoding images')
+    pillow = _pillow()
     try:
         # Naming the formats keeps Pillow's other decoders, one of which runs Ghostscript, out of reach.
         with pillow.open(io.BytesIO(data), formats=('PNG', 'JPEG')) as image:
@@ -38,8 +43,12 @@ def decode_images(frames: Sequence[bytes], what: str, shape: tuple[int, ...] | N
         raise DataError(f'{what} holds images of shape {first.shape}, but the file declares {shape}.')
     limits.check_array((len(frames), *shape), first.itemsize, what)
     stacked = np.empty((len(frames), *first.shape), first.dtype)
+    header = _jpeg_header(frames[0], first)
     for index, data in enumerate(frames):
-        frame = decode_image(data, f'{what}, frame {index},') if index else first
+        if header and data.startswith(header):
+            frame = _decode_alike(data, first, f'{what}, frame {index},')
+        else:
+            frame = decode_image(data, f'{what}, frame {index},')
         if (frame.shape, frame.dtype) != (first.shape, first.dtype):
             raise DataError(
                 f'{what}, frame {index}, is {frame.dtype}{list(frame.shape)}, but frame 0 is '
@@ -47,3 +56,22 @@ def decode_images(frames: Sequence[bytes], what: str, shape: tuple[int, ...] | N
             )
         stacked[index] = frame
     return stacked.reshape(len(frames), *shape)
+
+
+def _jpeg_header(data: bytes, frame: np.ndarray) -> bytes:
+    """Returns what precedes the pixels of a grey or RGB JPEG, which fixes its size; else nothing."""
+    is_plain_jpeg = data.startswith(JPEG_MAGIC) and frame.shape[2:] in ((), (3,))
+    return data[: data.rfind(_START_OF_SCAN) + len(_START_OF_SCAN)] if is_plain_jpeg else b''
+
+
+def _decode_alike(data: bytes, like: np.ndarray, what: str) -> np.ndarray:
+    """Decodes a JPEG whose header has been read before. For small frames, reading it is half the work."""
+    mode = 'L' if like.ndim == 2 else 'RGB'
+    try:
+        return np.asarray(_pillow().frombytes(mode, like.shape[1::-1], data, 'jpeg', mode, ''))
+    except ValueError as error:
+        raise DataError(f'{what} is a damaged image ({error}).') from error
+
+
+def _pillow() -> ModuleType:
+    return import_extra('PIL.Image', 'formats', 'Decoding images')

@@ -119,9 +119,12 @@ def _environment(stored: str | None) -> dict[str, Any]:
 
 
 def _read(dataset: Dataset, data: pathlib.Path, is_finished: bool) -> Iterator[Episode]:
-    storage = minari_arrow if data.is_dir() else _hdf5()
+    if data.is_dir():
+        storage = minari_arrow.open_episodes(data)
+    else:
+        storage = _hdf5().open_episodes(data, is_finished=is_finished)
     declared, count, problem = dataset.n_episodes, 0, ''
-    with blame(data), storage.open_episodes(data) as (numbers, load):
+    with blame(data), storage as (numbers, load):
         for number in numbers:
             try:
                 with blame(data, f'episode_{number}'):
@@ -166,9 +169,8 @@ def _episode(stored: dict[str, Any], dataset: Dataset) -> Episode:
     observations = _decode(stored['observations'], dataset.observation_space, 'observations', length, 1)
     actions = _decode(stored['actions'], dataset.action_space, 'actions', length, 0)
     agent_info, final_agent_info, info = _split_infos(stored.get('infos', {}), length)
-    space = dataset.action_space
-    fields = {
-        'action_space_size': int(space.n) if isinstance(space, _discrete()) and space.start == 0 else None,
+    fields: dict[str, Any] = {
+        'action_space_size': _count_actions(dataset.action_space),
         'info': {**info, **_nest(stored.get('attributes', {}))},
         'final_agent_info': final_agent_info or None,
     }
@@ -190,9 +192,8 @@ def _episode(stored: dict[str, Any], dataset: Dataset) -> Episode:
     return episode
 
 
-@functools.cache
-def _discrete() -> type:
-    return gym.spaces.Discrete
+def _count_actions(space: Any) -> int | None:
+    return int(space.n) if isinstance(space, gym.spaces.Discrete) and space.start == 0 else None
 
 
 def _per_step(array: Any, name: str) -> np.ndarray:
@@ -237,7 +238,7 @@ def _decode_leaf(array: np.ndarray, shape: tuple[int, ...] | None, name: str) ->
     is_bytes = isinstance(first, bytes) or (
         isinstance(first, np.ndarray) and first.dtype == np.uint8 and first.ndim == 1
     )
-    if is_bytes and bytes(first[:3]) == b'\xff\xd8\xff':
+    if is_bytes and bytes(first[:3]) == images.JPEG_MAGIC:
         return images.decode_images([bytes(frame) for frame in array], f'Its {name}', shape)
     array = _as_text(array)
     if array.dtype.kind not in ('biufU' if shape is None else 'biuf'):
@@ -257,7 +258,9 @@ def _as_text(array: np.ndarray) -> np.ndarray:
 
 def _split_infos(infos: dict[str, Any], length: int) -> tuple[PyTree, PyTree, PyTree]:
     """Returns what Minari's infos say of each step, of the final observation, and of the whole episode."""
-    steps, final, whole = {}, {}, {}
+    steps: dict[Any, PyTree] = {}
+    final: dict[Any, PyTree] = {}
+    whole: dict[Any, PyTree] = {}
     for key, node in _children(infos).items():
         if isinstance(node, dict):
             for part, child in zip((steps, final, whole), _split_infos(node, length), strict=True):

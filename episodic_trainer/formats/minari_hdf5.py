@@ -18,12 +18,14 @@ from episodic_trainer.formats import hdf5_heap, limits
 
 _EPISODE = re.compile(rb'episode_(\d{1,18})')
 _DERIVED_ATTRIBUTE = re.compile(rb'id|total_steps|rewards_(sum|mean|std|max|min)')
+_LAST, _PREVIOUS = 'episodic_trainer_last', b'episodic_trainer_previous'
 _CACHE_BYTES = 1 << 18
+_MAX_COMPRESSION = 2000  # Gzip stops near 1,000.
 
 
 def open_file(path: pathlib.Path, mode: str = 'r') -> h5py.File:
     """Opens `path` with a small cache of metadata; by default it grows with every episode visited."""
-    file = h5py.File(path, mode, locking=False, rdcc_nbytes=0)
+    file = h5py.File(path, mode, locking=False)
     cache = file.id.get_mdc_config()
     cache.set_initial_size = True
     cache.initial_size = cache.min_size = cache.max_size = _CACHE_BYTES
@@ -48,29 +50,68 @@ def read_metadata(path: pathlib.Path) -> dict[str, Any]:
         return _attributes(file.id)
 
 
+def append_episode(file: h5py.File, number: int, group: h5py.Group) -> None:
+    """Makes a filled, anonymous group the file's next episode, in a way that survives being killed.
+
+    Adding a name rewrites the root's index in several steps, and a kill between them ruins it. So the
+    episodes also form a chain of references, whose head moves in one write.
+    """
+    if not number:
+        file.attrs[_LAST] = h5py.Reference()
+    group[_PREVIOUS] = file.attrs[_LAST]
+    file.flush()
+    file[f'episode_{number}'] = group
+    file.attrs.modify(_LAST, group.ref)
+    file.flush()
+
+
 @contextlib.contextmanager
-def open_episodes(path: pathlib.Path) -> Iterator[tuple[list[int], Callable[[int], dict[str, Any]]]]:
-    """Gives the numbers of the stored episodes in order, and a function that loads one."""
+def open_episodes(
+    path: pathlib.Path, *, is_finished: bool = True
+) -> Iterator[tuple[list[int], Callable[[int], dict[str, Any]]]]:
+    """Gives the numbers of the stored episodes in order, and a function that loads one.
+
+    Args:
+        path: The HDF5 file.
+        is_finished: False if `append_episode` may have been interrupted.
+    """
     with open_file(path) as file, path.open('rb') as stream:
-        matches = map(_EPISODE.fullmatch, _names(file.id))
-        yield sorted(int(match[1]) for match in matches if match), _Reader(file, stream).load_episode
+        reader = _Reader(file, stream)
+        if is_finished:
+            numbers = sorted(int(match[1]) for match in map(_EPISODE.fullmatch, _names(file.id)) if match)
+            yield numbers, lambda number: reader.load_episode(_open(file.id, b'episode_%d' % number))
+        else:
+            chain = _follow_chain(file)
+            yield list(range(len(chain))), lambda number: reader.load_episode(file[chain[number]].id)
+
+
+def _follow_chain(file: h5py.File) -> list[h5py.Reference]:
+    chain: dict[int, h5py.Reference] = {}
+    reference = file.attrs.get(_LAST)
+    while reference:
+        group = file[reference]
+        if chain.setdefault(h5py.h5o.get_info(group.id).addr, reference) is not reference:
+            raise DataError('Its episodes refer to each other in a loop. It is damaged.')
+        reference = h5py.Dataset(_open(group.id, _PREVIOUS))[()]
+    return list(chain.values())[::-1]
 
 
 class _Reader:
     """Reads groups and arrays, but nothing that lies outside the file."""
 
     def __init__(self, file: h5py.File, stream: BinaryIO) -> None:
-        self._root, self._stream, self._base = file.id, stream, file.userblock_size
+        self._stream, self._base = stream, file.userblock_size
         self._file_size = file.id.get_filesize()
 
-    def load_episode(self, number: int) -> dict[str, Any]:
-        group = _open(self._root, b'episode_%d' % number)
+    def load_episode(self, group: Any) -> dict[str, Any]:
         return {**self._read_group(group, 0), 'attributes': _attributes(group)}
 
     def _read_group(self, group: Any, depth: int) -> dict[str, Any]:
         limits.check_nesting(depth, 'A group')
         tree = {}
         for name in _names(group):
+            if name == _PREVIOUS:
+                continue
             node = _open(group, name)
             is_group = isinstance(node, h5py.h5g.GroupID)
             tree[name.decode()] = (
@@ -84,7 +125,7 @@ class _Reader:
             raise _elsewhere(name)
         shape, dtype = dataset.shape, dataset.dtype
         size = limits.check_array(shape, dtype.itemsize, repr(name.decode()))
-        if size > self._file_size and not storage.get_nfilters():
+        if size > self._file_size * (_MAX_COMPRESSION if storage.get_nfilters() else 1):
             raise DataError(f'{name.decode()!r} declares the shape {shape}, more than the file holds.')
         if dtype.kind not in 'biuf':
             return self._read_bytes(dataset, name)

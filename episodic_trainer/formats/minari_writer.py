@@ -164,9 +164,7 @@ def _add_episode(file: h5py.File, number: int, members: dict[str, PyTree], episo
     group.attrs.update({'id': number, 'total_steps': len(rewards), **summary})
     if isinstance(seed := episode.info.get('seed'), int | np.integer) and 0 <= seed < 2**64:
         group.attrs['seed'] = seed
-    file.flush()
-    file[f'episode_{number}'] = group
-    file.flush()
+    minari_hdf5.append_episode(file, number, group)
 
 
 def _fill(group: h5py.Group, tree: PyTree) -> None:

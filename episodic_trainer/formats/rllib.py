@@ -18,6 +18,7 @@ from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.rllib_fragments import Fragment
 
 _HEAD_CHARACTERS = 1 << 16
+_JSON_LINE = re.compile(r'^[ \t]*[{\[]', re.MULTILINE)
 _BATCH = re.compile(r'"type"\s*:\s*"(Sample|MultiAgent)Batch"|"policy_batches"\s*:')
 _ROW = re.compile(r'"eps_id"\s*:[^\n]*"(module_id|new_obs)"\s*:')
 _RUN_FOLDER = re.compile(r'run-\d+-\d+')
@@ -36,7 +37,7 @@ def detect(path: pathlib.Path) -> bool:
             return False
     with json_files.open_text(path) as file:
         head = file.read(_HEAD_CHARACTERS)
-    return head.lstrip().startswith(('{', '[')) and bool(_BATCH.search(head) or _ROW.search(head))
+    return bool(_JSON_LINE.search(head) and (_BATCH.search(head) or _ROW.search(head)))
 
 
 def open_files(paths: list[pathlib.Path], *, module_id: str | None = None) -> Dataset:

@@ -43,6 +43,10 @@ class Fragment:
     def ends(self) -> bool:
         return bool(self.steps['terminateds'][-1] or self.steps['truncateds'][-1])
 
+    @property
+    def times(self) -> list[int]:
+        return self.steps['t'].tolist() if 't' in self.steps else []
+
     def take(self, rows: Any) -> 'Fragment':
         """Returns a copy of some rows, which does not keep their batch in memory."""
         steps, agent_info = pytree.take((self.steps, self.agent_info), rows)
@@ -167,6 +171,23 @@ def _checked(fragment: Fragment) -> Fragment:
     return fragment
 
 
+@dataclasses.dataclass
+class _Pending:
+    """The pieces of one episode so far."""
+
+    pieces: list[Fragment] = dataclasses.field(default_factory=list)
+    times: set[int] = dataclasses.field(default_factory=set)
+    has_end: bool = False
+
+    def overlaps(self, fragment: Fragment) -> bool:
+        return not self.times.isdisjoint(fragment.times)
+
+    def add(self, fragment: Fragment) -> None:
+        self.pieces.append(fragment)
+        self.times.update(fragment.times)
+        self.has_end |= fragment.ends
+
+
 class Joiner:
     """Gathers fragments, and gives each episode as soon as it is whole.
 
@@ -176,40 +197,35 @@ class Joiner:
 
     def __init__(self) -> None:
         self.n_broken = 0
-        self._open: dict[Any, list[Fragment]] = {}
+        self._open: dict[Any, _Pending] = {}
 
     def add(self, fragment: Fragment) -> Iterator[Episode]:
         """Takes the next fragment, and yields the episodes that this settles."""
-        pieces = self._open.pop(fragment.identity, [])
-        if 't' in fragment.steps and any(_overlap(piece, fragment) for piece in pieces):
-            yield from self._episodes(_join(pieces))  # Another recording has used the same id.
-            pieces = []
-        pieces.append(fragment)
-        if any(piece.ends for piece in pieces):
-            whole = _join(pieces)
+        pending = self._open.pop(fragment.identity, None) or _Pending()
+        if pending.overlaps(fragment):  # Another recording has used the same id.
+            yield from self._episodes(_join(pending.pieces))
+            pending = _Pending()
+        pending.add(fragment)
+        if pending.has_end:
+            whole = _join(pending.pieces)
             # Where steps are numbered, the missing ones may yet come.
             if 't' not in whole.steps or (whole.steps['t'][0] <= 0 and not len(_gaps(whole.steps))):
                 yield from self._episodes(whole)
                 return
-        self._open[fragment.identity] = pieces
+        self._open[fragment.identity] = pending
         if len(self._open) > MAX_OPEN_EPISODES:
-            yield from self._episodes(_join(self._open.pop(next(iter(self._open)))))
+            yield from self._episodes(_join(self._open.pop(next(iter(self._open))).pieces))
 
     def finish(self) -> Iterator[Episode]:
         """Yields the episodes that are still open."""
         for identity in list(self._open):
-            yield from self._episodes(_join(self._open.pop(identity)))
+            yield from self._episodes(_join(self._open.pop(identity).pieces))
 
     def _episodes(self, whole: Fragment) -> Iterator[Episode]:
         gaps = _gaps(whole.steps).tolist()
         self.n_broken += bool(gaps or ('t' in whole.steps and whole.steps['t'][0] > 1))
         for start, stop in itertools.pairwise([0, *gaps, None]):
             yield _episode(whole.take(slice(start, stop)))
-
-
-def _overlap(one: Fragment, other: Fragment) -> bool:
-    ours, theirs = one.steps['t'], other.steps['t']
-    return bool(ours[0] <= theirs[-1] and theirs[0] <= ours[-1])
 
 
 def _join(pieces: list[Fragment]) -> Fragment:

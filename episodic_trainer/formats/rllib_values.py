@@ -91,7 +91,8 @@ def _unpack(packed: str | bytes) -> bytes:
 
 def _load_rows(rows: Iterable[bytes]) -> Iterator[PyTree]:
     """Loads a pickle for each row. Most differ from the one before only in the array's own bytes."""
-    model, before, after, total = None, b'', b'', 0
+    model: Any = None
+    before, after, total = b'', b'', 0
     for pickled in rows:
         total += len(pickled)
         limits.check_decompressed_size(total, 'A compressed column')

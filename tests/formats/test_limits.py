@@ -42,6 +42,19 @@ def test_frames_decode_in_order_and_take_the_declared_shape():
     np.testing.assert_array_equal(decoded, frames[..., None], strict=True)
 
 
+@pytest.mark.parametrize('shape', [(9, 20), (9, 20, 3)])
+def test_jpeg_frames_decode_as_pillow_opens_them(shape):
+    frames = [
+        encoded(frame, 'JPEG')
+        for frame in np.random.default_rng(0).integers(256, size=(3, *shape), dtype='u1')
+    ]
+    expected = np.stack([Image.open(io.BytesIO(frame)) for frame in frames])
+    np.testing.assert_array_equal(images.decode_images(frames, 'it'), expected, strict=True)
+    for second in (frames[1][:-40], encoded(np.zeros((99, *shape[1:]), np.uint8), 'JPEG')):
+        with pytest.raises(DataError, match='frame 1'):
+            images.decode_images([frames[0], second], 'it')
+
+
 def test_wrong_frames_are_refused(monkeypatch):
     frame = np.arange(12, dtype=np.uint8).reshape(3, 4)
     for second, cause in [

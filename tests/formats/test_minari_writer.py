@@ -130,6 +130,11 @@ write_episodes(play(), sys.argv[1])
     assert subprocess.run([sys.executable, '-c', code, tmp_path / 'out']).returncode == -signal.SIGKILL
     with pytest.warns(UserWarning, match='40 whole episodes'):
         assert [episode.return_ for episode in read_episodes(tmp_path / 'out')] == list(range(40))
+    # A kill can also land while the index of names, the file's first heap, is being rewritten.
+    path = tmp_path / 'out' / 'data' / 'main_data.hdf5'
+    path.write_bytes(path.read_bytes().replace(b'HEAP', b'????', 1))
+    with pytest.warns(UserWarning, match='40 whole episodes'):
+        assert [episode.return_ for episode in read_episodes(tmp_path / 'out')] == list(range(40))
 
 
 @pytest.mark.parametrize(
