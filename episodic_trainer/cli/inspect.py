@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from episodic_trainer.formats.reading import open_dataset
-from episodic_trainer.formats.summary import reader_findings, summarize
+from episodic_trainer.formats.summary import reader_findings, summarize_dataset
 from episodic_trainer.formats.text import printable
 
 _BAR_WIDTH = 40
@@ -29,7 +29,7 @@ def main(args: argparse.Namespace) -> None:
         warnings.simplefilter('always', UserWarning)
         dataset = open_dataset(args.path)
     with tqdm.tqdm(total=dataset.n_episodes, unit=' episodes', leave=False, disable=None) as progress:
-        summary = summarize(dataset, on_episode=lambda _: progress.update())
+        summary = summarize_dataset(dataset, on_episode=lambda _: progress.update())
     summary['suspicious'] += reader_findings(caught)
     if args.json:
         print(json.dumps(summary, indent=2, allow_nan=False))

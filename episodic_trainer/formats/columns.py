@@ -34,8 +34,8 @@ ROLES = {
     'length': 'length episode_length ep_length ep_len traj_length trajectory_length',
     'episode': 'episode episode_id episode_index episode_idx episode_number episode_num episode_no eps_id ep '
     'ep_id trajectory trajectory_id traj traj_id',
-    'step': 'step timestep time_step step_id step_index step_idx frame_index',
-    'time': 't time timestamp',
+    'step': 'step t timestep time_step step_id step_index step_idx frame_index',
+    'time': 'time timestamp',
     'solved': 'solved success is_success is_solved',
     'agent_info': 'agent_info policy_info info',
 }

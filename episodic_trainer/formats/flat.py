@@ -163,8 +163,8 @@ class FlatFile:
             wrong, expected = (values != values) & (role in ('episode', 'step', 'time')), 'it needs a value'
         if wrong.any():
             raise DataError(
-                f'{self._path}, row {start + wrong.argmax()}: {name!r} is {values[wrong][0]}, but {expected}. '
-                f'If it is something else, set columns={{{role!r}: None}}.'
+                f'{self._path}, row {start + wrong.argmax()}: {name!r} is {values[wrong][0]}, but '
+                f'{expected}. If it is something else, set columns={{{role!r}: None}}.'
             )
         return values != 0 if role in FLAG_ROLES else values
 

@@ -126,13 +126,12 @@ class Cutter:
 
     def _starts(self, block: Rows, tail: Rows | None) -> tuple[list[int], Rows]:
         """Returns the rows of `block` that start an episode, and what the next call needs of its last two."""
-        marks = {role: block[role] for role in ('row', 'episode', 'start', 'step') if role in block}
+        marks: Rows = {role: block[role] for role in ('row', 'episode', 'start', 'step') if role in block}
         marks |= {'ended': ended(block), 'closes': self._closes(block)}
         is_explicit = 'episode' in block or 'start' in block
         # Older D4RL files do not mark time limits, but their next observations give them away.
-        finds_resets = 'next_observation' in block and not block.keys() & {*marks, 'truncated', 'end'} - {
-            'row'
-        }
+        shows_limits = is_explicit or block.keys() & {'step', 'truncated', 'end'}
+        finds_resets = 'next_observation' in block and not shows_limits
         if finds_resets:
             marks |= {role: block[role] for role in ('observation', 'next_observation')}
         if tail is not None:

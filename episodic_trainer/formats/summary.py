@@ -25,7 +25,9 @@ _MAX_COUNTED_ACTIONS = 1024
 
 
 @configurable
-def summarize(dataset: Dataset, *, on_episode: Callable[[Episode], None] | None = None) -> dict[str, Any]:
+def summarize_dataset(
+    dataset: Dataset, *, on_episode: Callable[[Episode], object] | None = None
+) -> dict[str, Any]:
     """Reads `dataset` once, keeping under a hundred bytes for each episode.
 
     Args:
@@ -279,7 +281,13 @@ def _bounds(space: Any, path: str) -> list[tuple[str, tuple[Any, Any]]]:
 def _distribution(values: np.ndarray) -> dict[str, Any]:
     """Describes the finite `values`. Bins of whole numbers include both ends; others, only the low one."""
     values = values[np.isfinite(values)]
-    statistics = {'mean': np.mean, 'std': np.std, 'min': np.min, 'median': np.median, 'max': np.max}
+    statistics: dict[str, Any] = {
+        'mean': np.mean,
+        'std': np.std,
+        'min': np.min,
+        'median': np.median,
+        'max': np.max,
+    }
     result: dict[str, Any] = {
         name: _number(f(values)) if len(values) else None for name, f in statistics.items()
     }

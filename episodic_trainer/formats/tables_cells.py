@@ -194,7 +194,7 @@ def _parse_lists(column: Any, numbers: Numbers) -> tuple[np.ndarray, np.ndarray]
     if _any_match(cells, r'\('):
         cells = pc.replace_substring_regex(cells, _WRAPPER, ' ')
     depths = pc.count_substring(cells, '[').to_numpy()
-    bare = pc.utf8_trim(pc.replace_substring_regex(cells, r'[\[\]()]', ' '), ' \t\n,')
+    bare = pc.utf8_trim(pc.replace_substring_regex(cells, r'[\[\]()"]', ' '), ' \t\n,')
     # Beside another separator, a comma between digits is a decimal one.
     has_decimal_commas = depths[0] < 2 and _any_match(bare, r'\d,\d') and _any_match(bare, r'[\s;|]')
     lists = pc.split_pattern_regex(bare, r',?[\s;|]+' if has_decimal_commas else r'[\s;|,]+')
@@ -224,7 +224,7 @@ def _any_match(cells: Any, pattern: str) -> bool:
 
 
 def _nested_shape(cell: str, index: int) -> tuple[int, ...]:
-    skeleton = re.sub(r'(?<=[0\]])[^0\[\]]*(?=[0\[])', ',', re.sub(r'[^\s;|,\[\]()]+', '0', cell))
+    skeleton = re.sub(r'(?<=[0\]])[^0\[\]]*(?=[0\[])', ',', re.sub(r'[^\s;|,\[\]()"]+', '0', cell))
     try:
         shape = np.shape(json.loads(re.sub(r'[^0\[\],]', '', skeleton)))
     except (ValueError, RecursionError):

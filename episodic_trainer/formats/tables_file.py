@@ -64,10 +64,8 @@ class TableFile:
 
     def survey(self) -> None:
         """Reads the file once, checking every cell."""
-        # Parquet states its types, so its observations, which are most of it, need not be read twice.
-        is_typed = isinstance(self.source, Parquet)
-        skipped = [path for path in self.layout if path[0].endswith('observation') and is_typed]
-        seen = set(skipped)
+        skipped = self._survey_typed() if isinstance(self.source, Parquet) else []
+        seen, gapped = set(skipped), set()
         for block in self.source.blocks(self._names([path for path in self.layout if path not in skipped])):
             parsed, numbers = self._parse(block, skipped)
             if not len(numbers):
@@ -76,9 +74,9 @@ class TableFile:
             for path, (values, blank) in parsed.items():
                 if path != ('episode',) and not blank.all():
                     seen.add(path)
-                    self._learn(path, values, has_gaps=path[0] == 'agent_info' and (blank & ~closes).any())
-                    if path == ('time',) and blank.any():
-                        del self.layout[path]
+                    self._learn(path, values)
+                if (blank if path == ('time',) else blank & ~closes).any():
+                    gapped.add(path)
             if ('episode',) in parsed:
                 self.ids.update(parsed['episode',][0])
             marks = {
@@ -87,6 +85,10 @@ class TableFile:
             marks['closes'] = closes
             self.first = self.first or {role: values[0] for role, values in marks.items()}
             self.last = {role: values[-1] for role, values in marks.items()}
+        seen -= gapped & {('time',)}
+        for path in seen & gapped:
+            if path[0] == 'agent_info':  # Its gaps become NaN.
+                self._leaves[path].dtype = np.result_type(self._leaves[path].dtype, np.float32)
         self.layout = {p: leaf for p, leaf in self.layout.items() if p in seen or p[0] not in _OPTIONAL_ROLES}
         for mark, doubt in self._doubts.items():
             if not self._scalars.is_settled(mark):
@@ -94,6 +96,19 @@ class TableFile:
                     f"{doubt} may have a decimal mark or a thousands separator. Set decimal='.' or "
                     "decimal=',' to say which is the decimal mark in this file."
                 )
+
+    def _survey_typed(self) -> list[Path]:
+        """Returns the observations whose first block tells all, so that most of a file is read only once."""
+        paths = [path for path in self.layout if path[0] in ('observation', 'next_observation')]
+        names = self._names(paths)
+        block = next(self.source.blocks(names), None)
+        if block is None or any(cells.is_text(block.cells[name]) for name in names):
+            return []
+        for path in paths:
+            values, blank = self._parse_leaf(path, block)
+            if not blank.all():
+                self._learn(path, values)
+        return paths
 
     def rows(self, roles: tuple[str, ...] | None = None) -> Iterator[Rows]:
         """Yields the rows, after `survey`; if `roles` is given, with only those."""
@@ -108,9 +123,9 @@ class TableFile:
     def _names(self, paths: list[Path]) -> list[str]:
         return list(dict.fromkeys(used_names({path: self.layout[path] for path in paths})))
 
-    def _learn(self, path: Path, values: np.ndarray, has_gaps: bool) -> None:
+    def _learn(self, path: Path, values: np.ndarray) -> None:
         leaf = self._leaves.setdefault(_shared(path), Leaf(values.shape[1:], values.dtype))
-        leaf.dtype = np.result_type(leaf.dtype, values.dtype, *[np.float32] * bool(has_gaps))
+        leaf.dtype = np.result_type(leaf.dtype, values.dtype)
         if path[0] == 'action' and leaf.is_index:
             with np.errstate(invalid='ignore'):
                 leaf.is_index = bool(((values >= 0) & (values < 2**53) & (values % 1 == 0)).all())
@@ -118,8 +133,6 @@ class TableFile:
     def _conform(self, path: Path, values: np.ndarray, blank: np.ndarray) -> np.ndarray:
         if path[0] in FLAG_ROLES or path == ('episode',):
             return values
-        if path[0] == 'observation' and isinstance(self.source, Parquet):
-            self._learn(path, values, has_gaps=False)
         leaf = self._leaves.get(_shared(path)) or Leaf((), values.dtype)
         values = (
             np.zeros((len(blank), *leaf.shape), leaf.dtype) if blank.all() else values.astype(leaf.dtype, 'C')
@@ -221,7 +234,7 @@ class TableFile:
             values = np.concatenate([part.reshape(count, -1) for part, _ in parts], axis=1)
             gaps = np.stack([blank for _, blank in parts], axis=1)
             widths = [part.size // count for part, _ in parts]
-        blank = gaps.all(axis=1)
+        blank = np.asarray(gaps.all(axis=1))
         if (partial := gaps & ~blank[:, None]).any():
             if role != 'agent_info':
                 row, column = np.argwhere(partial)[0]

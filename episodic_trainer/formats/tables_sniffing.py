@@ -44,6 +44,12 @@ def open_source(path: pathlib.Path) -> Source | None:
     with file:
         head = list(_head(file))
     content = [line for _, line in head if not COMMENT.match(line) and line.strip() != '[']
+    if (
+        head
+        and head[0][1].strip() == '['
+        and roles_in(line.partition(':')[0] for line in content) >= _ESSENTIAL
+    ):
+        return JsonLines(path, 'JSON Lines', [])  # Indented JSON: reading it says what to change.
     if content and content[0].lstrip('[ \t').startswith('{'):
         return _as_json_lines(path, content[:2])
     return _as_delimited(path, head)
@@ -86,6 +92,8 @@ def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> Source | N
             if len(cells) < 3 or any(len(cell) > _MAX_NAME_CHARACTERS for cell in cells):
                 continue
             n_roles = len(roles_in(cells) & _ESSENTIAL)
+            if n_roles < 3 and any('=' in cell for cell in cells):  # Code, a config or a log.
+                continue
             is_data = counts[index] > 1 and not n_roles
             below = [
                 (len(row), count)

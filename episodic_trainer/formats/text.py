@@ -43,7 +43,9 @@ def detect_encoding(head: bytes) -> str | None:
         wide = ('utf-32-le', 'utf-32-be', 'utf-16-le', 'utf-16-be')
         candidates = [name for name in wide if _is_mostly_ascii(head.decode(name, 'replace'))]
     for name in candidates or ['utf-8-sig']:
-        if not _BINARY.search(head.decode(name, 'replace')):
+        # A table may have a stray control character in a cell, but binary data is full of them.
+        decoded = head.decode(name, 'replace')
+        if 50 * len(_BINARY.findall(decoded)) <= len(decoded):
             return name
     return None
 
