@@ -68,3 +68,8 @@ class Batch:
     def replace(self, **changes: Any) -> 'Batch':
         """Returns a copy with the given fields replaced."""
         return dataclasses.replace(self, **changes)
+
+
+def chunk_length(batch_bytes: int) -> int:
+    """Returns how many batches to hand to a compiled loop at once: up to 256, and about 8 MiB."""
+    return min(256, 1 + (1 << 23) // (1 + batch_bytes))

@@ -1,7 +1,13 @@
 """Imports that wait until they are needed, so that `import episodic_trainer` stays quick."""
 
+import contextlib
 import importlib
 import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +31,28 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
+_GREETING = re.compile(rb'WARNING: All log messages before absl|[IW]0000 |INFO: Created TensorFlow Lite')
+_redirection = threading.RLock()
+
+
+@contextlib.contextmanager
+def without_greetings() -> Iterator[None]:
+    """Filters standard error for the start-up lines of TensorFlow and LiteRT, which no setting turns off."""
+    if sys.__stderr__ is None:
+        yield
+        return
+    with _redirection, tempfile.TemporaryFile() as captured:
+        original = os.dup(2)
+        os.dup2(captured.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            captured.seek(0)
+            os.write(2, b''.join(line for line in captured if not _GREETING.match(line)))
+
+
 class LazyModule:
     """Stands for a module, and imports it when one of its attributes is first read."""
 
@@ -34,7 +62,10 @@ class LazyModule:
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith('_'):  # Introspection must not set off a slow import.
             raise AttributeError(attribute)
-        os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
+        if self._name not in sys.modules:
+            os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
+            with without_greetings():
+                importlib.import_module(self._name)
         return getattr(importlib.import_module(self._name), attribute)
 
 

@@ -33,6 +33,20 @@ class Network(Predicts, Protocol):
 
 
 @runtime_checkable
+class ChunkNetwork(Protocol):
+    """A network that also takes many steps in one call and reports per-row losses, as `KerasNetwork` does."""
+
+    def train_chunks(
+        self,
+        chunks: Iterable[Batch],
+        batch_size: int,
+        max_batches: int,
+        on_row_losses: Callable[[np.ndarray], None] | None = None,
+    ) -> Metrics:
+        """Takes a step on each `batch_size` rows of each chunk, calling `on_row_losses` after each chunk."""
+
+
+@runtime_checkable
 class Stateful(Protocol):
     """Something with state to checkpoint. The trainer saves that of any hook with these methods."""
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import numbers
+import operator
 from typing import Any
 
 import numpy as np
@@ -95,8 +97,8 @@ class TensorSignature:
         lost = np.isinf(cast) & ~np.isinf(array) if self.dtype.kind == 'f' else cast != array
         if lost.any():
             raise UsageError(
-                f'{what} holds {array[lost][0]} ({array.dtype}), which the {self.dtype} of its signature cannot '
-                'store. Convert the values, or give the signature a wider dtype.'
+                f'{what} holds {array[lost][0]} ({array.dtype}), which the {self.dtype} of its signature '
+                'cannot store. Convert the values, or give the signature a wider dtype.'
             )
         return cast
 
@@ -111,6 +113,21 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
         actual = f'a dict with the keys {list(value)}' if isinstance(value, dict) else f'{value!r:.80}'
         raise UsageError(f'{what} should be an array of numbers, but it is {actual}.')
     return array
+
+
+def conform_weight(weight: Any, what: str, leading: tuple[int, ...], valid: np.ndarray | None) -> np.ndarray:
+    """Returns row weights as float32: one for each row, or for each step of a window."""
+    array = as_numbers(weight, what)
+    allowed = [leading[:1]] if valid is None else [leading[:1], valid.shape]
+    if array.shape not in allowed and array.shape[-1:] == (1,):
+        array = array[..., 0]
+    if array.shape not in allowed:
+        raise UsageError(
+            f'{what} has shape {np.shape(weight)}, but a weight is one number a row: {allowed[-1]}.'
+        )
+    if not np.isfinite(array).all():
+        raise UsageError(f'{what} holds NaN or infinity, but a weight must be finite.')
+    return array.astype(np.float32, copy=False)
 
 
 def signature_leaves(tree: PyTree, what: str) -> tuple[Structure, list[TensorSignature]]:
@@ -148,6 +165,18 @@ class HeadSignature:
         """Returns the mask that changes nothing."""
         return np.full(leading + self.mask.shape, self.mask_mode != 'add', self.mask.dtype)
 
+    def counted(
+        self, mask: np.ndarray | None, valid: np.ndarray | None, shape: tuple[int, ...]
+    ) -> np.ndarray:
+        """Returns which elements of stacked targets of this `shape` enter the loss."""
+        counted = np.ones(shape, bool)
+        for factor in (valid, None if self.mask_mode == 'add' else mask):
+            if factor is not None:
+                shared = _shared_axes(factor.shape, shape)
+                by_row = factor.any(axis=tuple(range(shared, factor.ndim)))
+                counted &= by_row.reshape(shape[:shared] + (1,) * (len(shape) - shared))
+        return counted
+
     def conform_mask(self, mask: Any, what: str, leading: tuple[int, ...]) -> np.ndarray:
         """Returns `mask` as `self.mask` rows. It may be shaped like the output, the target or the rows."""
         array = as_numbers(mask, what)
@@ -167,11 +196,14 @@ class HeadSignature:
         return self.mask.conform(array, what, leading)
 
 
+def _shared_axes(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    """Returns the length of the common beginning of two shapes."""
+    return len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
+
+
 def _regroup(mask: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
     """Gives `mask` another shape, provided that it is constant along the axes that differ."""
-    shared = 0
-    while shared < min(mask.ndim, len(shape)) and mask.shape[shared] == shape[shared]:
-        shared += 1
+    shared = _shared_axes(mask.shape, shape)
     rows = mask.reshape(*shape[:shared], int(np.prod(mask.shape[shared:])))
     if (rows != rows[..., :1]).any():
         raise UsageError(
@@ -243,6 +275,20 @@ class NetworkSignature:
     def is_recurrent(self) -> bool:
         """Whether the network carries a state: both its input and its output have the key 'state'."""
         return all(isinstance(tree, dict) and STATE in tree for tree in (self.input, self.output))
+
+    def leading_axes(self, inputs: list[Any], valid: np.ndarray | None) -> tuple[int, ...]:
+        """Returns the axes that a batch has before the signature's: `(B,)`, or `(B, L)` for windows of steps.
+
+        A signature that has a time axis of its own takes windows as its ordinary rows.
+        """
+        ranks = [np.ndim(rows) - len(leaf.shape) for rows, leaf in zip(inputs, self.inputs, strict=True)]
+        if valid is not None and valid.ndim == 2 and 2 in ranks:
+            return valid.shape
+        return np.shape(inputs[0] if valid is None else valid)[:1] or (1,)
+
+    def input_axes(self, index: int, leading: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the leading axes of one input leaf. A window holds only its first state."""
+        return leading[:1] if self.input_structure.keys[index] == (STATE,) else leading
 
     def flatten_inputs(self, inputs: PyTree) -> list[np.ndarray]:
         """Checks a batch of inputs, and returns its leaves in their dtypes."""

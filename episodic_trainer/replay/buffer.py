@@ -1,0 +1,337 @@
+"""The replay buffer."""
+
+import collections
+import pathlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data.archive import Path, Saveable
+from episodic_trainer.data.batches import ReplaySample, SampleInfo
+from episodic_trainer.data.compression import lz4_block
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.signatures import differences
+from episodic_trainer.replay.buckets import Bucket, BucketPath, Hierarchy, bucket_key
+from episodic_trainer.replay.layout import RowLayout
+from episodic_trainer.replay.priorities import PrioritizedQueues
+from episodic_trainer.replay.queues import SlotQueues
+from episodic_trainer.replay.sources import Source, flat_priorities
+from episodic_trainer.replay.storage import Storage, with_room
+
+MAX_CAPACITY = 2**31 - 1
+"""A key is a slot number in its low 32 bits, under 31 bits of the row's serial number."""
+
+
+@configurable
+class HierarchicalReplayBuffer(Source, Saveable):
+    """Rows in a tree of buckets, drawn so that siblings are equally likely whatever their sizes.
+
+    A draw picks uniformly among the non-empty children at each level, and then among the leaf's rows,
+    with replacement. Threads may share a buffer.
+
+    Args:
+        datapoint_signature: A pytree of `TensorSignature`s for one row, or `None` to take it from the
+            first rows added.
+        capacity: The most rows that the whole buffer holds. Memory is taken as rows arrive.
+        hierarchy_depth: The number of keys that name a bucket.
+        seed: Of the draws.
+        eviction: Which row a full buffer drops for each new one. 'fullest' counts the new row, descends
+            through the fullest child at each level and drops that leaf's oldest. 'oldest' drops the
+            oldest of all.
+        priority_exponent: If set, a leaf's rows are drawn in proportion to priority ** this.
+        directory: If set, rows are kept in memory-mapped scratch files there.
+        memory_limit: With `directory`, the bytes of rows up to which they stay in memory.
+        compression: 'lz4' keeps leaves of 256 bytes a row or more, such as images, compressed in memory.
+
+    Attributes:
+        n_added: The rows ever added. Rows are numbered from 0 in the order of their arrival.
+    """
+
+    _archive_kind = 'replay buffer'
+
+    def __init__(
+        self,
+        datapoint_signature: PyTree,
+        capacity: int,
+        hierarchy_depth: int,
+        seed: int | None = None,
+        *,
+        eviction: str = 'fullest',
+        priority_exponent: float | None = None,
+        directory: Path | None = None,
+        memory_limit: int = 0,
+        compression: str | None = None,
+    ) -> None:
+        super().__init__(seed)
+        self.capacity = min(check_count('capacity', capacity), MAX_CAPACITY)
+        self.hierarchy_depth = check_count('hierarchy_depth', hierarchy_depth, 0)
+        self._evict_oldest = check_choice('eviction', eviction, ('fullest', 'oldest')) == 'oldest'
+        if priority_exponent is not None:
+            check_range('priority_exponent', priority_exponent)
+        self.priority_exponent = priority_exponent
+        if compression is not None:
+            check_choice('compression', compression, ('lz4',))
+            lz4_block()
+            if directory is not None and not memory_limit:
+                raise UsageError(
+                    'Compressed rows are kept in memory: set a directory or compression, not both.'
+                )
+        place = None if directory is None else pathlib.Path(directory)
+        self._storage_options = (place, check_count('memory_limit', memory_limit, 0), compression is not None)
+        self._lock = threading.RLock()
+        layout = RowLayout(datapoint_signature)
+        if datapoint_signature is not None and not layout.signatures:
+            raise UsageError('datapoint_signature holds no TensorSignature.')
+        self._start(layout, self._new_storage(layout))
+
+    def _new_storage(self, layout: RowLayout) -> Storage:
+        return Storage(layout.signatures, self.capacity, *self._storage_options)
+
+    def _start(self, layout: RowLayout, storage: Storage) -> None:
+        self._layout, self._storage = layout, storage
+        self._hierarchy = Hierarchy(self.hierarchy_depth)
+        exponent = self.priority_exponent
+        self._queues = SlotQueues() if exponent is None else PrioritizedQueues(exponent)
+        self._serial = np.zeros(0, np.int64)  # By slot.
+        self._arrivals: collections.deque[list[Any]] = collections.deque()  # [leaf, rows], for 'oldest'.
+        self.n_added = 0
+
+    def __len__(self) -> int:
+        return self._hierarchy.root.count
+
+    @property
+    def datapoint_signature(self) -> PyTree:
+        """The signature of one row."""
+        return self._layout.tree
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row, uncompressed."""
+        return self._storage.row_bytes
+
+    def bucket_sizes(self) -> dict[BucketPath, int]:
+        """Returns the number of rows in each leaf, by its keys."""
+        with self._lock:
+            return {leaf.path: leaf.count for leaf in self._hierarchy.root.leaves()}
+
+    def add(self, stacked: PyTree, buckets: Sequence[Any] = ()) -> None:
+        """Copies in rows, as if one at a time. After an error the buffer is as it was.
+
+        Args:
+            stacked: A pytree of `[N, ...]` arrays.
+            buckets: One key for each level, shared by all these rows.
+        """
+        if not isinstance(buckets, list | tuple | np.ndarray) or len(buckets) != self.hierarchy_depth:
+            raise UsageError(
+                f'buckets must be a list of {self.hierarchy_depth} keys, one for each level, but it is {buckets!r}.'
+            )
+        path = [bucket_key(key, f'buckets[{level}]') for level, key in enumerate(buckets)]
+        with self._lock:
+            layout = self._layout if self._layout.signatures else RowLayout.of_rows(stacked)
+            columns = layout.flatten(stacked)
+            if layout is not self._layout:
+                self._start(layout, self._new_storage(layout))
+            n_new, n_held = len(columns[0]), len(self)
+            if not n_new:
+                return
+            n_fresh = min(n_new, self.capacity - n_held)
+            self._storage.reserve(n_held + n_fresh)
+            self._serial = with_room(self._serial, n_held + n_fresh)
+
+            leaf = self._hierarchy.leaf(path)
+            evict = self._evict_in_order if self._evict_oldest else self._evict_from_fullest
+            losses = evict(leaf, n_new, n_new - n_fresh)
+            freed = [self._queues.pop(loser.number, n) for loser, n in losses.items() if n]
+            slots = np.concatenate([np.arange(n_held, n_held + n_fresh), *freed])
+            for loser in losses:
+                self._hierarchy.prune(loser)
+
+            # There are fewer slots than rows when the later of these rows have evicted the earlier.
+            for column, rows in zip(self._storage.columns, columns, strict=True):
+                column.write(slots, rows[-len(slots) :])
+            self.n_added += n_new
+            self._serial[slots] = np.arange(self.n_added - len(slots), self.n_added)
+            self._queues.push(leaf.number, slots)
+
+    def _evict_from_fullest(self, leaf: Bucket, n_new: int, n_evicted: int) -> dict[Bucket, int]:
+        """Counts `n_new` rows into `leaf`, and returns how many of its old rows each leaf loses."""
+        losses: dict[Bucket, int] = collections.defaultdict(int)
+        n_old = leaf.count
+        if n_new > n_evicted:
+            leaf.change_count(n_new - n_evicted)
+        while n_evicted and not leaf.is_fullest():
+            leaf.change_count(1)
+            loser = self._hierarchy.root.fullest_leaf()
+            loser.change_count(-1)
+            losses[loser] += 1
+            n_evicted -= 1
+        if n_evicted:  # From here on, each new row makes its own leaf the fullest and so evicts from it.
+            leaf.change_count(0)
+            losses[leaf] = min(n_evicted, n_old)
+        return losses
+
+    def _evict_in_order(self, leaf: Bucket, n_new: int, n_evicted: int) -> dict[Bucket, int]:
+        """Does the same for eviction='oldest'."""
+        losses: dict[Bucket, int] = collections.defaultdict(int)
+        n_kept = min(n_new, self.capacity)
+        n_evicted -= n_new - n_kept
+        leaf.change_count(n_kept)
+        self._arrivals.append([leaf, n_kept])
+        while n_evicted:
+            loser, count = oldest = self._arrivals[0]
+            n = min(count, n_evicted)
+            loser.change_count(-n)
+            losses[loser] += n
+            n_evicted -= n
+            oldest[1] -= n
+            if n == count:
+                self._arrivals.popleft()
+        return losses
+
+    def _draw_slots(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        if not len(self):
+            raise UsageError('Cannot sample: the replay buffer is empty. Add rows or episodes first.')
+        leaves = self._hierarchy.draw(n, rng)
+        return leaves, self._queues.draw(leaves, rng).astype(np.int64)
+
+    def _read(self, slots: np.ndarray) -> PyTree:
+        return self._layout.unflatten([column.read(slots) for column in self._storage.columns])
+
+    def _keys(self, slots: np.ndarray) -> np.ndarray:
+        return (self._serial[slots] & MAX_CAPACITY) << 32 | slots
+
+    def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> PyTree:
+        with self._lock:
+            return self._read(self._draw_slots(n_batches * batch_size, rng)[1])
+
+    def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
+        with self._lock:
+            queues = self._queues
+            leaves, slots = self._draw_slots(n_batches * batch_size, rng)
+            priority = (
+                queues.priority[slots] if isinstance(queues, PrioritizedQueues) else np.ones(len(slots))
+            )
+            info = SampleInfo(
+                self._keys(slots), queues.probabilities(leaves, slots), queues.count[leaves], priority
+            )
+            return ReplaySample(info, self._read(slots))
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """Sets the priorities of drawn rows, ignoring the keys of rows that have since been evicted."""
+        keys, priorities = flat_priorities(keys, priorities)
+        with self._lock:
+            if not isinstance(self._queues, PrioritizedQueues):
+                raise UsageError(
+                    'This buffer draws uniformly. Build it with priority_exponent to use priorities.'
+                )
+            slots = keys & MAX_CAPACITY
+            held = slots < len(self)
+            held[held] = self._keys(slots[held]) == keys[held]
+            self._queues.update(slots[held], priorities[held])
+
+    def scan(self, max_rows: int, since: int = 0) -> Iterator[PyTree]:
+        """Yields every row numbered `since` or later once, in cross-sections of at most `max_rows`."""
+        slots = np.flatnonzero(self._serial[: len(self)] >= since)
+        n_parts = -(-len(slots) // max_rows)
+        for part in range(n_parts):
+            with self._lock:
+                rows = self._read(slots[part::n_parts])
+            yield rows
+
+    def save(self, path: Path) -> None:
+        with self._lock:
+            super().save(path)
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the state. It shares the rows' memory, so save it before adding more."""
+        queues, n_rows = self._queues, len(self)
+        leaves = list(self._hierarchy.root.leaves())
+        numbers = [leaf.number for leaf in leaves]
+        state = {
+            'signature': self._layout.tree,
+            'depth': self.hierarchy_depth,
+            'n_added': self.n_added,
+            'rng': self._rng.bit_generator.state,
+            'columns': [column.get_state(n_rows) for column in self._storage.columns],
+            'serial': self._serial[:n_rows],
+            'paths': [leaf.path for leaf in leaves],
+            'leaves': np.stack(
+                [array[numbers] for array in (queues.count, queues.size, queues.head, self._hierarchy.born)],
+                1,
+            ),
+            'slots': np.concatenate([np.zeros(0, np.int32), *map(queues.contents, numbers)]),
+        }
+        if isinstance(queues, PrioritizedQueues):
+            state |= {'priority': queues.priority[:n_rows], 'largest_priority': queues.largest}
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        saved, n_rows = RowLayout(state['signature']), len(state['serial'])
+        layout = self._layout if self._layout.signatures else saved
+        if saved.signatures and (different := differences(layout.describe(), saved.describe())):
+            raise UsageError(f'The saved rows do not fit this buffer: {different}.')
+        if state['depth'] != self.hierarchy_depth or n_rows > self.capacity:
+            raise UsageError(
+                f'The saved buffer has {n_rows} rows under {state["depth"]} levels, but this one has a capacity '
+                f'of {self.capacity} and {self.hierarchy_depth} levels. Build it as the saved one was.'
+            )
+        storage = self._new_storage(layout)
+        if n_rows:
+            storage.load(layout.reorder(saved, state['columns']), n_rows)
+        with self._lock:
+            self._start(layout, storage)
+            self.n_added, self._serial = state['n_added'], np.array(state['serial'])
+            self._rng.bit_generator.state = state['rng']
+            if isinstance(self._queues, PrioritizedQueues):
+                self._queues.priority = np.array(state.get('priority', np.ones(n_rows)))
+                self._queues.largest = state.get('largest_priority', 1.0)
+            self._restore_leaves(state['paths'], state['leaves'], state['slots'])
+
+    def _restore_leaves(self, paths: list[BucketPath], facts: np.ndarray, slots: np.ndarray) -> None:
+        leaves, counts = [], facts[:, 0]
+        for path, (count, size, head, born), end in zip(
+            paths, facts.tolist(), np.cumsum(counts), strict=True
+        ):
+            leaves.append(self._hierarchy.leaf(path, born))
+            leaves[-1].change_count(count)
+            self._queues.place(leaves[-1].number, slots[end - count : end], size, head)
+        if self._evict_oldest and leaves:
+            owners = np.repeat(np.arange(len(leaves)), counts)[np.argsort(self._serial[slots])]
+            starts = np.flatnonzero(np.diff(owners, prepend=-1))
+            lengths = np.diff(starts, append=len(owners)).tolist()
+            self._arrivals.extend(
+                [leaves[owner], n] for owner, n in zip(owners[starts], lengths, strict=True)
+            )
+
+
+@configurable
+class UniformReplayBuffer(HierarchicalReplayBuffer):
+    """The buffer without a hierarchy: a queue of the latest rows. It takes the same options."""
+
+    def __init__(
+        self,
+        datapoint_signature: PyTree,
+        capacity: int,
+        seed: int | None = None,
+        *,
+        eviction: str = 'fullest',
+        priority_exponent: float | None = None,
+        directory: Path | None = None,
+        memory_limit: int = 0,
+        compression: str | None = None,
+    ) -> None:
+        super().__init__(
+            datapoint_signature,
+            capacity,
+            0,
+            seed,
+            eviction=eviction,
+            priority_exponent=priority_exponent,
+            directory=directory,
+            memory_limit=memory_limit,
+            compression=compression,
+        )

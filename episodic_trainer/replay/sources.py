@@ -1,0 +1,101 @@
+"""What rows can be drawn from: buffers, mixers and fixed offline rows."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.batches import ReplaySample, SampleInfo
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.data.pytree import PyTree
+
+
+class Source(abc.ABC):
+    """Something to draw rows from. A subclass defines `draw`."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._rng = np.random.default_rng(seed if seed is None else check_count('seed', seed, 0))
+
+    @abc.abstractmethod
+    def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
+        """Returns `n_batches * batch_size` rows, one batch after another, with randomness from `rng`."""
+
+    def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> PyTree:
+        """Returns the `data` of `draw`, which some sources can do more cheaply."""
+        return self.draw(n_batches, batch_size, rng).data
+
+    def sample(self, batch_size: int) -> PyTree:
+        """Returns `batch_size` rows, stacked. They are the caller's to change."""
+        return self.draw_rows(1, check_count('batch_size', batch_size), self._rng)
+
+    def sample_with_info(self, batch_size: int, *, n_steps: int | None = None) -> ReplaySample:
+        """Returns rows with their `SampleInfo`, as `[batch_size, ...]` or `[n_steps, batch_size, ...]`."""
+        batch_size = check_count('batch_size', batch_size)
+        if n_steps is None:
+            return self.draw(1, batch_size, self._rng)
+        n_steps = check_count('n_steps', n_steps)
+        sample = self.draw(n_steps, batch_size, self._rng)
+        return pytree.tree_map(lambda rows: rows.reshape(n_steps, batch_size, *rows.shape[1:]), sample)
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:  # noqa: B027
+        """Sets the priorities of drawn rows. A source without priorities ignores them."""
+
+
+def flat_priorities(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Checks the arguments of `update_priorities`, and returns them as flat arrays."""
+    keys, priorities = np.asarray(keys), np.asarray(priorities, np.float64)
+    if keys.size and keys.dtype.kind not in 'iu':
+        raise UsageError(f'keys must be the integers of SampleInfo.key, but their dtype is {keys.dtype}.')
+    if priorities.ndim and priorities.size != keys.size:
+        raise UsageError(f'There are {keys.size} keys but {priorities.size} priorities; give one for each.')
+    if priorities.size and not 0 <= priorities.min() <= priorities.max() < np.inf:
+        raise UsageError(
+            f'Priorities must be finite and not negative, but they range from {priorities.min()} to '
+            f'{priorities.max()}. Pass the absolute value of an error.'
+        )
+    return keys.astype(np.int64).ravel(), np.broadcast_to(priorities.ravel(), keys.size)
+
+
+def neutral_sample(rows: PyTree, keys: np.ndarray | None = None) -> ReplaySample:
+    """Wraps stacked rows with the sample info that gives importance weights of 1."""
+    n = _count_rows(rows)
+    info = SampleInfo(
+        np.zeros(n, np.int64) if keys is None else keys, np.ones(n), np.ones(n, np.int64), np.ones(n)
+    )
+    return ReplaySample(info, rows)
+
+
+def _count_rows(rows: PyTree) -> int:
+    lengths = {path: len(leaf) if np.ndim(leaf) else 0 for path, leaf in pytree.named_leaves(rows).items()}
+    if len(set(lengths.values())) != 1 or 0 in lengths.values():
+        raise UsageError(
+            f'Rows must be arrays of one length, and not empty, but their lengths are {lengths}.'
+        )
+    return max(lengths.values())
+
+
+@configurable
+class OfflineRows(Source):
+    """A fixed pytree of stacked arrays as a source, with neutral sample info. A row's key is its index.
+
+    Rows are drawn uniformly with replacement, or with `shuffle=False` in order, over and over.
+    """
+
+    def __init__(self, rows: PyTree, *, shuffle: bool = True, seed: int | None = None) -> None:
+        super().__init__(seed)
+        self._length = _count_rows(rows)
+        self._rows, self._shuffle, self._next = rows, shuffle, 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
+        n = n_batches * batch_size
+        if self._shuffle:
+            index = rng.integers(self._length, size=n)
+        else:
+            index = (self._next + np.arange(n)) % self._length
+            self._next += n
+        return neutral_sample(pytree.take(self._rows, index), index)

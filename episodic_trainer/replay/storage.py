@@ -1,0 +1,176 @@
+"""The pool of rows: one column for each leaf of the row's pytree, addressed by slot number."""
+
+import contextlib
+import errno
+import math
+import mmap
+import os
+import pathlib
+import tempfile
+import weakref
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data.compression import lz4_block
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.data.locks import try_lock
+from episodic_trainer.data.signatures import TensorSignature
+
+_MIN_COMPRESSED_ROW_BYTES = 256  # A smaller row would not pay for the bytes object that holds it.
+_BLOCK_BYTES = 1 << 24
+
+
+def row_bytes(signature: TensorSignature) -> int:
+    """Returns the size of one row."""
+    return math.prod(signature.shape) * signature.dtype.itemsize
+
+
+class Column:
+    """Rows in an array that grows in place."""
+
+    def __init__(self, signature: TensorSignature) -> None:
+        self.signature = signature
+        self.array = np.empty((0, *signature.shape), signature.dtype)
+
+    def grow(self, n_slots: int) -> None:
+        try:  # Unlike a copy, this never holds the rows twice.
+            self.array.resize((n_slots, *self.array.shape[1:]), refcheck=True)
+        except ValueError:  # Someone holds a view, such as the state that is being saved.
+            grown = np.empty((n_slots, *self.array.shape[1:]), self.array.dtype)
+            grown[: len(self.array)] = self.array
+            self.array = grown
+
+    def write(self, slots: np.ndarray | slice, rows: np.ndarray) -> None:
+        self.array[slots] = rows
+
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        return self.array.take(slots, axis=0)
+
+    def get_state(self, n_rows: int) -> Any:
+        return self.array[:n_rows]
+
+
+class DiskColumn(Column):
+    """Rows in a memory-mapped scratch file, which goes when the column does."""
+
+    def __init__(self, signature: TensorSignature, directory: pathlib.Path) -> None:
+        super().__init__(signature)
+        directory.mkdir(parents=True, exist_ok=True)
+        for other in directory.glob('rows-*.scratch'):  # A killed process leaves its files, but no lock.
+            with contextlib.suppress(OSError), other.open('rb') as file:
+                if other.stat().st_size and try_lock(file.fileno()):
+                    other.unlink()
+        self._descriptor, name = tempfile.mkstemp('.scratch', 'rows-', directory)
+        try_lock(self._descriptor)
+        weakref.finalize(self, _remove, self._descriptor, name)
+
+    def grow(self, n_slots: int) -> None:
+        size = n_slots * row_bytes(self.signature)
+        if hasattr(os, 'posix_fallocate'):  # A full disk is then an error here, not a crash at a later write.
+            os.posix_fallocate(self._descriptor, 0, size)
+        else:
+            os.ftruncate(self._descriptor, size)
+        mapped = mmap.mmap(self._descriptor, size)
+        self.array = np.frombuffer(mapped, self.signature.dtype).reshape(n_slots, *self.signature.shape)
+
+
+def _remove(descriptor: int, name: str) -> None:
+    os.close(descriptor)
+    with contextlib.suppress(OSError):
+        os.unlink(name)
+
+
+class CompressedColumn(Column):
+    """Rows compressed one by one with LZ4."""
+
+    def __init__(self, signature: TensorSignature) -> None:
+        self.signature = signature
+        self.array = np.empty(0, object)
+
+    def write(self, slots: np.ndarray | slice, rows: np.ndarray) -> None:
+        compress = lz4_block().compress
+        self.array[slots] = np.array([compress(row) for row in np.ascontiguousarray(rows)], object)
+
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        return _decompress(self.array[slots], self.signature)
+
+    def get_state(self, n_rows: int) -> Any:
+        rows = self.array[:n_rows]
+        return {'lz4': np.frombuffer(b''.join(rows), np.uint8), 'ends': np.cumsum([0, *map(len, rows)])}
+
+
+def _decompress(rows: Any, signature: TensorSignature) -> np.ndarray:
+    data = bytearray().join(map(lz4_block().decompress, rows))
+    return np.frombuffer(data, signature.dtype).reshape(len(rows), *signature.shape)
+
+
+class Storage:
+    """The columns of a buffer. Slots are taken from 0 upwards, and reused once all are taken."""
+
+    def __init__(
+        self,
+        signatures: list[TensorSignature],
+        capacity: int,
+        directory: pathlib.Path | None,
+        memory_limit: int,
+        compress: bool,
+    ) -> None:
+        self._capacity, self._directory, self._memory_limit = capacity, directory, memory_limit
+        self._n_slots = 0
+        self.row_bytes = sum(map(row_bytes, signatures))
+        self.columns = [
+            CompressedColumn(each)
+            if compress and row_bytes(each) >= _MIN_COMPRESSED_ROW_BYTES
+            else Column(each)
+            for each in signatures
+        ]
+
+    def reserve(self, n_slots: int) -> None:
+        """Makes room for `n_slots` rows, moving to disk on passing the memory limit."""
+        if n_slots <= self._n_slots:
+            return
+        n_slots = min(self._capacity, max(n_slots, self._n_slots * 5 // 4))
+        directory = self._directory if n_slots * self.row_bytes > self._memory_limit else None
+        try:
+            for index, column in enumerate(self.columns):
+                if directory and type(column) is Column and row_bytes(column.signature):
+                    moved = DiskColumn(column.signature, directory)
+                    moved.grow(n_slots)
+                    moved.write(slice(len(column.array)), column.array)
+                    self.columns[index] = moved
+                elif len(column.array) < n_slots:
+                    column.grow(n_slots)
+        except (MemoryError, OSError) as error:
+            where = f'in {directory}' if directory else 'in memory'
+            cause = getattr(error, 'strerror', None) or os.strerror(errno.ENOMEM)
+            raise UsageError(
+                f'The replay buffer cannot keep {n_slots * self.row_bytes / 1e9:.2f} GB {where}: {cause}. Lower '
+                'replay_buffer_capacity, set replay_buffer_directory to a disk with room, or set '
+                "replay_buffer_compression='lz4'."
+            ) from error
+        self._n_slots = n_slots
+
+    def load(self, states: list[Any], n_rows: int) -> None:
+        """Fills the first slots from what columns of any kind saved, a block at a time."""
+        self.reserve(n_rows)
+        step = 1 + _BLOCK_BYTES // (1 + self.row_bytes)
+        for column, state in zip(self.columns, states, strict=True):
+            for start in range(0, n_rows, step):
+                stop = min(start + step, n_rows)
+                if isinstance(state, dict):
+                    ends = state['ends']
+                    blocks = [state['lz4'][ends[row] : ends[row + 1]] for row in range(start, stop)]
+                    rows = _decompress(blocks, column.signature)
+                else:
+                    rows = state[start:stop]
+                column.write(slice(start, stop), rows)
+
+
+def with_room(array: np.ndarray, size: int) -> np.ndarray:
+    """Returns `array`, or a longer copy ending in zeros, with at least `size` elements."""
+    if size <= len(array):
+        return array
+    grown = np.zeros(max(size, len(array) * 3 // 2), array.dtype)
+    grown[: len(array)] = array
+    return grown

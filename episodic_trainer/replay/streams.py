@@ -1,0 +1,108 @@
+"""Endless streams of samples, for learners other than the trainer."""
+
+import collections
+import concurrent.futures
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import optree
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.batches import ReplaySample
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.errors import check_count
+from episodic_trainer.data.imports import tf
+from episodic_trainer.replay.sources import Source
+
+
+@configurable
+def replay_iterator(
+    source: Source,
+    batch_size: int,
+    *,
+    n_steps: int | None = None,
+    prefetch: int = 0,
+    device: str | Callable[[Any], Any] | None = None,
+) -> Iterator[ReplaySample]:
+    """Returns an endless iterator of samples from a buffer, a mixer or offline rows.
+
+    Args:
+        source: What to draw from. Rows added later are drawn too.
+        batch_size: Rows in a batch.
+        n_steps: If set, each sample is `[n_steps, batch_size, ...]`.
+        prefetch: How many samples a background thread draws ahead. They do not see later additions and
+            priorities.
+        device: A TensorFlow device such as '/GPU:0' to get tensors there, or a function that places one
+            array, such as `jax.device_put`. Keys stay in NumPy, because some libraries would cut them to
+            32 bits.
+    """
+    check_count('batch_size', batch_size)
+    place = functools.partial(_to_tensor, device) if isinstance(device, str) else device
+
+    def draw() -> ReplaySample:
+        sample = source.sample_with_info(batch_size, n_steps=n_steps)
+        if place is None:
+            return sample
+        info, data = pytree.tree_map(place, sample._replace(info=sample.info._replace(key=None)))
+        return ReplaySample(info._replace(key=sample.info.key), data)
+
+    if check_count('prefetch', prefetch, 0):
+        return _prefetched(draw, int(prefetch))
+    return (draw() for _ in itertools.count())
+
+
+def _to_tensor(device: str, array: Any) -> Any:
+    with tf.device(device):
+        return tf.identity(array)
+
+
+def _prefetched(draw: Callable[[], ReplaySample], depth: int) -> Iterator[ReplaySample]:
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        pending = collections.deque(thread.submit(draw) for _ in range(depth))
+        while True:
+            pending.append(thread.submit(draw))
+            yield pending.popleft().result()
+
+
+@configurable
+def replay_dataset(
+    source: Source,
+    batch_size: int,
+    *,
+    n_steps: int | None = None,
+    prefetch: int = 2,
+    device: str | None = None,
+) -> Any:
+    """Returns `replay_iterator` as an endless `tf.data.Dataset`.
+
+    The source must hold rows already: the first sample is drawn now, for its shapes. As `tf.data`
+    requires, lists become tuples and `None`s become empty ones.
+    """
+    samples = replay_iterator(source, batch_size, n_steps=n_steps)
+    unused = [next(samples)]
+    arrays, nesting = optree.tree_flatten(unused[0])
+
+    def generate() -> Iterator[tuple[Any, ...]]:
+        while True:
+            yield tuple(pytree.leaves(unused.pop() if unused else next(samples)))
+
+    specs = tuple(tf.TensorSpec(array.shape, array.dtype) for array in arrays)
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=specs)
+    dataset = dataset.map(
+        tf.autograph.experimental.do_not_convert(
+            lambda *leaves: _as_dataset_element(nesting.unflatten(leaves))
+        )
+    )
+    if device is not None:
+        return dataset.apply(tf.data.experimental.prefetch_to_device(device, max(prefetch, 1)))
+    return dataset.prefetch(prefetch) if prefetch else dataset
+
+
+def _as_dataset_element(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _as_dataset_element(child) for key, child in tree.items()}
+    if isinstance(tree, list | tuple):
+        return getattr(tree, '_make', tuple)(map(_as_dataset_element, tree))
+    return () if tree is None else tree
