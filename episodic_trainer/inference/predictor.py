@@ -1,0 +1,94 @@
+"""A trained network, frozen for acting."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.signatures import NetworkSignature
+from episodic_trainer.inference.runtimes import GraphProgram, LiteRTProgram
+
+_MAX_ROWS = 4096
+_MAX_BYTES = 1 << 22
+
+
+def predict_in_pieces(
+    signature: NetworkSignature,
+    run: Callable[[list[np.ndarray]], list[np.ndarray]],
+    inputs: PyTree,
+    masks: PyTree,
+) -> PyTree:
+    """Checks `inputs` and `masks`, and feeds them to `run` in pieces small enough to bound its memory."""
+    feed = [
+        x.astype(np.float32, copy=False) if x.dtype.kind == 'f' else x
+        for x in signature.flatten_inputs(inputs)
+    ]
+    size = len(feed[0])
+    feed += signature.flatten_masks(masks, size)
+    step = piece_size(feed)
+    if not size:
+        outputs = [np.zeros((0, *head.output.shape), np.float32) for head in signature.heads]
+    elif size <= step:
+        outputs = run(feed)
+    else:
+        pieces = [run([array[start : start + step] for array in feed]) for start in range(0, size, step)]
+        outputs = [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+    return signature.output_structure.unflatten(outputs)
+
+
+def piece_size(arrays: list[np.ndarray]) -> int:
+    """Returns how many rows of `arrays` to put through a model at once."""
+    return min(_MAX_ROWS, 1 + _MAX_BYTES * len(arrays[0]) // (1 + sum(array.nbytes for array in arrays)))
+
+
+class Predictor:
+    """A snapshot of a network, made by `network.predictor()`. Later training does not change it.
+
+    It can be pickled, and threads can share it. On LiteRT it needs no TensorFlow, and one row through a
+    small model takes microseconds.
+
+    Attributes:
+        signature: The network's.
+    """
+
+    def __init__(self, signature: NetworkSignature, program: LiteRTProgram | GraphProgram) -> None:
+        self.signature, self._program = signature, program
+        self._threads = threading.local()  # A shared interpreter gives wrong answers in silence.
+        self._flatten = signature.input_structure.flatten
+        self._unflatten = signature.output_structure.unflatten
+        self._masked = [head for head in signature.heads if head.mask_mode != 'loss']
+        self._neutral = [head.neutral_mask((1,)) for head in self._masked]
+        # The runtime checks shapes and dtypes by itself, but not that values are in range.
+        self._trusts_runtime = not any(leaf.n_values for leaf in signature.inputs)
+        is_flat = isinstance(signature.output, dict) and all(
+            len(k) == 1 for k in signature.output_structure.keys
+        )
+        only_legal = is_flat and all(head.mask_mode == 'legal' for head in self._masked)
+        self._legal_keys = [head.path for head in self._masked] if only_legal else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Predictor, (self.signature, self._program)
+
+    @property
+    def runtime(self) -> str:
+        """'litert', or 'tensorflow' where LiteRT cannot run the model."""
+        return self._program.name
+
+    def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
+        """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
+        try:
+            session = self._threads.session
+        except AttributeError:
+            session = self._threads.session = self._program.start()
+        if self._trusts_runtime:
+            if masks is None:
+                feed = self._flatten(inputs, 'inputs') + self._neutral
+            elif type(masks) is dict and list(masks) == self._legal_keys:
+                feed = [*self._flatten(inputs, 'inputs'), *masks.values()]
+            else:
+                return predict_in_pieces(self.signature, session.run, inputs, masks)
+            if (outputs := session.try_run(feed)) is not None:
+                return self._unflatten(outputs)
+        return predict_in_pieces(self.signature, session.run, inputs, masks)

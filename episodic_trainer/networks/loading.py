@@ -1,0 +1,51 @@
+"""Rebuilding a network from its saved state alone."""
+
+from typing import Any
+
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.data.signatures import NetworkSignature
+from episodic_trainer.networks.graph import Graph
+from episodic_trainer.networks.network import KerasNetwork
+from episodic_trainer.networks.recipe import rebuild
+
+
+class NeedsModelFn(UsageError):
+    """The saved architecture holds layers of the user's own."""
+
+
+def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
+    """Returns the saved network. `options` are arguments of `KerasNetwork` that replace the saved ones.
+
+    Users' own losses and optimizers are not saved. Unless they are given again, the network predicts,
+    but refuses to train or evaluate.
+    """
+    signature, recipe = NetworkSignature(*state['signature']), state['recipe']
+    heads = signature.output_structure
+    if 'model_fn' not in options:
+        try:
+            graph = Graph.from_json(recipe['architecture'])
+        except Exception as error:  # Keras refuses unknown classes and lambdas in several ways.
+            raise NeedsModelFn(
+                'The saved model has layers of your own, and a checkpoint holds no code. Pass the model_fn (and '
+                'normalize_inputs) that built it, or register its layers with keras.saving.register_keras_serializable.'
+            ) from error
+        options['model_fn'] = lambda _: graph
+    saved = {
+        'optimizer': rebuild(recipe['optimizer'] or '"sgd"'),
+        'loss': heads.unflatten(rebuild(text) if text else _placeholder for text in recipe['loss']),
+        'loss_weights': heads.unflatten(recipe['loss_weights']),
+        'metrics': heads.unflatten([*map(rebuild, texts)] for texts in recipe['metrics']),
+        'weight_decay': 0.0,  # It is in the optimizer's own config.
+        'normalize_inputs': False,
+    }
+    network = KerasNetwork(signature, **(saved | options))
+    lacking = {'loss': None in recipe['loss'], 'optimizer': recipe['optimizer'] is None}
+    network.missing_code = [name for name, lacks in lacking.items() if lacks and name not in options]
+    if 'optimizer' in network.missing_code:
+        state = state | {'optimizer': network.get_state()['optimizer']}
+    network.set_state(state)
+    return network
+
+
+def _placeholder(target: Any, output: Any) -> Any:
+    return 0 * target

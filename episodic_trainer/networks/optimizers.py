@@ -1,0 +1,47 @@
+"""Setting up a network's optimizer, and reading its averaged weights."""
+
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data.errors import UsageError, check_range, suggestion
+from episodic_trainer.networks.lazy import keras
+
+
+def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:
+    """Returns the optimizer for a name, an object or a function that makes one, built for `model`."""
+    if callable(optimizer):
+        optimizer = optimizer()
+    try:
+        optimizer = keras.optimizers.get(optimizer)
+    except (ValueError, TypeError) as error:
+        hint = suggestion(str(optimizer), map(str.lower, dir(keras.optimizers)))
+        raise UsageError(f'optimizer is {optimizer!r}, which is not a Keras optimizer.{hint}') from error
+    if optimizer is None or not model.trainable_variables:
+        raise UsageError('A network needs an optimizer, and a model with trainable weights.')
+    if optimizer.built:  # Its slots belong to another network.
+        optimizer = keras.optimizers.deserialize(keras.optimizers.serialize(optimizer))
+    inner = _inner(optimizer)
+    if check_range('weight_decay', weight_decay):
+        inner.weight_decay = weight_decay
+    if not hasattr(inner, '_exclude_from_weight_decay'):  # The user's own exclusions stand.
+        inner.exclude_from_weight_decay(
+            [each for each in model.trainable_variables if each.ndim < 2], ['bias']
+        )
+    if inner is optimizer and keras.config.dtype_policy().name == 'mixed_float16':
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+    optimizer.build(model.trainable_variables)
+    return optimizer
+
+
+def averaged_weights(optimizer: Any, model: Any) -> dict[int, np.ndarray]:
+    """Returns the moving averages of the trainable weights by their `id`; none before the first step."""
+    inner = _inner(optimizer)
+    if not inner.use_ema or not int(inner.iterations.numpy()):
+        return {}
+    pairs = zip(model.trainable_variables, inner._model_variables_moving_average, strict=True)
+    return {id(variable): average.numpy() for variable, average in pairs if average is not None}
+
+
+def _inner(optimizer: Any) -> Any:
+    return getattr(optimizer, 'inner_optimizer', optimizer)

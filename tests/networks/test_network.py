@@ -1,0 +1,301 @@
+import functools
+import inspect
+import random
+
+import gin
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import episodic_trainer as et
+from episodic_trainer.networks import keras_names
+from episodic_trainer.networks.loading import network_from_state
+
+SIGNATURE = et.NetworkSignature(
+    et.TensorSignature((5,)),
+    {'value': et.TensorSignature((1,)), 'policy': et.TensorSignature((3,))},
+    {'policy': 'legal'},
+)
+MLP = functools.partial(et.mlp, hidden_sizes=(8,), output_activation={'policy': 'softmax'})
+
+
+def make_batches(n, size=6):
+    rng = np.random.default_rng(0)
+    batches = []
+    for _ in range(n):
+        inputs = rng.normal(size=(size, 5)).astype(np.float32)
+        action = inputs[:, :3].argmax(1)
+        target = {'value': inputs[:, 3:4] * 2, 'policy': np.eye(3, dtype=np.float32)[action]}
+        mask = {
+            'value': (rng.random((size, 1)) < 0.7).astype(np.float32),
+            'policy': (rng.random((size, 3)) < 0.7) | (target['policy'] > 0),
+        }
+        batches.append(et.Batch(inputs, target, mask, rng.random(size).astype(np.float32)))
+    return batches
+
+
+def train(network, batches):
+    return network.train(lambda: iter(batches), len(batches))
+
+
+def assert_same(first, second, tolerance=0):
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize('jit_compile', [True, False])
+def test_the_compiled_loop_matches_plain_steps_and_compiles_once(jit_compile):
+    def optimizer(**options):
+        return keras.optimizers.Adam(
+            keras.optimizers.schedules.CosineDecay(0.01, 300), global_clipnorm=0.5, **options
+        )
+
+    network = et.KerasNetwork(
+        SIGNATURE,
+        model_fn=MLP,
+        optimizer=optimizer(),
+        loss_weights={'value': 0.3},
+        weight_decay=0.1,
+        jit_compile=jit_compile,
+        seed=0,
+    )
+    variables = [keras.Variable(each) for each in network.params]
+    by_shape = {tuple(each.shape): each for each in variables}
+    plain = optimizer(weight_decay=0.1)
+    plain.exclude_from_weight_decay([each for each in variables if each.ndim == 1])
+    plain.build(variables)
+
+    @tf.function
+    def plain_step(inputs, target, mask, weight):
+        with tf.GradientTape() as tape:
+            hidden = tf.nn.relu(inputs @ by_shape[5, 8] + by_shape[(8,)])
+            errors = (hidden @ by_shape[8, 1] + by_shape[(1,)] - target['value']) ** 2
+            value = tf.math.divide_no_nan(
+                tf.reduce_sum(weight[:, None] * mask['value'] * errors), tf.reduce_sum(mask['value'])
+            )
+            logits = tf.where(mask['policy'], hidden @ by_shape[8, 3] + by_shape[(3,)], -1e9)
+            loss = 0.3 * value + tf.reduce_mean(
+                weight * tf.nn.softmax_cross_entropy_with_logits(target['policy'], logits)
+            )
+        plain.apply(tape.gradient(loss, variables), variables)
+        return loss
+
+    batches = make_batches(280)
+    for epoch in (batches[:3], batches[3:10], batches[10:]):
+        losses = [plain_step(each.input, each.target, each.mask, each.weight) for each in epoch]
+        assert train(network, epoch)['loss'] == pytest.approx(np.mean(losses), rel=1e-4)
+    assert_same(network.params, [each.numpy() for each in variables], 2e-4)
+    assert (network.n_compilations, network.n_steps) == (1, 280)
+
+
+def test_train_takes_exactly_its_steps_from_one_stream_that_may_reuse_its_arrays():
+    network, twin = (et.KerasNetwork(SIGNATURE, model_fn=MLP, seed=0, jit_compile=False) for _ in range(2))
+    batches, taken = make_batches(9), []
+
+    def stream():
+        reused = batches[0].map(np.copy)
+        for batch in batches:
+            reused.map(np.copyto, batch)
+            taken.append(batch)
+            yield reused
+
+    assert network.train(stream, 5) == train(twin, batches[:5])
+    assert len(taken) == 5
+    with pytest.raises(et.UsageError, match='ended after 2 batches'):
+        network.train(lambda: batches[:2], 3)
+
+
+def test_zero_initialised_heads_start_neutral_and_learn():
+    network = et.KerasNetwork(
+        SIGNATURE,
+        model_fn=functools.partial(MLP, output_zero_init=True),
+        optimizer=keras.optimizers.Adam(0.02),
+        seed=0,
+    )
+    batches = make_batches(300)
+    outputs = network.predict(batches[0].input[:1], {'policy': [[1, 0, 1]]})
+    assert (outputs['value'].tolist(), outputs['policy'].tolist()) == ([[0]], [[0.5, 0, 0.5]])
+    before = network.evaluate(batches[:50])
+    train(network, batches[50:])
+    assert all(value < 0.3 * before[name] for name, value in network.evaluate(batches[:50]).items())
+
+
+def test_zero_initialisation_is_per_head():
+    network = et.KerasNetwork(
+        SIGNATURE, model_fn=functools.partial(MLP, output_zero_init={'value': True}), seed=0
+    )
+    outputs = network.predict(make_batches(1)[0].input)
+    assert not outputs['value'].any()
+    assert outputs['policy'].std() > 0.01
+
+
+def test_averaging_leaves_the_live_weights_alone_and_serves_the_predictor():
+    def build():
+        optimizer = keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5)
+        return et.KerasNetwork(SIGNATURE, model_fn=MLP, optimizer=optimizer, seed=0, jit_compile=False)
+
+    batches, stepwise, whole, average = make_batches(10), build(), build(), None
+    inputs = batches[0].input
+    np.testing.assert_allclose(
+        whole.predictor().predict(inputs)['value'], whole.predict(inputs)['value'], atol=1e-6
+    )
+    for batch in batches:
+        train(stepwise, [batch])
+        average = [(a + b) / 2 for a, b in zip(average or stepwise.params, stepwise.params, strict=True)]
+    train(whole, batches)
+    assert_same(stepwise.params, whole.params)
+    stepwise.params = average
+    for averaged, expected in ((True, stepwise), (False, whole)):
+        actual = whole.predictor(averaged=averaged).predict(inputs)
+        np.testing.assert_allclose(actual['value'], expected.predict(inputs)['value'], atol=1e-5)
+
+
+def test_predict_is_traced_once_for_all_batch_sizes():
+    calls = []
+
+    class Counting(keras.layers.Dense):
+        def call(self, inputs):
+            calls.append(inputs)
+            return super().call(inputs)
+
+    signature = et.NetworkSignature(et.TensorSignature((5,)), et.TensorSignature((2,)))
+    network = et.KerasNetwork(signature, model_fn=lambda _: keras.Sequential([Counting(2)]))
+    calls.clear()
+    kernel, bias = network.params
+    for size in [*range(65), 9000]:
+        inputs = np.random.default_rng(size).normal(size=(size, 5))
+        np.testing.assert_allclose(network.predict(inputs), inputs @ kernel + bias, atol=1e-5)
+    assert len(calls) == 1
+
+
+def with_state(signature):
+    inputs = et.make_inputs(signature.input)
+    hidden = keras.layers.Dropout(0.5)(keras.layers.BatchNormalization()(keras.layers.Dense(8)(inputs)))
+    heads, masks = et.make_output_heads(hidden, signature, {'policy': 'softmax'})
+    return keras.Model((inputs, masks), heads)
+
+
+def test_saved_cloned_and_loaded_networks_carry_on_exactly(tmp_path):
+    options = {
+        'model_fn': with_state,
+        'weight_decay': 0.1,
+        'loss': {'value': keras.losses.Huber(0.3)},
+        'loss_weights': {'policy': 2},
+        'jit_compile': False,
+    }
+    network, restored = (et.KerasNetwork(SIGNATURE, seed=seed, **options) for seed in (0, 1))
+    batches = make_batches(10)
+    train(network, batches[:5])
+    before = network.params
+    network.evaluate(batches)
+    assert_same(network.params, before)
+    network.save(tmp_path / 'network')
+    restored.restore(tmp_path / 'network')
+    copies = [restored, network.clone(), network_from_state(network.get_state(), jit_compile=False)]
+    expected = train(network, batches[5:])
+    for other in copies:
+        assert_same(other.params, before)
+        assert train(other, batches[5:]) == expected
+        assert_same(other.params, network.params)
+
+
+def test_a_checkpoint_of_another_model_is_refused_whole(tmp_path):
+    et.KerasNetwork(SIGNATURE, model_fn=MLP, optimizer='sgd').save(tmp_path)
+    network = et.KerasNetwork(SIGNATURE, model_fn=MLP)
+    before = network.params
+    with pytest.raises(et.UsageError, match='same model_fn and optimizer'):
+        network.restore(tmp_path)
+    assert_same(network.params, before)
+
+
+def test_users_code_is_never_loaded_and_never_silently_replaced():
+    def with_lambda(_):
+        return keras.Sequential([keras.layers.Dense(2), keras.layers.Lambda(lambda x: x * 2)])
+
+    signature = et.NetworkSignature(et.TensorSignature((1,)), et.TensorSignature((2,)))
+    state = et.KerasNetwork(signature, model_fn=with_lambda, loss=lambda t, p: abs(t - p)).get_state()
+    with pytest.raises(et.UsageError, match='holds no code'):
+        network_from_state(state)
+    loaded = network_from_state(state, model_fn=with_lambda)
+    np.testing.assert_allclose(loaded.predict([[1]]), 2 * state['variables'][0])
+    with pytest.raises(et.UsageError, match='loss='):
+        loaded.evaluate([([[1]], [[0, 0]], None)])
+
+
+def test_a_clone_is_independent_even_of_a_shared_model():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    network = et.KerasNetwork(et.NetworkSignature(*[et.TensorSignature((1,))] * 2), model_fn=lambda _: model)
+    twin = network.clone()
+    twin.params = [[[5]], [1]]
+    assert twin.predict([[1]]) == 6 != network.predict([[1]])
+
+
+def test_a_seed_repeats_the_weights_and_leaves_global_randomness_alone():
+    state = random.getstate()
+    first, again, other = (et.KerasNetwork(SIGNATURE, seed=seed).params for seed in (1, 1, 2))
+    assert_same(first, again)
+    assert not np.array_equal(first[0], other[0])
+    assert random.getstate() == state
+
+
+def test_a_nan_loss_names_its_head():
+    batches = make_batches(6)
+    batches[3].target['value'][:] = np.nan
+    with pytest.raises(et.DivergenceError, match="loss of head 'value' became NaN or infinite at step 4"):
+        train(et.KerasNetwork(SIGNATURE, model_fn=MLP), batches)
+
+
+def test_a_loss_that_xla_cannot_compile_still_trains():
+    def loss(target, output):
+        return (
+            tf.ensure_shape(tf.numpy_function(np.negative, [target], tf.float32), target.shape) - output
+        ) ** 2
+
+    network = et.KerasNetwork(SIGNATURE, model_fn=MLP, loss={'value': loss}, seed=0)
+    batches = make_batches(1)
+    expected = network.evaluate(batches)
+    with pytest.warns(UserWarning, match='XLA'):
+        assert train(network, batches) == pytest.approx(expected)
+
+
+def test_a_models_own_penalty_is_part_of_the_loss():
+    def model_fn(_):
+        return keras.Sequential(
+            [keras.layers.Dense(1, use_bias=False, kernel_regularizer=keras.regularizers.L2(0.25))]
+        )
+
+    network = et.KerasNetwork(
+        et.NetworkSignature(*[et.TensorSignature((1,))] * 2),
+        model_fn=model_fn,
+        optimizer=keras.optimizers.SGD(1.0),
+    )
+    network.params = [[[2]]]
+    assert network.train(lambda: [([[0]], [[3]], None)], 1) == {'loss': 10}
+    assert network.params[0] == 1
+
+
+def test_keras_objects_bind_from_gin():
+    gin.parse_config("""
+        KerasNetwork.optimizer = @SGD()
+        SGD.clipvalue = 0.25
+        SGD.learning_rate = @PiecewiseConstantDecay()
+        PiecewiseConstantDecay.boundaries = [0]
+        PiecewiseConstantDecay.values = [1.0, 2.0]
+        KerasNetwork.loss = @Huber()
+        Huber.delta = 2.0
+        mlp.hidden_sizes = []
+        mlp.output_zero_init = True
+    """)
+    network = et.KerasNetwork(et.NetworkSignature(*[et.TensorSignature((1,))] * 2))
+    assert network.train(lambda: [([[0]], [[10]], None)] * 2, 2) == {'loss': (18 + 17.5) / 2}
+    assert network.params[1] == 0.25 + 0.5
+
+
+def test_the_parameters_listed_for_gin_are_those_of_keras():
+    for module, classes in keras_names.PARAMETERS.items():
+        for name, parameters in classes.items():
+            actual = inspect.signature(
+                functools.reduce(getattr, [*module.split('.'), name], keras)
+            ).parameters
+            assert set(parameters.split()) <= set(actual), name
