@@ -4,8 +4,8 @@ import numpy as np
 
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.errors import UsageError, check_choice
+from episodic_trainer.data.pytree import PyTree, named_leaves
 from episodic_trainer.functions import reading
 
 
@@ -46,6 +46,22 @@ def target_action(episode: Episode, one_hot: bool = True, n_actions: int | None 
         return reading.labels(action[:, 0] if action.shape[1:] == (1,) else action, size)
 
     return reading.map_arrays(encode, reading.field(episode, 'action'), 'action')
+
+
+@configurable
+def target_action_part(episode: Episode, path: str = '', n_values: int | None = None) -> np.ndarray:
+    """Returns one leaf of a nested action as float32: one-hot on a new last axis if `n_values` is given.
+
+    Args:
+        episode: Its action may be any pytree.
+        path: The leaf's, such as 'arm/0'; '' for an action that is one array.
+        n_values: For discrete values, however many a step has, how many each can take.
+    """
+    parts = named_leaves(reading.field(episode, 'action'))
+    part = np.asarray(parts[check_choice('path', path, parts)])
+    if n_values is None:
+        return reading.columns(part, 'action')
+    return reading.one_hot(part.ravel(), n_values).reshape(*part.shape, n_values)
 
 
 @configurable

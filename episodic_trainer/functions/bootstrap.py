@@ -1,0 +1,145 @@
+"""Targets that are bootstrapped afresh at each draw, from a target network."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.batches import Batch
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.signatures import HeadSignature
+
+_KINDS = ('value', 'max', 'double', 'soft', 'sarsa')
+_EXTRAS = ('return', 'discount', 'next_observation', 'known')
+
+
+@configurable
+class BootstrapTargets:
+    """A `batch_transform` that replaces heads' targets by `return + discount * (the next state's worth)`.
+
+    It reads the trainer's `extras=bootstrap_extras`. A Q head needs `mask_action_taken`.
+
+    Args:
+        heads: For each head, how the target network's output gives that worth: 'value' (as it is),
+            'max' (the best legal action's), 'double' (that of the live network's choice), 'soft'
+            (`temperature * logsumexp(Q / temperature)`), 'sarsa' (the next action's), or `None` to leave
+            the head alone. A dict may leave heads out.
+        period: The target network is a copy, taken every this many steps. The default is 100.
+        polyak: Instead, it moves this share of the way to the live network for each step.
+        temperature: For 'soft'.
+        next_input: Builds the network's input from the extras, if that is not the bare observation.
+
+    Attributes:
+        max_chunk_steps: The most steps that the trainer may take between two calls.
+    """
+
+    def __init__(
+        self,
+        heads: PyTree = 'value',
+        *,
+        period: int | None = None,
+        polyak: float | None = None,
+        temperature: float = 1.0,
+        next_input: Callable[[dict[str, Any]], PyTree] | None = None,
+    ) -> None:
+        if period is not None and polyak is not None:
+            raise UsageError('Give BootstrapTargets either a period or a polyak rate, not both.')
+        for kind in pytree.leaves(heads):
+            check_choice('A value of heads', kind, _KINDS)
+        self._heads, self._next_input = heads, next_input
+        self._period = check_count('period', 100 if period is None else period)
+        self._polyak = polyak if polyak is None else check_range('polyak', polyak, 1e-9, 1)
+        self._temperature = check_range('temperature', temperature, 1e-9)
+        self.max_chunk_steps = self._period if self._polyak is None else max(1, int(0.1 / self._polyak))
+        self._network: Any = None
+        self._params: list[np.ndarray] | None = None
+        self._updated_at = 0
+
+    def __call__(self, batch: Batch, network: Any) -> Batch:
+        signature, extras = network.signature, batch.extras
+        if not isinstance(extras, dict) or not all(key in extras for key in _EXTRAS):
+            raise UsageError('BootstrapTargets needs the trainer to have extras=bootstrap_extras.')
+        if signature.is_recurrent and self._next_input is None:
+            raise UsageError(
+                'A recurrent network needs its next state too: give BootstrapTargets a next_input.'
+            )
+        structure, leading = signature.output_structure, extras['return'].shape
+        kinds = structure.broadcast(self._heads, 'heads', default=None)
+        if len(leading) > 1:  # Windows.
+            extras = pytree.tree_map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), extras)
+        inputs = extras['next_observation'] if self._next_input is None else self._next_input(extras)
+        self._follow(network)
+        outputs = structure.flatten(self._network.predict(inputs))
+        live = structure.flatten(network.predict(inputs)) if 'double' in kinds else outputs
+        targets, masks = structure.flatten(batch.target), structure.flatten(batch.mask)
+        for index, (head, kind) in enumerate(zip(signature.heads, kinds, strict=True)):
+            if kind is None:
+                continue
+            _check_head(head, kind, masks[index])
+            worth = self._worth(kind, outputs[index], live[index], extras)
+            rows = (-1,) + (1,) * (worth.ndim - 1)
+            discount = extras['discount'].reshape(rows)
+            fresh = extras['return'].reshape(rows) + discount * np.where(discount == 0, 0, worth)
+            targets[index] = np.broadcast_to(fresh, outputs[index].shape).reshape(leading + head.target.shape)
+            masks[index] = masks[index] * extras['known'].reshape(leading + rows[1:])
+        return batch.replace(target=structure.unflatten(targets), mask=structure.unflatten(masks))
+
+    def _worth(self, kind: str, output: np.ndarray, live: np.ndarray, extras: dict[str, Any]) -> np.ndarray:
+        """Returns the next state's worth, with an axis of 1 in place of a Q head's actions."""
+        if kind == 'value':
+            return output
+        by_action = (len(output),) + (1,) * (output.ndim - 2) + (-1,)
+        if kind == 'sarsa':
+            if 'next_action' not in extras:
+                raise UsageError("'sarsa' needs the next action: set next_action=True on bootstrap_extras.")
+            return np.take_along_axis(output, extras['next_action'].reshape(by_action), -1)
+        scores = live if kind == 'double' else output
+        if 'next_legal_actions' in extras:
+            legal = extras['next_legal_actions'].reshape(by_action) != 0
+            scores = np.where(legal | ~legal.any(-1, keepdims=True), scores, -np.inf)
+        best = np.take_along_axis(output, scores.argmax(-1, keepdims=True), -1)
+        if kind != 'soft':
+            return best
+        return best + self._temperature * np.log(
+            np.exp((scores - best) / self._temperature).sum(-1, keepdims=True)
+        )
+
+    def _follow(self, network: Any) -> None:
+        """Brings the target network up to date with the steps that `network` has taken."""
+        before, now = self._params, network.n_steps
+        if before is None or (
+            self._polyak is None and now // self._period != self._updated_at // self._period
+        ):
+            self._params = network.params
+        elif self._polyak is not None and now > self._updated_at:
+            share = 1 - (1 - self._polyak) ** (now - self._updated_at)
+            self._params = [
+                old + share * (new - old) if new.dtype.kind == 'f' else new
+                for old, new in zip(before, network.params, strict=True)
+            ]
+        self._updated_at = now
+        if self._network is None:
+            self._network, before = network.clone(), None
+        if self._params is not before:
+            self._network.params = self._params
+
+    def get_state(self) -> dict[str, Any]:
+        return {'params': self._params, 'updated_at': self._updated_at}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._params = state['params'] and [np.array(each) for each in state['params']]
+        self._updated_at, self._network = state['updated_at'], None
+
+
+def _check_head(head: HeadSignature, kind: str, mask: np.ndarray) -> None:
+    if head.mask_mode != 'loss' or head.target.shape != head.output.shape:
+        raise UsageError(
+            f"To bootstrap {head}, give it mask_mode='loss' and a target shaped like its output."
+        )
+    if kind != 'value' and np.count_nonzero(mask, -1).max() > 1:
+        raise UsageError(
+            f'The fresh target of {head} is for the action taken alone: give it mask_action_taken.'
+        )

@@ -1,0 +1,61 @@
+"""Demonstrations for a trainer to mix into its batches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.protocols import Predicts
+from episodic_trainer.functions.chaining import chain
+from episodic_trainer.functions.rewrites import floor_rewards, replace_rewards, snap_actions
+from episodic_trainer.replay.mixing import Interleaved, Mixing, WholeBatches
+
+
+@configurable
+@dataclasses.dataclass
+class Demonstrations:
+    """Episodes that go through the trainer's functions into a buffer of their own, and are never evicted.
+
+    Attributes:
+        episodes: Read once, when the trainer is made.
+        mixing: Which rows of which batches they fill.
+        prepare: Rewrites each of them first.
+        prepare_others: Rewrites each episode that is added to the trainer later.
+    """
+
+    episodes: Iterable[Episode]
+    mixing: Mixing = dataclasses.field(default_factory=Interleaved)
+    prepare: Callable[[Episode], Episode] | None = dataclasses.field(default=None, kw_only=True)
+    prepare_others: Callable[[Episode], Episode] | None = dataclasses.field(default=None, kw_only=True)
+
+
+@configurable
+def sqil(episodes: Iterable[Episode]) -> Demonstrations:
+    """Soft Q imitation learning: demonstration rewards become 1, the agent's 0, and the two are interleaved."""
+    ones, zeros = (functools.partial(replace_rewards, value=value) for value in (1.0, 0.0))
+    return Demonstrations(episodes, Interleaved(), prepare=ones, prepare_others=zeros)
+
+
+@configurable
+def aquadem(
+    episodes: Iterable[Episode],
+    candidates: Predicts,
+    *,
+    probability: float = 0.25,
+    min_reward: float | None = None,
+    head: str | None = None,
+) -> Demonstrations:
+    """Whole demonstration batches, with each continuous action snapped to the nearest learned candidate.
+
+    Args:
+        episodes: The demonstrations.
+        candidates: A network or predictor with an `ActionCandidates` head.
+        probability: Of a batch being demonstrations.
+        min_reward: If set, lower demonstration rewards are raised to it.
+        head: The name of that head, if there are several.
+    """
+    steps = [functools.partial(snap_actions, predictor=candidates, head=head)]
+    if min_reward is not None:
+        steps.append(functools.partial(floor_rewards, minimum=min_reward))
+    return Demonstrations(episodes, WholeBatches(probability), prepare=chain(*steps))

@@ -1,0 +1,224 @@
+"""From an episode, through the user's functions, to checked rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.batches import Batch
+from episodic_trainer.data.errors import UsageError, function_name
+from episodic_trainer.data.pytree import PyTree, Structure
+from episodic_trainer.data.signatures import HeadSignature, NetworkSignature, as_numbers, conform_weight
+
+
+class EpisodeFunctions:
+    """A pytree of functions of an episode, any of which may return a whole subtree."""
+
+    def __init__(self, what: str, functions: PyTree) -> None:
+        self.what, self._structure = what, Structure(functions)
+        self.functions = self._structure.flatten(functions)
+        self._labels = labels(what, self._structure, self.functions)
+
+    def __call__(self, episode: Any, results: dict[int, Any]) -> PyTree:
+        """Returns what they give. `results` holds those of functions that have already seen `episode`."""
+        for function, label in zip(self.functions, self._labels, strict=True):
+            if function is not None and id(function) not in results:
+                results[id(function)] = call(function, label, episode)
+        return self._structure.unflatten([results.get(id(function)) for function in self.functions])
+
+    def spread(self, split: Callable[[PyTree, str], list[Any]], results: PyTree) -> list[Any]:
+        """Returns `split(results)`, adding these functions' names to any complaint about the nesting."""
+        try:
+            return split(results, self.what)
+        except UsageError as error:
+            names = ', '.join(dict.fromkeys(function_name(each) for each in self.functions if each))
+            raise UsageError(f'{error} It comes from {names}; make that and the signature agree.') from None
+
+
+def labels(what: str, structure: Structure, functions: list[Any]) -> list[str]:
+    """Names each leaf with its function, as in "target['value'] (target_return)", checking that it is one."""
+    named = []
+    for index, function in enumerate(functions):
+        label = structure.label(what, index)
+        if function is not None and not callable(function):
+            raise UsageError(f'{label} must be a function, but it is {function!r:.80}. In gin, write @name.')
+        named.append(label if function is None else f'{label} ({function_name(function)})')
+    return named
+
+
+def call(function: Callable[..., Any], label: str, *arguments: Any) -> Any:
+    """Calls one of the user's functions, so that any error says which."""
+    try:
+        result = function(*arguments)
+    except UsageError as error:
+        raise UsageError(f'{label}: {error}') from None
+    except Exception as error:
+        error.add_note(f'This happened in {label}.')
+        raise
+    if result is None:
+        raise UsageError(f'{label} returned None. Is its return statement missing?')
+    return result
+
+
+class RowMaker:
+    """Applies a trainer's functions and transform to episodes. See `SupervisedTrainer` for the arguments."""
+
+    def __init__(
+        self,
+        signature: NetworkSignature,
+        input: PyTree,
+        target: PyTree,
+        mask: PyTree,
+        weight: PyTree,
+        extras: PyTree,
+        transform: Callable[[Batch], Batch] | None,
+    ) -> None:
+        self._signature, self._transform = signature, transform
+        inputs, heads = signature.input_structure, signature.output_structure
+        self._input, self._target = EpisodeFunctions('input', input), EpisodeFunctions('target', target)
+        self._weight, self._extras = EpisodeFunctions('weight', weight), EpisodeFunctions('extras', extras)
+        self._masks = heads.broadcast(mask, 'mask', default=None)
+        self._input_labels = labels('input', inputs, _per_leaf(inputs, input, 'input'))
+        self._target_labels = labels('target', heads, _per_leaf(heads, target, 'target'))
+        self._mask_labels = labels('mask', heads, self._masks)
+        self._weight_labels = labels('weight', heads, heads.broadcast(weight, 'weight', default=None))
+        if not any(self._target.functions):
+            raise UsageError('Every target is None, so there is no loss to train on. Give a head a target.')
+
+    @property
+    def functions(self) -> list[Any]:
+        """Every callable in use, in a fixed order."""
+        groups = (self._input, self._target, self._weight, self._extras)
+        return [*(each for group in groups for each in group.functions), *self._masks, self._transform]
+
+    def read(self, episode: Any) -> Batch:
+        """Returns the episode's rows before the transform. Each function runs once."""
+        signature, heads = self._signature, self._signature.output_structure
+        results: dict[int, Any] = {}
+        inputs = self._input.spread(signature.input_structure.flatten, self._input(episode, results))
+        inputs = list(map(as_numbers, inputs, self._input_labels))
+        targets = self._target.spread(heads.broadcast, self._target(episode, results))
+        masks: list[Any] = [None] * len(targets)
+        for index, function in enumerate(self._masks):
+            if targets[index] is not None:
+                targets[index] = as_numbers(targets[index], self._target_labels[index])
+                if function is not None:
+                    label = self._mask_labels[index]
+                    masks[index] = as_numbers(call(function, label, episode, targets[index]), label)
+        weight, extras = (
+            as_arrays(each(episode, results), each.what) for each in (self._weight, self._extras)
+        )
+        return Batch(
+            signature.input_structure.unflatten(inputs),
+            *map(heads.unflatten, (targets, masks)),
+            weight,
+            extras,
+        )
+
+    def finish(self, rows: Batch) -> Batch:
+        """Applies the transform to what `read` gave, and checks the result against the signature."""
+        if self._transform is None:
+            return self._check(rows, '')
+        label = f'transform ({function_name(self._transform)})'
+        lengths = {path: np.shape(leaf)[:1] for path, leaf in pytree.named_leaves(vars(rows)).items()}
+        if len(set(lengths.values())) > 1:
+            raise UsageError(
+                f'Every function must return one row a step, but their lengths differ: {lengths}.'
+            )
+        heads = self._signature.output_structure
+        parts = (
+            self._signature.heads,
+            heads.flatten(rows.target),
+            heads.flatten(rows.mask),
+            self._mask_labels,
+        )
+        rows = call(self._transform, label, rows.replace(mask=heads.unflatten(map(_full_mask, *parts))))
+        if not isinstance(rows, Batch):
+            raise UsageError(f'{label} must return a Batch, but it returned {rows!r:.80}.')
+        return self._check(rows, f', after {label},')
+
+    def _check(self, rows: Batch, after: str) -> Batch:
+        signature, structure = self._signature, self._signature.output_structure
+        inputs = signature.input_structure.flatten(rows.input, f'input{after}')
+        valid = None if rows.valid is None else np.asarray(rows.valid, bool)
+        leading = signature.leading_axes(inputs, valid)
+        for index, leaf in enumerate(signature.inputs):
+            label = self._input_labels[index] + after
+            inputs[index] = leaf.conform(inputs[index], label, signature.input_axes(index, leading))
+            _check_finite(inputs[index], label, 'Mend the data or the function.')
+        targets = structure.flatten(rows.target, f'target{after}')
+        masks = structure.broadcast(rows.mask, f'mask{after}')
+        for index, head in enumerate(signature.heads):
+            if targets[index] is None:
+                continue
+            label = self._target_labels[index] + after
+            target = targets[index] = head.target.conform(targets[index], label, leading)
+            if masks[index] is not None:
+                masks[index] = head.conform_mask(masks[index], self._mask_labels[index] + after, leading)
+            if not np.isfinite(target).all():
+                counted = np.where(head.counted(masks[index], valid, target.shape), target, 0)
+                _check_finite(counted, label, 'Mend it, or leave it out with a mask.')
+        weight = rows.weight
+        if pytree.is_container(weight):
+            pairs = zip(structure.broadcast(weight, 'weight', default=None), self._weight_labels, strict=True)
+            weight = structure.unflatten(
+                w if w is None else conform_weight(w, name, leading, valid) for w, name in pairs
+            )
+        elif weight is not None:
+            weight = conform_weight(weight, self._weight_labels[0], leading, valid)
+        if rows.extras is not None and any(
+            np.shape(x)[:1] != leading[:1] for x in pytree.leaves(rows.extras)
+        ):
+            shapes = {path: np.shape(leaf) for path, leaf in pytree.named_leaves(rows.extras).items()}
+            names = ', '.join(function_name(each) for each in self._extras.functions if each)
+            raise UsageError(
+                f'extras ({names}){after} must have {leading[0]} rows, but have the shapes {shapes}.'
+            )
+        nested = signature.input_structure.unflatten(inputs), *map(structure.unflatten, (targets, masks))
+        return Batch(*nested, weight, rows.extras, valid=valid)
+
+
+def _per_leaf(structure: Structure, functions: PyTree, what: str) -> list[Any]:
+    try:
+        return structure.broadcast(functions, what)
+    except UsageError as error:
+        raise UsageError(f'{error} Its functions must be nested like the signature.') from None
+
+
+def as_arrays(tree: PyTree, what: str) -> PyTree:
+    """Makes the leaves arrays. A list of numbers, or of lists of them, is an array here and not a pytree."""
+    return (
+        None if tree is None else optree.tree_map(lambda leaf: as_numbers(leaf, what), tree, is_leaf=_is_rows)
+    )
+
+
+def _is_rows(node: Any) -> bool:
+    return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_rows(node[0]))
+
+
+def _full_mask(head: HeadSignature, target: np.ndarray | None, mask: np.ndarray | None, label: str) -> Any:
+    """Returns a head's mask as a real array, so that a transform can move it with the target."""
+    if target is None:
+        return None
+    if target.shape[1:] == head.target.shape:
+        leading = target.shape[:1]
+        return head.neutral_mask(leading) if mask is None else head.conform_mask(mask, label, leading)
+    # The transform will give the rows the signature's shape, as by adding a time axis.
+    missing = len(head.target.shape) - (target.ndim - 1)
+    shape = (
+        target.shape if head.mask.shape == head.target.shape else target.shape[:1] + head.mask.shape[missing:]
+    )
+    if mask is None:
+        return np.full(shape, head.mask_mode != 'add', head.mask.dtype)
+    return np.broadcast_to(mask.reshape(-1, *[1] * (len(shape) - 1)), shape) if mask.ndim == 1 else mask
+
+
+def _check_finite(array: np.ndarray, label: str, fix: str) -> None:
+    if array.dtype.kind == 'f' and not np.isfinite(array).all():
+        where = np.argwhere(~np.isfinite(array))[0]
+        actual = 'NaN' if np.isnan(array[tuple(where)]) else 'infinity'
+        raise UsageError(
+            f'{label} holds {actual} in row {where[0]}, where a finite number is expected. {fix}'
+        )
