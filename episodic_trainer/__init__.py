@@ -1,1 +1,230 @@
-"""Trains Keras networks from episodes."""
+"""Trains Keras networks from episodes. This is the whole public API; importing it loads no TensorFlow."""
+
+from typing import Any
+
+from episodic_trainer.agents.copying import copy_env
+from episodic_trainer.agents.policy import PolicyAgent
+from episodic_trainer.agents.puct import PUCTAgent
+from episodic_trainer.agents.simple import BalancingAgent, RandomAgent
+from episodic_trainer.collection.playing import iter_episodes, play, summarize
+from episodic_trainer.data.batches import Batch, ReplaySample, SampleInfo
+from episodic_trainer.data.compression import CompressedEpisode
+from episodic_trainer.data.episodes import Episode, Transition
+from episodic_trainer.data.errors import DataError, DivergenceError, UsageError
+from episodic_trainer.data.protocols import Agent, Request, Situation
+from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.data.statistics import RunningMoments
+from episodic_trainer.envs.making import make_env
+from episodic_trainer.envs.spaces import space_signature
+from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.reading import open_dataset, read_episodes
+from episodic_trainer.formats.summary import summarize_dataset
+from episodic_trainer.formats.tfrecord_observer import (
+    TFRecordObserver,
+    read_records,
+    read_signature,
+    records_dataset,
+)
+from episodic_trainer.formats.writing import write_episodes
+from episodic_trainer.functions.array_maps import flip, permute, rotate
+from episodic_trainer.functions.bootstrap import BootstrapTargets
+from episodic_trainer.functions.chaining import chain
+from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
+from episodic_trainer.functions.inputs import input_action, input_agent_info, input_observation, input_state
+from episodic_trainer.functions.masks import (
+    mask_action_taken,
+    mask_has_next_observation,
+    mask_legal_actions,
+    mask_nonzero,
+    mask_one,
+    mask_solved,
+)
+from episodic_trainer.functions.returns import (
+    target_action_return,
+    target_advantage,
+    target_lambda_return,
+    target_n_step_return,
+    target_return,
+    weight_advantage,
+)
+from episodic_trainer.functions.rewrites import RewardNormalizer, floor_rewards, replace_rewards, snap_actions
+from episodic_trainer.functions.sequences import flatten_sequences, windows
+from episodic_trainer.functions.symmetries import RandomSymmetry, Symmetry, add_symmetries, square_symmetries
+from episodic_trainer.functions.targets import (
+    target_action,
+    target_action_histogram,
+    target_action_part,
+    target_agent_info,
+    target_done,
+    target_next_observation,
+    target_qualities,
+    target_reward,
+    target_solved,
+    target_value,
+)
+from episodic_trainer.functions.transitions import (
+    NStepTransition,
+    SarsaTransition,
+    bootstrap_extras,
+    n_step_transitions,
+    sarsa_transitions,
+)
+from episodic_trainer.inference.predictor import Predictor
+from episodic_trainer.networks import keras_names as _keras_names
+from episodic_trainer.networks.activations import (
+    ActionCandidates,
+    CategoricalValue,
+    Gaussian,
+    HeadActivation,
+    Standardized,
+)
+from episodic_trainer.networks.heads import make_inputs, make_output_heads
+from episodic_trainer.networks.lazy import own_layers as _layers
+from episodic_trainer.networks.models import convnet, ensemble, mlp, recurrent, resnet
+from episodic_trainer.networks.network import KerasNetwork
+from episodic_trainer.replay.buffer import HierarchicalReplayBuffer, UniformReplayBuffer
+from episodic_trainer.replay.mixing import AdversarialSample, FixedRatio, Interleaved, Mixer, WholeBatches
+from episodic_trainer.replay.priorities import LinearSchedule, importance_weights
+from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
+from episodic_trainer.replay.streams import replay_dataset, replay_iterator
+from episodic_trainer.runs.configs import load_config
+from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.loading import load_network
+from episodic_trainer.runs.run import Run
+from episodic_trainer.trainers.demonstrations import Demonstrations, aquadem, sqil
+from episodic_trainer.trainers.inferring import infer_signature
+from episodic_trainer.trainers.supervised import SupervisedTrainer
+
+__version__ = '0.1.0'
+
+__all__ = [
+    'ActionCandidates',
+    'AddMask',
+    'AdversarialSample',
+    'Agent',
+    'BalancingAgent',
+    'Batch',
+    'BootstrapTargets',
+    'CategoricalValue',
+    'CompressedEpisode',
+    'DataError',
+    'Dataset',
+    'Demonstrations',
+    'DivergenceError',
+    'Episode',
+    'Experiment',
+    'FixedRatio',
+    'Gaussian',
+    'HeadActivation',
+    'HierarchicalReplayBuffer',
+    'Interleaved',
+    'KerasNetwork',
+    'LinearSchedule',
+    'Mixer',
+    'NStepTransition',
+    'NetworkSignature',
+    'OfflineRows',
+    'PUCTAgent',
+    'PolicyAgent',
+    'Predictor',
+    'RandomAgent',
+    'RandomSymmetry',
+    'ReplaySample',
+    'Request',
+    'RewardNormalizer',
+    'Run',
+    'RunningMoments',
+    'SampleInfo',
+    'SarsaTransition',
+    'Situation',
+    'Source',
+    'Standardized',
+    'SupervisedTrainer',
+    'Symmetry',
+    'TFRecordObserver',
+    'TensorSignature',
+    'Transition',
+    'UniformReplayBuffer',
+    'UsageError',
+    'WholeBatches',
+    'add_symmetries',
+    'aquadem',
+    'bootstrap_extras',
+    'chain',
+    'convnet',
+    'copy_env',
+    'ensemble',
+    'ensemble_statistics',
+    'flatten_sequences',
+    'flip',
+    'floor_rewards',
+    'importance_weights',
+    'infer_signature',
+    'input_action',
+    'input_agent_info',
+    'input_observation',
+    'input_state',
+    'iter_episodes',
+    'load_config',
+    'load_network',
+    'make_env',
+    'make_inputs',
+    'make_output_heads',
+    'mask_action_taken',
+    'mask_bootstrap',
+    'mask_has_next_observation',
+    'mask_legal_actions',
+    'mask_nonzero',
+    'mask_one',
+    'mask_solved',
+    'mlp',
+    'n_step_transitions',
+    'neutral_sample',
+    'open_dataset',
+    'permute',
+    'play',
+    'read_episodes',
+    'read_records',
+    'read_signature',
+    'records_dataset',
+    'recurrent',
+    'replace_rewards',
+    'replay_dataset',
+    'replay_iterator',
+    'resnet',
+    'rotate',
+    'sarsa_transitions',
+    'snap_actions',
+    'space_signature',
+    'sqil',
+    'square_symmetries',
+    'summarize',
+    'summarize_dataset',
+    'target_action',
+    'target_action_histogram',
+    'target_action_part',
+    'target_action_return',
+    'target_advantage',
+    'target_agent_info',
+    'target_done',
+    'target_ensemble',
+    'target_lambda_return',
+    'target_n_step_return',
+    'target_next_observation',
+    'target_qualities',
+    'target_return',
+    'target_reward',
+    'target_solved',
+    'target_value',
+    'weight_advantage',
+    'windows',
+    'write_episodes',
+]
+
+_keras_names.register_keras_names()
+
+
+def __getattr__(name: str) -> Any:
+    if name == 'AddMask':  # A Keras layer, whose definition needs TensorFlow.
+        return _layers.AddMask
+    raise AttributeError(f"module 'episodic_trainer' has no attribute '{name}'")

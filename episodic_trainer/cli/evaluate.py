@@ -1,0 +1,30 @@
+"""`evaluate`: plays a run's network."""
+
+import argparse
+import json
+
+from episodic_trainer.data.errors import check_count
+from episodic_trainer.runs.reopening import reopen_run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('run', metavar='RUN', help="a run's folder")
+    parser.add_argument(
+        '--n_episodes', type=int, default=100, metavar='N', help='how many to play (default: 100)'
+    )
+    parser.add_argument('--seed', type=int, default=0, metavar='N', help='of the episodes (default: 0)')
+    parser.add_argument('--json', action='store_true', help='print one JSON object')
+
+
+def main(args: argparse.Namespace) -> None:
+    n_episodes = check_count('--n_episodes', args.n_episodes)
+    experiment, predictor = reopen_run(args.run, args.gin_param)
+    result = experiment.evaluate(predictor, args.seed, n_episodes)
+    if args.json:
+        print(json.dumps(result))
+        return
+    solved = f', {result["solved_rate"]:.0%} solved' if 'solved_rate' in result else ''
+    print(
+        f'Mean return {result["return_mean"]:.4g} over {n_episodes} episodes (standard deviation '
+        f'{result["return_std"]:.3g}, from {result["return_min"]:.4g} to {result["return_max"]:.4g}){solved}.'
+    )

@@ -1,0 +1,117 @@
+"""`train`: runs an experiment, and says what came of it."""
+
+import argparse
+import glob
+import itertools
+import os
+import pathlib
+import shlex
+import sys
+import time
+from typing import Any
+
+import gin
+
+from episodic_trainer.data.errors import check_count
+from episodic_trainer.runs.configs import load_config, shipped_configs
+from episodic_trainer.runs.data_defaults import bind_data_defaults
+from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.folder import RunFolder
+from episodic_trainer.runs.run import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        'With neither a config nor --data, it trains cartpole. With --data alone, it clones the behaviour in the '
+        f'data. The same command on the same folder resumes. Shipped configs: {", ".join(shipped_configs())}.'
+    )
+    parser.add_argument(
+        'configs', nargs='*', metavar='CONFIG', help='a .gin file, or the name of a shipped config'
+    )
+    parser.add_argument(
+        '--gin_file', action='append', default=[], metavar='CONFIG', help='the same as CONFIG'
+    )
+    parser.add_argument(
+        '--data',
+        action='extend',
+        nargs='+',
+        metavar='PATH',
+        help='episode files: a file, folder, glob or Minari id',
+    )
+    parser.add_argument('--output_dir', metavar='DIR', help='where the run is kept (default: under runs/)')
+    parser.add_argument(
+        '--epochs', type=int, metavar='N', help="train to N epochs in all, whatever the config's goal"
+    )
+    parser.add_argument('--seed', type=int, metavar='N', help='of the whole run (default: 0)')
+
+
+def main(args: argparse.Namespace) -> None:
+    started = time.perf_counter()
+    configs = [*args.configs, *args.gin_file] or ([] if args.data else ['cartpole'])
+    load_config(configs, args.gin_param)
+    if args.data:  # Absolute, so that the saved config works from any folder. A Minari id stays as it is.
+        paths = [os.path.expanduser(path) for path in args.data]
+        gin.bind_parameter(
+            'Experiment.data', [os.path.abspath(p) if os.path.exists(p) or glob.glob(p) else p for p in paths]
+        )
+    if args.seed is not None:
+        gin.bind_parameter('Experiment.seed', check_count('--seed', args.seed, 0))
+    if args.epochs is not None:
+        gin.bind_parameter('Run.n_epochs', check_count('--epochs', args.epochs))
+        gin.bind_parameter('Run.goal', None)
+    gin.bind_parameter('Experiment.seed', Experiment().seed)
+    bind_data_defaults()
+    run = Experiment().build_run(args.output_dir or _default_folder(configs, args.data or []))
+    had_epochs = bool(run.folder.checkpoints())
+    print(f'{"Resuming" if had_epochs else "Training in"} {run.folder.path}', flush=True)
+    run.run()
+    print(_closing_lines(run, time.perf_counter() - started))
+
+
+def _default_folder(configs: list[str], data: list[str]) -> pathlib.Path:
+    """Returns runs/NAME, or the first of NAME-2, NAME-3... that is free or holds this same run."""
+    sources = [pathlib.Path(os.path.abspath(each)) for each in (*configs, *data[:1])]
+    stems = [
+        (path.parent if path.stem in ('data', 'config') or '*' in path.stem else path).stem
+        for path in sources
+    ]
+    name, config = '-'.join(stems), gin.config_str()
+    folders = (
+        pathlib.Path('runs', name if number == 1 else f'{name}-{number}') for number in itertools.count(1)
+    )
+    return next(folder for folder in folders if not RunFolder(folder).config_changes(config))
+
+
+def _closing_lines(run: Run, seconds: float) -> str:
+    last: dict[str, Any] = run.history[-1] if run.history else {}
+    reached = [f'training loss {last["train/loss"]:.4g}'] if 'train/loss' in last else []
+    if 'valid/loss' in last:
+        reached.append(f'validation loss {last["valid/loss"]:.4g}')
+    if 'eval/return_mean' in last:
+        reached.insert(
+            0, f'mean return {last["eval/return_mean"]:.4g} over {last["eval/n_episodes"]} episodes'
+        )
+    ending = 'Reached the goal' if run.reached_goal else 'Finished'
+    folder, program = shlex.quote(str(run.folder.path)), command_name()
+    steps = [
+        f'{program} train {shlex.quote(str(run.folder.config))} --output_dir {folder} --epochs {2 * run.epoch}',
+        f'In Python: et.load_network({str(run.folder.path)!r}).predict(observations)',
+    ]
+    if 'eval/return_mean' in last:
+        steps.insert(0, f'{program} evaluate {folder} --n_episodes 100')
+    return (
+        f'\n{ending} after epoch {run.epoch} ({seconds:.0f} s): {", ".join(reached)}.\n'
+        f'The network, config.gin and metrics.jsonl are in {run.folder.path}. To try next:\n  '
+        + '\n  '.join(steps)
+    )
+
+
+def command_name() -> str:
+    """Returns how the user can run this program again."""
+    if launcher := os.environ.get('EPISODIC_TRAINER_COMMAND'):
+        return launcher
+    return (
+        'episodic-trainer'
+        if pathlib.Path(sys.argv[0]).stem == 'episodic-trainer'
+        else 'python -m episodic_trainer'
+    )

@@ -1,0 +1,208 @@
+"""Finding, reading and comparing gin configs.
+
+gin has no public way to list its bindings or to change how it reads files, so this module, alone,
+reaches into `gin.config`.
+"""
+
+import contextlib
+import copy
+import io
+import pathlib
+import re
+import sys
+import tokenize
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import gin
+from gin import config_parser
+
+from episodic_trainer.data.errors import UsageError, suggestion
+from episodic_trainer.formats.text import read_text
+
+_PACKAGE = pathlib.Path(__file__).parent.parent
+_TYPOGRAPHY = str.maketrans({'\xa0': ' ', '\u200b': None, '‘': "'", '’': "'", '“': '"', '”': '"', '−': '-'})
+
+
+def shipped_configs() -> dict[str, pathlib.Path]:
+    """Returns the configs that come with the package, by name."""
+    folder = _PACKAGE / 'configs' if (_PACKAGE / 'configs').is_dir() else _PACKAGE.parent / 'configs'
+    return {
+        path.relative_to(folder).with_suffix('').as_posix(): path for path in sorted(folder.rglob('*.gin'))
+    }
+
+
+def find_config(name: str, beside: pathlib.Path | None = None) -> pathlib.Path:
+    """Returns the file that `name` stands for: a path, also from the folder `beside`, or a shipped config."""
+    for path in ([] if beside is None else [beside / name]) + [
+        pathlib.Path(name),
+        pathlib.Path(f'{name}.gin'),
+    ]:
+        if path.is_file():
+            return path
+    shipped, bare = shipped_configs(), name.removeprefix('configs/').removesuffix('.gin')
+    if bare not in shipped:
+        hint = (
+            ' To train on episode files, use --data.'
+            if pathlib.Path(name).is_dir()
+            else suggestion(bare, shipped)
+        )
+        raise UsageError(
+            f"There is no config '{name}'.{hint}\nGive a .gin file, or one of: {', '.join(shipped)}."
+        )
+    return shipped[bare]
+
+
+def load_config(configs: Iterable[str] = (), bindings: Iterable[str] = ()) -> None:
+    """Parses config files, by path or by name, and then single bindings. Later ones win.
+
+    A config can `import` modules that lie beside it or in the working directory.
+    """
+    if '' not in sys.path:
+        sys.path.append('')
+    for name in configs:
+        _parse_file(find_config(name), ())
+    for binding in bindings:
+        _parse(binding, f'--gin_param {binding!r}', ())
+    for reference in gin.config.iterate_references(gin.config._CONFIG, to=gin.config.macro):
+        name = reference.scoped_selector.rpartition('/')[0]
+        if (name, 'gin.macro') not in gin.config._CONFIG:
+            raise UsageError(f'The config uses %{name}, but never sets it. Add a line: {name} = ...')
+
+
+def _parse_file(path: pathlib.Path, including: tuple[pathlib.Path, ...]) -> None:
+    path = path.resolve()
+    if path in including:
+        raise UsageError(f'{path} includes itself, through {" and ".join(each.name for each in including)}.')
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    _parse(read_text(path), str(path), (*including, path))
+
+
+def _parse(text: str, name: str, files: tuple[pathlib.Path, ...]) -> None:
+    def include(included: str, *_: Any, **__: Any) -> None:
+        _parse_file(find_config(included, files[-1].parent if files else None), files)
+
+    source: Any = io.StringIO(_as_typed(text).rstrip('\x1a') + '\n')
+    source.name = name
+    try:
+        with _replaced(gin.config, 'parse_config_file', include):
+            gin.parse_config(source)
+    except UsageError as error:
+        raise UsageError(str(error).partition('\n  In file')[0]) from None
+    except (SyntaxError, tokenize.TokenError) as error:
+        line = f', line {error.lineno}: {(error.text or "").strip()}' if getattr(error, 'lineno', 0) else ''  # type: ignore[union-attr]
+        raise UsageError(
+            f'{name}{line if files else ""}\n{error.args[0]}\nA binding is Name.parameter = value. Put text in '
+            'quotes, write a function as @name, and give numbers without arithmetic.'
+        ) from None
+    except (ValueError, ImportError) as error:
+        cause, _, place = str(error).partition('\n')
+        where = f'\n{place}' if files else f'\n  In {name}'
+        raise UsageError(f'{cause}{_hint(cause)}{where}') from None
+
+
+def _as_typed(text: str) -> str:
+    """Undoes a word processor's quotes and spaces, but not inside strings that are quoted properly."""
+    pieces = re.split(r"""('[^'\n]*'|"[^"\n]*"|#.*)""", text)
+    return ''.join(piece if index % 2 else piece.translate(_TYPOGRAPHY) for index, piece in enumerate(pieces))
+
+
+def _hint(message: str) -> str:
+    """Suggests the name that one of gin's complaints is about."""
+    quoted = [name.strip('@()').rpartition('/')[2] for name in re.findall(r"'([^']*)'", message)]
+    registry = gin.config._REGISTRY
+    if 'parameter named' in message:
+        parameters = gin.config._get_cached_arg_spec(_signature_owner(registry.get_match(quoted[0]).wrapped))
+        return suggestion(quoted[1], [*parameters.args, *parameters.kwonlyargs])
+    if message.startswith('No configurable matching'):
+        names = [selector.rpartition('.')[2] for selector, _ in registry.items()]
+        return suggestion(quoted[0], names) or " For a function of your own, add 'import its_module'."
+    return ''
+
+
+def _signature_owner(configurable: Any) -> Any:
+    return configurable.__init__.__wrapped__ if isinstance(configurable, type) else configurable
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def is_bound(key: str) -> bool:
+    """Says whether the config sets `Name.parameter`."""
+    try:
+        gin.query_parameter(key)
+    except ValueError:
+        return False
+    return True
+
+
+def bound_value(key: str, default: Any = None) -> Any:
+    """Returns what `Name.parameter` would be given, with its references resolved."""
+    return copy.deepcopy(gin.query_parameter(key)) if is_bound(key) else default
+
+
+def bind_default(key: str, value: str, *details: str) -> None:
+    """Binds `key` to the gin expression `value` unless it is bound, and then likewise each 'key = value'."""
+    if not is_bound(key):
+        gin.parse_config(f'{key} = {value}')
+        for detail in details:
+            bind_default(*detail.split(' = ', 1))
+
+
+def _bindings() -> Iterator[tuple[str, str, str, Any]]:
+    for (scope, selector), parameters in gin.config._CONFIG.items():
+        for parameter, value in parameters.items():
+            yield scope, selector, parameter, value
+
+
+def _key(scope: str, selector: str, parameter: str) -> str:
+    if selector == 'gin.macro':
+        return scope
+    return f'{scope}/' * bool(scope) + f'{selector.rpartition(".")[2]}.{parameter}'
+
+
+def unread_bindings() -> list[str]:
+    """Returns the bindings that no call has used so far."""
+    calls = gin.config._OPERATIVE_CONFIG
+    return [
+        _key(scope, selector, parameter)
+        for scope, selector, parameter, _ in _bindings()
+        if not any(
+            called == selector and parameter in used and (not scope or f'{within}/'.startswith(f'{scope}/'))
+            for (within, called), used in calls.items()
+        )
+    ]
+
+
+def unwritable_bindings() -> list[str]:
+    """Returns the bindings that `gin.config_str` leaves out, because it cannot write their values."""
+    return [_key(*key) for *key, value in _bindings() if not gin.config._is_literally_representable(value)]
+
+
+class _Unresolved(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
+        scope, slash, name = scoped_configurable_name.rpartition('/')
+        return f'@{scope}{slash}{name.rpartition(".")[2]}' + '()' * evaluate
+
+    def macro(self, macro_name: str) -> str:
+        return f'%{macro_name}'
+
+
+def config_values(text: str) -> dict[str, Any]:
+    """Returns a config's bindings as plain values, without importing or binding anything."""
+    values = {}
+    for statement in config_parser.ConfigParser(text, _Unresolved()):
+        if isinstance(statement, config_parser.BindingStatement):
+            scope, selector, parameter, value = statement[:4]
+            values[_key(scope, selector, parameter) if parameter else f'{scope}/{selector}'.lstrip('/')] = (
+                value
+            )
+    return values

@@ -1,0 +1,192 @@
+"""A whole run put together from gin bindings: what the command line runs."""
+
+import dataclasses
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+from episodic_trainer.agents.policy import PolicyAgent
+from episodic_trainer.collection.playing import iter_episodes, summarize
+from episodic_trainer.data.archive import Path
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.data.protocols import Agent, Metrics
+from episodic_trainer.data.signatures import STATE, NetworkSignature
+from episodic_trainer.envs.making import make_env
+from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.reading import open_dataset
+from episodic_trainer.functions.inputs import input_observation, input_state
+from episodic_trainer.functions.targets import target_solved
+from episodic_trainer.networks.network import KerasNetwork
+from episodic_trainer.runs.configs import bound_value, is_bound
+from episodic_trainer.runs.progress import tqdm
+from episodic_trainer.runs.run import Run
+from episodic_trainer.trainers.demonstrations import Demonstrations
+from episodic_trainer.trainers.inferring import infer_signature
+from episodic_trainer.trainers.supervised import SupervisedTrainer
+
+
+@configurable
+@dataclasses.dataclass(kw_only=True)
+class Experiment:
+    """Says where episodes come from. The trainer, the network and the run take their own bindings.
+
+    Attributes:
+        env: A Gymnasium id, or a function that makes the environment.
+        agent: Plays the episodes to train on, before each epoch.
+        episodes_per_epoch: How many.
+        max_steps: If set, cuts those episodes off. Evaluation is never cut.
+        evaluation_agent: Plays the evaluations. By default the network alone does, greedily.
+        evaluation_episodes: How many in each; 0 for none.
+        n_envs: The most episodes that are played at once, sharing network calls.
+        data: Stored episodes: paths, or a function that returns episodes. They go into the buffer first.
+        max_data_episodes: If set, only the first so many are used.
+        demonstrations_fn: If set, the stored episodes are demonstrations instead, as this function of
+            them (such as `sqil`) describes.
+        solved_threshold: The return from which an episode counts as solved, in place of the registered one.
+        signature: By default it is inferred from the trainer's functions and one episode.
+        seed: Of everything that the config does not seed separately.
+    """
+
+    env: str | Callable[[], Any] | None = None
+    agent: Agent | None = None
+    episodes_per_epoch: int = 8
+    max_steps: int | None = None
+    evaluation_agent: Agent | None = None
+    evaluation_episodes: int = 20
+    n_envs: int = 32
+    data: str | Sequence[str] | Callable[[], Iterable[Episode]] | None = None
+    max_data_episodes: int | None = None
+    demonstrations_fn: Callable[[Iterable[Episode]], Demonstrations] | None = None
+    solved_threshold: float | None = None
+    signature: NetworkSignature | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.seed = check_count('seed', self.seed, 0)
+        for name in ('agent', 'evaluation_agent'):
+            agent = getattr(self, name)
+            if agent is not None and (isinstance(agent, type) or not hasattr(agent, 'act')):
+                raise UsageError(
+                    f'Experiment.{name} must be an agent, such as @PolicyAgent(), but it is {agent!r}.'
+                )
+
+    @functools.cached_property
+    def dataset(self) -> Dataset | None:
+        """The files that `data` names, if it names any."""
+        return None if self.data is None or callable(self.data) else open_dataset(self.data)
+
+    def stored_episodes(self, description: str | None = None) -> Iterator[Episode]:
+        """Yields the episodes of `data`; with a `description`, under a bar on a terminal."""
+        episodes = self.data() if callable(self.data) else self.dataset or ()
+        limit = self.max_data_episodes and check_count('max_data_episodes', self.max_data_episodes)
+        episodes = itertools.islice(episodes, limit)
+        if description and sys.stderr.isatty():
+            total = limit or (self.dataset and self.dataset.n_episodes)
+            episodes = tqdm.tqdm(episodes, description, total, unit=' episodes', leave=False, delay=0.5)
+        for episode in episodes:
+            if self.solved_threshold is not None:
+                episode = dataclasses.replace(episode, solved=episode.return_ >= self.solved_threshold)
+            yield episode
+
+    def make_env(self) -> Any:
+        """Returns a new environment."""
+        if not (isinstance(self.env, str) or callable(self.env)):
+            raise UsageError(
+                f'There is no environment to play in: Experiment.env is {self.env!r:.60}, and not an id or a '
+                'function. Name one, as in --gin_param "Experiment.env=\'CartPole-v1\'".'
+            )
+        return make_env(self.env) if isinstance(self.env, str) else self.env()
+
+    def play(
+        self, agent: Agent | None, predictor: Any, seed: int, **options: Any
+    ) -> Generator[Episode, None, None]:
+        """Yields episodes of `agent`, or of the network alone. `options` are those of `iter_episodes`."""
+        options = {'n_envs': self.n_envs, 'solved_threshold': self.solved_threshold} | options
+        return iter_episodes(self.make_env, agent or PolicyAgent(), predictor, seed=seed, **options)
+
+    def collect(self, predictor: Any, seed: int) -> Iterator[Episode]:
+        """Plays one epoch's episodes."""
+        return self.play(
+            self.agent, predictor, seed, n_episodes=self.episodes_per_epoch, max_steps=self.max_steps
+        )
+
+    def evaluate(self, predictor: Any, seed: int, n_episodes: int | None = None) -> Metrics:
+        """Plays an evaluation, and returns its statistics."""
+        n_episodes = self.evaluation_episodes if n_episodes is None else n_episodes
+        return summarize(self.play(self.evaluation_agent, predictor, seed, n_episodes=n_episodes))
+
+    def build_network(self, signature: NetworkSignature | None = None) -> KerasNetwork:
+        """Returns the untrained network."""
+        return KerasNetwork(signature or self._find_signature(), **self._seed_for('KerasNetwork'))
+
+    def build_run(self, output_dir: Path) -> Run:
+        """Returns the run, ready to start or to resume."""
+        if self.agent is None and (self.data is None or self.demonstrations_fn is not None):
+            raise UsageError(
+                'The config has no source of episodes. Give --data PATH, or bind Experiment.env and '
+                'Experiment.agent as the config cartpole does.'
+            )
+        signature, options = self._find_signature(), self._seed_for('SupervisedTrainer')
+        fills = self.data is not None and self.demonstrations_fn is None
+        if self.demonstrations_fn is not None:
+            options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))
+        elif fills and not any(
+            is_bound(f'SupervisedTrainer.replay_buffer_{x}') for x in ('directory', 'compression')
+        ):
+            options |= {
+                'replay_buffer_directory': f'{output_dir}/replay',
+                'replay_buffer_memory_limit': 1 << 29,
+            }
+        return Run(
+            SupervisedTrainer(signature, **options),
+            self.build_network(signature),
+            None if self.agent is None else self.collect,
+            output_dir,
+            evaluate_fn=self.evaluate if self.env is not None and self.evaluation_episodes else None,
+            fill_fn=self._fill if fills else None,
+            **self._seed_for('Run'),
+        )
+
+    def _seed_for(self, name: str) -> dict[str, Any]:
+        return {} if is_bound(f'{name}.seed') else {'seed': self.seed}
+
+    def _find_signature(self) -> NetworkSignature:
+        if self.signature is not None:
+            return self.signature
+        if self.agent is not None:
+            episode = next(self.play(self.agent, None, self.seed, n_episodes=1, max_steps=2))
+        elif (episode := next(self.stored_episodes(), None)) is None:  # type: ignore[assignment]
+            raise UsageError('The data holds no whole episode to train on.')
+        if (prepare := bound_value('SupervisedTrainer.prepare')) is not None:
+            episode = prepare(episode)
+        if (
+            is_bound('input_state.size') and STATE not in episode.transition_batch.agent_info
+        ):  # No network has played.
+            recorded = episode.transition_batch.agent_info | {STATE: input_state(episode, stored=False)}  # type: ignore[call-arg]
+            episode = episode.with_steps(agent_info=recorded)
+        functions = (
+            bound_value('SupervisedTrainer.input', input_observation),
+            bound_value('SupervisedTrainer.target', target_solved),
+        )
+        return infer_signature(episode, *functions)
+
+    def _fill(self, trainer: SupervisedTrainer) -> None:
+        buffers = (trainer.replay_buffer, trainer.validation_buffer)
+        for index, episode in enumerate(self.stored_episodes('Reading')):
+            try:
+                trainer.add_episode(episode)
+            except UsageError as error:
+                raise UsageError(
+                    f'Episode {index} of {self.dataset.path if self.dataset else "the data"}: {error}'
+                ) from None
+            if any(buffer.n_added > len(buffer) for buffer in buffers):
+                raise UsageError(
+                    f'The data has more rows than the replay_buffer_capacity of {buffers[0].capacity}, so some '
+                    'would never be trained on. Raise SupervisedTrainer.replay_buffer_capacity, or leave it '
+                    'unset to fit the data. If memory is short, set replay_buffer_directory, or '
+                    "replay_buffer_compression='lz4'; or use fewer episodes with Experiment.max_data_episodes."
+                )

@@ -1,0 +1,44 @@
+"""Getting trained networks back out of runs."""
+
+import pathlib
+from typing import Any
+
+from episodic_trainer.data.archive import Path, read_archive
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.networks.loading import network_from_state
+from episodic_trainer.networks.network import KerasNetwork
+from episodic_trainer.runs.folder import RunFolder
+
+
+def saved_network(path: Path, name: str | None = None) -> dict[str, Any]:
+    """Returns a network's state from a run's latest checkpoint, a checkpoint file or a `save`d file."""
+    path = pathlib.Path(path)
+    if not path.is_file():
+        states = RunFolder(path).read_checkpoint(('networks',))
+    elif path.parent.name == 'checkpoints' and path in RunFolder(path.parent.parent).checkpoints():
+        states = read_archive(path, 'checkpoint', ('networks',))
+    else:
+        states = {'': read_archive(path, 'network')}
+    if name is None and len(states) == 1:
+        return next(iter(states.values()))
+    if name not in states:
+        fix = (
+            'one network, so give no name'
+            if '' in states
+            else f'the networks {list(states)}: name one of them'
+        )
+        raise UsageError(f'{path} holds {fix}.')
+    return states[name]
+
+
+@configurable
+def load_network(run_dir: Path, name: str | None = None, **options: Any) -> KerasNetwork:
+    """Returns a run's latest network, with its optimizer. It needs no config and runs no code from the files.
+
+    Args:
+        run_dir: A run's folder, one of its checkpoints, or a file from `KerasNetwork.save`.
+        name: Which network, if the run trained several.
+        **options: Arguments of `KerasNetwork` that were your own code, such as `model_fn` or `loss`.
+    """
+    return network_from_state(saved_network(run_dir, name), **options)
