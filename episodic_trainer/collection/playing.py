@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from episodic_trainer.collection.answering import Answerer
 from episodic_trainer.collection.recording import Recorder
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
@@ -24,7 +25,7 @@ Observer: TypeAlias = Callable[[Episode], Any]
 def play(
     env_fn: EnvFn | str,
     agent: Agent,
-    predictor: Predicts | None = None,
+    predictor: Predicts | dict[str, Predicts] | None = None,
     *,
     seed: int = 0,
     n_episodes: int = 1,
@@ -38,10 +39,11 @@ def play(
     Args:
         env_fn: Returns a new Gymnasium environment each time it is called. An id will do too.
         agent: Chooses the actions.
-        predictor: Answers the agent's requests: a predictor or a network.
+        predictor: Answers the agent's requests: a predictor or a network, or a dict of them in which
+            the agent's own is named 'agent'.
         seed: Seeds the environments and the agent.
         n_episodes: How many to play.
-        n_envs: How many to play at once, and so the largest batch that `predictor` gets.
+        n_envs: How many to play at once, and so how many requests share a call of `predictor`.
         solved_threshold: The return from which an episode is solved; by default the environment's
             `reward_threshold`. A 'solved' or 'is_success' in the last step's info comes before both.
         max_steps: Truncates episodes. With neither this nor a time limit, they are cut off after
@@ -58,7 +60,7 @@ def play(
 def iter_episodes(
     env_fn: EnvFn | str,
     agent: Agent,
-    predictor: Predicts | None = None,
+    predictor: Predicts | dict[str, Predicts] | None = None,
     *,
     seed: int = 0,
     n_episodes: int | None = None,
@@ -100,7 +102,7 @@ def summarize(episodes: Iterable[Episode]) -> Metrics:
 def _start(
     env_fn: EnvFn | str,
     agent: Agent,
-    predictor: Predicts | None,
+    predictor: Predicts | dict[str, Predicts] | None,
     seed: int,
     n_episodes: int | None,
     n_envs: int,
@@ -121,8 +123,6 @@ def _start(
             f'agent must be an object with an act method, such as PolicyAgent(), but it is {agent!r:.80}. '
             'In gin, write @PolicyAgent() with parentheses.'
         )
-    if predictor is not None and not (hasattr(predictor, 'predict') and hasattr(predictor, 'signature')):
-        raise UsageError(f'predictor must have predict and signature, but it is {predictor!r:.80}.')
     if not isinstance(observers, list | tuple) or not all(map(callable, observers)):
         raise UsageError(f'observers must be a list of functions of an episode, but it is {observers!r:.80}.')
     if solved_threshold is not None:
@@ -133,7 +133,7 @@ def _start(
     indices = itertools.count() if n_episodes is None else range(check_count('n_episodes', n_episodes))
     rngs = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,))) for index in indices)
     pool = _Pool(env_fn, solved_threshold, max_steps)
-    return _interleave(pool, agent, predictor, rngs, check_count('n_envs', n_envs), observers)
+    return _interleave(pool, agent, Answerer(predictor), rngs, check_count('n_envs', n_envs), observers)
 
 
 class _Pool(contextlib.ExitStack):
@@ -164,13 +164,12 @@ class _Pool(contextlib.ExitStack):
 def _interleave(
     pool: _Pool,
     agent: Agent,
-    predictor: Predicts | None,
+    answerer: Answerer,
     rngs: Iterable[np.random.Generator],
     n_envs: int,
     observers: Sequence[Observer],
 ) -> Generator[Episode, None, None]:
     """Plays an episode for each generator in `rngs`, up to `n_envs` at once, and yields them in order."""
-    signature = None if predictor is None else predictor.signature
     unstarted = enumerate(rngs)
     running: dict[int, tuple[Generator[Request, PyTree, Episode], Recorder]] = {}
     requests: dict[int, Request] = {}
@@ -181,10 +180,10 @@ def _interleave(
             answers: Iterable[tuple[int, PyTree]]
             if len(running) < n_envs and (start := next(unstarted, None)):
                 index, recorder = start[0], pool.take()
-                running[index] = recorder.record(agent, signature, start[1]), recorder
+                running[index] = recorder.record(agent, answerer, start[1]), recorder
                 answers = [(index, None)]
             elif running:
-                answers = zip(list(requests), _answer(predictor, list(requests.values())), strict=True)
+                answers = zip(list(requests), answerer.answer(list(requests.values())), strict=True)
             else:
                 return
             for index, answer in answers:
@@ -200,29 +199,3 @@ def _interleave(
                 for observer in observers:
                     observer(episode)
                 yield episode
-
-
-def _answer(predictor: Predicts | None, requests: list[Request]) -> Iterable[PyTree]:
-    """Returns the network's outputs for each request, from a single call."""
-    if predictor is None:
-        raise UsageError('The agent asked the network, but no predictor was given to answer it.')
-    for request in requests:
-        if not isinstance(request, Request):
-            raise UsageError(
-                f'An agent may yield only Request(input, masks), but it yielded {request!r:.80}.'
-            )
-    signature = predictor.signature
-    inputs, heads = signature.input_structure, signature.output_structure
-    rows = [inputs.flatten(request.input, "The agent's input to the network") for request in requests]
-    batch = inputs.unflatten(map(np.array, zip(*rows, strict=True)))
-    masks = None
-    if any(request.masks is not None for request in requests):
-        rows = [heads.broadcast(request.masks, "The agent's masks", default=None) for request in requests]
-        masks = heads.unflatten(
-            None
-            if all(mask is None for mask in column)
-            else np.array([head.neutral_mask(()) if mask is None else mask for mask in column])
-            for head, column in zip(signature.heads, zip(*rows, strict=True), strict=True)
-        )
-    outputs = heads.flatten(predictor.predict(batch, masks), "The network's outputs")
-    return map(heads.unflatten, zip(*outputs, strict=True))

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.collection.answering import Answerer
 from episodic_trainer.data import pytree
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.imports import gym
 from episodic_trainer.data.protocols import Agent, Decision, Request, Situation
 from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import NetworkSignature
 from episodic_trainer.envs import spaces
 
 STEP_LIMIT = 100_000
@@ -45,7 +45,7 @@ class Recorder:
         self._limit = max_steps or getattr(spec, 'max_episode_steps', None)
 
     def record(
-        self, agent: Agent, signature: NetworkSignature | None, rng: np.random.Generator
+        self, agent: Agent, answerer: Answerer, rng: np.random.Generator
     ) -> Generator[Request, PyTree, Episode]:
         """Plays an episode, all of whose randomness comes from `rng`."""
         env, limit = self._env, self._limit or STEP_LIMIT
@@ -53,7 +53,7 @@ class Recorder:
         observations = [self._copy_observation(observation)]
         actions, agent_infos = [], []
         rewards: list[float] = []
-        situation = Situation(env, observation, info, rng, signature)
+        situation = Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
         terminated = truncated = False
         while not (terminated or truncated or len(rewards) == limit):
             action, agent_info = yield from _decide(agent, situation)

@@ -12,6 +12,9 @@ from episodic_trainer.data.signatures import NetworkSignature
 
 Metrics: TypeAlias = dict[str, float]
 
+AGENT = 'agent'
+"""Among several networks, the name of the one that agents act on."""
+
 
 class Predicts(Protocol):
     """A network or a predictor."""
@@ -58,10 +61,19 @@ class Stateful(Protocol):
 
 
 class Request(NamedTuple):
-    """An agent's question to the network: one input and its masks, without a batch axis."""
+    """An agent's question to a network. All that are pending share one call of it.
+
+    Attributes:
+        input: One input, without a batch axis.
+        masks: Its masks, for some or all of the heads.
+        batched: Says that the input and the masks have a batch axis, of any size. So has the answer.
+        network: Which of a dict of predictors is asked. By default it is the one named 'agent'.
+    """
 
     input: PyTree
-    masks: dict[str, np.ndarray] | None = None
+    masks: PyTree = None
+    batched: bool = False
+    network: str | None = None
 
 
 @dataclasses.dataclass
@@ -75,6 +87,7 @@ class Situation:
         rng: The agent's randomness, which belongs to this episode alone.
         signature: The network's signature, or `None` when playing without one.
         memory: Empty at the start of each episode, and kept between its steps.
+        signatures: With a dict of predictors, the signature of each.
     """
 
     env: Any
@@ -83,6 +96,7 @@ class Situation:
     rng: np.random.Generator
     signature: NetworkSignature | None
     memory: dict[str, Any] = dataclasses.field(default_factory=dict)
+    signatures: dict[str, NetworkSignature] = dataclasses.field(default_factory=dict)
 
 
 Decision: TypeAlias = tuple[PyTree, dict[str, PyTree]]
