@@ -13,25 +13,34 @@ REQUIREMENTS = [
     f'ai-edge-litert>=2.1; {HAS_LITERT}',
     'gin-config>=0.5',
     'gymnasium>=1.2',
+    'google-crc32c>=1.5',
     'h5py>=3.11',
     'keras>=3.12',
     'numpy>=2.0',
     'optree>=0.14',
+    'protobuf>=4.22',
     'tensorflow>=2.20',
     'tqdm>=4.66',
 ]
-FORMATS = ['google-crc32c>=1.5', 'lz4>=4.3', 'msgpack>=1.0', 'pillow>=10.0', 'pyarrow>=16.0']
+FORMATS = ['lz4>=4.3', 'msgpack>=1.0', 'pillow>=10.0', 'pyarrow>=16.0']
 CHECKS = [
     'hypothesis>=6.100',
     'import-linter>=2.5',
     'minari>=0.5.3',
     'mypy>=1.11',
+    'pygame-ce>=2.5',
     'pytest>=8.0',
     'pytest-xdist>=3.5',
     'ruff>=0.14',
     'types-tqdm',
 ]
-EXTRAS = {'formats': FORMATS, 'test': FORMATS + CHECKS}
+OPEN_SPIEL = ['open-spiel>=1.6']
+EXTRAS = {
+    'formats': FORMATS,
+    'open_spiel': OPEN_SPIEL,
+    'bench': [*FORMATS, *OPEN_SPIEL, 'matplotlib>=3.8', 'minari>=0.5.3'],
+    'test': FORMATS + OPEN_SPIEL + CHECKS,
+}
 
 if __name__ == '__main__':
     import setuptools

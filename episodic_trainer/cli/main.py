@@ -11,6 +11,7 @@ from typing import Any
 import episodic_trainer
 from episodic_trainer.cli import collect, convert, evaluate, inspect, train
 from episodic_trainer.data.errors import UsageError
+from episodic_trainer.formats.text import printable
 from episodic_trainer.runs.configs import load_config
 from episodic_trainer.runs.progress import tqdm
 
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UsageError, TypeError) as error:
         if not isinstance(error, UsageError) and 'No values supplied by Gin' not in str(error):
             raise
-        print(f'Error: {_plain(error)}', file=sys.stderr)
+        print(_printable(f'Error: {_plain(error)}'), file=sys.stderr)
         return 2
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -77,6 +78,11 @@ def _plain(error: Exception) -> str:
     return f'{text}\n  In {names[0]}.' if names and names[0] not in text else text
 
 
+def _printable(message: str) -> str:
+    """Keeps text that came from a file from controlling the terminal."""
+    return '\n'.join(map(printable, message.split('\n')))
+
+
 class _WarningPrinter:
     """Prints each distinct warning once, as a plain line that does not tear a progress bar."""
 
@@ -86,4 +92,4 @@ class _WarningPrinter:
     def __call__(self, message: Any, *_: Any, **__: Any) -> None:
         if str(message) not in self._seen:
             self._seen.add(str(message))
-            tqdm.tqdm.write(f'Warning: {message}', file=sys.stderr)
+            tqdm.tqdm.write(_printable(f'Warning: {message}'), file=sys.stderr)

@@ -22,8 +22,9 @@ from episodic_trainer.runs.run import Run
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        'With neither a config nor --data, it trains cartpole. With --data alone, it clones the behaviour in the '
-        f'data. The same command on the same folder resumes. Shipped configs: {", ".join(shipped_configs())}.'
+        'With neither a config nor --data, it trains cartpole. With --data alone, it clones the behaviour in '
+        'the data. The same command on the same folder resumes. Shipped configs: '
+        f'{", ".join(shipped_configs())}.'
     )
     parser.add_argument(
         'configs', nargs='*', metavar='CONFIG', help='a .gin file, or the name of a shipped config'
@@ -94,7 +95,7 @@ def _closing_lines(run: Run, seconds: float) -> str:
     ending = 'Reached the goal' if run.reached_goal else 'Finished'
     folder, program = shlex.quote(str(run.folder.path)), command_name()
     steps = [
-        f'{program} train {shlex.quote(str(run.folder.config))} --output_dir {folder} --epochs {2 * run.epoch}',
+        f'{program} train {folder}/config.gin --output_dir {folder} --epochs {2 * run.epoch}',
         f'In Python: et.load_network({str(run.folder.path)!r}).predict(observations)',
     ]
     if 'eval/return_mean' in last:

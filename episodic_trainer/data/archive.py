@@ -158,9 +158,8 @@ def _named_tuple(name: str, fields: tuple[str, ...], items: Any) -> tuple[Any, .
 @functools.cache
 def _named_tuple_type(name: str, fields: tuple[str, ...]) -> Any:
     """Makes a look-alike, because importing a class that a file names would run code."""
-    made: Any = collections.namedtuple(name, fields)  # type: ignore[misc]
-    made.__reduce__ = lambda self: (_named_tuple, (name, fields, tuple(self)))
-    return made
+    methods = {'__slots__': (), '__reduce__': lambda self: (_named_tuple, (name, fields, tuple(self)))}
+    return type(name, (collections.namedtuple(name, fields),), methods)
 
 
 def _read_array(archive: zipfile.ZipFile, path: pathlib.Path, index: int) -> np.ndarray:

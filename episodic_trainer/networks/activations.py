@@ -30,9 +30,10 @@ class HeadActivation:
 
     @staticmethod
     def from_config(config: dict[str, Any]) -> 'HeadActivation':
-        return {'HeadActivation': HeadActivation, **HeadActivation._by_name}[config['kind']](
-            **config['options']
+        kind = (
+            HeadActivation if config['kind'] == 'HeadActivation' else HeadActivation._by_name[config['kind']]
         )
+        return kind(**config['options'])
 
     def output_signature(self, target: TensorSignature) -> TensorSignature:
         """Returns the output of a head that is trained on `target`."""
@@ -205,9 +206,10 @@ class _Stacked(HeadActivation):
         needed = self.output_signature(head.target)
         if head.output.shape != needed.shape or head.mask_mode == 'legal':
             raise UsageError(
-                f'{type(self).__name__} on the target {head.target.shape} needs the output {needed.shape} and no '
-                f"'legal' mask, but {head} has {head.output.shape} and {head.mask_mode!r}. Give the signature "
-                'both an output and a target, or pass this activation in infer_signature(output=...).'
+                f'{type(self).__name__} on the target {head.target.shape} needs the output {needed.shape} '
+                f"and no 'legal' mask, but {head} has {head.output.shape} and {head.mask_mode!r}. Give the "
+                'signature both an output and a target, or pass this activation in '
+                'infer_signature(output=...).'
             )
 
 

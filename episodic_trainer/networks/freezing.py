@@ -65,7 +65,7 @@ class Freezer:
                 self._is_unconvertible = True
                 reason = 'is not installed' if isinstance(error, ImportError) else 'cannot run this model'
                 warnings.warn(
-                    f'LiteRT {reason}, so its predictors use a compiled TensorFlow function, which is slower.',
+                    f'LiteRT {reason}, so predictors use a compiled TensorFlow function, which is slower.',
                     stacklevel=3,
                 )
         from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2

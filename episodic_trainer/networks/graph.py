@@ -179,7 +179,7 @@ def _add_mask(output: Tensor, mask: Tensor, head: HeadSignature, activation: Hea
     last = getattr(_producer(output), 'activation', keras.activations.linear)
     if head.mask_mode != 'loss' and last is not keras.activations.linear:
         raise UsageError(
-            f'The {head.mask_mode!r} mask of {head} belongs before its activation, {function_name(last)}, which '
-            'is inside the model. End the model with make_output_heads.'
+            f'The {head.mask_mode!r} mask of {head} belongs before its activation, {function_name(last)}, '
+            'which is inside the model. End the model with make_output_heads.'
         )
     return finish_head(output, mask, head, HeadActivation())

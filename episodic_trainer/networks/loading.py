@@ -26,8 +26,9 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
             graph = Graph.from_json(recipe['architecture'])
         except Exception as error:  # Keras refuses unknown classes and lambdas in several ways.
             raise NeedsModelFn(
-                'The saved model has layers of your own, and a checkpoint holds no code. Pass the model_fn (and '
-                'normalize_inputs) that built it, or register its layers with keras.saving.register_keras_serializable.'
+                'The saved model has layers of your own, and a checkpoint holds no code. Pass the model_fn '
+                '(and normalize_inputs) that built it, or register its layers with '
+                'keras.saving.register_keras_serializable.'
             ) from error
         options['model_fn'] = lambda _: graph
     saved = {

@@ -46,8 +46,9 @@ class Term:
         self.shape = tuple(values.shape[1:])
         if values.shape[:1] != (3,) or self.shape != head.target.shape[: len(self.shape)]:
             raise UsageError(
-                f'The {name} of {head} must give a value for each row or each element, so that masks, weights and '
-                f'priorities can apply, but for 3 rows it gave shape {values.shape}. Do not average over the batch.'
+                f'The {name} of {head} must give a value for each row or each element, so that masks, '
+                f'weights and priorities can apply, but for 3 rows it gave shape {values.shape}. Do not '
+                'average over the batch.'
             )
 
     def __call__(self, target: Tensor, logits: Tensor, mask: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,8 +82,9 @@ class Term:
             rows = mask.reshape(len(mask), *self.shape, -1)
             if (rows != rows[..., :1]).any():
                 raise UsageError(
-                    f"The {self.name} of {self._head} couples a row's elements, so its 'loss' mask must be constant "
-                    "within each row. To rule out single elements, such as illegal moves, use mask_mode='legal'."
+                    f"The {self.name} of {self._head} couples a row's elements, so its 'loss' mask must be "
+                    'constant within each row. To rule out single elements, such as illegal moves, use '
+                    "mask_mode='legal'."
                 )
 
 
@@ -113,7 +115,7 @@ def make_loss(loss: Any, head: HeadSignature, activation: HeadActivation) -> Ter
 
 
 def make_metric(metric: Any, head: HeadSignature, activation: HeadActivation) -> Term:
-    """Returns the term for 'accuracy', a Keras metric or loss or its name, or a function `(target, output)`."""
+    """Returns the term for 'accuracy', a Keras metric or its name, or a function `(target, output)`."""
     if metric in ('accuracy', 'acc'):
         return Term(metric, functools.partial(_accuracy, activation), head, activation)
     found = _look_up(keras.metrics, metric, f'A metric of {head}')
@@ -124,8 +126,8 @@ def make_metric(metric: Any, head: HeadSignature, activation: HeadActivation) ->
         found = found.call
     elif isinstance(found, keras.metrics.Metric):
         raise UsageError(
-            f"The metric '{name}' of {head} is not a mean over rows, so it cannot obey masks. Use one that is, "
-            "such as 'mae' or 'accuracy', or a function (target, output)."
+            f"The metric '{name}' of {head} is not a mean over rows, so it cannot obey masks. Use one that "
+            "is, such as 'mae' or 'accuracy', or a function (target, output)."
         )
     from_logits = getattr(found, 'keywords', {}).get('from_logits', False)
     return Term(name, _as_measure(found, from_logits, head, activation), head, activation)

@@ -122,7 +122,7 @@ class KerasNetwork(Saveable):
         _assign(self._graph.model.weights, values, 'params')
 
     def train(self, data_stream: Callable[[], Iterable[Any]], n_steps: int) -> Metrics:
-        """Takes a step on each of the first `n_steps` batches of `data_stream()`, and returns mean metrics."""
+        """Takes a step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics."""
         if not callable(data_stream):
             raise UsageError('data_stream must be a function that returns batches, such as lambda: batches.')
         return self._train(self._chunk(data_stream(), check_count('n_steps', n_steps, 0)), None)
@@ -155,7 +155,7 @@ class KerasNetwork(Saveable):
         for _, run in itertools.groupby(flat, lambda rows: pytree.tree_map(lambda x: str(x.shape), rows)):
             for first in run:
                 capacity = chunk_length(sum(array.nbytes for array in pytree.leaves(first)))
-                chunk = [first, *itertools.islice(run, capacity - 1)]
+                chunk = [first, *itertools.islice(run, capacity - 1)]  # noqa: B031  (It reads on.)
                 n_taken += len(chunk)
                 yield pytree.concatenate(chunk), first.size, capacity
         if n_taken < n_steps:

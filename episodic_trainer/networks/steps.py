@@ -35,7 +35,7 @@ class TrainingLoop:
         self._compiled: dict[Any, Any] = {}
         self.n_compilations = 0
 
-    def run(self, rows: Rows, batch_size: int, capacity: int, with_row_losses: bool) -> tuple[Progress, bool]:
+    def run(self, rows: Any, batch_size: int, capacity: int, with_row_losses: bool) -> tuple[Progress, bool]:
         """Takes a step on each `batch_size` rows, and also returns whether the weights are still finite.
 
         Every chunk is padded to `capacity` batches and its length is a tensor, because XLA would

@@ -127,7 +127,8 @@ class HierarchicalReplayBuffer(Source, Saveable):
         """
         if not isinstance(buckets, list | tuple | np.ndarray) or len(buckets) != self.hierarchy_depth:
             raise UsageError(
-                f'buckets must be a list of {self.hierarchy_depth} keys, one for each level, but it is {buckets!r}.'
+                f'buckets must be a list of {self.hierarchy_depth} keys, one for each level, but it is '
+                f'{buckets!r}.'
             )
         path = [bucket_key(key, f'buckets[{level}]') for level, key in enumerate(buckets)]
         with self._lock:
@@ -276,8 +277,9 @@ class HierarchicalReplayBuffer(Source, Saveable):
             raise UsageError(f'The saved rows do not fit this buffer: {different}.')
         if state['depth'] != self.hierarchy_depth or n_rows > self.capacity:
             raise UsageError(
-                f'The saved buffer has {n_rows} rows under {state["depth"]} levels, but this one has a capacity '
-                f'of {self.capacity} and {self.hierarchy_depth} levels. Build it as the saved one was.'
+                f'The saved buffer has {n_rows} rows under {state["depth"]} levels, but this one has a '
+                f'capacity of {self.capacity} and {self.hierarchy_depth} levels. Build it as the saved one '
+                'was.'
             )
         storage = self._new_storage(layout)
         if n_rows:

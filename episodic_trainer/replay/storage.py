@@ -145,8 +145,8 @@ class Storage:
             where = f'in {directory}' if directory else 'in memory'
             cause = getattr(error, 'strerror', None) or os.strerror(errno.ENOMEM)
             raise UsageError(
-                f'The replay buffer cannot keep {n_slots * self.row_bytes / 1e9:.2f} GB {where}: {cause}. Lower '
-                'replay_buffer_capacity, set replay_buffer_directory to a disk with room, or set '
+                f'The replay buffer cannot keep {n_slots * self.row_bytes / 1e9:.2f} GB {where}: {cause}. '
+                'Lower replay_buffer_capacity, set replay_buffer_directory to a disk with room, or set '
                 "replay_buffer_compression='lz4'."
             ) from error
         self._n_slots = n_slots

@@ -10,7 +10,7 @@ from typing import Any
 import optree
 
 from episodic_trainer.data import pytree
-from episodic_trainer.data.batches import ReplaySample
+from episodic_trainer.data.batches import ReplaySample, SampleInfo
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import check_count
 from episodic_trainer.data.imports import tf
@@ -45,8 +45,8 @@ def replay_iterator(
         sample = source.sample_with_info(batch_size, n_steps=n_steps)
         if place is None:
             return sample
-        info, data = pytree.tree_map(place, sample._replace(info=sample.info._replace(key=None)))
-        return ReplaySample(info._replace(key=sample.info.key), data)
+        info, data = sample
+        return ReplaySample(SampleInfo(info.key, *map(place, info[1:])), pytree.tree_map(place, data))
 
     if check_count('prefetch', prefetch, 0):
         return _prefetched(draw, int(prefetch))
@@ -81,7 +81,7 @@ def replay_dataset(
     requires, lists become tuples and `None`s become empty ones.
     """
     samples = replay_iterator(source, batch_size, n_steps=n_steps)
-    unused = [next(samples)]
+    unused: list[Any] = [next(samples)]
     arrays, nesting = optree.tree_flatten(unused[0])
 
     def generate() -> Iterator[tuple[Any, ...]]:

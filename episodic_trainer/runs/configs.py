@@ -6,6 +6,7 @@ reaches into `gin.config`.
 
 import contextlib
 import copy
+import inspect
 import io
 import pathlib
 import re
@@ -93,8 +94,8 @@ def _parse(text: str, name: str, files: tuple[pathlib.Path, ...]) -> None:
     except (SyntaxError, tokenize.TokenError) as error:
         line = f', line {error.lineno}: {(error.text or "").strip()}' if getattr(error, 'lineno', 0) else ''  # type: ignore[union-attr]
         raise UsageError(
-            f'{name}{line if files else ""}\n{error.args[0]}\nA binding is Name.parameter = value. Put text in '
-            'quotes, write a function as @name, and give numbers without arithmetic.'
+            f'{name}{line if files else ""}\n{error.args[0]}\nA binding is Name.parameter = value. Put text '
+            'in quotes, write a function as @name, and give numbers without arithmetic.'
         ) from None
     except (ValueError, ImportError) as error:
         cause, _, place = str(error).partition('\n')
@@ -122,7 +123,7 @@ def _hint(message: str) -> str:
 
 
 def _signature_owner(configurable: Any) -> Any:
-    return configurable.__init__.__wrapped__ if isinstance(configurable, type) else configurable
+    return inspect.unwrap(configurable.__init__ if inspect.isclass(configurable) else configurable)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from episodic_trainer.runs.progress import tqdm
 from episodic_trainer.runs.run import Run
 from episodic_trainer.trainers.demonstrations import Demonstrations
 from episodic_trainer.trainers.inferring import infer_signature
+from episodic_trainer.trainers.row_maker import prepared
 from episodic_trainer.trainers.supervised import SupervisedTrainer
 
 
@@ -89,7 +90,9 @@ class Experiment:
             episodes = tqdm.tqdm(episodes, description, total, unit=' episodes', leave=False, delay=0.5)
         for episode in episodes:
             if self.solved_threshold is not None:
-                episode = dataclasses.replace(episode, solved=episode.return_ >= self.solved_threshold)
+                episode = dataclasses.replace(
+                    episode, solved=bool((episode.return_ or 0) >= self.solved_threshold)
+                )
             yield episode
 
     def make_env(self) -> Any:
@@ -161,8 +164,7 @@ class Experiment:
             episode = next(self.play(self.agent, None, self.seed, n_episodes=1, max_steps=2))
         elif (episode := next(self.stored_episodes(), None)) is None:  # type: ignore[assignment]
             raise UsageError('The data holds no whole episode to train on.')
-        if (prepare := bound_value('SupervisedTrainer.prepare')) is not None:
-            episode = prepare(episode)
+        episode = [*prepared(episode, [bound_value('SupervisedTrainer.prepare')]), episode][0]
         if (
             is_bound('input_state.size') and STATE not in episode.transition_batch.agent_info
         ):  # No network has played.
@@ -185,8 +187,9 @@ class Experiment:
                 ) from None
             if any(buffer.n_added > len(buffer) for buffer in buffers):
                 raise UsageError(
-                    f'The data has more rows than the replay_buffer_capacity of {buffers[0].capacity}, so some '
-                    'would never be trained on. Raise SupervisedTrainer.replay_buffer_capacity, or leave it '
-                    'unset to fit the data. If memory is short, set replay_buffer_directory, or '
-                    "replay_buffer_compression='lz4'; or use fewer episodes with Experiment.max_data_episodes."
+                    f'The data has more rows than the replay_buffer_capacity of {buffers[0].capacity}, so '
+                    'some would never be trained on. Raise SupervisedTrainer.replay_buffer_capacity, or '
+                    'leave it unset to fit the data. If memory is short, set replay_buffer_directory, or '
+                    "replay_buffer_compression='lz4'; or use fewer episodes with "
+                    'Experiment.max_data_episodes.'
                 )

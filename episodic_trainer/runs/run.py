@@ -165,7 +165,9 @@ class Run:
         return metrics
 
     def _collect(self, collect_fn: Callable[[Any, int], Iterable[Any]], seed: int) -> Metrics:
-        predictor, returns, solved = self._current_predictor(), [], []
+        predictor = self._current_predictor()
+        returns: list[Any] = []
+        solved: list[Any] = []
         with self._timed('collect'):
             episodes = collect_fn(predictor, seed)
             if not isinstance(episodes, Iterable):

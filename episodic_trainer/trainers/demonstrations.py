@@ -32,7 +32,7 @@ class Demonstrations:
 
 @configurable
 def sqil(episodes: Iterable[Episode]) -> Demonstrations:
-    """Soft Q imitation learning: demonstration rewards become 1, the agent's 0, and the two are interleaved."""
+    """Soft Q imitation: demonstration rewards become 1, the agent's 0, and the two are interleaved."""
     ones, zeros = (functools.partial(replace_rewards, value=value) for value in (1.0, 0.0))
     return Demonstrations(episodes, Interleaved(), prepare=ones, prepare_others=zeros)
 

@@ -23,7 +23,7 @@ def check_levels(levels: Sequence[Level] | Level | None) -> tuple[Level, ...]:
         raise UsageError(
             f'replay_buffer_sampling_hierarchy must list names or functions, but it is {levels!r}.'
         )
-    return listed  # type: ignore[return-value]
+    return listed
 
 
 def bucket_of(episode: Any, levels: tuple[Level, ...]) -> list[Hashable]:
@@ -47,8 +47,8 @@ def _read(episode: Any, level: Level) -> Any:
     if hasattr(episode, level):
         return getattr(episode, level)
     raise UsageError(
-        f'The hierarchy level {level!r} is neither an attribute of the episode nor a key of its info, which has '
-        f'{list(info)}.{suggestion(level, [*map(str, info), *dir(episode)])}'
+        f'The hierarchy level {level!r} is neither an attribute of the episode nor a key of its info, which '
+        f'has {list(info)}.{suggestion(level, [*map(str, info), *dir(episode)])}'
     )
 
 

@@ -8,6 +8,7 @@ import optree
 
 from episodic_trainer.data import pytree
 from episodic_trainer.data.batches import Batch
+from episodic_trainer.data.compression import CompressedEpisode
 from episodic_trainer.data.errors import UsageError, function_name
 from episodic_trainer.data.pytree import PyTree, Structure
 from episodic_trainer.data.signatures import HeadSignature, NetworkSignature, as_numbers, conform_weight
@@ -62,6 +63,15 @@ def call(function: Callable[..., Any], label: str, *arguments: Any) -> Any:
     return result
 
 
+def prepared(episode: Any, rewrites: list[Any]) -> list[Any]:
+    """Returns the episodes that `prepare` hooks make of one, each hook giving one or a list."""
+    episodes = [episode.decompress() if isinstance(episode, CompressedEpisode) else episode]
+    for rewrite in filter(None, rewrites):
+        results = [call(rewrite, f'prepare ({function_name(rewrite)})', each) for each in episodes]
+        episodes = [each for result in results for each in (result if isinstance(result, list) else [result])]
+    return episodes
+
+
 class RowMaker:
     """Applies a trainer's functions and transform to episodes. See `SupervisedTrainer` for the arguments."""
 
@@ -112,7 +122,8 @@ class RowMaker:
         )
         return Batch(
             signature.input_structure.unflatten(inputs),
-            *map(heads.unflatten, (targets, masks)),
+            heads.unflatten(targets),
+            heads.unflatten(masks),
             weight,
             extras,
         )
@@ -176,7 +187,11 @@ class RowMaker:
             raise UsageError(
                 f'extras ({names}){after} must have {leading[0]} rows, but have the shapes {shapes}.'
             )
-        nested = signature.input_structure.unflatten(inputs), *map(structure.unflatten, (targets, masks))
+        nested = (
+            signature.input_structure.unflatten(inputs),
+            structure.unflatten(targets),
+            structure.unflatten(masks),
+        )
         return Batch(*nested, weight, rows.extras, valid=valid)
 
 

@@ -1,6 +1,8 @@
 """The trainer."""
 
-import copy
+import functools
+import itertools
+import math
 import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +13,8 @@ import numpy as np
 from episodic_trainer.data import pytree
 from episodic_trainer.data.archive import Path, Saveable
 from episodic_trainer.data.batches import Batch, chunk_length
-from episodic_trainer.data.compression import CompressedEpisode
 from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError, check_count, check_range, function_name
+from episodic_trainer.data.errors import UsageError, check_count, check_range
 from episodic_trainer.data.protocols import ChunkNetwork, Metrics, Network, Stateful
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.data.signatures import NetworkSignature, differences
@@ -21,14 +22,13 @@ from episodic_trainer.functions.inputs import input_observation
 from episodic_trainer.functions.targets import target_solved
 from episodic_trainer.replay.buffer import MAX_CAPACITY, HierarchicalReplayBuffer
 from episodic_trainer.replay.mixing import Mixer
-from episodic_trainer.replay.priorities import importance_weights
 from episodic_trainer.replay.sources import Source
 from episodic_trainer.trainers.demonstrations import Demonstrations
+from episodic_trainer.trainers.drawing import counted_inputs, draw_prioritized, scan, transformed, with_masks
 from episodic_trainer.trainers.levels import Level, bucket_of, check_levels, is_held_out
-from episodic_trainer.trainers.row_maker import RowMaker, call
+from episodic_trainer.trainers.row_maker import RowMaker, prepared
 
 _PRIORITY_CHUNK = 8
-_SCAN_BYTES = 1 << 25
 _SAMPLING, _TRAINING = range(2)  # Separate streams of randomness, so that `sample` does not disturb training.
 
 
@@ -46,7 +46,7 @@ class SupervisedTrainer(Saveable):
         mask: Per head, `(episode, target) -> [T, ...]`. `None` is the neutral mask, which takes no memory.
         weight: For all heads or per head, `episode -> [T]`: a factor on each row's loss.
         extras: A pytree of `episode -> [T, ...]`, kept for `batch_transform`.
-        prepare: `episode -> episode`, before all those functions.
+        prepare: `episode -> episode`, before all those functions. It may return a list of episodes instead.
         transform: `Batch -> Batch`, on each episode's rows before they are stored.
         batch_transform: `(Batch, network) -> Batch`, on each chunk of batches as it is drawn.
         batch_size: Rows in a training step.
@@ -121,10 +121,12 @@ class SupervisedTrainer(Saveable):
         self._prepare, self._batch_transform, self._priority_fn = [prepare], batch_transform, priority_fn
         self.batch_size = check_count('batch_size', batch_size)
         self.n_steps_per_epoch = check_count('n_steps_per_epoch', n_steps_per_epoch)
-        self._max_draws = max_draws_per_row and check_range('max_draws_per_row', max_draws_per_row)
+        self._max_draws = max_draws_per_row
+        if max_draws_per_row is not None:
+            check_range('max_draws_per_row', max_draws_per_row, 1e-9)
         self._max_chunk = None if max_chunk_steps is None else check_count('max_chunk_steps', max_chunk_steps)
         self._levels = check_levels(replay_buffer_sampling_hierarchy)
-        self._beta = importance_exponent
+        self._is_prioritized, self._beta = priority_exponent is not None, importance_exponent
         if not callable(importance_exponent):
             check_range('importance_exponent', importance_exponent, 0, 1)
         self._validation_fraction = check_range('validation_fraction', validation_fraction, 0, 0.99)
@@ -150,7 +152,6 @@ class SupervisedTrainer(Saveable):
         self.validation_buffer = new_buffer(replay_buffer_capacity, None)
         self.source: Source = self.replay_buffer
         self._parts: dict[str, Any] = {'replay': self.replay_buffer, 'validation': self.validation_buffer}
-        self._demonstrations = None
         functions = [
             *self._rows.functions,
             *hooks.values(),
@@ -176,13 +177,12 @@ class SupervisedTrainer(Saveable):
         for episode in demonstrations.episodes:
             self._add(episode, [demonstrations.prepare, *self._prepare], buffer)
         self.source = Mixer(buffer, self.replay_buffer, demonstrations.mixing, seed=self._seed)
-        self._demonstrations = buffer
         self._prepare.insert(0, demonstrations.prepare_others)
         self._parts |= {'demonstrations': buffer, 'mixer': self.source}
 
     def add_episode(self, episode: Any) -> None:
         """Stores the episode's rows. After an error, the trainer is as it was."""
-        states = [copy.deepcopy(hook.get_state()) for hook in self._insertion_hooks]
+        states = [hook.get_state() for hook in self._insertion_hooks]
         try:
             self._add(episode, self._prepare, None)
         except Exception:
@@ -192,73 +192,38 @@ class SupervisedTrainer(Saveable):
         self._counts['episodes'] += 1
 
     def _add(self, episode: Any, rewrites: list[Any], buffer: HierarchicalReplayBuffer | None) -> None:
-        if isinstance(episode, CompressedEpisode):
-            episode = episode.decompress()
-        for rewrite in filter(None, rewrites):
-            episode = call(rewrite, f'prepare ({function_name(rewrite)})', episode)
-        bucket = bucket_of(episode, self._levels)
-        rows = self._rows.read(episode)
-        if buffer is None:
-            held_out = self._validation_fraction and is_held_out(rows, self._validation_fraction)
-            buffer = self.validation_buffer if held_out else self.replay_buffer
-        rows = self._rows.finish(rows)
-        if (
-            rows.valid is not None
-            and rows.valid.ndim == 2
-            and rows.valid.shape[1] > self.replay_buffer.capacity
-        ):
-            raise UsageError(
-                f'A window of {rows.valid.shape[1]} steps is longer than the replay_buffer_capacity of '
-                f'{self.replay_buffer.capacity}. Raise the capacity, or shorten the windows.'
-            )
-        buffer.add(vars(rows), bucket)
+        additions = []
+        for each in prepared(episode, rewrites):
+            bucket, rows = bucket_of(each, self._levels), self._rows.read(each)
+            if buffer is None:  # All that `prepare` makes of one episode goes to one side.
+                held_out = self._validation_fraction and is_held_out(rows, self._validation_fraction)
+                buffer = self.validation_buffer if held_out else self.replay_buffer
+            rows = self._rows.finish(rows)
+            length = rows.valid.shape[1] if rows.valid is not None and rows.valid.ndim == 2 else 1
+            if length > self.replay_buffer.capacity:
+                raise UsageError(
+                    f'A window of {length} steps is longer than the replay_buffer_capacity of '
+                    f'{self.replay_buffer.capacity}. Raise the capacity, or shorten the windows.'
+                )
+            additions.append(functools.partial(buffer.add, vars(rows), bucket))
+        for add in additions:
+            add()
 
     def sample(self, batch_size: int | None = None, *, network: Any = None) -> Batch:
         """Draws a batch as training does. Given a `network`, it applies `batch_transform` too."""
         size = self.batch_size if batch_size is None else check_count('batch_size', batch_size)
         batch = self._draw(1, size, np.random.default_rng([self._seed, _SAMPLING, self._counts['samples']]))
         self._counts['samples'] += 1
-        return (
-            self._with_masks(batch)
-            if network is None
-            else self._with_masks(self._transformed(batch, network))
-        )
+        return with_masks(self.signature, batch if network is None else self._transformed(batch, network))
 
     def _draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> Batch:
-        if self.replay_buffer.priority_exponent is None:
+        if not self._is_prioritized:
             return Batch(**self.source.draw_rows(n_batches, batch_size, rng))
-        info, data = self.source.draw(n_batches, batch_size, rng)
         beta = self._beta(self._counts['steps']) if callable(self._beta) else self._beta
-        weights = importance_weights(
-            pytree.tree_map(lambda x: x.reshape(n_batches, batch_size), info), beta
-        ).ravel()
-
-        def weigh(own: np.ndarray | None) -> np.ndarray:
-            return weights if own is None else (own.T * weights).T
-
-        heads, own = self.signature.output_structure, data['weight']
-        weight = heads.unflatten(map(weigh, heads.flatten(own))) if pytree.is_container(own) else weigh(own)
-        return Batch(**data | {'weight': weight, 'info': info})
-
-    def _with_masks(self, batch: Batch) -> Batch:
-        """Writes out the neutral masks, for users' code."""
-        signature, heads = self.signature, self.signature.output_structure
-        leading = signature.leading_axes(signature.input_structure.flatten(batch.input), batch.valid)
-        pairs = zip(signature.heads, heads.broadcast(batch.mask, 'mask', default=None), strict=True)
-        return batch.replace(
-            mask=heads.unflatten(head.neutral_mask(leading) if m is None else m for head, m in pairs)
-        )
+        return draw_prioritized(self.signature, self.source, (n_batches, batch_size), beta, rng)
 
     def _transformed(self, batch: Batch, network: Any) -> Batch:
-        if self._batch_transform is None:
-            return batch
-        label = f'batch_transform ({function_name(self._batch_transform)})'
-        result = call(self._batch_transform, label, self._with_masks(batch), network)
-        if not isinstance(result, Batch) or result.size != batch.size:
-            raise UsageError(
-                f'{label} must return a Batch of the {batch.size} rows that it was given, in order.'
-            )
-        return result
+        return transformed(self.signature, batch, self._batch_transform, network)
 
     def train_epoch(self, network: Network) -> Metrics:
         """Takes `n_steps_per_epoch` steps, and returns their mean metrics; none if no draws are allowed."""
@@ -287,12 +252,12 @@ class SupervisedTrainer(Saveable):
             self.source.update_priorities(keys[0], priorities)
 
         def batches() -> Iterator[Batch]:
-            for chunk in map(self._with_masks, chunks()):
+            for chunk in (with_masks(self.signature, chunk) for chunk in chunks()):
                 for start in range(0, chunk.size, self.batch_size):
                     yield Batch(**pytree.take(vars(chunk), slice(start, start + self.batch_size)))
 
         if isinstance(network, ChunkNetwork):
-            feedback = None if self.replay_buffer.priority_exponent is None else update_priorities
+            feedback = update_priorities if self._is_prioritized else None
             metrics = network.train_chunks(chunks(), self.batch_size, capacity, feedback)
         else:
             metrics = network.train(batches, n_steps) if n_steps else {}
@@ -305,7 +270,7 @@ class SupervisedTrainer(Saveable):
             different := differences(self.signature.describe(), signature.describe())
         ):
             raise UsageError(f"The network's signature is not the trainer's: {different}.")
-        if self.replay_buffer.priority_exponent is not None and not isinstance(network, ChunkNetwork):
+        if self._is_prioritized and not isinstance(network, ChunkNetwork):
             raise UsageError(
                 f'Priorities need a per-row loss, which {type(network).__name__} does not report. Use a '
                 'KerasNetwork, give it a train_chunks method, or remove priority_exponent.'
@@ -313,17 +278,14 @@ class SupervisedTrainer(Saveable):
 
     def _chunk_capacity(self) -> int:
         """Returns a length that splits an epoch evenly, within every limit."""
+        n_steps = self.n_steps_per_epoch
         hooks = getattr(self._batch_transform, 'functions', [self._batch_transform])
         limit = min(
             chunk_length(self.batch_size * self.replay_buffer.row_bytes),
-            self._max_chunk
-            or (self.n_steps_per_epoch if self.replay_buffer.priority_exponent is None else _PRIORITY_CHUNK),
-            *(getattr(hook, 'max_chunk_steps', self.n_steps_per_epoch) for hook in hooks),
+            self._max_chunk or (_PRIORITY_CHUNK if self._is_prioritized else n_steps),
+            *(getattr(hook, 'max_chunk_steps', n_steps) for hook in hooks),
         )
-        return -(-self.n_steps_per_epoch // -(-self.n_steps_per_epoch // limit))
-
-    def _scan(self, buffer: HierarchicalReplayBuffer, since: int = 0) -> Iterator[Batch]:
-        return (Batch(**rows) for rows in buffer.scan(1 + _SCAN_BYTES // (1 + buffer.row_bytes), since))
+        return math.ceil(n_steps / math.ceil(n_steps / limit))
 
     def _feed_statistics(self, network: Any) -> None:
         """Shows a network that normalises its inputs the training rows that it has not seen."""
@@ -331,26 +293,19 @@ class SupervisedTrainer(Saveable):
         if n_seen is None:
             return
         since = self._observed.get(network, self._counts['observed']) if n_seen else 0
-        scans = [self._scan(self.replay_buffer, since)]
-        if self._demonstrations is not None and not since:
-            scans.append(self._scan(self._demonstrations))
-        for batch in (batch for scan in scans for batch in scan):
-            valid = batch.valid
-            steps = (
-                (lambda x, v=valid: x[v] if x.shape[: v.ndim] == v.shape else x)
-                if valid is not None
-                else np.asarray
-            )
-            network.observe_inputs(pytree.tree_map(steps, batch.input))
+        demonstrations = (
+            scan(self._parts['demonstrations']) if 'demonstrations' in self._parts and not since else ()
+        )
+        for batch in itertools.chain(scan(self.replay_buffer, since), demonstrations):
+            network.observe_inputs(counted_inputs(batch))
         self._observed[network] = self._counts['observed'] = self.replay_buffer.n_added
 
     def validate(self, network: Network) -> Metrics:
         """Returns the network's metrics on all the held-out rows; none if there are no such rows."""
-        if not len(self.validation_buffer):
-            return {}
-        return network.evaluate(
-            self._with_masks(self._transformed(b, network)) for b in self._scan(self.validation_buffer)
+        batches = (
+            with_masks(self.signature, self._transformed(b, network)) for b in scan(self.validation_buffer)
         )
+        return network.evaluate(batches) if len(self.validation_buffer) else {}
 
     def statistics(self) -> dict[str, int]:
         """Returns how many episodes and rows have arrived, and where the rows are."""
@@ -385,8 +340,8 @@ class SupervisedTrainer(Saveable):
             raise UsageError(f'The saved trainer has another signature: {different}.')
         if list(state['parts']) != list(self._parts):
             raise UsageError(
-                f'The saved trainer has the parts {list(state["parts"])}, but this one has {list(self._parts)}. '
-                'Give it the same demonstrations and hooks.'
+                f'The saved trainer has the parts {list(state["parts"])}, but this one has '
+                f'{list(self._parts)}. Give it the same demonstrations and hooks.'
             )
         for name, part in self._parts.items():
             part.set_state(state['parts'][name])
