@@ -49,15 +49,10 @@ class Structure:
         try:
             return self._spec.flatten_up_to(tree)
         except ValueError:
-            return self._spread(tree, what, is_leaf=None, default=_REQUIRED)
+            return self._spread(tree, what, lambda *_: False, _REQUIRED)
 
     def broadcast(
-        self,
-        options: PyTree,
-        what: str,
-        *,
-        default: Any = _REQUIRED,
-        is_leaf: Callable[[Any], bool] = lambda _: False,
+        self, options: PyTree, what: str, *, default: Any = _REQUIRED, lists: bool = False
     ) -> list[Any]:
         """Returns one option per leaf; a single option stands for every leaf beneath it.
 
@@ -65,19 +60,23 @@ class Structure:
             options: This nesting, cut short anywhere.
             what: The options' name, for messages.
             default: If given, dicts may leave out keys, whose leaves get this.
-            is_leaf: Picks out containers that are one option, such as a list of metrics.
+            lists: Whether a list can be one option, as it then is unless it pairs with a sequence here.
         """
-        return self._spread(options, what, is_leaf, default)
 
-    def _spread(
-        self, tree: PyTree, what: str, is_leaf: Callable[[Any], bool] | None, default: Any
-    ) -> list[Any]:
+        def is_one(ours: PyTree, theirs: PyTree) -> bool:
+            if lists and isinstance(theirs, list | tuple):
+                return isinstance(ours, dict) or len(ours) != len(theirs)
+            return not is_container(theirs)
+
+        return self._spread(options, what, is_one, default)
+
+    def _spread(self, tree: PyTree, what: str, is_one: Callable[[Any, Any], bool], default: Any) -> list[Any]:
         found: list[Any] = [default] * len(self)
 
         def visit(ours: PyTree, theirs: PyTree, where: str) -> None:
             if isinstance(ours, int):
                 found[ours] = theirs
-            elif is_leaf is not None and (not is_container(theirs) or is_leaf(theirs)):
+            elif is_one(ours, theirs):
                 for index in optree.tree_leaves(ours):
                     found[index] = theirs
             else:

@@ -69,9 +69,11 @@ class _LiteRTSession:
         # memory, and this class takes none.
         native = self._interpreter._interpreter
         try:
-            for _ in map(native.SetTensor, self._inputs, feed):
-                pass
-        except (ValueError, TypeError):
+            for place, index in enumerate(self._inputs):
+                if not feed[place].dtype.isnative:  # The one thing that it would misread, and not refuse.
+                    return None
+                native.SetTensor(index, feed[place])
+        except (ValueError, TypeError, AttributeError):
             return None
         native.Invoke()
         return [*map(native.GetTensor, self._outputs)]

@@ -38,14 +38,9 @@ class Objective:
             1.0 if weight is None else check_range(structure.label('loss_weights', index), weight)
             for index, weight in enumerate(structure.broadcast(loss_weights, 'loss_weights', default=None))
         ]
-        by_position = isinstance(signature.output, list | tuple)
-
-        def is_one_list(node: Any) -> bool:
-            return isinstance(node, list | tuple) and not (by_position and len(node) == len(signature.output))
-
         self.metrics = [
             [] if each is None else list(each) if isinstance(each, list | tuple) else [each]
-            for each in structure.broadcast(metrics, 'metrics', default=None, is_leaf=is_one_list)
+            for each in structure.broadcast(metrics, 'metrics', default=None, lists=True)
         ]
         self._terms = [
             [

@@ -65,9 +65,9 @@ def load_config(configs: Iterable[str] = (), bindings: Iterable[str] = ()) -> No
         _parse_file(find_config(name), ())
     for binding in bindings:
         _parse(binding, f'--gin_param {binding!r}', ())
-    for reference in gin.config.iterate_references(gin.config._CONFIG, to=gin.config.macro):
-        name = reference.scoped_selector.rpartition('/')[0]
-        if (name, 'gin.macro') not in gin.config._CONFIG:
+    for reference in gin.config.iterate_references(gin.config._CONFIG):
+        name = '/'.join(reference.scopes)
+        if reference.selector == 'gin.macro' and (name, 'gin.macro') not in gin.config._CONFIG:
             raise UsageError(f'The config uses %{name}, but never sets it. Add a line: {name} = ...')
 
 
@@ -111,7 +111,7 @@ def _as_typed(text: str) -> str:
 
 def _hint(message: str) -> str:
     """Suggests the name that one of gin's complaints is about."""
-    quoted = [name.strip('@()').rpartition('/')[2] for name in re.findall(r"'([^']*)'", message)]
+    quoted = [name.strip('@()').rpartition('/')[2] for name in re.findall(r" '([^']*)'", message)]
     registry = gin.config._REGISTRY
     if 'parameter named' in message:
         parameters = gin.config._get_cached_arg_spec(_signature_owner(registry.get_match(quoted[0]).wrapped))

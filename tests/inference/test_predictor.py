@@ -96,7 +96,8 @@ def test_threads_sharing_one_predictor_each_get_their_own_answers(network):
 def test_it_runs_quietly_in_a_process_without_tensorflow(network):
     program = (
         'import pickle, sys; sys.modules["tensorflow"] = sys.modules["keras"] = None;'
-        'predictor, inputs = pickle.load(sys.stdin.buffer); pickle.dump(predictor.predict(inputs), sys.stdout.buffer)'
+        'predictor, inputs = pickle.load(sys.stdin.buffer); pickle.dump(predictor.predict(inputs), '
+        'sys.stdout.buffer)'
     )
     result = subprocess.run(
         [sys.executable, '-c', program],
