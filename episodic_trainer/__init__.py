@@ -2,11 +2,18 @@
 
 from typing import Any
 
+from episodic_trainer.agents.best_first import BestFirstAgent
 from episodic_trainer.agents.copying import copy_env
+from episodic_trainer.agents.gumbel import GumbelAgent
+from episodic_trainer.agents.learned_model import LearnedModel
+from episodic_trainer.agents.models import EnvModel, Model, Outcome
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.agents.puct import PUCTAgent
+from episodic_trainer.agents.shooting import ShootingAgent
 from episodic_trainer.agents.simple import BalancingAgent, RandomAgent
-from episodic_trainer.collection.playing import iter_episodes, play, summarize
+from episodic_trainer.collection.matches import play_match
+from episodic_trainer.collection.playing import decide, iter_episodes, play, summarize
+from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.data.batches import Batch, ReplaySample, SampleInfo
 from episodic_trainer.data.compression import CompressedEpisode
 from episodic_trainer.data.episodes import Episode, Transition
@@ -14,7 +21,10 @@ from episodic_trainer.data.errors import DataError, DivergenceError, UsageError
 from episodic_trainer.data.protocols import Agent, Request, Situation
 from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.data.statistics import RunningMoments
-from episodic_trainer.envs.making import make_env
+from episodic_trainer.envs.games import in_a_row_env, open_spiel_env
+from episodic_trainer.envs.making import make_env, sokoban_from_files
+from episodic_trainer.envs.sokoban_generator import generate_sokoban_level
+from episodic_trainer.envs.sokoban_levels import read_sokoban_levels
 from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.reading import open_dataset, read_episodes
@@ -29,7 +39,9 @@ from episodic_trainer.formats.writing import write_episodes
 from episodic_trainer.functions.array_maps import flip, permute, rotate
 from episodic_trainer.functions.bootstrap import BootstrapTargets
 from episodic_trainer.functions.chaining import chain
+from episodic_trainer.functions.dynamics import target_observation_change
 from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
+from episodic_trainer.functions.hindsight import hindsight, target_occupancy, target_steps_to_go
 from episodic_trainer.functions.inputs import input_action, input_agent_info, input_observation, input_state
 from episodic_trainer.functions.masks import (
     mask_action_taken,
@@ -104,6 +116,7 @@ __all__ = [
     'Agent',
     'BalancingAgent',
     'Batch',
+    'BestFirstAgent',
     'BootstrapTargets',
     'CategoricalValue',
     'CompressedEpisode',
@@ -111,24 +124,30 @@ __all__ = [
     'Dataset',
     'Demonstrations',
     'DivergenceError',
+    'EnvModel',
     'Episode',
     'Experiment',
     'FixedRatio',
     'Gaussian',
+    'GumbelAgent',
     'HeadActivation',
     'HierarchicalReplayBuffer',
     'Interleaved',
     'KerasNetwork',
+    'LearnedModel',
     'LinearSchedule',
     'Mixer',
+    'Model',
     'NStepTransition',
     'NetworkSignature',
     'OfflineRows',
+    'Outcome',
     'PUCTAgent',
     'PolicyAgent',
     'Predictor',
     'RandomAgent',
     'RandomSymmetry',
+    'Reanalysis',
     'ReplaySample',
     'Request',
     'RewardNormalizer',
@@ -136,6 +155,7 @@ __all__ = [
     'RunningMoments',
     'SampleInfo',
     'SarsaTransition',
+    'ShootingAgent',
     'Situation',
     'Source',
     'Standardized',
@@ -153,12 +173,16 @@ __all__ = [
     'chain',
     'convnet',
     'copy_env',
+    'decide',
     'ensemble',
     'ensemble_statistics',
     'flatten_sequences',
     'flip',
     'floor_rewards',
+    'generate_sokoban_level',
+    'hindsight',
     'importance_weights',
+    'in_a_row_env',
     'infer_signature',
     'input_action',
     'input_agent_info',
@@ -181,11 +205,14 @@ __all__ = [
     'n_step_transitions',
     'neutral_sample',
     'open_dataset',
+    'open_spiel_env',
     'permute',
     'play',
+    'play_match',
     'read_episodes',
     'read_records',
     'read_signature',
+    'read_sokoban_levels',
     'records_dataset',
     'recurrent',
     'replace_rewards',
@@ -195,6 +222,7 @@ __all__ = [
     'rotate',
     'sarsa_transitions',
     'snap_actions',
+    'sokoban_from_files',
     'space_signature',
     'sqil',
     'square_symmetries',
@@ -211,10 +239,13 @@ __all__ = [
     'target_lambda_return',
     'target_n_step_return',
     'target_next_observation',
+    'target_observation_change',
+    'target_occupancy',
     'target_qualities',
     'target_return',
     'target_reward',
     'target_solved',
+    'target_steps_to_go',
     'target_value',
     'weight_advantage',
     'windows',

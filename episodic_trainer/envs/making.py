@@ -1,5 +1,6 @@
 """Gymnasium environments by id."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from episodic_trainer.data.config import configurable
@@ -11,6 +12,10 @@ _TASKS = {
     'episodic_trainer/Recall-v0': {
         'entry_point': 'episodic_trainer.envs.tasks:RecallEnv',
         'reward_threshold': 0.95,
+    },
+    'episodic_trainer/Sokoban-v0': {
+        'entry_point': 'episodic_trainer.envs.sokoban:SokobanEnv',
+        'max_episode_steps': 200,
     },
 }
 
@@ -70,3 +75,20 @@ def make_env(
         if not options:
             raise
         raise UsageError(f"The environment '{id}' does not take {options}: {error}") from error
+
+
+@configurable
+def sokoban_from_files(
+    levels: str | Sequence[str] | None = None,
+    *,
+    shape: Sequence[int] | None = None,
+    max_episode_steps: int | None = None,
+) -> Any:
+    """Returns Sokoban on the levels in files, for `Experiment.env`. The arguments are `SokobanEnv`'s."""
+    if levels is None:
+        raise UsageError(
+            'This config needs Sokoban levels. Name a file or a folder of them, as in '
+            '--gin_param "sokoban_from_files.levels=\'boxoban-levels/unfiltered/train\'".'
+        )
+    options = {'levels': levels, 'shape': shape}
+    return make_env('episodic_trainer/Sokoban-v0', max_episode_steps=max_episode_steps, kwargs=options)
