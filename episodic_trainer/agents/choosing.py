@@ -1,4 +1,4 @@
-"""What the agents share: legal moves, reading heads, and drawing an action."""
+"""What the agents share: legal moves, players, reading heads, and drawing an action."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ def legal_mask(info: dict[str, Any], n_actions: int) -> np.ndarray | None:
     if info.get(key) is None:
         return None
     given = np.asarray(info[key])
+    if given.dtype == bool and given.shape == (n_actions,):
+        return given
     legal = given.astype(bool)
     if given.shape != (n_actions,) or (legal != given).any():
         raise UsageError(
@@ -48,6 +50,28 @@ def find_head(signature: NetworkSignature, path: str, agent: str) -> int:
             f"{agent} needs a head named '{path}', but the network has {actual}.{suggestion(path, paths)}"
         )
     return paths.index(path)
+
+
+def check_head(signature: NetworkSignature, path: str, shapes: list[tuple[int, ...]], agent: str) -> None:
+    """Refuses a network whose head `path` is missing, or has none of the `shapes`."""
+    shape = signature.heads[find_head(signature, path, agent)].output.shape
+    if shape not in shapes:
+        raise UsageError(f"{agent} needs head '{path}' to have shape {shapes[0]}, not {shape}.")
+
+
+def mover(info: dict[str, Any], seen: set[Any]) -> Any:
+    """Returns the player to move, or `None`. A search keeps those it has `seen`, who must be at most two."""
+    player = info.get('player')
+    if isinstance(player, np.ndarray):
+        player = player.item()
+    if player not in seen:
+        seen.add(player)
+        if len(seen) > 2 or (len(seen) == 2 and None in seen):
+            raise UsageError(
+                f"info['player'] takes the values {sorted(seen, key=str)}, but planning needs one player, or "
+                'two of zero sum who are named at every step.'
+            )
+    return player
 
 
 def head_masks(signature: NetworkSignature, legal: np.ndarray | None) -> PyTree:
@@ -90,3 +114,20 @@ def per_action(values: Sequence[float], allowed: Sequence[int], n_actions: int) 
     spread = np.zeros(n_actions, np.float32)
     spread[list(allowed)] = values
     return spread
+
+
+def explore(action: PyTree, allowed: Sequence[PyTree], epsilon: float, rng: np.random.Generator) -> PyTree:
+    """Returns `action`, or with probability `epsilon` any of those `allowed`."""
+    return allowed[int(rng.random() * len(allowed))] if epsilon and rng.random() < epsilon else action
+
+
+def search_info(
+    value: float, qualities: list[float], histogram: list[float], allowed: Sequence[int], n_actions: int
+) -> dict[str, PyTree]:
+    """Returns a planner's `agent_info`, from lists that follow the `allowed` actions."""
+    return {
+        'value': np.float32(value),
+        'qualities': per_action(qualities, allowed, n_actions),
+        'action_histogram': per_action(histogram, allowed, n_actions),
+        'legal_actions': per_action([1] * len(allowed), allowed, n_actions) > 0,
+    }

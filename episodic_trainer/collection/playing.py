@@ -9,16 +9,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from episodic_trainer.collection.answering import Answerer
-from episodic_trainer.collection.recording import Recorder
+from episodic_trainer.collection.recording import Recorder, ask
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import UsageError, check_count, check_range
-from episodic_trainer.data.protocols import Agent, Metrics, Predicts, Request
+from episodic_trainer.data.protocols import Agent, Decision, Metrics, Predicts, Request, Situation
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.envs.making import make_env
 
 EnvFn: TypeAlias = Callable[[], Any]
 Observer: TypeAlias = Callable[[Episode], Any]
+Job: TypeAlias = Callable[[Recorder, Answerer], Generator[Request, PyTree, Episode]]
 
 
 @configurable
@@ -99,6 +100,57 @@ def summarize(episodes: Iterable[Episode]) -> Metrics:
     }
 
 
+@configurable
+def decide(
+    agent: Agent,
+    env: Any,
+    observation: PyTree,
+    info: dict[str, Any],
+    predictor: Predicts | dict[str, Predicts] | None = None,
+    *,
+    seed: int = 0,
+) -> Decision:
+    """Returns one `(action, agent_info)`, for a loop of your own. The agent remembers nothing between calls.
+
+    Args:
+        agent, predictor: As in `play`.
+        env: The environment, which is left as it is.
+        observation, info: What its latest `reset` or `step` returned.
+        seed: Of the agent's randomness.
+    """
+    answerer, rng = Answerer(predictor), np.random.default_rng(check_count('seed', seed, 0))
+    situation = Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
+    thinking, answer = ask(check_agent(agent, 'agent'), situation), None
+    while True:
+        try:
+            request = thinking.send(answer)
+        except StopIteration as stop:
+            return stop.value
+        (answer,) = answerer.answer([request])
+
+
+def check_env_fn(env_fn: EnvFn | str) -> EnvFn:
+    """Returns a function that makes the environment."""
+    if isinstance(env_fn, str):
+        return functools.partial(make_env, env_fn)
+    if not callable(env_fn):
+        raise UsageError(
+            f'env_fn must be an id or a function that makes an environment, but it is {env_fn!r:.80}. '
+            'In gin, write @make_env without parentheses.'
+        )
+    return env_fn
+
+
+def check_agent(agent: Agent, name: str) -> Agent:
+    """Returns `agent`, which must be one."""
+    if isinstance(agent, type) or not hasattr(agent, 'act'):
+        raise UsageError(
+            f'{name} must be an object with an act method, such as PolicyAgent(), but it is {agent!r:.80}. '
+            'In gin, write @PolicyAgent() with parentheses.'
+        )
+    return agent
+
+
 def _start(
     env_fn: EnvFn | str,
     agent: Agent,
@@ -111,18 +163,7 @@ def _start(
     observers: Sequence[Observer],
 ) -> Generator[Episode, None, None]:
     """Checks the arguments now, which a generator would do only when it is first read."""
-    if isinstance(env_fn, str):
-        env_fn = functools.partial(make_env, env_fn)
-    if not callable(env_fn):
-        raise UsageError(
-            f'env_fn must be an id or a function that makes an environment, but it is {env_fn!r:.80}. '
-            'In gin, write @make_env without parentheses.'
-        )
-    if isinstance(agent, type) or not hasattr(agent, 'act'):
-        raise UsageError(
-            f'agent must be an object with an act method, such as PolicyAgent(), but it is {agent!r:.80}. '
-            'In gin, write @PolicyAgent() with parentheses.'
-        )
+    env_fn, agent = check_env_fn(env_fn), check_agent(agent, 'agent')
     if not isinstance(observers, list | tuple) or not all(map(callable, observers)):
         raise UsageError(f'observers must be a list of functions of an episode, but it is {observers!r:.80}.')
     if solved_threshold is not None:
@@ -132,11 +173,18 @@ def _start(
     seed = check_count('seed', seed, minimum=0)
     indices = itertools.count() if n_episodes is None else range(check_count('n_episodes', n_episodes))
     rngs = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,))) for index in indices)
-    pool = _Pool(env_fn, solved_threshold, max_steps)
-    return _interleave(pool, agent, Answerer(predictor), rngs, check_count('n_envs', n_envs), observers)
+    jobs = (functools.partial(_record, agent, rng) for rng in rngs)
+    pool = Pool(env_fn, solved_threshold, max_steps)
+    return interleave(pool, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
 
 
-class _Pool(contextlib.ExitStack):
+def _record(
+    agent: Agent, rng: np.random.Generator, recorder: Recorder, answerer: Answerer
+) -> Generator[Request, PyTree, Episode]:
+    return recorder.record(agent, rng, answerer)
+
+
+class Pool(contextlib.ExitStack):
     """Makes environments as they are needed, and closes them all in the end."""
 
     def __init__(self, env_fn: EnvFn, solved_threshold: float | None, max_steps: int | None) -> None:
@@ -161,16 +209,15 @@ class _Pool(contextlib.ExitStack):
         return Recorder(env, *self._options)
 
 
-def _interleave(
-    pool: _Pool,
-    agent: Agent,
+def interleave(
+    pool: Pool,
     answerer: Answerer,
-    rngs: Iterable[np.random.Generator],
+    jobs: Iterable[Job],
     n_envs: int,
     observers: Sequence[Observer],
 ) -> Generator[Episode, None, None]:
-    """Plays an episode for each generator in `rngs`, up to `n_envs` at once, and yields them in order."""
-    unstarted = enumerate(rngs)
+    """Plays an episode for each of `jobs`, up to `n_envs` at once, and yields them in order."""
+    unstarted = enumerate(jobs)
     running: dict[int, tuple[Generator[Request, PyTree, Episode], Recorder]] = {}
     requests: dict[int, Request] = {}
     finished: dict[int, Episode] = {}
@@ -180,7 +227,7 @@ def _interleave(
             answers: Iterable[tuple[int, PyTree]]
             if len(running) < n_envs and (start := next(unstarted, None)):
                 index, recorder = start[0], pool.take()
-                running[index] = recorder.record(agent, answerer, start[1]), recorder
+                running[index] = start[1](recorder, answerer), recorder
                 answers = [(index, None)]
             elif running:
                 answers = zip(list(requests), answerer.answer(list(requests.values())), strict=True)

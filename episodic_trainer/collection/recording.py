@@ -1,9 +1,9 @@
 """Playing one episode, as a coroutine that pauses whenever the agent asks the network."""
 
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from types import GeneratorType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,13 @@ from episodic_trainer.envs import spaces
 
 STEP_LIMIT = 100_000
 """Where an episode is cut off, with a warning, if nothing else limits it."""
+
+
+class Script(NamedTuple):
+    """An episode to repeat: the seed of its reset, and the actions to take whatever the agent chooses."""
+
+    seed: int
+    actions: Sequence[PyTree]
 
 
 class Recorder:
@@ -45,31 +52,34 @@ class Recorder:
         self._limit = max_steps or getattr(spec, 'max_episode_steps', None)
 
     def record(
-        self, agent: Agent, answerer: Answerer, rng: np.random.Generator
+        self, agent: Agent, rng: np.random.Generator, answerer: Answerer, script: Script | None = None
     ) -> Generator[Request, PyTree, Episode]:
         """Plays an episode, all of whose randomness comes from `rng`."""
-        env, limit = self._env, self._limit or STEP_LIMIT
-        observation, info = env.reset(seed=int(rng.integers(2**31)))
+        env, limit = self._env, len(script.actions) if script else self._limit
+        seed = script.seed if script else int(rng.integers(2**31))
+        observation, info = env.reset(seed=seed)
         observations = [self._copy_observation(observation)]
         actions, agent_infos = [], []
         rewards: list[float] = []
         situation = Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
         terminated = truncated = False
-        while not (terminated or truncated or len(rewards) == limit):
-            action, agent_info = yield from _decide(agent, situation)
+        while not (terminated or truncated or len(rewards) == (limit or STEP_LIMIT)):
+            action, agent_info = yield from ask(agent, situation)
+            if script:
+                action = script.actions[len(rewards)]
             actions.append(self._copy_action(action))
             agent_infos.append(agent_info)
             situation.observation, reward, terminated, truncated, situation.info = env.step(action)
             observations.append(self._copy_observation(situation.observation))
             rewards.append(float(reward))
-        if not (terminated or truncated or self._limit):
+        if not (terminated or truncated or limit):
             warnings.warn(
                 f'An episode was cut off after {STEP_LIMIT:,} steps, because the environment has no time '
                 'limit. Set max_episode_steps in make_env, or max_steps in play.',
                 stacklevel=1,
             )
         solved = situation.info.get('solved', situation.info.get('is_success'))
-        final_agent_info = None if terminated else (yield from _decide(agent, situation))[1]
+        final_agent_info = None if terminated else (yield from ask(agent, situation))[1]
         episode = Episode.from_arrays(
             _stack(observations, 'The observation'),
             _stack(actions, 'The action'),
@@ -77,6 +87,7 @@ class Recorder:
             terminated=bool(terminated),
             agent_info=_stack(agent_infos, 'agent_info'),
             action_space_size=self._n_actions,
+            info={'seed': seed},
             final_agent_info=final_agent_info,
         )
         if solved is None and self._threshold is not None:
@@ -85,7 +96,7 @@ class Recorder:
         return episode
 
 
-def _decide(agent: Agent, situation: Situation) -> Generator[Request, PyTree, Decision]:
+def ask(agent: Agent, situation: Situation) -> Generator[Request, PyTree, Decision]:
     """Returns the agent's action, and a copy of its `agent_info` with the player who moves."""
     decision: Any = agent.act(situation)
     if type(decision) is GeneratorType:

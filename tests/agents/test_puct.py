@@ -97,7 +97,7 @@ def test_an_untrained_search_improves_on_chance_in_cartpole_with_or_without_a_ne
         ({'value': [0], 'policy': [-1, 0, 1]}, {}, 'softmax'),
         ({'value': [np.nan], 'policy': [0, 0, 1]}, {}, 'cannot plan with the value nan'),
         ({'value': [0], 'policy': [0, 0, 1]}, {'action_space': gym.spaces.Box(0, 1)}, 'Discrete'),
-        ({'value': [0], 'policy': [0, 0, 1]}, {'info': lambda time: {'player': time % 2}}, 'one player'),
+        ({'value': [0], 'policy': [0, 0, 1]}, {'info': lambda time: {'player': time}}, 'two of zero sum'),
     ],
 )
 def test_mistakes_are_explained(outputs, options, message):

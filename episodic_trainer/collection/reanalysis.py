@@ -1,0 +1,125 @@
+"""Searching old episodes again with today's network, for fresh targets that cost no new experience."""
+
+import functools
+import zlib
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.collection import playing
+from episodic_trainer.collection.answering import Answerer
+from episodic_trainer.collection.recording import Recorder, Script
+from episodic_trainer.data import pytree
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError, check_count, check_range
+from episodic_trainer.data.protocols import Agent, Request
+from episodic_trainer.data.pytree import PyTree
+
+
+@configurable
+class Reanalysis:
+    """A trainer's `prepare` hook that adds old episodes again, with the `agent_info` of a new search.
+
+    It keeps only each episode's `info['seed']`, which `play` records, and its actions. To refresh one it
+    resets an environment with that seed and repeats the actions, asking the agent about each step. The
+    stale rows leave the replay buffer as it fills, so give that a small capacity.
+
+    Args:
+        env_fn: Makes the environment that the episodes were played in, or is its id.
+        agent: Searches again.
+        network: The one in training, or a dict of them. Each refresh takes a new predictor of it.
+        ratio: How many episodes are refreshed for each new one. They are drawn uniformly.
+        period: New episodes between refreshes. The latest `period` are never drawn.
+        capacity: How many of the latest episodes are kept.
+        n_envs: How many are searched at once.
+        seed: Of the draws and the searches.
+    """
+
+    def __init__(
+        self,
+        env_fn: playing.EnvFn | str,
+        agent: Agent,
+        network: Any,
+        *,
+        ratio: float = 1.0,
+        period: int = 16,
+        capacity: int = 10_000,
+        n_envs: int = 32,
+        seed: int = 0,
+    ) -> None:
+        self._env_fn, self._agent = playing.check_env_fn(env_fn), playing.check_agent(agent, 'agent')
+        self._network = network
+        self._ratio, self._period = check_range('ratio', ratio, high=1e6), check_count('period', period)
+        self._capacity = check_count('capacity', capacity, minimum=self._period + 1)
+        self._n_envs, self._seed = check_count('n_envs', n_envs), check_count('seed', seed, 0)
+        self._n_seen = 0
+        # Flat arrays make a small checkpoint. They are replaced and never changed, so a state needs no copy.
+        self._table = np.zeros((0, 4), np.int64)  # Seed, length, checksum, and solved (-1 if unknown).
+        self._actions: PyTree = None
+
+    def __call__(self, episode: Episode) -> list[Episode]:
+        """Returns `episode`, followed after every `period` of them by the refreshed ones."""
+        self._keep(episode)
+        n_old = len(self._table) - self._period
+        if self._n_seen % self._period or n_old < 1:
+            return [episode]
+        count = int(self._ratio * self._n_seen) - int(self._ratio * (self._n_seen - self._period))
+        rng = np.random.default_rng([self._seed, self._n_seen])
+        ends = np.cumsum(self._table[:, 1])
+        jobs = [
+            functools.partial(self._refresh, index, ends[index], child)
+            for index, child in zip(rng.choice(n_old, count, count > n_old), rng.spawn(count), strict=True)
+        ]
+        pool, answerer = playing.Pool(self._env_fn, None, None), Answerer(_frozen(self._network))
+        return [episode, *playing.interleave(pool, answerer, jobs, self._n_envs, ())]
+
+    def _keep(self, episode: Episode) -> None:
+        seed = episode.info.get('seed')
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
+            raise UsageError(
+                "Reanalysis replays an episode from info['seed'], the seed of its reset, but this one has "
+                f'{seed!r}. Episodes from play have it; in your own, set it.'
+            )
+        row = [seed, len(episode), _checksum(episode), -1 if episode.solved is None else episode.solved]
+        actions = episode.transition_batch.action
+        actions = pytree.concatenate([actions] if self._actions is None else [self._actions, actions])
+        table = np.concatenate([self._table, np.array([row], np.int64)])[-self._capacity :]
+        self._table, self._actions = table, pytree.take(actions, slice(-table[:, 1].sum(), None))
+        self._n_seen += 1
+
+    def _refresh(
+        self, index: int, end: int, rng: np.random.Generator, recorder: Recorder, answerer: Answerer
+    ) -> Generator[Request, PyTree, Episode]:
+        seed, length, checksum, solved = self._table[index].tolist()
+        actions = [pytree.take(self._actions, step) for step in range(end - length, end)]
+        episode = yield from recorder.record(self._agent, rng, answerer, Script(seed, actions))
+        if _checksum(episode) != checksum:
+            raise UsageError(
+                f'Reanalysis repeated the actions of an episode after reset(seed={seed}), but got other '
+                'observations or rewards. Give it the environment that played the episode, and have that '
+                'draw every random number from its np_random.'
+            )
+        episode.solved = None if solved < 0 else bool(solved)
+        return episode
+
+    def get_state(self) -> dict[str, Any]:
+        return {'seed': self._seed, 'n_seen': self._n_seen, 'table': self._table, 'actions': self._actions}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._seed, self._n_seen = state['seed'], state['n_seen']
+        self._table, self._actions = pytree.tree_map(np.array, (state['table'], state['actions']))
+
+
+def _frozen(network: Any) -> Any:
+    if isinstance(network, dict):
+        return {name: _frozen(each) for name, each in network.items()}
+    return network.predictor() if hasattr(network, 'predictor') else network
+
+
+def _checksum(episode: Episode) -> int:
+    steps, checksum = episode.transition_batch, 0
+    for leaf in pytree.leaves((steps.observation, steps.reward)):
+        checksum = zlib.crc32(np.ascontiguousarray(leaf, np.float32).data, checksum)
+    return checksum
