@@ -42,7 +42,13 @@ from episodic_trainer.functions.chaining import chain
 from episodic_trainer.functions.dynamics import target_observation_change
 from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
 from episodic_trainer.functions.hindsight import hindsight, target_occupancy, target_steps_to_go
-from episodic_trainer.functions.inputs import input_action, input_agent_info, input_observation, input_state
+from episodic_trainer.functions.inputs import (
+    input_action,
+    input_agent_info,
+    input_numeric_observation,
+    input_observation,
+    input_state,
+)
 from episodic_trainer.functions.masks import (
     mask_action_taken,
     mask_has_next_observation,
@@ -186,6 +192,7 @@ __all__ = [
     'infer_signature',
     'input_action',
     'input_agent_info',
+    'input_numeric_observation',
     'input_observation',
     'input_state',
     'iter_episodes',

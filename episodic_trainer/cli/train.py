@@ -6,6 +6,7 @@ import itertools
 import os
 import pathlib
 import shlex
+import shutil
 import sys
 import time
 from typing import Any
@@ -93,7 +94,7 @@ def _closing_lines(run: Run, seconds: float) -> str:
             0, f'mean return {last["eval/return_mean"]:.4g} over {last["eval/n_episodes"]} episodes'
         )
     ending = 'Reached the goal' if run.reached_goal else 'Finished'
-    folder, program = shlex.quote(str(run.folder.path)), command_name()
+    folder, program = shlex.quote(str(run.folder.path)), _command_name()
     steps = [
         f'{program} train {folder}/config.gin --output_dir {folder} --epochs {2 * run.epoch}',
         f'In Python: et.load_network({str(run.folder.path)!r}).predict(observations)',
@@ -107,12 +108,11 @@ def _closing_lines(run: Run, seconds: float) -> str:
     )
 
 
-def command_name() -> str:
+def _command_name() -> str:
     """Returns how the user can run this program again."""
-    if launcher := os.environ.get('EPISODIC_TRAINER_COMMAND'):
-        return launcher
-    return (
-        'episodic-trainer'
-        if pathlib.Path(sys.argv[0]).stem == 'episodic-trainer'
-        else 'python -m episodic_trainer'
-    )
+    launcher = pathlib.Path(__file__).parents[2] / 'bin/episodic-trainer'
+    if shutil.which('episodic-trainer'):
+        return 'episodic-trainer'
+    if (launcher.parent / 'environment.sh').is_file():  # This is a checkout.
+        return shlex.quote(min(str(launcher), os.path.relpath(launcher), key=len))
+    return f'{shlex.quote(sys.executable)} -m episodic_trainer'

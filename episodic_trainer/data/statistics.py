@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.data.config import configurable
 
+
+@configurable
 class RunningMoments:
     """The count, mean and variance of all the rows seen, merged exactly by Chan's formula."""
 

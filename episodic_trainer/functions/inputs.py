@@ -5,7 +5,7 @@ import numpy as np
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.pytree import PyTree, named_leaves
 from episodic_trainer.data.signatures import STATE, as_numbers
 from episodic_trainer.functions import reading
 
@@ -14,6 +14,13 @@ from episodic_trainer.functions import reading
 def input_observation(episode: Episode) -> PyTree:
     """Returns each step's observation, with the nesting and dtypes that it was recorded in."""
     return reading.field(episode, 'observation')
+
+
+@configurable
+def input_numeric_observation(episode: Episode) -> dict[str, np.ndarray]:
+    """Returns the observation's numeric leaves in a flat dict by path, leaving out text."""
+    leaves = named_leaves(reading.field(episode, 'observation'))
+    return {path: leaf for path, leaf in leaves.items() if np.asarray(leaf).dtype.kind in 'biuf'}
 
 
 @configurable

@@ -106,6 +106,7 @@ class PrioritizedQueues(SlotQueues):
         self._position[self._slots[held]] = held
 
 
+@configurable
 def importance_weights(info: SampleInfo, beta: float) -> np.ndarray:
     """Returns `(table_size * probability) ** -beta`, scaled so that the largest on the last axis is 1.
 

@@ -58,6 +58,7 @@ def flat_priorities(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]
     return keys.astype(np.int64).ravel(), np.broadcast_to(priorities.ravel(), keys.size)
 
 
+@configurable
 def neutral_sample(rows: PyTree, keys: np.ndarray | None = None) -> ReplaySample:
     """Wraps stacked rows with the sample info that gives importance weights of 1."""
     n = _count_rows(rows)

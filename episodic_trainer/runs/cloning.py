@@ -13,7 +13,6 @@ import gin
 import numpy as np
 
 from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.imports import gym
@@ -21,6 +20,7 @@ from episodic_trainer.data.pytree import PyTree, Structure
 from episodic_trainer.data.signatures import TensorSignature
 from episodic_trainer.data.statistics import RunningMoments
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.functions.inputs import input_numeric_observation
 from episodic_trainer.functions.returns import target_return
 from episodic_trainer.networks.models import is_picture
 from episodic_trainer.runs.configs import bind_default, bound_value, is_bound
@@ -60,13 +60,6 @@ def _finite(rows: np.ndarray, what: str, count: int) -> np.ndarray:
     if rows.dtype.kind not in 'biuf' or not np.isfinite(rows).all():
         raise UsageError(f'Episode {count - 1} has a {what} that is not a finite number. Mend or remove it.')
     return rows
-
-
-@configurable
-def input_numeric_observation(episode: Episode) -> PyTree:
-    """Returns the observation's numeric leaves in a flat dict by path, leaving out text."""
-    leaves = pytree.named_leaves(episode.transition_batch.observation)
-    return {path: leaf for path, leaf in leaves.items() if leaf.dtype.kind in 'biuf'}
 
 
 def bind_cloning_defaults(dataset: Dataset, episodes: Iterable[Episode]) -> None:

@@ -6,6 +6,7 @@ import warnings
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.imports import gym
 from episodic_trainer.envs.making import is_registered, make_env
+from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.replay.buffer import MAX_CAPACITY
 from episodic_trainer.runs.cloning import bind_cloning_defaults
@@ -60,6 +61,7 @@ def _obstacle(dataset: Dataset, kwargs: dict[str, object]) -> str:
         return 'made with arguments that a config cannot take from a data file'
     try:
         with make_env(str(dataset.env_id), kwargs=kwargs) as env:
+            space_signature(env.observation_space)  # It refuses what no network here can take.
             pairs = [
                 (dataset.observation_space, env.observation_space),
                 (dataset.action_space, env.action_space),
