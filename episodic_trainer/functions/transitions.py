@@ -68,14 +68,19 @@ def bootstrap_extras(
     Returns:
         A dict of 'return', 'discount' and 'next_observation', as in `NStepTransition`, and `[T]` bool
         'known', which is false on a row with nothing to bootstrap from: leave that one out of the loss.
-        Also 'next_legal_actions' if the agent recorded legal actions, and 'next_action' if asked.
+        Also 'next_action' if asked, and 'next_legal_actions': those recorded, or else all of
+        `action_space_size`, if that is set.
     """
     wanted = {}
     if (legal := reading.agent_infos(episode).get('legal_actions')) is not None:
         wanted['legal_actions'] = legal
     if next_action:
         wanted['action'] = reading.field(episode, 'action')
-    return _look_ahead(episode, n, discount, wanted)
+    rows = _look_ahead(episode, n, discount, wanted)
+    if legal is None and (size := getattr(episode, 'action_space_size', None)):
+        # Stored episodes often lack what agents record, and their rows must mix with the agents'.
+        rows['next_legal_actions'] = np.ones((len(rows['known']), size), bool)
+    return rows
 
 
 def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyTree]) -> dict[str, PyTree]:
