@@ -82,7 +82,7 @@ class Episode:
         actions: PyTree,
         rewards: Any,
         *,
-        terminated: bool = True,
+        terminated: bool | None = None,
         agent_info: dict[str, PyTree] | None = None,
         discount: Any = None,
         **fields: Any,
@@ -93,7 +93,8 @@ class Episode:
             observations: T+1 of them, or T when the final one was not recorded.
             actions: T of them.
             rewards: T of them.
-            terminated: True if the environment ended the episode; false if it was cut off.
+            terminated: True if the environment ended the episode; false if it was cut off. It is true
+                by default, unless `truncated=True` is given.
             agent_info: T of each entry.
             discount: T per-step discounts.
             **fields: Other attributes of `Episode`, such as `solved` and `action_space_size`.
@@ -105,6 +106,8 @@ class Episode:
                 f'{rewards.shape} and dtype {rewards.dtype}.'
             )
         length = len(rewards)
+        if terminated is None:
+            terminated = not fields.get('truncated')
         observations, count = _over_time('observations', observations, (length + 1, length))
         if count > length:
             following = pytree.take(observations, slice(1, None))
