@@ -8,22 +8,25 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from episodic_trainer.agents.policy import PolicyAgent
+from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.playing import iter_episodes, summarize
 from episodic_trainer.data.archive import Path
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.protocols import Agent, Metrics
+from episodic_trainer.data.protocols import AGENT, Agent, Metrics
 from episodic_trainer.data.signatures import STATE, NetworkSignature
 from episodic_trainer.envs.making import make_env
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.reading import open_dataset
+from episodic_trainer.functions.chaining import Chain
 from episodic_trainer.functions.inputs import input_observation, input_state
 from episodic_trainer.functions.targets import target_solved
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.configs import bound_value, is_bound
 from episodic_trainer.runs.progress import tqdm
 from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.scopes import ScopedTrainer, check_names, scope, scoped
 from episodic_trainer.trainers.demonstrations import Demonstrations
 from episodic_trainer.trainers.inferring import infer_signature
 from episodic_trainer.trainers.row_maker import prepared
@@ -41,6 +44,7 @@ class Experiment:
         episodes_per_epoch: How many.
         max_steps: If set, cuts those episodes off. Evaluation is never cut.
         evaluation_agent: Plays the evaluations. By default the network alone does, greedily.
+        opponent: In a game for two, whom the evaluations are played against, on each side by turns.
         evaluation_episodes: How many in each; 0 for none.
         n_envs: The most episodes that are played at once, sharing network calls.
         data: Stored episodes: paths, or a function that returns episodes. They go into the buffer first.
@@ -48,7 +52,12 @@ class Experiment:
         demonstrations_fn: If set, the stored episodes are demonstrations instead, as this function of
             them (such as `sqil`) describes.
         solved_threshold: The return from which an episode counts as solved, in place of the registered one.
-        signature: By default it is inferred from the trainer's functions and one episode.
+        reanalysis_fn: If set, as `@Reanalysis`, old episodes are searched again and added anew. It is
+            called with the environment, the agent and the network.
+        networks: To train several on the same episodes, their names, such as `('agent', 'model')`. Each
+            is built and trained in the gin scope of its name. Agents act on the one named 'agent'.
+        signature: By default it is inferred from the trainer's functions and one episode. With several
+            networks it is that of 'agent', or a dict by name.
         seed: Of everything that the config does not seed separately.
     """
 
@@ -57,18 +66,22 @@ class Experiment:
     episodes_per_epoch: int = 8
     max_steps: int | None = None
     evaluation_agent: Agent | None = None
+    opponent: Agent | None = None
     evaluation_episodes: int = 20
     n_envs: int = 32
     data: str | Sequence[str] | Callable[[], Iterable[Episode]] | None = None
     max_data_episodes: int | None = None
     demonstrations_fn: Callable[[Iterable[Episode]], Demonstrations] | None = None
     solved_threshold: float | None = None
-    signature: NetworkSignature | None = None
+    reanalysis_fn: Callable[..., Callable[[Episode], list[Episode]]] | None = None
+    networks: Sequence[str] = ()
+    signature: NetworkSignature | dict[str, NetworkSignature] | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         self.seed = check_count('seed', self.seed, 0)
-        for name in ('agent', 'evaluation_agent'):
+        self._names = check_names(self.networks)
+        for name in ('agent', 'evaluation_agent', 'opponent'):
             agent = getattr(self, name)
             if agent is not None and (isinstance(agent, type) or not hasattr(agent, 'act')):
                 raise UsageError(
@@ -120,11 +133,16 @@ class Experiment:
     def evaluate(self, predictor: Any, seed: int, n_episodes: int | None = None) -> Metrics:
         """Plays an evaluation, and returns its statistics."""
         n_episodes = self.evaluation_episodes if n_episodes is None else n_episodes
-        return summarize(self.play(self.evaluation_agent, predictor, seed, n_episodes=n_episodes))
+        if self.opponent is None:
+            return summarize(self.play(self.evaluation_agent, predictor, seed, n_episodes=n_episodes))
+        players = self.evaluation_agent or PolicyAgent(), self.opponent
+        options: dict[str, Any] = {'seed': seed, 'n_episodes': n_episodes, 'n_envs': self.n_envs}
+        return summarize(play_match(self.make_env, *players, predictor, **options))
 
-    def build_network(self, signature: NetworkSignature | None = None) -> KerasNetwork:
-        """Returns the untrained network."""
-        return KerasNetwork(signature or self._find_signature(), **self._seed_for('KerasNetwork'))
+    def build_network(self, signature: NetworkSignature | None = None, name: str = '') -> KerasNetwork:
+        """Returns an untrained network: the only one, or that of `networks` with this name."""
+        with scope(name):
+            return KerasNetwork(signature or self._find_signature(name), **self._seed_for('KerasNetwork'))
 
     def build_run(self, output_dir: Path) -> Run:
         """Returns the run, ready to start or to resume."""
@@ -133,50 +151,81 @@ class Experiment:
                 'The config has no source of episodes. Give --data PATH, or bind Experiment.env and '
                 'Experiment.agent as the config cartpole does.'
             )
-        signature, options = self._find_signature(), self._seed_for('SupervisedTrainer')
-        fills = self.data is not None and self.demonstrations_fn is None
-        if self.demonstrations_fn is not None:
-            options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))
-        elif fills and not any(
-            is_bound(f'SupervisedTrainer.replay_buffer_{x}') for x in ('directory', 'compression')
-        ):
-            options |= {
-                'replay_buffer_directory': f'{output_dir}/replay',
-                'replay_buffer_memory_limit': 1 << 29,
-            }
+        networks = {name: self.build_network(name=name) for name in self._names}
+        trainers = {name: self._build_trainer(name, networks, output_dir) for name in self._names}
         return Run(
-            SupervisedTrainer(signature, **options),
-            self.build_network(signature),
+            trainers.get('', trainers),
+            networks.get('', networks),
             None if self.agent is None else self.collect,
             output_dir,
             evaluate_fn=self.evaluate if self.env is not None and self.evaluation_episodes else None,
-            fill_fn=self._fill if fills else None,
+            fill_fn=self._fill if self._fills else None,
             **self._seed_for('Run'),
         )
 
-    def _seed_for(self, name: str) -> dict[str, Any]:
-        return {} if is_bound(f'{name}.seed') else {'seed': self.seed}
+    @property
+    def _fills(self) -> bool:
+        return self.data is not None and self.demonstrations_fn is None
 
-    def _find_signature(self) -> NetworkSignature:
-        if self.signature is not None:
-            return self.signature
+    def _build_trainer(
+        self, name: str, networks: dict[str, KerasNetwork], output_dir: Path
+    ) -> SupervisedTrainer:
+        with scope(name):
+            options = self._seed_for('SupervisedTrainer')
+            if self.demonstrations_fn is not None:
+                options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))
+            elif self._fills and not any(
+                is_bound(scoped(f'SupervisedTrainer.replay_buffer_{x}')) for x in ('directory', 'compression')
+            ):
+                options |= {
+                    'replay_buffer_directory': f'{output_dir}/replay' + (name and f'-{name}'),
+                    'replay_buffer_memory_limit': 1 << 29,
+                }
+            if name in ('', AGENT) and self.reanalysis_fn is not None:
+                options['prepare'] = self._with_reanalysis(self.reanalysis_fn, networks.get('', networks))
+            return (ScopedTrainer if name else SupervisedTrainer)(networks[name].signature, **options)
+
+    def _with_reanalysis(self, reanalysis_fn: Callable[..., Any], network: Any) -> Chain:
+        """Returns the trainer's `prepare`, after reanalysis, which needs episodes as they were played."""
+        if self.agent is None or bound_value(scoped('SupervisedTrainer.validation_fraction')):
+            raise UsageError(
+                'Experiment.reanalysis_fn needs Experiment.agent to search with, and no validation_fraction, '
+                'since held-out episodes would come back to be trained on.'
+            )
+        reanalysis = reanalysis_fn(self.make_env, self.agent, network, **self._seed_for('Reanalysis'))
+        prepare = bound_value(scoped('SupervisedTrainer.prepare'))
+        return _Preparations([reanalysis] if prepare is None else [reanalysis, prepare])
+
+    def _seed_for(self, name: str) -> dict[str, Any]:
+        return {} if is_bound(scoped(f'{name}.seed')) else {'seed': self.seed}
+
+    def _find_signature(self, name: str) -> NetworkSignature:
+        given = (
+            self.signature if isinstance(self.signature, dict) else dict.fromkeys(('', AGENT), self.signature)
+        )
+        if (signature := given.get(name)) is not None:
+            return signature
         if self.agent is not None:
             episode = next(self.play(self.agent, None, self.seed, n_episodes=1, max_steps=2))
         elif (episode := next(self.stored_episodes(), None)) is None:  # type: ignore[assignment]
             raise UsageError('The data holds no whole episode to train on.')
-        episode = [*prepared(episode, [bound_value('SupervisedTrainer.prepare')]), episode][0]
+        episode = [*prepared(episode, [bound_value(scoped('SupervisedTrainer.prepare'))]), episode][0]
         if (
-            is_bound('input_state.size') and STATE not in episode.transition_batch.agent_info
+            is_bound(scoped('input_state.size')) and STATE not in episode.transition_batch.agent_info
         ):  # No network has played.
             recorded = episode.transition_batch.agent_info | {STATE: input_state(episode, stored=False)}  # type: ignore[call-arg]
             episode = episode.with_steps(agent_info=recorded)
         functions = (
-            bound_value('SupervisedTrainer.input', input_observation),
-            bound_value('SupervisedTrainer.target', target_solved),
+            bound_value(scoped('SupervisedTrainer.input'), input_observation),
+            bound_value(scoped('SupervisedTrainer.target'), target_solved),
         )
         return infer_signature(episode, *functions)
 
-    def _fill(self, trainer: SupervisedTrainer) -> None:
+    def _fill(self, trainer: SupervisedTrainer | dict[str, SupervisedTrainer]) -> None:
+        for each in trainer.values() if isinstance(trainer, dict) else [trainer]:
+            self._fill_one(each)
+
+    def _fill_one(self, trainer: SupervisedTrainer) -> None:
         buffers = (trainer.replay_buffer, trainer.validation_buffer)
         for index, episode in enumerate(self.stored_episodes('Reading')):
             try:
@@ -193,3 +242,10 @@ class Experiment:
                     "replay_buffer_compression='lz4'; or use fewer episodes with "
                     'Experiment.max_data_episodes.'
                 )
+
+
+class _Preparations(Chain):
+    """A chain of `prepare` hooks, any of which may return a list."""
+
+    def __call__(self, value: Any, *args: Any, **kwargs: Any) -> list[Episode]:
+        return prepared(value, list(self.functions))
