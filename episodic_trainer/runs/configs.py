@@ -59,8 +59,9 @@ def load_config(configs: Iterable[str] = (), bindings: Iterable[str] = ()) -> No
 
     A config can `import` modules that lie beside it or in the working directory.
     """
-    if '' not in sys.path:
-        sys.path.append('')
+    # A run's config.gin no longer lies beside the modules of the shipped config that it came from.
+    folders = dict.fromkeys(['', *(str(path.parent.resolve()) for path in shipped_configs().values())])
+    sys.path += [folder for folder in folders if folder not in sys.path]
     for name in configs:
         _parse_file(find_config(name), ())
     for binding in bindings:
