@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.agents import choosing
-from episodic_trainer.agents.best_first_graph import Graph, Node
+from episodic_trainer.agents.best_first_graph import Graph, Node, fingerprint
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import DivergenceError, UsageError, check_choice, check_count, check_range
 from episodic_trainer.data.imports import gym
@@ -23,7 +23,14 @@ _TINY = 1e-12  # No probability is 0, so that every state is reached in the end.
 class _Estimate(NamedTuple):
     policy: list[float]
     steps: float
-    doubt: float
+    doubt: float  # −log p
+
+
+class _Step(NamedTuple):
+    expected: bytes  # The observation before it.
+    action: int
+    agent_info: dict[str, PyTree]
+    solves: bool
 
 
 @configurable
@@ -45,7 +52,8 @@ class BestFirstAgent:
     environment's `clone_state()` if it has that and `restore_state(state)`, and otherwise by observation.
 
     A search that fails walks to the state that looks least like the start, which suits `hindsight`. There
-    it calls the environment's `give_up()`, or searches again if there is no such method.
+    it calls the environment's `give_up()`, or searches again if there is no such method. It also searches
+    again whenever an observation is not the one that it foresaw.
 
     It records 'expansions' (a search's count on its first step, and 0 on the others) and 'legal_actions'.
     Where 'has_dead_end' is true, 'dead_end' is the observation of an expanded state, drawn at random from
@@ -83,18 +91,19 @@ class BestFirstAgent:
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
         memory = situation.memory
-        if not memory.get('best_first_plan'):
-            memory['best_first_plan'], memory['best_first_solves'] = yield from self._plan(situation)
-        plan, env = memory['best_first_plan'], getattr(situation.env, 'unwrapped', situation.env)
-        if len(plan) == 1 and not memory['best_first_solves'] and hasattr(env, 'give_up'):
+        if 'best_first_gave_up' in memory:  # An agent is also asked about a truncated episode's last state.
+            return memory['best_first_gave_up']
+        plan = memory.get('best_first_plan')
+        if not plan or plan[-1].expected != fingerprint(situation.observation):
+            plan = memory['best_first_plan'] = yield from self._plan(situation)
+        step, env = plan.pop(), getattr(situation.env, 'unwrapped', situation.env)
+        if not (plan or step.solves) and hasattr(env, 'give_up'):
             env.give_up()
-            # An agent is also asked about a truncated episode's last observation. That needs no search.
-            action, agent_info = plan[0]
-            plan.insert(0, (action, agent_info | {'expansions': 0}))
-        return plan.pop()
+            memory['best_first_gave_up'] = step.action, step.agent_info | {'expansions': 0}
+        return step.action, step.agent_info
 
-    def _plan(self, situation: Situation) -> Generator[Request, PyTree, tuple[list[Decision], bool]]:
-        """Returns the decisions to come, last first, and whether they solve the task."""
+    def _plan(self, situation: Situation) -> Generator[Request, PyTree, list[_Step]]:
+        """Returns the steps to come, last first."""
         n_actions = self._check(situation.env.action_space, situation.signature)
         graph = Graph(situation, n_actions)
         yield from self._search(graph, situation.signature, n_actions)
@@ -109,10 +118,10 @@ class BestFirstAgent:
                 'has_dead_end': step < len(drawn),
                 'dead_end': (dead_ends[drawn[step]] if step < len(drawn) else node).observation,
             }
-            plan.append((action, agent_info))
+            plan.append(_Step(fingerprint(node.observation), action, agent_info, child is graph.goal))
             node = child
         graph.release()
-        return plan[::-1], graph.goal is not None
+        return plan[::-1]
 
     def _search(
         self, graph: Graph, signature: NetworkSignature | None, n_actions: int

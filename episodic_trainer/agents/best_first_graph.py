@@ -8,6 +8,7 @@ import numpy as np
 from episodic_trainer.agents import choosing
 from episodic_trainer.agents.copying import copy_env
 from episodic_trainer.data import pytree
+from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.imports import gym
 from episodic_trainer.data.protocols import Situation
 from episodic_trainer.data.pytree import PyTree
@@ -48,15 +49,21 @@ class Graph:
         self._env = copy_env(bare if self._restores else env, self._rng)
         key = self._key(self._env, situation.observation)
         legal = choosing.legal_mask(situation.info, n_actions)
-        self.root = Node(key if self._restores else self._env, situation.observation, legal)
+        self.root = Node(key if self._restores else self._env, _copy(situation.observation), legal)
         self.goal: Node | None = None
         self.expanded: list[Node] = []
-        self._nodes = {key: self.root}
+        try:
+            self._nodes = {key: self.root}
+        except TypeError as error:
+            raise UsageError(
+                f'{type(bare).__name__}.clone_state() must return a hashable value, such as a tuple, '
+                f'but it returned {key!r:.60}.'
+            ) from error
 
     def _key(self, env: Any, observation: PyTree) -> Hashable:
         if self._has_keys:
             return getattr(env, 'unwrapped', env).clone_state()
-        return tuple(np.asarray(leaf).tobytes() for leaf in pytree.leaves(observation))
+        return fingerprint(observation)
 
     def expand(self, node: Node) -> list[tuple[int, Node]]:
         """Generates a node's children, and returns them with their actions."""
@@ -99,7 +106,9 @@ class Graph:
 
     def _farthest(self, nodes: list[Node]) -> Any:
         """Returns the last of the nodes whose observations differ from the root's in the most elements."""
-        nodes = [node for node in nodes if node.children] or [node for node in nodes if node.state] or nodes
+        nodes = [node for node in nodes if node.children] or [
+            node for node in nodes if node.state is not None
+        ]
         if not nodes:
             return None
         observations = [node.observation for node in (self.root, *nodes[::-1])]
@@ -128,6 +137,13 @@ class Graph:
             node.children = None
 
 
+def fingerprint(observation: PyTree) -> bytes:
+    """Returns a value that is equal for equal observations."""
+    if type(observation) is np.ndarray:
+        return observation.tobytes()
+    return b''.join(np.asarray(leaf).tobytes() for leaf in pytree.leaves(observation))
+
+
 def _copy(observation: PyTree) -> PyTree:
     """An environment may write every observation into the same array."""
     return observation.copy() if type(observation) is np.ndarray else pytree.tree_map(np.array, observation)
@@ -136,7 +152,7 @@ def _copy(observation: PyTree) -> PyTree:
 def _wrappers_change_nothing(env: Any) -> bool:
     """Says whether stepping the bare environment gives the observations that `env` would."""
     kinds = gym.wrappers
-    harmless = (kinds.TimeLimit, kinds.OrderEnforcing, kinds.PassiveEnvChecker, kinds.RecordEpisodeStatistics)
+    harmless = (kinds.TimeLimit, kinds.OrderEnforcing, kinds.PassiveEnvChecker, kinds.RenderCollection)
     while isinstance(env, harmless):
         env = env.env
     return not isinstance(env, gym.Wrapper)

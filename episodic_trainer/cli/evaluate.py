@@ -14,11 +14,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('--seed', type=int, default=0, metavar='N', help='of the episodes (default: 0)')
     parser.add_argument('--json', action='store_true', help='print one JSON object')
+    parser.add_argument('--gif', metavar='FILE', help='also save the first episodes as an animated GIF')
+    parser.add_argument(
+        '--gif_episodes', type=int, default=1, metavar='N', help='how many the GIF shows (default: 1)'
+    )
 
 
 def main(args: argparse.Namespace) -> None:
     n_episodes = check_count('--n_episodes', args.n_episodes)
+    n_filmed = check_count('--gif_episodes', args.gif_episodes)
     experiment, predictor = reopen_run(args.run, args.gin_param)
+    if args.gif is not None:
+        from episodic_trainer.cli.gif import save_gif  # It imports Gymnasium, which --help can do without.
+
+        save_gif(experiment, predictor, args.gif, args.seed, n_filmed)
     result = experiment.evaluate(predictor, args.seed, n_episodes)
     if args.json:
         print(json.dumps(result))
@@ -28,3 +37,5 @@ def main(args: argparse.Namespace) -> None:
         f'Mean return {result["return_mean"]:.4g} over {n_episodes} episodes (standard deviation '
         f'{result["return_std"]:.3g}, from {result["return_min"]:.4g} to {result["return_max"]:.4g}){solved}.'
     )
+    if args.gif is not None:
+        print(f'The GIF is {args.gif}.')

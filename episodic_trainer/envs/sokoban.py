@@ -1,6 +1,5 @@
 """Sokoban as a Gymnasium environment. Importing this module imports Gymnasium."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -57,7 +56,7 @@ class SokobanEnv(gymnasium.Env):
             shape = (8, 8) if self._levels is None else self._levels.shape
         height, width = sokoban_levels.check_shape(shape)
         if self._levels is not None:
-            sokoban_levels.check_fits(self._levels.shape, (height, width), os.fspath(self._levels.name))
+            sokoban_levels.check_fits(self._levels.shape, (height, width), self._levels.name)
         self._shape = (height, width, N_PLANES)
         self._offsets = (-width * N_PLANES, N_PLANES, width * N_PLANES, -N_PLANES)
         self.observation_space = gymnasium.spaces.Box(0, 1, self._shape, np.uint8)
@@ -91,19 +90,22 @@ class SokobanEnv(gymnasium.Env):
         if action not in (0, 1, 2, 3):
             raise UsageError(f'A Sokoban action is 0, 1, 2 or 3 (up, right, down, left), not {action!r}.')
         before, player, n_astray = self._state
+        if not before:
+            raise UsageError('Call reset before step.')
         cells, reward, offset = bytearray(before), STEP_REWARD, self._offsets[action]
         ahead = player + offset  # Every level has a wall all around it, so this stays on the board.
+        solved = False
         if cells[ahead + BOX]:
             beyond = ahead + offset
             if not (cells[beyond + WALL] or cells[beyond + BOX]):
                 cells[ahead + BOX], cells[beyond + BOX] = 0, 1
                 n_placed = cells[beyond + GOAL] - cells[ahead + GOAL]
                 n_astray -= n_placed
-                reward += BOX_REWARD * n_placed + SOLVED_REWARD * (not n_astray)
+                solved = not n_astray  # Only a push solves, so a level may start with every box on a goal.
+                reward += BOX_REWARD * n_placed + SOLVED_REWARD * solved
         if not (cells[ahead + WALL] or cells[ahead + BOX]):
             cells[player + PLAYER], cells[ahead + PLAYER] = 0, 1
             self._state = bytes(cells), ahead, n_astray
-        solved = not n_astray
         return np.ndarray(self._shape, np.uint8, cells), reward, solved, self._gave_up, {'solved': solved}
 
     def clone_state(self) -> State:

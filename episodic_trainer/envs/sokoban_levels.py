@@ -35,8 +35,11 @@ _PLANES = np.zeros((128, N_PLANES), np.uint8)
 for _characters, _planes in _SQUARES.items():
     _PLANES[np.ix_(list(_characters.encode()), np.array(_planes, int))] = 1
 
-_ROW = re.compile(r'[-_ \d(|]*[#*B][-_ #$b.*B@p+P\d()|]*')
-_DAMAGED_ROW = re.compile(r'\s*#.*#')
+_SQUARE = '[-_ #$b.*B@p+P]'
+# A row between walls that holds a piece is a row even with a stray character, which is then reported.
+_ROW = re.compile(rf'[-_ \d(|]*[#*B](?:{_SQUARE}|[\d()|])*(?<!\d)| *#(?=.*[$@])(?!.*[a-z]{{3}}).*#')
+_COMMENT = re.compile(r'(?im)^comment: *\n(?:(?!comment:).*\n)*?comment[-_]end')
+_INVISIBLE = str.maketrans({'\xa0': ' ', '\ufeff': None, '\u200b': None, '\x1a': None})
 
 
 @configurable
@@ -121,8 +124,9 @@ def _read_file(file: pathlib.Path) -> list[np.ndarray]:
 
 def _boards(text: str) -> Iterator[tuple[int, list[str]]]:
     """Yields each run of board rows, with the number of its first line."""
-    cleaned = text.replace('\xa0', ' ').replace('\ufeff', '').rstrip('\x1a')
-    lines = enumerate((line.partition(';')[0].rstrip() for line in re.split(r'\r\n|\r|\n', cleaned)), 1)
+    text = re.sub(r'\r\n?', '\n', text).translate(_INVISIBLE).expandtabs()
+    text = _COMMENT.sub(lambda comment: '\n' * comment[0].count('\n'), text)
+    lines = enumerate((line.partition(';')[0].rstrip() for line in text.split('\n')), 1)
     for is_board, run in itertools.groupby(lines, lambda line: bool(_ROW.fullmatch(line[1]))):
         numbers, rows = zip(*run, strict=True)
         # Walls alone are a banner, and one row is a title.
@@ -132,9 +136,13 @@ def _boards(text: str) -> Iterator[tuple[int, list[str]]]:
 
 def _parse(rows: list[str]) -> np.ndarray:
     rows = [row for line in rows for row in _expand(line).split('|') if row]
-    width = max(map(len, rows))
-    codes = np.frombuffer(''.join(row.ljust(width) for row in rows).encode('ascii', 'replace'), np.uint8)
-    return check_level(_PLANES[codes].reshape(len(rows), width, N_PLANES))
+    width = max(map(len, rows), default=0)
+    if max(width, len(rows)) > MAX_SIDE:
+        raise UsageError(f'The level is larger than {MAX_SIDE} squares a side.')
+    squares = ''.join(row.ljust(width) for row in rows)
+    if stray := re.sub(_SQUARE, '', squares):
+        raise UsageError(f'The level holds {stray[0]!r}, but a square is one of # @ + $ * . and space.')
+    return check_level(_PLANES[np.frombuffer(squares.encode(), np.uint8)].reshape(len(rows), width, N_PLANES))
 
 
 def _expand(line: str) -> str:
@@ -160,8 +168,6 @@ def check_level(planes: np.ndarray) -> np.ndarray:
     """Returns a playable level with a wall all around it, or says what is wrong with it."""
     if planes.ndim != 3 or planes.shape[2] != N_PLANES or (planes.astype(bool) != planes).any():
         raise UsageError(f'A level is an [H, W, 4] array of 0 and 1, but this has shape {planes.shape}.')
-    if max(planes.shape) > MAX_SIDE:
-        raise UsageError(f'The level is larger than {MAX_SIDE} squares a side.')
     planes = planes.astype(np.uint8)
     _, n_boxes, n_goals, n_players = planes.sum((0, 1)).tolist()
     if n_players != 1 or n_boxes != n_goals or not n_boxes:
@@ -171,11 +177,7 @@ def check_level(planes: np.ndarray) -> np.ndarray:
         )
     if (planes[..., WALL] + planes[..., BOX] + planes[..., PLAYER] > 1).any():
         raise UsageError('A square of the level holds more than one of a wall, a box and the player.')
-    if not _is_walled(planes):
-        planes = _wall_in(planes)
-    if (planes[..., BOX] == planes[..., GOAL]).all():
-        raise UsageError('The level is solved already: every box is on a goal.')
-    return planes
+    return planes if _is_walled(planes) else _wall_in(planes)
 
 
 def _is_walled(planes: np.ndarray) -> bool:

@@ -76,20 +76,24 @@ def hindsight(
     return episodes
 
 
-def _part(observations: PyTree, part: Part) -> np.ndarray:
+def _index(part: Part | None) -> Any:
+    return part if isinstance(part, str) else ... if part is None else (..., part)
+
+
+def _part(observations: PyTree, part: Part | None) -> np.ndarray:
     try:
-        return np.asarray(observations[part] if isinstance(part, str) else observations[..., part])
+        return np.asarray(observations[_index(part)])
     except (KeyError, IndexError, TypeError):
         shapes = {path: leaf.shape[1:] for path, leaf in pytree.named_leaves(observations).items()}
         raise UsageError(
-            f'hindsight finds no part {part!r} in observations of shape {shapes.get("", shapes)}. Set '
-            "achieved and goal to keys of a dict, or to indices on an array's last axis."
+            f'There is no part {part!r} in observations of shape {shapes.get("", shapes)}. A part, such as '
+            "hindsight's achieved and goal, is a key of a dict, or indices on an array's last axis."
         ) from None
 
 
 def _with_part(observations: PyTree, part: Part, value: np.ndarray) -> PyTree:
     changed = pytree.tree_map(np.array, observations)
-    index: Any = part if isinstance(part, str) else (..., part)
+    index = _index(part)
     changed[index] = np.broadcast_to(value, changed[index].shape).astype(changed[index].dtype)
     return changed
 
@@ -138,7 +142,12 @@ def target_occupancy(episode: Episode, discount: float = 0.95, part: Part | None
     """
     discount = check_range('discount', discount, 0, 1)
     following = episode.transition_batch.next_observation
-    rows = np.array(_part(following, slice(None) if part is None else part), np.float32)  # type: ignore[arg-type]
+    rows = np.array(_part(following, part), np.float32)
+    if rows.min() < 0 or rows.max() > 1:
+        raise UsageError(
+            f'target_occupancy needs observations from 0 to 1, but they range from {rows.min():g} to '
+            f'{rows.max():g}. Choose a part that does.'
+        )
     rows = rows if rows.ndim > 1 else rows[:, None]
     for step in range(len(rows) - 2, -1, -1):
         np.maximum(rows[step], discount * rows[step + 1], out=rows[step])

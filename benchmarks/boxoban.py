@@ -1,0 +1,146 @@
+"""Measures how many Sokoban levels a run's network solves, and with how much search.
+
+    python benchmarks/boxoban.py RUN --levels FILE --max_expansions 2000 --json
+
+The search is the run's `Experiment.evaluation_agent`. Every solution is replayed in a new environment.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import pathlib
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import numpy as np
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))
+
+import episodic_trainer as et  # noqa: E402
+from episodic_trainer.data.errors import check_count  # noqa: E402
+from episodic_trainer.envs.sokoban import SokobanEnv  # noqa: E402
+from episodic_trainer.runs.reopening import reopen_run  # noqa: E402
+
+SCOPE = 'evaluation'
+
+
+class SymmetricPredictor:
+    """Averages a predictor over the first `count` of the board's 8 turns and mirror images."""
+
+    def __init__(self, predictor: Any, count: int) -> None:
+        self.signature, self._predictor = predictor.signature, predictor
+        shape = self.signature.input.shape
+        symmetries = et.square_symmetries({'policy': 'moves'}, 'grid')
+        squares, moves = np.arange(np.prod(shape)).reshape(1, *shape), np.arange(4)[None]
+        chosen = [symmetries[index] for index in (5, 1, 3, 0, 2, 4, 6)[: count - 1]]
+        self._squares = np.concatenate([squares, *(each.input(squares) for each in chosen)])
+        self._moves = np.concatenate([moves, *(each.heads['policy'](moves) for each in chosen)]).argsort()
+        self.n_rows = 0
+
+    def predict(self, inputs: np.ndarray, masks: Any = None) -> dict[str, np.ndarray]:
+        size, count = len(inputs), len(self._squares)
+        self.n_rows += size * count
+        images = inputs.reshape(size, -1).take(self._squares, 1).reshape(-1, *inputs.shape[1:])
+        outputs = {
+            k: v.reshape(size, count, *v.shape[1:]) for k, v in self._predictor.predict(images).items()
+        }
+        outputs['policy'] = np.take_along_axis(outputs['policy'], self._moves[None], 2)
+        # A head that is laid out on the board is not used by the search.
+        return {name: rows.mean(1) if rows.ndim == 3 else rows[:, 0] for name, rows in outputs.items()}
+
+
+@dataclasses.dataclass
+class Result:
+    """What the search made of one level. `actions` is `None` if it failed."""
+
+    expansions: int
+    actions: list[int] | None
+
+
+def search(levels: Sequence[np.ndarray], agent: Any, predictor: Any) -> list[Result]:
+    """Searches each level once."""
+    upcoming = iter(levels)
+
+    class InOrder(SokobanEnv):
+        def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+            return super().reset(seed=seed, options={'level': next(upcoming)})
+
+    shape = predictor.signature.input.shape[:2]
+    episodes = et.iter_episodes(
+        lambda: InOrder(shape=shape), agent, predictor, n_episodes=len(levels), n_envs=32, max_steps=10**6
+    )
+    return [
+        Result(
+            int(episode.transition_batch.agent_info['expansions'].sum()),
+            episode.transition_batch.action.tolist() if episode.solved else None,
+        )
+        for episode in episodes
+    ]
+
+
+def replays(level: np.ndarray, actions: Sequence[int]) -> bool:
+    """Says whether the actions end with every box on a goal, and no sooner."""
+    env = SokobanEnv(shape=level.shape[:2])
+    env.reset(options={'level': level})
+    observations, _, ends, _, _ = zip(*map(env.step, actions), strict=True)
+    return ends[-1] and not any(ends[:-1]) and np.array_equal(observations[-1][..., 1], level[..., 2])
+
+
+def summarize(results: Sequence[Result]) -> dict[str, Any]:
+    """Expansions are over all levels, so that a failure counts with all that it used."""
+    expansions = [result.expansions for result in results]
+    lengths = [len(result.actions) for result in results if result.actions]
+    return {
+        'levels': len(results),
+        'solved': len(lengths),
+        'mean_expansions': statistics.fmean(expansions),
+        'median_expansions': statistics.median(expansions),
+        'most_expansions': max(expansions),
+        'mean_length': statistics.fmean(lengths) if lengths else None,
+    }
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    limit = None if args.n_levels is None else check_count('--n_levels', args.n_levels)
+    levels = list(itertools.islice(et.read_sokoban_levels(args.levels), limit))
+    cap = check_count('--max_expansions', args.max_expansions)
+    _, predictor = reopen_run(args.run, args.gin_param)
+    with gin.config_scope(SCOPE):
+        agent = et.BestFirstAgent(max_expansions=cap)
+    averaged, start = SymmetricPredictor(predictor, args.symmetries), time.perf_counter()
+    results = search(levels, agent, averaged)
+    seconds = time.perf_counter() - start
+    for index, (level, result) in enumerate(zip(levels, results, strict=True)):
+        if result.actions and not replays(level, result.actions):
+            raise AssertionError(f'The solution of level {index} does not replay.')
+    costs = {'symmetries': args.symmetries, 'network_rows': averaged.n_rows, 'seconds': round(seconds, 1)}
+    return summarize(results) | {'max_expansions': cap} | costs
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument('run', metavar='RUN', help="a run's folder")
+    parser.add_argument('--levels', required=True, metavar='FILE', help='a Boxoban, .xsb or .sok file')
+    parser.add_argument('--max_expansions', type=int, default=2000, metavar='N', help='for each level')
+    parser.add_argument('--n_levels', type=int, metavar='N', help='use only the first so many')
+    parser.add_argument('--symmetries', type=int, default=8, choices=(1, 2, 4, 8), help='to average over')
+    parser.add_argument('--gin_param', action='append', default=[], metavar='BINDING')
+    parser.add_argument('--json', action='store_true', help='print one JSON object')
+    args = parser.parse_args(argv)
+    try:
+        figures = measure(args)
+    except et.UsageError as error:
+        print(f'error: {error}', file=sys.stderr)
+        return 2
+    print(json.dumps(figures) if args.json else '\n'.join(f'{k:<18} {v}' for k, v in figures.items()))
+    return 0
+
+
+if __name__ == '__main__':
+    sys.exit(main())
