@@ -36,7 +36,7 @@ from episodic_trainer.formats.tfrecord_observer import (
     records_dataset,
 )
 from episodic_trainer.formats.writing import write_episodes
-from episodic_trainer.functions.array_maps import flip, permute, rotate
+from episodic_trainer.functions.array_maps import flip, negate, permute, rotate
 from episodic_trainer.functions.bootstrap import BootstrapTargets
 from episodic_trainer.functions.chaining import chain
 from episodic_trainer.functions.dynamics import target_observation_change
@@ -210,6 +210,7 @@ __all__ = [
     'mask_solved',
     'mlp',
     'n_step_transitions',
+    'negate',
     'neutral_sample',
     'open_dataset',
     'open_spiel_env',

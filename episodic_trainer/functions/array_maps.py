@@ -1,4 +1,4 @@
-"""Ways to move the elements of every row of a batch. Axes count within a row, without the batch axis."""
+"""Ways to change every row of a batch alike. Axes count within a row, without the batch axis."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,14 @@ DIRECTIONS = {'up': (0, 1), 'right': (1, 2), 'down': (2, 1), 'left': (1, 0)}
 def flip(array: np.ndarray, axis: int = -1) -> np.ndarray:
     """Reverses each row along `axis`."""
     return np.flip(array, _batched(array, axis))
+
+
+@configurable
+def negate(array: np.ndarray) -> np.ndarray:
+    """Changes every sign: the mirror image of signed positions, speeds and forces."""
+    if np.asarray(array).dtype.kind not in 'if':
+        raise UsageError(f'negate needs signed numbers, but got {np.asarray(array).dtype}.')
+    return np.negative(array)
 
 
 @configurable

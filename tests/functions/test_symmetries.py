@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from episodic_trainer.data.batches import Batch
 from episodic_trainer.data.errors import UsageError
-from episodic_trainer.functions.array_maps import flip, permute, rotate
+from episodic_trainer.functions.array_maps import flip, negate, permute, rotate
 from episodic_trainer.functions.sequences import windows
 from episodic_trainer.functions.symmetries import RandomSymmetry, Symmetry, add_symmetries, square_symmetries
 
@@ -151,3 +151,9 @@ def test_random_symmetries_repeat_and_resume():
 def test_mistakes_are_explained(call, message):
     with pytest.raises(UsageError, match=message):
         call()
+
+
+def test_negate_mirrors_signed_inputs_and_refuses_unsigned_ones():
+    assert negate(np.array([[1.5, -2]])).tolist() == [[-1.5, 2]]
+    with pytest.raises(UsageError, match='signed'):
+        negate(np.ones((1, 2), np.uint8))
