@@ -22,9 +22,9 @@ def is_hdf5(path: pathlib.Path) -> bool:
         return file.read(len(_SIGNATURE)) == _SIGNATURE
 
 
-def open_file(path: pathlib.Path) -> Any:
+def open_file(path: pathlib.Path, mode: str = 'r') -> Any:
     """Returns an `h5py.File` whose cache of metadata does not grow with the file."""
-    file = h5py.File(path, 'r', locking=False)
+    file = h5py.File(path, mode, locking=False)
     cache = file.id.get_mdc_config()
     cache.set_initial_size = True
     cache.initial_size = cache.min_size = cache.max_size = _CACHE_BYTES

@@ -15,22 +15,12 @@ import numpy as np
 
 from episodic_trainer.data.errors import DataError
 from episodic_trainer.formats import hdf5_heap, limits
+from episodic_trainer.formats.flat_hdf5 import open_file
 
 _EPISODE = re.compile(rb'episode_(\d{1,18})')
 _DERIVED_ATTRIBUTE = re.compile(rb'id|total_steps|rewards_(sum|mean|std|max|min)')
 _LAST, _PREVIOUS = 'episodic_trainer_last', b'episodic_trainer_previous'
-_CACHE_BYTES = 1 << 18
 _MAX_COMPRESSION = 2000  # Gzip stops near 1,000.
-
-
-def open_file(path: pathlib.Path, mode: str = 'r') -> h5py.File:
-    """Opens `path` with a small cache of metadata; by default it grows with every episode visited."""
-    file = h5py.File(path, mode, locking=False)
-    cache = file.id.get_mdc_config()
-    cache.set_initial_size = True
-    cache.initial_size = cache.min_size = cache.max_size = _CACHE_BYTES
-    file.id.set_mdc_config(cache)
-    return file
 
 
 def holds_episodes(path: pathlib.Path) -> bool:
