@@ -36,7 +36,7 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     """Returns `value` as an int. A whole float passes, because gin reads `1e6` as one."""
     whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
     if not whole or value < minimum:
-        raise UsageError(f'{name} must be a whole number of at least {minimum}, but it is {value!r}.')
+        raise UsageError(f'{name} must be a whole number of at least {minimum}, but it is {value!r:.80}.')
     return int(value)
 
 
@@ -44,7 +44,7 @@ def check_range(name: str, value: Any, low: float = 0.0, high: float = float('in
     """Returns `value` as a float, which must lie between `low` and `high` inclusive."""
     if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
         bounds = f'of at least {low:g}' if high == float('inf') else f'from {low:g} to {high:g}'
-        raise UsageError(f'{name} must be a number {bounds}, but it is {value!r}.')
+        raise UsageError(f'{name} must be a number {bounds}, but it is {value!r:.80}.')
     return float(value)
 
 
@@ -54,6 +54,6 @@ def check_choice(name: str, value: Any, choices: Iterable[str]) -> str:
     if value not in choices:
         listed = ', '.join(map(repr, choices))
         raise UsageError(
-            f'{name} must be one of {listed}, but it is {value!r}.{suggestion(str(value), choices)}'
+            f'{name} must be one of {listed}, but it is {value!r:.80}.{suggestion(str(value), choices)}'
         )
     return value

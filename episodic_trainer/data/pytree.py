@@ -5,6 +5,7 @@ shape, and a dict with a named tuple's fields pairs with it, because gin writes 
 and dicts.
 """
 
+import collections
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -29,6 +30,9 @@ class Structure:
 
     def __init__(self, tree: PyTree) -> None:
         accessors, _, self._spec = optree.tree_flatten_with_accessor(tree, none_is_leaf=True)
+        if any(step.type is collections.OrderedDict for path in accessors for step in path):
+            # optree would follow their order, and so part ways with an equal tree of plain dicts.
+            accessors, _, self._spec = optree.tree_flatten_with_accessor(_unordered(tree), none_is_leaf=True)
         self.keys = [tuple(getattr(step, 'field', step.entry) for step in path) for path in accessors]
         self.paths = ['/'.join(map(str, keys)) for keys in self.keys]
         self._numbered = self._spec.unflatten(range(len(self.keys)))
@@ -86,6 +90,12 @@ class Structure:
 
         visit(self._numbered, tree, what)
         return found
+
+
+def _unordered(tree: PyTree) -> PyTree:
+    if isinstance(tree, dict):
+        return {key: _unordered(child) for key, child in tree.items()}
+    return getattr(tree, '_make', type(tree))(map(_unordered, tree)) if is_container(tree) else tree
 
 
 def is_container(node: PyTree) -> bool:

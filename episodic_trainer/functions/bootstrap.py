@@ -139,7 +139,10 @@ def _check_head(head: HeadSignature, kind: str, mask: np.ndarray) -> None:
         raise UsageError(
             f"To bootstrap {head}, give it mask_mode='loss' and a target shaped like its output."
         )
-    if kind != 'value' and np.count_nonzero(mask, -1).max() > 1:
+    is_one_action = np.count_nonzero(mask, -1).max() <= 1
+    if kind == 'value' and head.output.shape[-1:] > (1,) and is_one_action and mask.any():
+        raise UsageError(f"To bootstrap the actions of {head}, choose 'max', 'double', 'soft' or 'sarsa'.")
+    if kind != 'value' and not is_one_action:
         raise UsageError(
             f'The fresh target of {head} is for the action taken alone: give it mask_action_taken.'
         )

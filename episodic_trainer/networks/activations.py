@@ -113,14 +113,6 @@ class Softmax(HeadActivation):
                 "for each head, as in {'policy': 'softmax'}, or use 'sigmoid'."
             )
 
-    def check_targets(self, head: HeadSignature, targets: np.ndarray) -> None:
-        wrong = ~np.isin(targets, np.arange(head.output.shape[-1]))
-        if has_labels(head) and wrong.any():
-            raise UsageError(
-                f'A label of {head} is {targets[wrong][0]}, but labels are whole numbers from 0 to '
-                f'{head.output.shape[-1] - 1}. Mask missing labels out.'
-            )
-
     def activate(self, logits: Tensor) -> Tensor:
         return keras.activations.softmax(logits)
 
@@ -132,6 +124,16 @@ def has_labels(head: HeadSignature) -> bool:
     """Says whether the head's target is an index into the last axis of its output."""
     rows = head.output.shape[:-1]
     return head.target.shape != head.output.shape and head.target.shape in (rows, (*rows, 1))
+
+
+def check_labels(head: HeadSignature, labels: np.ndarray) -> None:
+    """Refuses labels that index nothing, which XLA would pass over in silence."""
+    wrong = ~np.isin(labels, np.arange(head.output.shape[-1]))
+    if wrong.any():
+        raise UsageError(
+            f'A label of {head} is {labels[wrong][0]}, but labels are whole numbers from 0 to '
+            f'{head.output.shape[-1] - 1}. Mask missing labels out.'
+        )
 
 
 def as_distribution(target: Tensor, output: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Any user's model, brought to the one form that the rest of this package works with."""
 
 import json
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from episodic_trainer.data import pytree
 from episodic_trainer.data.errors import UsageError, function_name
@@ -11,6 +12,21 @@ from episodic_trainer.data.signatures import HeadSignature, NetworkSignature, Te
 from episodic_trainer.networks.activations import HeadActivation, Sigmoid, Softmax
 from episodic_trainer.networks.heads import finish_head, make_inputs, mask_input
 from episodic_trainer.networks.lazy import Tensor, keras, own_layers
+
+_RESHAPES = ('Reshape', 'Squeeze', 'ExpandDims', 'Transpose', 'Identity', 'Cast')
+_ACTIVATIONS = (
+    'Softmax',
+    'LogSoftmax',
+    'Sigmoid',
+    'Tanh',
+    'Relu',
+    'Relu6',
+    'LeakyRelu',
+    'Elu',
+    'Selu',
+    'Softplus',
+    'Exp',
+)
 
 
 class Graph:
@@ -44,11 +60,15 @@ class Graph:
         return {i: layer for layer in layers for i, tensor in enumerate(self.inputs) if layer.input is tensor}
 
     def to_json(self) -> str | None:
-        """Returns the architecture, or `None` if a layer cannot describe itself."""
+        """Returns the architecture, or `None` if a layer cannot describe itself without code."""
         try:
-            return json.dumps(keras.saving.serialize_keras_object(self.model))
+            with warnings.catch_warnings(
+                action='ignore'
+            ):  # Keras warns of the lambdas that are left out here.
+                text = json.dumps(keras.saving.serialize_keras_object(self.model))
         except Exception:  # A user's layer may raise anything, and its weights must still be saved.
             return None
+        return None if '"__lambda__"' in text else text
 
     @classmethod
     def from_json(cls, architecture: str) -> 'Graph':
@@ -82,10 +102,10 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
     )
     if masks is None:
         masks = [mask_input(head) for head in signature.heads]
-        found = _final_activations(inputs, outputs)
+        found = _endings(inputs, outputs)
         outputs = [_add_mask(*parts) for parts in zip(outputs, masks, signature.heads, found, strict=True)]
     elif not all(isinstance(_producer(output), own_layers.Activate) for output in outputs):
-        found = _final_activations([*inputs, *masks], outputs)
+        found = _endings([*inputs, *masks], outputs)
         outputs = [_mark_activation(*parts) for parts in zip(outputs, found, strict=True)]
     graph = Graph.connect(inputs, masks, outputs)
     modes = {
@@ -150,36 +170,51 @@ def _check_shapes(
             )
 
 
-def _final_activations(inputs: list[Tensor], outputs: list[Tensor]) -> list[HeadActivation | None]:
-    """Finds which outputs end in a softmax or a sigmoid, by tracing the model."""
+class _Ending(NamedTuple):
+    """How one of a user's outputs is made.
+
+    Attributes:
+        activation: The softmax or sigmoid at its very end, whose logits can be had.
+        operation: The last TensorFlow operation that does more than reshape.
+    """
+
+    activation: HeadActivation | None
+    operation: str
+
+
+def _endings(inputs: list[Tensor], outputs: list[Tensor]) -> list[_Ending]:
+    """Traces the model to find how each output ends."""
     model, found = keras.Model(inputs, outputs), []
 
     def trace(*tensors: Tensor) -> None:
         for output in pytree.leaves(model(list(tensors))):
             kinds = {'Softmax': Softmax(), 'Sigmoid': Sigmoid()} if hasattr(output, '_keras_logits') else {}
-            found.append(kinds.get(output.op.type))
+            operation = output.op
+            while operation.type in _RESHAPES:
+                operation = operation.inputs[0].op
+            found.append(_Ending(kinds.get(output.op.type), operation.type))
 
-    tf.function(trace, autograph=False).get_concrete_function(
-        *(tf.TensorSpec(x.shape, x.dtype) for x in inputs)
-    )
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
+    tf.function(trace, autograph=False).get_concrete_function(*specs)
     return found
 
 
-def _mark_activation(output: Tensor, activation: HeadActivation | None) -> Tensor:
+def _mark_activation(output: Tensor, ending: _Ending) -> Tensor:
     if isinstance(_producer(output), own_layers.Activate):
         return output
-    return own_layers.Activate(activation or HeadActivation())(
-        own_layers.Logits()(output) if activation else output
-    )
+    logits = own_layers.Logits()(output) if ending.activation else output
+    return own_layers.Activate(ending.activation or HeadActivation())(logits)
 
 
-def _add_mask(output: Tensor, mask: Tensor, head: HeadSignature, activation: HeadActivation | None) -> Tensor:
-    if activation:
-        return finish_head(own_layers.Logits()(output), mask, head, activation)
+def _add_mask(output: Tensor, mask: Tensor, head: HeadSignature, ending: _Ending) -> Tensor:
+    if ending.activation:
+        return finish_head(own_layers.Logits()(output), mask, head, ending.activation)
     last = getattr(_producer(output), 'activation', keras.activations.linear)
-    if head.mask_mode != 'loss' and last is not keras.activations.linear:
+    if head.mask_mode != 'loss' and (
+        ending.operation in _ACTIVATIONS or last is not keras.activations.linear
+    ):
         raise UsageError(
-            f'The {head.mask_mode!r} mask of {head} belongs before its activation, {function_name(last)}, '
-            'which is inside the model. End the model with make_output_heads.'
+            f'The {head.mask_mode!r} mask of {head} belongs before its activation, which is inside the '
+            'model. End the model with make_output_heads.'
         )
     return finish_head(output, mask, head, HeadActivation())

@@ -17,7 +17,9 @@ from episodic_trainer.networks.activations import (
     as_distribution,
     has_labels,
 )
-from episodic_trainer.networks.lazy import Tensor, keras
+from episodic_trainer.networks.lazy import Tensor, keras, own_layers
+
+_TINY = 1e-30
 
 Measure = Callable[[Tensor, Tensor], Tensor]
 """Maps `(target, logits)` to a value for each element of the target, or for each of its rows."""
@@ -71,7 +73,10 @@ class Term:
         # Multiplying by zero would let a NaN through, forwards and backwards; selecting does not.
         target = tf.where(align(counts, target) > 0, target, 0.0)
         if self._is_foreign:
-            logits = tf.where(align(counts, logits) > 0, logits, tf.stop_gradient(logits))
+            matching = counts
+            if self._head.target.shape != self._head.output.shape:  # Only the batch axis is surely shared.
+                matching = tf.reduce_max(counts, list(range(1, len(counts.shape))))
+            logits = tf.where(align(matching, logits) > 0, logits, tf.stop_gradient(logits))
         values = self._measure(target, logits)
         counts = tf.broadcast_to(align(counts, values), tf.shape(values))
         return tf.where(counts > 0, counts * values, 0.0), counts
@@ -155,21 +160,49 @@ def _accuracy(activation: HeadActivation, target: Tensor, logits: Tensor) -> Ten
 def _as_measure(function: Any, from_logits: bool, head: HeadSignature, activation: HeadActivation) -> Measure:
     """Adapts a function of `(target, output)`, undoing any mean that it takes over the last axis."""
 
+    illegal_output = _TINY if isinstance(activation, Softmax | Sigmoid) else None
+
+    def output_of(logits: Tensor) -> Tensor:
+        """Gives illegal elements an output that adds no loss, in place of -1e9 or a 0 under a log."""
+        output = logits if from_logits else activation.activate(logits)
+        if head.mask_mode != 'legal' or from_logits or illegal_output is None:
+            return output
+        harmless = tf.where(logits < own_layers.ILLEGAL / 2, illegal_output, output)
+        if hasattr(output, '_keras_logits'):
+            harmless._keras_logits = logits
+        return harmless
+
     def whole(target: Tensor, logits: Tensor) -> Tensor:
-        return tf.cast(function(target, logits if from_logits else activation.activate(logits)), tf.float32)
+        return tf.cast(function(target, output_of(logits)), tf.float32)
 
     def by_element(target: Tensor, logits: Tensor) -> Tensor:
         if from_logits or isinstance(activation, Sigmoid):  # Keras then finds the logits behind the sigmoid.
             values = whole(target[..., None], logits[..., None])
         else:
-            values = tf.cast(function(target[..., None], activation.activate(logits)[..., None]), tf.float32)
+            values = tf.cast(function(target[..., None], output_of(logits)[..., None]), tf.float32)
         return values[..., 0] if len(values.shape) > len(target.shape) else values
 
+    if head.mask_mode == 'legal' and illegal_output is None and not _ignores_low_logits(whole, head):
+        illegal_output = 0.0
     if head.target.shape != head.output.shape:
         return whole
     if head.target.shape[-1:] in ((), (1,)):
         return by_element
     return by_element if _is_mean_of(whole, by_element, head, activation) else whole
+
+
+def _ignores_low_logits(measure: Measure, head: HeadSignature) -> bool:
+    """Says whether a loss on a linear head reads it as logits, so that -1e9 already means "left out"."""
+    logits, target = (
+        np.zeros((1, *head.output.shape), np.float32),
+        np.zeros((1, *head.target.shape), np.float32),
+    )
+    logits.flat[-1] = own_layers.ILLEGAL
+    target.flat[0] = head.target.shape == head.output.shape
+    try:
+        return bool(np.abs(measure(tf.constant(target), tf.constant(logits))).max() < 1e4)
+    except Exception:  # `Term` says what is wrong with it.
+        return True
 
 
 def _is_mean_of(whole: Measure, by_element: Measure, head: HeadSignature, activation: HeadActivation) -> bool:

@@ -2,32 +2,35 @@
 
 import collections
 import functools
-import itertools
-import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.data import pytree
 from episodic_trainer.data.archive import Saveable
-from episodic_trainer.data.batches import Batch, chunk_length
+from episodic_trainer.data.batches import Batch
 from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import DivergenceError, UsageError, check_count, check_range
+from episodic_trainer.data.errors import DivergenceError, UsageError, check_count
 from episodic_trainer.data.imports import tf
 from episodic_trainer.data.protocols import Metrics
 from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import STATE, NetworkSignature, differences
+from episodic_trainer.data.signatures import NetworkSignature, differences
 from episodic_trainer.inference.predictor import Predictor, piece_size, predict_in_pieces
+from episodic_trainer.networks.building import Blueprint
 from episodic_trainer.networks.freezing import Freezer, feed_specs, model_arguments
-from episodic_trainer.networks.graph import Graph, build_graph, build_normalized_graph
 from episodic_trainer.networks.lazy import keras
 from episodic_trainer.networks.models import mlp
 from episodic_trainer.networks.objective import Objective
-from episodic_trainer.networks.optimizers import averaged_weights, build_optimizer
+from episodic_trainer.networks.optimizers import (
+    averaged_weights,
+    build_optimizer,
+    fixed_rate,
+    restart_averages,
+)
 from episodic_trainer.networks.recipe import describe_training
-from episodic_trainer.networks.rows import Rows, flatten_batch
+from episodic_trainer.networks.rows import Rows, chunk_stream, flatten_batch
 from episodic_trainer.networks.steps import Progress, TrainingLoop
 
 
@@ -40,7 +43,7 @@ class KerasNetwork(Saveable):
 
     Args:
         network_signature: What it takes and gives.
-        model_fn: Builds the `keras.Model` from the signature.
+        model_fn: Builds the `keras.Model` from the signature. A model itself will do too.
         optimizer: A Keras optimizer or its name. With `use_ema=True`, predictors get the averaged weights.
         loss: Per head: a Keras loss or its name, or a function `(target, output)` that gives a value for
             each element or each row. `None` follows the head's activation.
@@ -78,14 +81,11 @@ class KerasNetwork(Saveable):
         input_clip: float = 10.0,
         jit_compile: bool | None = None,
     ) -> None:
-        if not isinstance(network_signature, NetworkSignature) or not callable(model_fn):
-            raise UsageError(
-                'KerasNetwork needs a NetworkSignature, and as model_fn a function such as mlp (@mlp in gin).'
-            )
         self.signature = network_signature
-        self._build = functools.partial(_build, network_signature, model_fn, normalize_inputs, input_clip)
-        self._graph = _with_seed(seed, self._build)
+        self._blueprint = Blueprint(network_signature, model_fn, normalize_inputs, input_clip)
+        self._graph = self._blueprint.build(seed)
         self.optimizer = build_optimizer(optimizer, weight_decay, self._graph.model)
+        self._first_rate = fixed_rate(self.optimizer)
         self._options = {
             'loss': loss,
             'loss_weights': loss_weights,
@@ -120,12 +120,15 @@ class KerasNetwork(Saveable):
     @params.setter
     def params(self, values: list[np.ndarray]) -> None:
         _assign(self._graph.model.weights, values, 'params')
+        restart_averages(self.optimizer, self._graph.model)
 
     def train(self, data_stream: Callable[[], Iterable[Any]], n_steps: int) -> Metrics:
         """Takes a step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics."""
         if not callable(data_stream):
             raise UsageError('data_stream must be a function that returns batches, such as lambda: batches.')
-        return self._train(self._chunk(data_stream(), check_count('n_steps', n_steps, 0)), None)
+        return self._train(
+            chunk_stream(self.signature, data_stream(), check_count('n_steps', n_steps, 0)), None
+        )
 
     def train_chunks(
         self,
@@ -144,22 +147,6 @@ class KerasNetwork(Saveable):
         """
         flat = ((flatten_batch(self.signature, chunk), batch_size, max_batches) for chunk in chunks)
         return self._train(flat, on_row_losses)
-
-    def _chunk(self, batches: Iterable[Any], n_steps: int) -> Iterator[tuple[Rows, int, int]]:
-        """Joins runs of like batches. Each is copied at once, because a stream may reuse its arrays."""
-        n_taken = 0
-        flat = (
-            pytree.tree_map(np.array, flatten_batch(self.signature, b))
-            for b in itertools.islice(batches, n_steps)
-        )
-        for _, run in itertools.groupby(flat, lambda rows: pytree.tree_map(lambda x: str(x.shape), rows)):
-            for first in run:
-                capacity = chunk_length(sum(array.nbytes for array in pytree.leaves(first)))
-                chunk = [first, *itertools.islice(run, capacity - 1)]  # noqa: B031  (It reads on.)
-                n_taken += len(chunk)
-                yield pytree.concatenate(chunk), first.size, capacity
-        if n_taken < n_steps:
-            raise UsageError(f'data_stream ended after {n_taken} batches, but n_steps is {n_steps}.')
 
     def _train(self, chunks: Iterable[tuple[Rows, int, int]], on_row_losses: Any) -> Metrics:
         if self._normalizers and not self.n_observed_inputs:
@@ -272,11 +259,7 @@ class KerasNetwork(Saveable):
 
     def clone(self) -> 'KerasNetwork':
         """Returns an independent network in the same state, its optimizer's included."""
-        graph = _with_seed(0, self._build)
-        if {*map(id, graph.model.weights)} & {*map(id, self._graph.model.weights)}:
-            graph = Graph.from_json(
-                self._graph.to_json() or ''
-            )  # The model_fn hands out one and the same model.
+        graph = self._blueprint.copy(self._graph)
         twin = KerasNetwork(
             self.signature,
             model_fn=lambda _: graph,
@@ -285,18 +268,26 @@ class KerasNetwork(Saveable):
             normalize_inputs=False,
             **self._options,
         )
-        twin._build, twin.missing_code = self._build, self.missing_code
+        twin._blueprint, twin._first_rate, twin.missing_code = (
+            self._blueprint,
+            self._first_rate,
+            self.missing_code,
+        )
         twin.set_state(self.get_state())
         return twin
 
     @functools.cached_property
-    def _recipe(self) -> dict[str, Any]:
-        return {'architecture': self._graph.to_json(), **describe_training(self._objective, self.optimizer)}
+    def _architecture(self) -> str | None:
+        return self._graph.to_json()
 
     def get_state(self) -> dict[str, Any]:
         return {
             'signature': self.signature.__reduce__()[1],
-            'recipe': self._recipe,
+            'recipe': {
+                'architecture': self._architecture,
+                **describe_training(self._objective, self.optimizer),
+            },
+            'first_rate': self._first_rate,
             'n_steps': self.n_steps,
             'variables': [
                 np.array(each.numpy()) for each in self._graph.model.variables
@@ -311,6 +302,9 @@ class KerasNetwork(Saveable):
             raise UsageError(f'The saved network has another signature: {different}.')
         _check_fit(self._graph.model.variables, state['variables'], 'The saved model')
         _assign(self.optimizer.variables, state['optimizer'], 'The saved optimizer')
+        # The learning rate is among those variables, but one that was chosen anew is meant to hold.
+        if self._first_rate not in (None, state.get('first_rate', self._first_rate)):
+            self.optimizer.learning_rate = self._first_rate
         _assign(self._graph.model.variables, state['variables'], 'The saved model')
         self.n_steps = state['n_steps']
 
@@ -329,35 +323,6 @@ class _Means:
 
     def result(self) -> Metrics:
         return {name: value / (self._counts[name] or 1) for name, value in self._sums.items()}
-
-
-def _build(signature: NetworkSignature, model_fn: Any, normalize_inputs: PyTree, input_clip: float) -> Graph:
-    structure = signature.input_structure
-    wishes = structure.broadcast(normalize_inputs, 'normalize_inputs', default=False)
-    chosen = [
-        bool(wish)
-        and not leaf.n_values
-        and leaf.dtype != bool
-        and not (signature.is_recurrent and path == STATE)
-        for wish, leaf, path in zip(wishes, signature.inputs, structure.paths, strict=True)
-    ]
-    if any(chosen):
-        return build_normalized_graph(
-            model_fn, signature, chosen, check_range('input_clip', input_clip, 1e-6)
-        )
-    return build_graph(model_fn, signature)
-
-
-def _with_seed(seed: int | None, build: Callable[[], Graph]) -> Graph:
-    """Unseeded layers draw their seeds from `random`, so seed that, and then put it back."""
-    if seed is None:
-        return build()
-    state = random.getstate()
-    random.seed(check_count('seed', seed, 0))
-    try:
-        return build()
-    finally:
-        random.setstate(state)
 
 
 def _check_fit(variables: list[Any], values: list[np.ndarray], what: str) -> None:

@@ -9,7 +9,7 @@ from episodic_trainer.data.imports import tf
 from episodic_trainer.data.protocols import Metrics
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.data.signatures import STATE, NetworkSignature
-from episodic_trainer.networks.activations import Softmax, has_labels
+from episodic_trainer.networks.activations import Softmax, check_labels, has_labels
 from episodic_trainer.networks.graph import Graph
 from episodic_trainer.networks.lazy import Tensor
 from episodic_trainer.networks.losses import Term, align, make_loss, make_metric
@@ -51,6 +51,10 @@ class Objective:
                 signature.heads, graph.activations, self.losses, self.metrics, strict=True
             )
         ]
+        for terms in self._terms:  # Two lambdas, for one, have the same name.
+            for place, term in enumerate(terms):
+                if term.name in [earlier.name for earlier in terms[:place]]:
+                    term.name += f'_{place}'
 
     def terms(self, rows: Rows) -> list[tuple[int, Term]]:
         """Returns the terms that apply to `rows`, each with the index of its head."""
@@ -85,10 +89,11 @@ class Objective:
             if mask is not None:
                 for term in self._terms[index]:
                     term.check_mask(mask.reshape(-1, *head.mask.shape))
-            labels = isinstance(activation, Softmax) and has_labels(head)
-            if labels or (self.losses[index] is None and activation.limits_targets):
-                counted = target[head.counted(mask, rows.valid, target.shape)]
-                activation.check_targets(head, counted)
+            loss = self.losses[index]
+            if has_labels(head) and (isinstance(activation, Softmax) or 'sparse' in f'{loss}'.lower()):
+                check_labels(head, target[head.counted(mask, rows.valid, target.shape)])
+            elif loss is None and activation.limits_targets:
+                activation.check_targets(head, target[head.counted(mask, rows.valid, target.shape)])
 
     def measure(self, rows: Rows, training: bool) -> Measured:
         """Runs the model on a batch of tensors."""

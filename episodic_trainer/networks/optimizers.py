@@ -19,8 +19,8 @@ def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:
         raise UsageError(f'optimizer is {optimizer!r}, which is not a Keras optimizer.{hint}') from error
     if optimizer is None or not model.trainable_variables:
         raise UsageError('A network needs an optimizer, and a model with trainable weights.')
-    if optimizer.built:  # Its slots belong to another network.
-        optimizer = keras.optimizers.deserialize(keras.optimizers.serialize(optimizer))
+    if optimizer.built or weight_decay:  # Its slots belong to another network, or we are about to change it.
+        optimizer = _copy(optimizer)
     inner = _inner(optimizer)
     if check_range('weight_decay', weight_decay):
         inner.weight_decay = weight_decay
@@ -32,6 +32,39 @@ def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     optimizer.build(model.trainable_variables)
     return optimizer
+
+
+def _copy(optimizer: Any) -> Any:
+    """Returns an unbuilt optimizer with the same settings, even if its schedule cannot be serialised."""
+    if (inner := _inner(optimizer)) is not optimizer:
+        return type(optimizer)(_copy(inner), optimizer.initial_scale, optimizer.dynamic_growth_steps)
+    rate = optimizer._learning_rate
+    bare = object.__new__(type(optimizer))
+    vars(bare).update(vars(optimizer), _learning_rate=None)
+    twin = type(optimizer)(
+        **bare.get_config() | {'learning_rate': rate if callable(rate) else float(rate.numpy())}
+    )
+    if (
+        pattern := getattr(optimizer, '_exclude_from_weight_decay_pattern', None)
+    ) and not optimizer._exclude_from_weight_decay:
+        twin.exclude_from_weight_decay(var_names=[pattern.pattern])
+    return twin
+
+
+def fixed_rate(optimizer: Any) -> float | None:
+    """Returns the learning rate, unless it follows a schedule."""
+    rate = _inner(optimizer)._learning_rate
+    return None if callable(rate) else float(rate.numpy())
+
+
+def restart_averages(optimizer: Any, model: Any) -> None:
+    """Sets any moving averages to the present weights."""
+    if (inner := _inner(optimizer)).use_ema:
+        for variable, average in zip(
+            model.trainable_variables, inner._model_variables_moving_average, strict=True
+        ):
+            if average is not None:
+                average.assign(variable)
 
 
 def averaged_weights(optimizer: Any, model: Any) -> dict[int, np.ndarray]:

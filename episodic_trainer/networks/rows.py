@@ -1,10 +1,13 @@
 """Batches checked against a signature and flattened for the compiled functions."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodic_trainer.data.batches import Batch
+from episodic_trainer.data import pytree
+from episodic_trainer.data.batches import Batch, chunk_length
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.signatures import NetworkSignature, conform_weight
 
@@ -50,3 +53,23 @@ def flatten_batch(signature: NetworkSignature, batch: Any) -> Rows:
     if all(target is None for target in targets):
         raise UsageError('Every target is None, so there is no loss. Give at least one head a target.')
     return Rows(inputs, targets, masks, weights, valid)
+
+
+def chunk_stream(
+    signature: NetworkSignature, batches: Iterable[Any], n_steps: int
+) -> Iterator[tuple[Rows, int, int]]:
+    """Joins runs of like batches, and yields each chunk with its batch size and its capacity."""
+    n_taken = 0
+    # Each batch is copied at once, because a stream may reuse its arrays.
+    flat = (
+        pytree.tree_map(np.array, flatten_batch(signature, batch))
+        for batch in itertools.islice(batches, n_steps)
+    )
+    for _, run in itertools.groupby(flat, lambda rows: pytree.tree_map(lambda x: str(x.shape), rows)):
+        for first in run:
+            capacity = chunk_length(sum(array.nbytes for array in pytree.leaves(first)))
+            chunk = [first, *itertools.islice(run, capacity - 1)]  # noqa: B031  (It reads on.)
+            n_taken += len(chunk)
+            yield pytree.concatenate(chunk), first.size, capacity
+    if n_taken < n_steps:
+        raise UsageError(f'data_stream ended after {n_taken} batches, but n_steps is {n_steps}.')

@@ -118,6 +118,12 @@ class HierarchicalReplayBuffer(Source, Saveable):
         with self._lock:
             return {leaf.path: leaf.count for leaf in self._hierarchy.root.leaves()}
 
+    def check(self, *additions: PyTree) -> None:
+        """Raises what adding these stacks of rows in turn would, and adds none of them."""
+        layout = self._layout if self._layout.signatures else RowLayout.of_rows(additions[0])
+        for stacked in additions:
+            layout.flatten(stacked)
+
     def add(self, stacked: PyTree, buckets: Sequence[Any] = ()) -> None:
         """Copies in rows, as if one at a time. After an error the buffer is as it was.
 

@@ -14,7 +14,7 @@ from episodic_trainer.runs.folder import RunFolder
 def saved_network(path: Path, name: str | None = None) -> dict[str, Any]:
     """Returns a network's state from a run's latest checkpoint, a checkpoint file or a `save`d file."""
     path = pathlib.Path(path)
-    if not path.is_file():
+    if not path.is_file() and not (path / 'network.ckpt').is_file():
         states = RunFolder(path).read_checkpoint(('networks',))
     elif path.parent.name == 'checkpoints' and path in RunFolder(path.parent.parent).checkpoints():
         states = read_archive(path, 'checkpoint', ('networks',))

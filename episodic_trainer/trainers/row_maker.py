@@ -65,6 +65,10 @@ def call(function: Callable[..., Any], label: str, *arguments: Any) -> Any:
 
 def prepared(episode: Any, rewrites: list[Any]) -> list[Any]:
     """Returns the episodes that `prepare` hooks make of one, each hook giving one or a list."""
+    if isinstance(episode, list):
+        raise UsageError(
+            f'Episodes are added one at a time, but this is a list of {len(episode)}. Use a loop.'
+        )
     episodes = [episode.decompress() if isinstance(episode, CompressedEpisode) else episode]
     for rewrite in filter(None, rewrites):
         results = [call(rewrite, f'prepare ({function_name(rewrite)})', each) for each in episodes]

@@ -1,13 +1,15 @@
 """The trainer."""
 
+import contextlib
 import functools
 import itertools
 import math
 import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import gin
 import numpy as np
 
 from episodic_trainer.data import pytree
@@ -28,8 +30,21 @@ from episodic_trainer.trainers.drawing import counted_inputs, draw_prioritized, 
 from episodic_trainer.trainers.levels import Level, bucket_of, check_levels, is_held_out
 from episodic_trainer.trainers.row_maker import RowMaker, prepared
 
+Method = TypeVar('Method', bound=Callable[..., Any])
+
 _PRIORITY_CHUNK = 8
 _SAMPLING, _TRAINING = range(2)  # Separate streams of randomness, so that `sample` does not disturb training.
+
+
+def _in_own_scope(method: Method) -> Method:
+    """Re-enters the gin scope of the trainer's making: a function's bindings are looked up at each call."""
+
+    @functools.wraps(method)
+    def scoped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with gin.config_scope(self._scope) if self._scope else contextlib.nullcontext():
+            return method(self, *args, **kwargs)
+
+    return cast(Method, scoped)
 
 
 @configurable
@@ -116,7 +131,7 @@ class SupervisedTrainer(Saveable):
                 raise UsageError(
                     f'{name} must be a function, but it is {hook!r:.80}. In gin: @function, or @Class().'
                 )
-        self.signature = network_signature
+        self.signature, self._scope = network_signature, gin.current_scope()
         self._rows = RowMaker(network_signature, input, target, mask, weight, extras, transform)
         self._prepare, self._batch_transform, self._priority_fn = [prepare], batch_transform, priority_fn
         self.batch_size = check_count('batch_size', batch_size)
@@ -180,6 +195,7 @@ class SupervisedTrainer(Saveable):
         self._prepare.insert(0, demonstrations.prepare_others)
         self._parts |= {'demonstrations': buffer, 'mixer': self.source}
 
+    @_in_own_scope
     def add_episode(self, episode: Any) -> None:
         """Stores the episode's rows. After an error, the trainer is as it was."""
         states = [hook.get_state() for hook in self._insertion_hooks]
@@ -205,10 +221,23 @@ class SupervisedTrainer(Saveable):
                     f'A window of {length} steps is longer than the replay_buffer_capacity of '
                     f'{self.replay_buffer.capacity}. Raise the capacity, or shorten the windows.'
                 )
-            additions.append(functools.partial(buffer.add, vars(rows), bucket))
-        for add in additions:
-            add()
+            additions.append((vars(rows), bucket))
+        if buffer is None:
+            return
+        try:
+            if len(additions) > 1:
+                buffer.check(*(rows for rows, _ in additions))
+            for addition in additions:
+                buffer.add(*addition)
+        except UsageError as error:
+            if not str(error).startswith('rows'):
+                raise
+            raise UsageError(
+                f'{error} The first episode, or a restored trainer, fixes which masks, weights and extras '
+                'rows have, and their shapes and dtypes: make the functions give the same every time.'
+            ) from None
 
+    @_in_own_scope
     def sample(self, batch_size: int | None = None, *, network: Any = None) -> Batch:
         """Draws a batch as training does. Given a `network`, it applies `batch_transform` too."""
         size = self.batch_size if batch_size is None else check_count('batch_size', batch_size)
@@ -225,6 +254,7 @@ class SupervisedTrainer(Saveable):
     def _transformed(self, batch: Batch, network: Any) -> Batch:
         return transformed(self.signature, batch, self._batch_transform, network)
 
+    @_in_own_scope
     def train_epoch(self, network: Network) -> Metrics:
         """Takes `n_steps_per_epoch` steps, and returns their mean metrics; none if no draws are allowed."""
         self._check_network(network)
@@ -300,6 +330,7 @@ class SupervisedTrainer(Saveable):
             network.observe_inputs(counted_inputs(batch))
         self._observed[network] = self._counts['observed'] = self.replay_buffer.n_added
 
+    @_in_own_scope
     def validate(self, network: Network) -> Metrics:
         """Returns the network's metrics on all the held-out rows; none if there are no such rows."""
         batches = (

@@ -54,10 +54,11 @@ def test_q_targets_by_hand(kind, legal, worth):
 )
 def test_the_target_network_follows_by_steps_not_by_calls(options, slopes):
     hook, network = et.BootstrapTargets('value', **options), linear([0, 0, 0])
-    hook(batch(), network)
+    rows = batch().replace(mask=np.ones((3, 3)))
+    hook(rows, network)
     network.params = linear([1, 1, 1]).params
     for network.n_steps, slope in zip((9, 10, 19), slopes, strict=True):
-        assert [hook(batch(), network).target[0, 0] for _ in range(2)] == pytest.approx([10 + slope] * 2)
+        assert [hook(rows, network).target[0, 0] for _ in range(2)] == pytest.approx([10 + slope] * 2)
 
 
 def test_values_spread_backwards_along_a_chain_with_one_call_a_chunk():
@@ -83,5 +84,7 @@ def test_wrong_set_ups_are_refused():
         et.BootstrapTargets()(batch().replace(extras=None), network)
     with pytest.raises(et.UsageError, match='mask_action_taken'):
         et.BootstrapTargets('max')(batch().replace(mask=np.ones((3, 3))), network)
+    with pytest.raises(et.UsageError, match="choose 'max'"):
+        et.BootstrapTargets()(batch(), network)
     with pytest.raises(et.UsageError, match='not both'):
         et.BootstrapTargets(period=5, polyak=0.1)

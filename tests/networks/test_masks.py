@@ -193,3 +193,36 @@ def test_wrong_options_are_refused_at_once(options, message):
 def test_a_sigmoid_head_refuses_targets_that_are_not_probabilities():
     with pytest.raises(et.UsageError, match='from 0 to 1'):
         step(constant([0], activation='sigmoid'), [[7]])
+
+
+@pytest.mark.parametrize(
+    ('activation', 'loss', 'expected'),
+    [
+        (None, lambda t, p: keras.ops.sum((t - p) ** 2, -1), 1),
+        (None, lambda t, p: -keras.ops.sum(t * keras.ops.log_softmax(p), -1), np.log(2)),
+        ('softmax', lambda t, p: -keras.ops.sum(t * keras.ops.log(p), -1), np.log(2)),
+        ('softmax', lambda t, p: -t * keras.ops.log(p), np.log(2) / 2),
+    ],
+)
+def test_illegal_elements_leave_a_users_own_loss(activation, loss, expected):
+    value, gradient = step(constant([0, 0, 5], 'legal', activation, loss=loss), [[1, 0, 0]], [[1, 1, 0]])
+    assert (value, gradient[0] < 0, gradient[2]) == (pytest.approx(expected), True, 0)
+
+
+def test_a_mask_follows_the_target_where_the_output_has_a_like_sized_axis():
+    signature = et.NetworkSignature(
+        et.TensorSignature((1,)), et.TensorSignature((2, 2)), target=et.TensorSignature((2,))
+    )
+    model_fn = functools.partial(et.mlp, hidden_sizes=(), output_zero_init=True)
+    network = et.KerasNetwork(
+        signature,
+        model_fn=model_fn,
+        loss=lambda t, p: (t - p[:, 0]) ** 2,
+        optimizer=keras.optimizers.SGD(1.0),
+    )
+    assert step(network, [[5, 1]], [[0, 1]])[1].tolist() == [0, -2, 0, 0]
+
+
+def test_metrics_of_one_name_are_all_reported():
+    network = constant([0], metrics=[lambda t, p: t, lambda t, p: -t])
+    assert sorted(network.evaluate([(ROW, [[3]], None)]).values()) == [-3, 3, 9]

@@ -205,3 +205,9 @@ def test_masks_and_losses_stay_in_float32_under_mixed_precision():
     batch = ([[1]], [[1, 0, 0]], [[1, 1, 0]])
     assert network.train(lambda: [batch], 1)['loss'] == pytest.approx(np.log(2))
     assert network.train(lambda: [batch] * 9, 9)['loss'] < np.log(2)
+
+
+def test_an_activation_behind_a_reshape_is_not_masked_after_the_fact():
+    model = keras.Sequential([keras.layers.Dense(3, 'softmax'), keras.layers.Reshape((3, 1))])
+    with pytest.raises(et.UsageError, match='before its activation'):
+        et.KerasNetwork(et.NetworkSignature(S((1,)), S((3, 1)), 'legal'), model_fn=model)

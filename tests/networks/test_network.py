@@ -299,3 +299,50 @@ def test_the_parameters_listed_for_gin_are_those_of_keras():
                 functools.reduce(getattr, [*module.split('.'), name], keras)
             ).parameters
             assert set(parameters.split()) <= set(actual), name
+
+
+def test_a_clone_ignores_later_bindings_and_keeps_a_users_layer_and_schedule():
+    class Doubling(keras.layers.Layer):
+        def call(self, inputs):
+            return 2 * inputs
+
+    class Halving(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.5 ** keras.ops.cast(step, 'float32')
+
+    signature, inputs = et.NetworkSignature(*[et.TensorSignature((1,))] * 2), [[-1], [2]]
+    gin.parse_config("mlp.activation = 'tanh'")
+    model = keras.Sequential([keras.layers.Dense(1), Doubling()])
+    networks = [
+        et.KerasNetwork(signature),
+        et.KerasNetwork(signature, model_fn=model, optimizer=keras.optimizers.SGD(Halving())),
+    ]
+    gin.clear_config()
+    for network in networks:
+        np.testing.assert_array_equal(network.clone().predict(inputs), network.predict(inputs))
+
+
+def test_setting_params_reaches_the_averaged_predictor():
+    optimizer = keras.optimizers.SGD(use_ema=True)
+    network = et.KerasNetwork(
+        SIGNATURE, model_fn=MLP, optimizer=optimizer, weight_decay=0.5, jit_compile=False
+    )
+    train(network, make_batches(1))
+    network.params = [0 * each for each in network.params]
+    assert not network.predictor().predict(np.ones((1, 5)))['value'].any()
+    assert optimizer.weight_decay is None  # The user's object is not changed.
+
+
+def test_a_learning_rate_is_restored_unless_another_was_chosen(tmp_path):
+    saved, same, lowered = (
+        et.KerasNetwork(SIGNATURE, optimizer=keras.optimizers.SGD(rate)) for rate in (1.0, 1.0, 0.25)
+    )
+    saved.optimizer.learning_rate = 0.5
+    saved.save(tmp_path)
+    for network in (same, lowered):
+        network.restore(tmp_path)
+    rates = [
+        float(each.optimizer.learning_rate)
+        for each in (same, lowered, et.load_network(tmp_path), saved.clone())
+    ]
+    assert rates == [0.5, 0.25, 0.5, 0.5]

@@ -5,6 +5,7 @@ import functools
 import pickle
 import types
 
+import gin
 import numpy as np
 import pytest
 
@@ -224,3 +225,35 @@ def test_infer_signature():
         {'value': 'add'},
         {'policy': S((4,))},
     )
+
+
+def test_ordered_dicts_pair_by_key_after_a_restore(numbered, tmp_path):
+    target = collections.OrderedDict(value=et.target_reward, solved=et.target_solved)
+    saved, restored = (
+        et.SupervisedTrainer(et.infer_signature(numbered(), target=target), target=target) for _ in range(2)
+    )
+    saved.add_episode(numbered(5, 1))
+    saved.save(tmp_path)
+    restored.restore(tmp_path)
+    assert restored.sample(1).target == {'value': 50, 'solved': 1}
+
+
+def test_a_trainer_keeps_the_gin_scope_that_it_was_made_in(numbered):
+    gin.parse_config('mine/target_return.discount = 0')
+    with gin.config_scope('mine'):
+        trainer = et.SupervisedTrainer(et.NetworkSignature(S((1,)), S((1,))), target=et.target_return)
+    trainer.add_episode(numbered())
+    batch = trainer.sample(20)
+    np.testing.assert_array_equal(batch.target, 10 * batch.input)
+
+
+def test_episodes_that_prepare_makes_are_stored_together_or_not_at_all(numbered):
+    trainer = et.SupervisedTrainer(
+        SIGNATURE,
+        target=TARGET,
+        prepare=lambda e: [e, numbered(9)],
+        extras=lambda e: np.zeros((4, 1 + (e.return_ > 99))),
+    )
+    with pytest.raises(et.UsageError, match='first episode'):
+        trainer.add_episode(numbered())
+    assert not len(trainer.replay_buffer)
