@@ -1,4 +1,4 @@
-"""Trains on a 5 GB image dataset with no config, and reports the most anonymous memory that it took.
+"""Trains on a 5 GB image dataset with the defaults for 200 steps, and reports its peak memory.
 
 Usage: python benchmarks/large_data.py [--gigabytes 5]
 
@@ -22,6 +22,7 @@ import numpy as np
 import episodic_trainer as et
 
 FRAME, LENGTH = (84, 84, 3), 500
+SHORT = '--gin_param=SupervisedTrainer.n_steps_per_epoch=200'
 
 
 def episodes(gigabytes: float) -> Iterator[et.Episode]:
@@ -54,7 +55,7 @@ def main() -> None:
         n_episodes = et.write_episodes(episodes(parser.parse_args().gigabytes), f'{folder}/data')
         size = n_episodes * LENGTH * np.prod(FRAME)
         train = [sys.executable, '-m', 'episodic_trainer', 'train', '--data', f'{folder}/data']
-        peak = peak_anonymous_bytes([*train, '--output_dir', f'{folder}/run', '--epochs', '1'])
+        peak = peak_anonymous_bytes([*train, '--output_dir', f'{folder}/run', '--epochs', '1', SHORT])
         metrics = json.loads(pathlib.Path(folder, 'run/metrics.jsonl').read_text())
         assert metrics['replay/rows'] + metrics.get('replay/validation_rows', 0) == n_episodes * LENGTH
         print(

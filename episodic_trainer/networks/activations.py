@@ -159,7 +159,9 @@ class Standardized(HeadActivation):
             )
 
     def prepare(self, dense: Tensor) -> Tensor:
-        return keras.layers.Rescaling(self.std, self.mean, dtype='float32')(dense)
+        # The minimum changes nothing. It stops LiteRT's converter from folding the scale into the weights,
+        # after which every predictor would need a conversion of its own.
+        return keras.layers.Rescaling(self.std, self.mean, dtype='float32')(keras.ops.minimum(dense, 1e30))
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
         return super().loss(target, logits) / np.square(self.std, dtype=np.float32)

@@ -38,7 +38,7 @@ class Term:
         self._is_foreign = measure != activation.loss
         specs = [tf.TensorSpec((3, *shape)) for shape in (head.target.shape, activation.logits_shape(head))]
         try:
-            values = tf.function(measure).get_concrete_function(*specs).structured_outputs
+            values = tf.function(measure, autograph=False).get_concrete_function(*specs).structured_outputs
         except Exception as error:  # A user's function may raise anything.
             reason = str(error).strip().splitlines()[-1].strip()
             raise UsageError(

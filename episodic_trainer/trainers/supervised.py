@@ -225,6 +225,8 @@ class SupervisedTrainer(Saveable):
         if buffer is None:
             return
         try:
+            if additions and not buffer.n_added and len(self._parts.get('demonstrations', ())):
+                self._parts['demonstrations'].check(additions[0][0])  # The two will be joined into batches.
             if len(additions) > 1:
                 buffer.check(*(rows for rows, _ in additions))
             for addition in additions:
@@ -233,8 +235,9 @@ class SupervisedTrainer(Saveable):
             if not str(error).startswith('rows'):
                 raise
             raise UsageError(
-                f'{error} The first episode, or a restored trainer, fixes which masks, weights and extras '
-                'rows have, and their shapes and dtypes: make the functions give the same every time.'
+                f'{error} The first episode, demonstration or restored trainer fixes which masks, weights '
+                'and extras rows have, and their shapes and dtypes: make the functions give the same every '
+                'time.'
             ) from None
 
     @_in_own_scope

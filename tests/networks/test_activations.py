@@ -34,6 +34,7 @@ def loss(network, target):
 def test_standardized_predicts_in_real_units_and_measures_in_deviations():
     network, output = fit(et.Standardized([1000, 0], [100, 0.01]), [[1200, 0.01], [1400, 0.03]])
     np.testing.assert_allclose(output, [1300, 0.02], rtol=1e-3)
+    assert network._freezer._template is not None  # Later predictors need no conversion.
     assert loss(network, [1500, 0.02]) == pytest.approx(2, rel=0.01)
 
 

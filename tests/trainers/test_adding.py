@@ -247,6 +247,18 @@ def test_a_trainer_keeps_the_gin_scope_that_it_was_made_in(numbered):
     np.testing.assert_array_equal(batch.target, 10 * batch.input)
 
 
+def test_rows_that_cannot_join_the_demonstrations_are_refused_as_they_arrive(numbered):
+    demonstrations = et.Demonstrations([numbered(info={'a': 1})])
+    trainer = et.SupervisedTrainer(
+        SIGNATURE,
+        target=TARGET,
+        demonstrations=demonstrations,
+        extras=lambda e: dict.fromkeys(e.info, np.zeros(4)),
+    )
+    with pytest.raises(et.UsageError, match=r"extra key 'b'.*demonstration"):
+        trainer.add_episode(numbered(info={'b': 1}))
+
+
 def test_episodes_that_prepare_makes_are_stored_together_or_not_at_all(numbered):
     trainer = et.SupervisedTrainer(
         SIGNATURE,
