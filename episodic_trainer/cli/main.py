@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import gin
+
 import episodic_trainer
 from episodic_trainer.cli import collect, convert, evaluate, inspect, train
 from episodic_trainer.data.errors import UsageError
@@ -71,11 +73,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _plain(error: Exception) -> str:
-    """Returns the message without gin's trail of calls, but naming the innermost."""
+    """Returns the message without gin's trail of calls, but naming the innermost if it has bindings."""
     text = str(error)
     names = [name for _, name in _GIN_CONTEXT.findall(text) if name]
     text = _GIN_CONTEXT.sub('', text)
-    return f'{text}\n  In {names[0]}.' if names and names[0] not in text else text
+    is_suspect = names and names[0] not in text and f'{names[0]}.' in gin.config_str()
+    return f'{text}\n  Check the bindings of {names[0]}.' if is_suspect else text
 
 
 def _printable(message: str) -> str:

@@ -74,7 +74,7 @@ def solved(episode: Episode) -> bool:
         raise UsageError(
             'episode.solved is None: nothing has said whether this episode is a success. Set it, as in '
             'Episode(..., solved=True) or episode.solved = episode.return_ >= threshold, or use a function '
-            'that does not read it, such as target_return.'
+            'that does not read it, such as target_return. In a config, set Experiment.solved_threshold.'
         )
     return bool(value)
 

@@ -225,6 +225,19 @@ class Run:
             warnings.warn(
                 f'Nothing has read these bindings, so they had no effect: {", ".join(unread)}.', stacklevel=3
             )
+        for name, value in metrics.items():  # Without new episodes, this will never change.
+            if (
+                self._collect_fn is None
+                and name.startswith('train/')
+                and name.endswith('/loss')
+                and value == 0
+            ):
+                warnings.warn(
+                    f'{name} is exactly 0: either every row is masked out, as by mask_solved when no episode '
+                    'is '
+                    'solved, or the targets are what the head began with.',
+                    stacklevel=3,
+                )
         for name in self._goal or {}:
             if name not in metrics:
                 warnings.warn(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.runs.progress import Progress
 
 ROOT = pathlib.Path(__file__).parents[2]
 SAMPLES = sorted(path.parent for path in (ROOT / 'tests/formats/samples').glob('*/truth.json'))
@@ -89,6 +90,12 @@ def test_cloning_solved_episodes_beats_the_failures_around_them(command):
     )
     assert metrics('run')[0]['replay/bucket/True'] == 1000
     assert json.loads(command('evaluate', 'run', '--n_episodes', 5, '--json').out)['return_mean'] >= 475
+
+
+def test_imitating_no_solved_episode_is_pointed_out(command):
+    save(et.play('CartPole-v1', et.RandomAgent()), 'failures')
+    printed = command('train', 'imitate_solved', '--data', 'failures', '--epochs', 1, bind=TINY)
+    assert 'train/policy/loss is exactly 0' in printed.err
 
 
 def test_cloning_continuous_actions_at_any_scale_with_a_value_in_real_units(command):
@@ -202,3 +209,30 @@ def test_mistakes_end_with_a_few_lines(command, arguments, message):
     error = command(*arguments, status=2).err
     assert message in error
     assert len(error.splitlines()) <= 4
+
+
+@pytest.mark.parametrize('folder', ['', 'baselines/'])
+@pytest.mark.parametrize('name', ['q_learning', 'sqil', 'recall', 'awr'])
+def test_the_recipes_start_learning(command, folder, name):
+    printed = command('train', folder + name, '--epochs', 1, '--output_dir', 'run', bind=TINY)
+    [line] = metrics('run')
+    assert line['replay/episodes'] == line['eval/n_episodes'] == 2
+    assert np.isfinite(line['train/loss'])
+    assert folder or not printed.err  # A baseline leaves its feature's bindings unread.
+
+
+@pytest.mark.skipif(sys.platform == 'win32', reason='needs a pseudo-terminal')
+def test_a_terminal_gets_a_bar_with_the_return_and_the_losses(monkeypatch):
+    reader, writer = os.openpty()
+    termios = pytest.importorskip('termios')
+    termios.tcsetwinsize(writer, (24, 120))
+    with open(writer, 'w') as terminal:
+        monkeypatch.setattr(sys, 'stderr', terminal)
+        progress = Progress(0, 2, enabled=True)
+        progress.update({'epoch': 1, 'eval/return_mean': 12.5, 'train/loss': 3.0, 'train/value/loss': 0.25})
+        progress.close()
+        terminal.flush()
+        shown = os.read(reader, 9999).decode()
+    os.close(reader)
+    assert 'epoch 1/2' in shown
+    assert 'return 12.5  loss 3  value 0.25' in shown
