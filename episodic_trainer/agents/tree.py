@@ -85,7 +85,8 @@ class Tree:
             select: Returns the index of the action to take at a node.
             first: The index to take at the root, if it is not for `select` to say.
         """
-        node, path = self.root, []
+        node = self.root
+        path: list[tuple[Node, int, Node]] = []
         while node.actions:
             index = select(node) if path or first is None else first
             child, is_new = node.children[index], False

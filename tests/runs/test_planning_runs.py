@@ -14,7 +14,7 @@ from episodic_trainer.cli.main import main
 from episodic_trainer.runs.configs import load_config
 from episodic_trainer.runs.experiment import Experiment
 
-TINY = ['Experiment.episodes_per_epoch=4', 'Experiment.evaluation_episodes=4', 'mlp.hidden_sizes=(16,)']
+TINY = ['Experiment.episodes_per_epoch=4', 'Experiment.evaluation_episodes=4']
 SHORT = [*TINY, 'SupervisedTrainer.n_steps_per_epoch=20']
 
 
@@ -62,6 +62,7 @@ def test_the_benchmark_finds_every_line_that_a_weak_player_loses():
 
 def test_connect_four_with_reanalysis_resumes_exactly_and_meets_the_bot(command, capsys, tmp_path):
     bind = [*SHORT, 'Experiment.reanalysis_fn=@Reanalysis', 'Reanalysis.period=4', 'Run.evaluate_every=1']
+    bind += ['convnet.n_layers=1', 'convnet.n_filters=2']
     bind += ['GumbelAgent.n_simulations=4', 'SupervisedTrainer.prepare=@RewardNormalizer()']
     for folder, epochs in (('whole', 3), ('parts', 2), ('parts', 3)):
         command('train', 'connect_four', '--output_dir', tmp_path / folder, '--epochs', epochs, bind=bind)
@@ -74,7 +75,7 @@ def test_connect_four_with_reanalysis_resumes_exactly_and_meets_the_bot(command,
 
 
 def test_a_world_model_is_trained_beside_the_agent_and_comes_back_with_it(command, tmp_path):
-    run, bind = tmp_path / 'run', [*TINY[:2], 'make_env.max_episode_steps=30']
+    run, bind = tmp_path / 'run', [*TINY, 'make_env.max_episode_steps=30']
     command('train', 'world_model', '--output_dir', run, '--epochs', 1, bind=bind)
     assert 8 < json.loads(command('evaluate', run, '--json', '--n_episodes', 2))['return_mean'] <= 30
     command('collect', run, '--output', tmp_path / 'played', '--n_episodes', 1)
