@@ -32,4 +32,4 @@ def test_gin_knows_every_public_function_and_class_that_takes_options():
         for name in unknown
         if inspect.isabstract(getattr(et, name)) or getattr(getattr(et, name), '_is_protocol', False)
     }
-    assert unknown - bases == {'CompressedEpisode', 'HeadActivation', 'Predictor', 'load_config'}
+    assert unknown - bases == {'CompressedEpisode', 'HeadActivation', 'Predictor', 'copy_env', 'load_config'}

@@ -26,7 +26,7 @@ from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.configs import bound_value, is_bound
 from episodic_trainer.runs.progress import tqdm
 from episodic_trainer.runs.run import Run
-from episodic_trainer.runs.scopes import ScopedTrainer, check_names, scope, scoped
+from episodic_trainer.runs.scopes import check_names, scope, scoped
 from episodic_trainer.trainers.demonstrations import Demonstrations
 from episodic_trainer.trainers.inferring import infer_signature
 from episodic_trainer.trainers.row_maker import prepared
@@ -183,7 +183,7 @@ class Experiment:
                 }
             if name in ('', AGENT) and self.reanalysis_fn is not None:
                 options['prepare'] = self._with_reanalysis(self.reanalysis_fn, networks.get('', networks))
-            return (ScopedTrainer if name else SupervisedTrainer)(networks[name].signature, **options)
+            return SupervisedTrainer(networks[name].signature, **options)
 
     def _with_reanalysis(self, reanalysis_fn: Callable[..., Any], network: Any) -> Chain:
         """Returns the trainer's `prepare`, after reanalysis, which needs episodes as they were played."""
@@ -210,9 +210,8 @@ class Experiment:
         elif (episode := next(self.stored_episodes(), None)) is None:  # type: ignore[assignment]
             raise UsageError('The data holds no whole episode to train on.')
         episode = [*prepared(episode, [bound_value(scoped('SupervisedTrainer.prepare'))]), episode][0]
-        if (
-            is_bound(scoped('input_state.size')) and STATE not in episode.transition_batch.agent_info
-        ):  # No network has played.
+        # No network has played yet, so there is no recorded state for a recurrent one.
+        if is_bound(scoped('input_state.size')) and STATE not in episode.transition_batch.agent_info:
             recorded = episode.transition_batch.agent_info | {STATE: input_state(episode, stored=False)}  # type: ignore[call-arg]
             episode = episode.with_steps(agent_info=recorded)
         functions = (
@@ -237,9 +236,9 @@ class Experiment:
             if any(buffer.n_added > len(buffer) for buffer in buffers):
                 raise UsageError(
                     f'The data has more rows than the replay_buffer_capacity of {buffers[0].capacity}, so '
-                    'some would never be trained on. Raise SupervisedTrainer.replay_buffer_capacity, or '
-                    'leave it unset to fit the data. If memory is short, set replay_buffer_directory, or '
-                    "replay_buffer_compression='lz4'; or use fewer episodes with "
+                    'some would never be trained on. Raise SupervisedTrainer.replay_buffer_capacity; without '
+                    'an agent, it fits the data if left unset. If memory is short, set '
+                    "replay_buffer_directory, or replay_buffer_compression='lz4'; or use fewer episodes with "
                     'Experiment.max_data_episodes.'
                 )
 

@@ -16,7 +16,7 @@ Swapped = collections.namedtuple('Swapped', 'right left')
 def test_names_pair_whatever_their_order(ours, theirs):
     total = pytree.tree_map(lambda x, y: x + y, ours(right=1, left=2), theirs(left=20, right=10))
     assert total == ours(right=11, left=22)
-    assert type(total) is ours
+    assert type(total) is (dict if ours is collections.OrderedDict else ours)
 
 
 @pytest.mark.parametrize('theirs', [[1, 2], (1, 2), Pair(1, 2)])
@@ -39,7 +39,7 @@ def test_one_option_stands_for_every_leaf_beneath_it():
     assert structure.broadcast('x', 'loss') == ['x', 'x', 'x']
     assert structure.broadcast({'b': 'y', 'a': 'x'}, 'loss') == ['x', 'x', 'y']
     assert structure.broadcast({'a': ['x', 'y']}, 'loss', default=None) == ['x', 'y', None]
-    assert structure.broadcast(['x'], 'loss', is_leaf=lambda node: isinstance(node, list)) == [['x']] * 3
+    assert structure.broadcast(['x'], 'loss', lists=True) == [['x']] * 3
 
 
 @pytest.mark.parametrize(
