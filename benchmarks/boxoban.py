@@ -2,7 +2,8 @@
 
     python benchmarks/boxoban.py RUN --levels FILE --max_expansions 2000 --json
 
-The search is the run's `Experiment.evaluation_agent`. Every solution is replayed in a new environment.
+The search is `BestFirstAgent`, with the run's bindings in the gin scope 'evaluation'. Every solution is
+replayed in a new environment.
 """
 
 import argparse

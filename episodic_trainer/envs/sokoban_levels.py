@@ -33,7 +33,7 @@ _SQUARES = {
 }
 _PLANES = np.zeros((128, N_PLANES), np.uint8)
 for _characters, _planes in _SQUARES.items():
-    _PLANES[np.ix_(list(_characters.encode()), np.array(_planes, int))] = 1
+    _PLANES[list(_characters.encode())] = [plane in _planes for plane in range(N_PLANES)]
 
 _SQUARE = '[-_ #$b.*B@p+P]'
 # A row between walls that holds a piece is a row even with a stray character, which is then reported.
@@ -82,7 +82,7 @@ def _cached(stamps: tuple[tuple[pathlib.Path, int, int], ...]) -> LevelSet:
 
 
 def _find_files(paths: Paths) -> list[pathlib.Path]:
-    listed = paths if isinstance(paths, list | tuple) else [paths]
+    listed: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
     if not listed or not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in listed):
         raise UsageError(f'Sokoban levels come from a file, a folder or a list of them, not {paths!r:.80}.')
     files = []

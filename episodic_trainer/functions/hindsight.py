@@ -65,7 +65,7 @@ def hindsight(
             discount=None if steps.discount is None else steps.discount[:length],
             solved=True,
             action_space_size=episode.action_space_size,
-            info=episode.info | {'relabelled': True},
+            info=_shared_info(episode) | {'relabelled': True},
         )
         episodes.append(relabelled)
         if lost:
@@ -108,6 +108,11 @@ def _dead_ends(episode: Episode, share: float) -> PyTree:
     return pytree.take(reading.agent_info(episode, 'dead_end'), chosen)
 
 
+def _shared_info(episode: Episode) -> dict[str, Any]:
+    """Leaves out the seed of the reset, which would replay the original and not what is made of it."""
+    return {key: value for key, value in episode.info.items() if key != 'seed'}
+
+
 def _unsolved(observations: PyTree, count: int, like: Episode) -> Episode:
     actions = np.zeros(count, like.transition_batch.action.dtype)
     return Episode.from_arrays(
@@ -118,7 +123,7 @@ def _unsolved(observations: PyTree, count: int, like: Episode) -> Episode:
         agent_info={'legal_actions': np.ones((count, reading.action_count(like, None)), bool)},
         solved=False,
         action_space_size=like.action_space_size,
-        info=like.info,
+        info=_shared_info(like),
     )
 
 

@@ -9,7 +9,12 @@ def walk(places, solved=False, **agent_info):
     """An episode on a line, whose goal is 9."""
     n_steps = len(places) - 1
     observations = {'achieved_goal': np.array(places), 'desired_goal': np.full(len(places), 9)}
-    options = {'terminated': solved, 'solved': solved, 'action_space_size': n_steps, 'info': {'level': 7}}
+    options = {
+        'terminated': solved,
+        'solved': solved,
+        'action_space_size': n_steps,
+        'info': {'level': 7, 'seed': 3},
+    }
     return et.Episode.from_arrays(
         observations, np.arange(n_steps), np.full(n_steps, -5.0), agent_info=agent_info, **options
     )
