@@ -5,7 +5,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
-RUNNABLE = ['README', 'training', 'functions', 'networks', 'replay', 'runs', 'tfrecords']
+RUNNABLE = ['agents', 'sokoban', 'README', 'training', 'functions', 'networks', 'replay', 'runs', 'tfrecords']
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The kinds of table file. Each gives its cells in blocks, with the line or row that they came from."""
 
 import csv
+import abc
 import dataclasses
 import gzip
 import io
@@ -33,7 +34,7 @@ class Block(NamedTuple):
 
 
 @dataclasses.dataclass
-class Source:
+class Source(abc.ABC):
     """One table file.
 
     Attributes:
@@ -51,9 +52,9 @@ class Source:
     def where(self, number: int) -> str:
         return f'{self.path}, line {number}'
 
+    @abc.abstractmethod
     def blocks(self, names: list[str]) -> Iterator[Block]:
         """Yields all the rows, with at least the columns `names`."""
-        raise NotImplementedError
 
 
 class _Unzipped(io.RawIOBase):
