@@ -1,7 +1,7 @@
 """The kinds of table file. Each gives its cells in blocks, with the line or row that they came from."""
 
-import csv
 import abc
+import csv
 import dataclasses
 import gzip
 import io
