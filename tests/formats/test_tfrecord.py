@@ -95,7 +95,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, pack):
 
 
 @pytest.mark.parametrize(
-    'content', [b'', b'x', b'a,b\n1,2\n' * 9, bytes(64), gzip.compress(b'text' * 9), b'\x78\x9c' * 9]
+    'content', [b'', b'x', b'a,b\n1,2\n' * 9, bytes(64), gzip.compress(b'text' * 9, mtime=0), b'\x78\x9c' * 9]
 )
 def test_other_files_are_not_tfrecords(tmp_path, content):
     assert tfrecord.peek(reader(tmp_path, content).path) is None
