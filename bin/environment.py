@@ -78,6 +78,8 @@ def install(extra: str) -> None:
             run(PYTHON, '-m', 'ensurepip', '--default-pip')
         options = ['--quiet', '--disable-pip-version-check', '--constraint', 'constraints.txt']
         run(PYTHON, '-m', 'pip', 'install', *options, '--editable', f'.[{extra}]')
+        # pip compiles every package but an editable one. Python itself may not be allowed to.
+        _succeeds(PYTHON, '-m', 'compileall', '-q', ROOT / 'episodic_trainer')
         (VENV / UNFINISHED).unlink()
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import warnings
 
 from episodic_trainer.cli.output import add_output_arguments, write_output
 from episodic_trainer.runs.configs import load_config
@@ -39,4 +40,11 @@ def main(args: argparse.Namespace) -> None:
         load_config([args.source], args.gin_param)
         experiment = Experiment()
     agent = experiment.agent if predictor is None or args.training_agent else experiment.evaluation_agent
+    if experiment.opponent is not None:
+        warnings.warn(
+            'collect records self-play, not matches against Experiment.opponent, so returns do not say who '
+            'won. '
+            'A greedy agent repeats one game; --training_agent varies them.',
+            stacklevel=1,
+        )
     write_output(recording(experiment, agent, predictor, args.seed, args.n_episodes, args.n_steps), args)

@@ -64,7 +64,8 @@ def write(episodes: Iterable[Episode], path: pathlib.Path, *, source: Dataset | 
             shutil.rmtree(path if is_new else folder)
     if n_padded:
         warnings.warn(
-            f'{n_padded} episodes have no final observation, which Minari requires, so {path} repeats their '
+            f'{n_padded} episodes have no final observation, which Minari requires, so {path.name} repeats '
+            'their '
             'last one. episodic_trainer leaves it out when reading; other tools will take it as real.',
             stacklevel=2,
         )

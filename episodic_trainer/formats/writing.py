@@ -26,6 +26,7 @@ WRITERS: dict[str, tuple[str, dict[str, Any]]] = {
 """For each format, the module whose `write(episodes, path, *, source, ...)` makes it, and fixed options."""
 
 _RECORD_SUFFIXES = ('.tfrecord', '.tfrecords')
+_READ_ONLY_SUFFIXES = ('.csv', '.tsv', '.json', '.jsonl', '.parquet', '.arrow', '.npz', '.h5', '.hdf5', '.gz')
 _MINARI_FILE = re.compile(r'(data/)?(main_data\.hdf5|\.?metadata\.json|\d+/(metadata\.json|part-\d+\.\w+))')
 
 
@@ -58,6 +59,11 @@ def write_episodes(
     if source is None and isinstance(episodes, Dataset):
         source = episodes
     if format is None:
+        if path.suffix.lower() in _READ_ONLY_SUFFIXES:
+            raise UsageError(
+                f'{path.suffix} files can be read, but not written. End the path in .tfrecord for TF-Agents '
+                'records, or give it no suffix for a Minari folder.'
+            )
         format = 'tf_agents' if path.suffix.lower() in _RECORD_SUFFIXES else 'minari'
     write = _writer(format, source, options)
     try:

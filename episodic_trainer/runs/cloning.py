@@ -26,7 +26,7 @@ from episodic_trainer.networks.models import is_picture
 from episodic_trainer.runs.configs import bind_default, bound_value, is_bound
 
 _DISCOUNT = 0.99
-_MAX_CLASSES = 1000  # Integer actions of no stated space are quantities beyond this.
+_MAX_CLASSES = 1000  # Whole-numbered actions of no stated space are quantities beyond this.
 
 
 @dataclasses.dataclass
@@ -36,6 +36,7 @@ class _Survey:
     first: Episode
     n_episodes: int = 0
     returns: RunningMoments = dataclasses.field(default_factory=RunningMoments)
+    fractional: set[str] = dataclasses.field(default_factory=set)
     actions: dict[str, RunningMoments] = dataclasses.field(default_factory=dict)
     ranges: dict[str, tuple[float, float]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(lambda: (math.inf, -math.inf))
@@ -52,6 +53,8 @@ class _Survey:
                     f'{moments.mean.shape}. Train on data from one environment.'
                 )
             moments.update(_finite(rows, 'action', self.n_episodes))
+            if rows.dtype.kind == 'f' and (rows != np.floor(rows)).any():
+                self.fractional.add(path)
             low, high = self.ranges[path]
             self.ranges[path] = min(low, rows.min()), max(high, rows.max())
 
@@ -125,18 +128,9 @@ def _bind_heads(dataset: Dataset, survey: _Survey, model: str) -> None:
     targets, activations, details = [], [], []
     for index, (path, rows) in enumerate(zip(structure.paths, structure.flatten(action), strict=True)):
         scope = f'policy_{index}' if path else 'policy'
-        size, space, (low, high) = None, spaces.get(path), survey.ranges[path]
+        space = spaces.get(path)
         is_binary = rows.dtype == bool or (space is not None and isinstance(space, gym.spaces.MultiBinary))
-        if not is_binary:
-            size = _n_values(space) if space is not None else None if path else survey.first.action_space_size
-            if (
-                size is None
-                and space is None
-                and rows.dtype.kind in 'iu'
-                and low >= 0
-                and high < _MAX_CLASSES
-            ):
-                size = max(2, int(high) + 1)
+        size = None if is_binary else _n_classes(survey, path, rows, space)
         if not path and (rows.shape[1:] in ((), (1,)) if size else rows.dtype.kind == 'f'):
             targets.append('@target_action')
             details += [f'target_action.n_actions = {size}'] if size else []
@@ -158,6 +152,25 @@ def _bind_heads(dataset: Dataset, survey: _Survey, model: str) -> None:
         bind_default(f'{model}.output_zero_init', 'True')
     # The value's loss is in standard deviations, so this weight means the same on any scale of reward.
     bind_default('KerasNetwork.loss_weights', "{'value': 0.1}")
+
+
+def _n_classes(survey: _Survey, path: str, rows: np.ndarray, space: Any) -> int | None:
+    """Returns how many values a discrete action takes, as stated or else as seen; `None` for a quantity."""
+    if space is not None and not _is_placeholder(space):
+        return _n_values(space)
+    if not path and survey.first.action_space_size:
+        return survey.first.action_space_size
+    low, high = survey.ranges[path]
+    is_label = rows.dtype.kind in 'iu' or (rows[0].size == 1 and path not in survey.fractional)
+    return max(2, int(high) + 1) if is_label and low >= 0 and high < _MAX_CLASSES else None
+
+
+def _is_placeholder(space: Any) -> bool:
+    """Says whether a space is the Box of a whole dtype, which writers state when they know no better."""
+    if not isinstance(space, gym.spaces.Box):
+        return False
+    top = np.iinfo(space.dtype).max if space.dtype.kind in 'iu' else np.inf
+    return bool(np.all(space.high == top))
 
 
 def _standardized(scope: str, moments: RunningMoments) -> str:

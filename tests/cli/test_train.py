@@ -115,6 +115,18 @@ def test_cloning_continuous_actions_at_any_scale_with_a_value_in_real_units(comm
     )
 
 
+@pytest.mark.parametrize(('dtype', 'copy'), [(int, 'minari'), (float, 'copy.tfrecord')])
+def test_actions_of_no_stated_space_are_still_classes_after_a_conversion(command, dtype, copy):
+    actions = np.array([0, 2, 1, 2], dtype)
+    np.savez(
+        'data.npz', observations=np.eye(4), actions=actions, rewards=np.ones(4), terminals=np.ones(4, bool)
+    )
+    command('convert', 'data.npz', copy)
+    command('train', '--data', copy, '--epochs', 1, '--output_dir', 'run', bind=QUICK)
+    assert et.load_network('run').predict(np.eye(4))['policy'].argmax(1).tolist() == [0, 2, 1, 2]
+    assert 'not written' in command('convert', 'data.npz', 'copy.csv', status=2).err
+
+
 def test_discrete_observations_are_one_hot(command):
     save(et.play('FrozenLake-v1', et.RandomAgent(), n_episodes=3), 'lake', 'FrozenLake-v1')
     command('train', '--data', 'lake', '--epochs', 1, '--output_dir', 'run', bind=QUICK)
