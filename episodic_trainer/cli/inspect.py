@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from episodic_trainer.data.imports import tqdm
 from episodic_trainer.formats.reading import open_dataset
 from episodic_trainer.formats.summary import reader_findings, summarize_dataset
 from episodic_trainer.formats.text import printable
@@ -23,8 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    import tqdm
-
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter('always', UserWarning)
         dataset = open_dataset(args.path)

@@ -13,9 +13,9 @@ import gin
 import episodic_trainer
 from episodic_trainer.cli import collect, convert, evaluate, inspect, train
 from episodic_trainer.data.errors import UsageError
+from episodic_trainer.data.imports import tqdm
 from episodic_trainer.formats.text import printable
 from episodic_trainer.runs.configs import load_config
-from episodic_trainer.runs.progress import tqdm
 
 _COMMANDS = {
     'train': (train, 'Train from a config, from episode files, or from both.'),

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Iterable, Iterator
 
 from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.imports import tqdm
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.writing import WRITERS, write_episodes
-from episodic_trainer.runs.progress import tqdm
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:

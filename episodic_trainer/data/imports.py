@@ -71,3 +71,4 @@ class LazyModule:
 
 tf: Any = LazyModule('tensorflow')
 gym: Any = LazyModule('gymnasium')
+tqdm: Any = LazyModule('tqdm')

@@ -12,7 +12,6 @@ from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.formats import limits, pickles
 
 PARQUET_MAGIC = b'PAR1'
-ARROW_MAGIC = b'ARROW1'
 
 _BATCH_BYTES = 8 << 20
 

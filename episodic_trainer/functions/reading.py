@@ -26,7 +26,7 @@ def n_steps(episode: Episode) -> int:
     if reward is not None:
         return len(reward)
     observation = field(episode, 'observation')
-    return len(observation if _is_plain_list(observation) else pytree.leaves(observation)[0])
+    return len(observation if is_plain_list(observation) else pytree.leaves(observation)[0])
 
 
 def per_step(values: Any, what: str, length: int) -> np.ndarray:
@@ -150,10 +150,11 @@ def one_hot(action: Any, size: int) -> np.ndarray:
 
 def map_arrays(function: Callable[[np.ndarray], Any], tree: PyTree, what: str) -> PyTree:
     """Applies `function` to each array of a field. A list of numbers or of such lists is one array."""
-    if isinstance(tree, np.ndarray) or _is_plain_list(tree):
+    if isinstance(tree, np.ndarray) or is_plain_list(tree):
         return function(as_numbers(tree, what))
     return pytree.tree_map(lambda leaf: function(as_numbers(leaf, what)), tree)
 
 
-def _is_plain_list(tree: PyTree) -> bool:
-    return isinstance(tree, list) and bool(tree) and (np.isscalar(tree[0]) or _is_plain_list(tree[0]))
+def is_plain_list(tree: PyTree) -> bool:
+    """Says whether `tree` is a list of numbers, or of such lists, and so one array."""
+    return isinstance(tree, list) and bool(tree) and (np.isscalar(tree[0]) or is_plain_list(tree[0]))

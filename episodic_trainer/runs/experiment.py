@@ -14,6 +14,7 @@ from episodic_trainer.data.archive import Path
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.data.imports import tqdm
 from episodic_trainer.data.protocols import AGENT, Agent, Metrics
 from episodic_trainer.data.signatures import STATE, NetworkSignature
 from episodic_trainer.envs.making import make_env
@@ -24,7 +25,6 @@ from episodic_trainer.functions.inputs import input_observation, input_state
 from episodic_trainer.functions.targets import target_solved
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.configs import bound_value, is_bound
-from episodic_trainer.runs.progress import tqdm
 from episodic_trainer.runs.run import Run
 from episodic_trainer.runs.scopes import check_names, scope, scoped
 from episodic_trainer.trainers.demonstrations import Demonstrations

@@ -3,9 +3,7 @@
 import sys
 from typing import Any
 
-from episodic_trainer.data.imports import LazyModule
-
-tqdm: Any = LazyModule('tqdm')
+from episodic_trainer.data.imports import tqdm
 
 
 def headline(metrics: dict[str, Any]) -> str:

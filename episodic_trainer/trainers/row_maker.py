@@ -12,6 +12,7 @@ from episodic_trainer.data.compression import CompressedEpisode
 from episodic_trainer.data.errors import UsageError, function_name
 from episodic_trainer.data.pytree import PyTree, Structure
 from episodic_trainer.data.signatures import HeadSignature, NetworkSignature, as_numbers, conform_weight
+from episodic_trainer.functions.reading import is_plain_list
 
 
 class EpisodeFunctions:
@@ -209,12 +210,10 @@ def _per_leaf(structure: Structure, functions: PyTree, what: str) -> list[Any]:
 def as_arrays(tree: PyTree, what: str) -> PyTree:
     """Makes the leaves arrays. A list of numbers, or of lists of them, is an array here and not a pytree."""
     return (
-        None if tree is None else optree.tree_map(lambda leaf: as_numbers(leaf, what), tree, is_leaf=_is_rows)
+        None
+        if tree is None
+        else optree.tree_map(lambda leaf: as_numbers(leaf, what), tree, is_leaf=is_plain_list)
     )
-
-
-def _is_rows(node: Any) -> bool:
-    return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_rows(node[0]))
 
 
 def _full_mask(head: HeadSignature, target: np.ndarray | None, mask: np.ndarray | None, label: str) -> Any:
