@@ -11,6 +11,7 @@ HAS_LITERT = (
 
 REQUIREMENTS = [
     f'ai-edge-litert>=2.1; {HAS_LITERT}',
+    'cloudpickle>=3.0',
     'gin-config>=0.5',
     'gymnasium>=1.2',
     'google-crc32c>=1.5',
@@ -28,18 +29,26 @@ CHECKS = [
     'import-linter>=2.5',
     'minari>=0.5.3',
     'mypy>=1.11',
+    'psutil>=6.0',
     'pygame-ce>=2.5',
     'pytest>=8.0',
     'pytest-xdist>=3.5',
     'ruff>=0.14',
+    'tensorboard>=2.20',
     'types-tqdm',
 ]
 OPEN_SPIEL = ['open-spiel>=1.6']
+ONNX = ['onnxruntime>=1.20', 'tf2onnx>=1.17']
+OPTUNA = ['optuna>=4.0']
+RAY = ['ray>=2.50']
 EXTRAS = {
     'formats': FORMATS,
+    'onnx': ONNX,
     'open_spiel': OPEN_SPIEL,
-    'bench': [*FORMATS, *OPEN_SPIEL, 'matplotlib>=3.8', 'minari>=0.5.3'],
-    'test': FORMATS + OPEN_SPIEL + CHECKS,
+    'optuna': OPTUNA,
+    'ray': RAY,
+    'bench': [*FORMATS, *OPEN_SPIEL, *RAY, 'cpprb>=11.0', 'matplotlib>=3.8', 'minari>=0.5.3', 'psutil>=6.0'],
+    'test': FORMATS + ONNX + OPEN_SPIEL + OPTUNA + RAY + CHECKS,
 }
 
 if __name__ == '__main__':

@@ -8,36 +8,16 @@ take turns, and each figure is the median of its rounds, after a round that comp
 """
 
 import functools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from timing import Work, race
 
 import episodic_trainer as et
 from episodic_trainer.networks.lazy import keras
 
-Work = tuple[Callable[[], Any], int]
-"""Something to time, and how many steps or calls it makes."""
-
 HEADS = {'value': et.TensorSignature((1,)), 'policy': et.TensorSignature((4,))}
-
-
-def race(title: str, ours: Work, peers: dict[str, Work], rounds: int) -> None:
-    sides = {'ours': ours, **peers}
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(1 + rounds):
-        for name, (work, count) in sides.items():
-            start = time.perf_counter()
-            work()
-            seconds[name].append((time.perf_counter() - start) / count)
-    micros = {name: 1e6 * statistics.median(times[1:]) for name, times in seconds.items()}
-    print(f'{title}: {micros["ours"]:,.1f} µs')
-    for name in peers:
-        print(
-            f'  {micros[name] / micros["ours"]:6.2f}× as fast as {name} ({micros[name]:,.1f} µs)', flush=True
-        )
 
 
 def peer_model(shape: tuple[int, ...], steps_per_execution: int = 1) -> Any:
