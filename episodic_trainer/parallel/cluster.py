@@ -1,0 +1,207 @@
+"""Connecting to Ray: to someone's cluster, or to one of our own that only this machine can reach."""
+
+import contextlib
+import json
+import logging
+import os
+import pathlib
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import urllib.parse
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.data.imports import import_extra
+
+_PACKAGE = pathlib.Path(__file__).resolve().parents[1]
+_IS_INSTALLED = _PACKAGE.parent.name in ('site-packages', 'dist-packages')
+_LOOPBACK = ('127.0.0.1', 'localhost', '::1')
+_PRIVATE = {'RAY_USAGE_STATS_ENABLED': '0', 'RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER': '0', 'NO_GCE_CHECK': 'true'}
+_CLIENT_PORT = 10001
+_ANSWER_SECONDS = 5
+_ADVICE = "Give the HOST:PORT that `ray start --head` printed, or 'local' to start a cluster on this machine."
+
+
+def import_ray() -> ModuleType:
+    """Returns the `ray` module, or says how to install it."""
+    with _environment_kept():
+        return import_extra('ray', 'ray', 'Working on a Ray cluster')
+
+
+class LocalNode:
+    """A Ray node that listens on loopback only, calls nobody, and dies with this process.
+
+    A process of its own holds it. So its settings stay out of our environment, it outlives the thread that
+    started it, and Ctrl-C does not reach it while we still need it to stop cleanly.
+
+    Args:
+        **options: Of Ray's `RayParams`. With `gcs_address` it joins that cluster; otherwise it heads one.
+
+    Attributes:
+        address: The cluster's.
+        node_id: This node's, in hexadecimal.
+        pid: Of the process that all the node's processes descend from.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        import_ray()
+        program = pathlib.Path(__file__).with_name('ray_node.py')
+        options = {'include_log_monitor': _shows_worker_output(), **options}
+        with tempfile.TemporaryFile() as log:
+            self._process = subprocess.Popen(
+                [sys.executable, '-P', program, str(os.getpid()), json.dumps(options)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=os.environ | _PRIVATE,
+                start_new_session=True,
+            )
+            self.pid = self._process.pid
+            try:
+                assert self._process.stdout is not None
+                if not (answer := self._process.stdout.readline()):
+                    log.seek(0)
+                    reason = '\n'.join(log.read().decode(errors='replace').splitlines()[-3:])
+                    raise UsageError(f'Ray did not start on this machine. It said:\n{reason}')
+            except BaseException:
+                self.kill()
+                raise
+        self.address, self.node_id = answer.decode().split()
+
+    def kill(self) -> None:
+        """Ends the node and its workers, without notice to the rest of the cluster."""
+        if self._process.returncode is None:
+            self._process.communicate(b'\n')
+
+
+_lock = threading.RLock()
+_opened = contextlib.ExitStack()  # Undoes what `connect` did.
+_n_users = 0
+
+
+@contextlib.contextmanager
+def connect(address: str | None) -> Iterator[ModuleType]:
+    """Keeps this process connected to a Ray cluster, and yields the `ray` module.
+
+    Uses may nest or overlap. The last to end closes what they opened, and nothing else.
+
+    Args:
+        address: 'local' or `None` starts a cluster, which dies with this process. 'HOST:PORT', 'ray://HOST'
+            or 'auto' joins one. A process that is already connected keeps its connection instead.
+    """
+    global _n_users
+    if not isinstance(address, str | None):
+        raise UsageError(f'A Ray address must be text, but it is {address!r:.80}. {_ADVICE}')
+    ray = import_ray()
+    with _lock:
+        if not ray.is_initialized():
+            _opened.close()  # Someone may have called ray.shutdown() under us.
+            _opened.enter_context(_connection(ray, address))
+        _n_users += 1
+    try:
+        yield ray
+    finally:
+        with _lock:
+            _n_users -= 1
+            if not _n_users:
+                _opened.close()
+
+
+@contextlib.contextmanager
+def _connection(ray: ModuleType, address: str | None) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if address is None or address == 'local':
+            node = LocalNode()
+            stack.callback(node.kill)
+            address = node.address
+        stack.callback(_leave, ray)
+        _join(ray, address)
+        yield
+
+
+def _join(ray: ModuleType, address: str) -> None:
+    if address == 'auto':
+        try:
+            address = ray._private.services.get_ray_address_from_environment(address, None)
+        except ConnectionError:
+            raise UsageError(f"The Ray address 'auto' found no cluster on this machine. {_ADVICE}") from None
+    is_near = _answering_host(address) in _LOOPBACK
+    job = ray.job_config.JobConfig()
+    if not _IS_INSTALLED and is_near:
+        job._py_driver_sys_path.append(str(_PACKAGE.parent))
+    constants = ray._private.ray_constants
+    settings = {
+        'RAY_DISABLE_FAILURE_SIGNAL_HANDLER': True,  # It takes SIGTERM over where Python cannot see it.
+        # Otherwise Ray swaps a loopback address for the one that faces the internet.
+        'ENABLE_RAY_CLUSTER': constants.ENABLE_RAY_CLUSTER and not is_near,
+    }
+    before = {name: getattr(constants, name) for name in settings}
+    vars(constants).update(settings)
+    try:
+        with _environment_kept(), _handlers_kept():
+            ray.init(
+                address,
+                job_config=job,
+                runtime_env=None if _IS_INSTALLED or is_near else {'py_modules': [str(_PACKAGE)]},
+                logging_level=logging.ERROR,
+                log_to_driver=_shows_worker_output(),
+            )
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        reason = f'{error} {error.__cause__ or ""}'.strip()
+        raise UsageError(f"Cannot join the Ray cluster at '{address}': {reason}") from error
+    finally:
+        vars(constants).update(before)
+
+
+def _leave(ray: ModuleType) -> None:
+    with _handlers_kept():
+        ray.shutdown()
+
+
+def _answering_host(address: str) -> str:
+    """Returns the address's host if it answers. Ray itself would keep trying for minutes."""
+    try:
+        url = urllib.parse.urlsplit(address if '://' in address else f'//{address}')
+        host, port = url.hostname, url.port or (_CLIENT_PORT if url.scheme else None)
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise UsageError(f'{address!r:.80} is not a Ray address. {_ADVICE}')
+    try:
+        socket.create_connection((host, port), _ANSWER_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"No Ray cluster answers at '{address}' ({error}). {_ADVICE}") from None
+    return host
+
+
+def _shows_worker_output() -> bool:
+    return os.environ.get('RAY_LOG_TO_DRIVER', '').lower() in ('1', 'true')
+
+
+@contextlib.contextmanager
+def _environment_kept() -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
+
+
+@contextlib.contextmanager
+def _handlers_kept() -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()  # No other thread can set them.
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None:
+                signal.signal(number, handler)
