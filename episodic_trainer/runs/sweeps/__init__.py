@@ -1,0 +1,1 @@
+"""Many runs of one config, over settings and seeds, ranked by a metric."""
