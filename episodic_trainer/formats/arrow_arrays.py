@@ -11,13 +11,17 @@ from episodic_trainer.data.imports import import_extra
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.formats import limits, pickles
 
-PARQUET_MAGIC = b'PAR1'
-
-_BATCH_BYTES = 8 << 20
+_PARQUET_MAGIC = b'PAR1'
 
 
 def _import(module: str = 'pyarrow') -> Any:
     return import_extra(module, 'formats', 'Reading Arrow and Parquet')
+
+
+def is_parquet(path: str | os.PathLike[str]) -> bool:
+    """Says whether a file starts as Parquet does, without importing Arrow."""
+    with open(path, 'rb') as file:
+        return file.read(len(_PARQUET_MAGIC)) == _PARQUET_MAGIC
 
 
 def open_parquet(path: str | os.PathLike[str]) -> Any:
@@ -30,15 +34,16 @@ def open_parquet(path: str | os.PathLike[str]) -> Any:
     return file
 
 
-def parquet_batches(path: str | os.PathLike[str]) -> Iterator[Any]:
-    """Yields the rows of a Parquet file in record batches of a few megabytes."""
-    with open_parquet(path) as file:
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            rows = min(max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)), 4096)
-            for batch in file.iter_batches(rows, row_groups=[index], use_threads=False):
-                batch.validate(full=True)
-                yield batch
+def parquet_batches(
+    file: Any, columns: list[str] | None = None, *, max_bytes: int = 8 << 20, max_rows: int = 4096
+) -> Iterator[Any]:
+    """Yields the rows of an open Parquet file in checked record batches, of about `max_bytes` at most."""
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        rows = min(max(1, max_bytes * group.num_rows // max(1, group.total_byte_size)), max_rows)
+        for batch in file.iter_batches(rows, [index], columns, use_threads=False):
+            batch.validate(full=True)
+            yield batch
 
 
 def read_tables(paths: list[str]) -> Any:
@@ -48,13 +53,19 @@ def read_tables(paths: list[str]) -> Any:
         limits.check_decompressed_size(os.path.getsize(path), os.path.basename(path))
         with open(path, 'rb') as file:
             content = file.read()
-        if content.startswith(PARQUET_MAGIC):
+        if content.startswith(_PARQUET_MAGIC):
             tables.append(open_parquet(arrow.BufferReader(content)).read(use_threads=False))
         else:
             options = arrow.ipc.IpcReadOptions(use_threads=False)
             tables.append(arrow.ipc.open_file(content, options=options).read_all())
         tables[-1].validate(full=True)  # Arrow trusts offsets, and would read beyond a damaged buffer.
     return tables[0] if len(tables) == 1 else arrow.concat_tables(tables)
+
+
+def to_columns(table: Any) -> dict[str, PyTree]:
+    """Returns a table or a record batch as `to_numpy` gives each of its columns."""
+    pairs = zip(table.columns, table.schema, strict=True)
+    return {field.name: to_numpy(column, field) for column, field in pairs}
 
 
 def to_numpy(column: Any, field: Any, depth: int = 0) -> PyTree:

@@ -17,25 +17,27 @@ import numpy as np
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import DataError, UsageError, suggestion
 from episodic_trainer.data.signatures import TensorSignature
-from episodic_trainer.formats import conventions, example, images, limits, tfrecord
+from episodic_trainer.formats import example, images, limits, tfrecord
 from episodic_trainer.formats import tfrecord_protos as protos
 from episodic_trainer.formats.blame import blame
-from episodic_trainer.formats.columns import (
+from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.example import Values
+from episodic_trainer.formats.rows import conventions
+from episodic_trainer.formats.rows.columns import (
     FLAG_ROLES,
     NESTED_ROLES,
     ROLES,
     Columns,
+    given_roles,
     nest,
     normalise,
     resolve,
     used_names,
 )
-from episodic_trainer.formats.dataset import Dataset, common_path
-from episodic_trainer.formats.example import Values
-from episodic_trainer.formats.steps import Alignment, Cutter, Rows
+from episodic_trainer.formats.rows.cutting import Alignment, Cutter, Rows
 
 _DELIMITERS = ('/', ':', '|', '.', '__')
-_IMAGE_MAGIC = (b'\x89PNG', b'\xff\xd8\xff')
+_IMAGE_MAGIC = (b'\x89PNG', images.JPEG_MAGIC)
 _BORDER_ROLES = ('episode', 'start', 'length', 'step', 'time')  # A record is an episode, so none is needed.
 _SAMPLE_EPISODES, _SAMPLE_BYTES = 100, 64 << 20
 
@@ -62,7 +64,7 @@ def open_files(
         columns: Maps roles to keys, where those are not the usual ones.
         delimiter: What separates the levels of a key. By default the first of `/ : | . __` that occurs.
         shapes: For some keys, the shape of one step, or its `TensorSignature`, which raw bytes need.
-        action_offset: See `steps.Alignment`, as for the remaining options.
+        action_offset: See `cutting.Alignment`, as for the remaining options.
         reward_offset: Likewise.
         closing_row: Likewise.
     """
@@ -145,11 +147,7 @@ class _Plan:
         self._keys = {key.replace(delimiter, '/'): key for key in sorted(first)}
         self._given = {key: _check_shape(key, shape, list(first)) for key, shape in shapes.items()}
         defaults = dict.fromkeys(_BORDER_ROLES) | _nested_roles(list(self._keys))
-        if not isinstance(columns, Mapping | None):
-            raise UsageError(
-                f"columns must be a dict such as {{'reward': 'score'}}, but it is {columns!r:.200}."
-            )
-        self.layout = resolve(list(self._keys), {**defaults, **(columns or {})}, is_table=False)
+        self.layout = resolve(list(self._keys), defaults | given_roles(columns), is_table=False)
         if ('reward',) not in self.layout:
             raise UsageError(
                 "The number of steps follows from the rewards, so columns['reward'] cannot be None."

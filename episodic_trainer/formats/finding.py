@@ -8,38 +8,48 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from episodic_trainer.data.errors import DataError, UsageError, suggestion
 from episodic_trainer.formats.blame import blame
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
+
+class Format(NamedTuple):
+    """A readable format.
+
+    Attributes:
+        title: Its name in messages.
+        module: Its reader, which has `detect(path) -> bool` to look at the content of one file, and
+            `open_files(paths, *, options...) -> Dataset` for all the files that it detected.
+    """
+
+    title: str
+    module: str
+
+
 FORMATS = {
-    'minari': 'Minari',
-    'rlds': 'RLDS',
-    'tf_agents': 'TF-Agents TFRecords',
-    'example_episodes': 'one tf.Example per episode',
-    'rllib': 'RLlib',
-    'd3rlpy': 'd3rlpy',
-    'd4rl': 'D4RL',
-    'npz': '.npz',
-    'tables': 'tables (CSV, TSV, JSON Lines, Parquet)',
+    'minari': Format('Minari', 'minari.reader'),
+    'rlds': Format('RLDS', 'rlds.reader'),
+    'tf_agents': Format('TF-Agents TFRecords', 'tf_agents.reader'),
+    'example_episodes': Format('one tf.Example per episode', 'example_episodes'),
+    'rllib': Format('RLlib', 'rllib.reader'),
+    'd3rlpy': Format('d3rlpy', 'arrays.d3rlpy'),
+    'd4rl': Format('D4RL', 'arrays.d4rl'),
+    'npz': Format('.npz', 'arrays.npz'),
+    'tables': Format('tables (CSV, TSV, JSON Lines, Parquet)', 'tables.reader'),
 }
-"""The reader modules, from the most particular to the most general, with their names in messages.
+"""From the most particular to the most general, which is the order in which they are tried."""
 
-Each has `detect(path) -> bool`, which looks at the content of one file, and
-`open_files(paths, *, options...) -> Dataset`, which gets all the files that it detected.
-"""
-
-_KNOWN = f'The formats that can be read are: {", ".join(FORMATS.values())}.'
+_KNOWN = f'The formats that can be read are: {", ".join(each.title for each in FORMATS.values())}.'
 _DATA_NAME = re.compile(r'\.(h5|hdf5|npz|csv|tsv|jsonl|ndjson|parquet|arrow|tfrecords?)\b', re.IGNORECASE)
 _PROSE_NAME = re.compile(r'^(readme|licen[cs]e|notice)\b|\.(md|rst|html|py|ipynb|gin|log)$', re.IGNORECASE)
 
 
 def reader(format: str) -> ModuleType:
     """Returns the module that reads `format`."""
-    return importlib.import_module(f'{__package__}.{format}')
+    return importlib.import_module(f'{__package__}.{FORMATS[format].module}')
 
 
 def natural_key(path: object) -> list[str | int]:
@@ -102,7 +112,7 @@ def _find(entry: str, format: str | None) -> dict[pathlib.Path, str]:
         listed = ', '.join(file.name for file in files[:5]) + (', ...' if len(files) > 5 else '')
         others = f' Its files ({listed}) are empty, damaged or of another kind.' if files else ''
         raise DataError(
-            f'{entry} holds no {FORMATS[format] if format else "episode"} files.{others} {_KNOWN}'
+            f'{entry} holds no {FORMATS[format].title if format else "episode"} files.{others} {_KNOWN}'
         )
     _report_left_out([file for file in files if file not in chosen], chosen)
     return chosen
@@ -145,9 +155,8 @@ def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str])
     last_shards = {_pattern(file): file for file in chosen}
     for file in files:
         if sibling := last_shards.get(_pattern(file)):
-            problem = (
-                f'{file} is named like {sibling.name} but is not in its format, {FORMATS[chosen[sibling]]}.'
-            )
+            title = FORMATS[chosen[sibling]].title
+            problem = f'{file} is named like {sibling.name} but is not in its format, {title}.'
             if file.stat().st_size and natural_key(file) < natural_key(sibling):
                 raise DataError(
                     f'{problem} It is probably damaged: restore it, or move it away to read the rest.'

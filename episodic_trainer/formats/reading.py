@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import itertools
 import pathlib
 from collections.abc import Iterator
@@ -10,10 +9,11 @@ from typing import Any
 
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError, UsageError, check_choice, suggestion
+from episodic_trainer.data.errors import DataError, check_choice
 from episodic_trainer.formats import finding
 from episodic_trainer.formats.blame import blame
 from episodic_trainer.formats.dataset import Dataset, chain, common_path
+from episodic_trainer.formats.options import check_options, option_names
 
 
 @configurable
@@ -33,15 +33,9 @@ def open_dataset(path: finding.Paths, *, format: str | None = None, **options: A
     if format is not None:
         check_choice('format', format, finding.FORMATS)
     found = finding.find_files(path, format)
-    accepted = {name: _option_names(name) for name in found}
-    known = sorted(set().union(*accepted.values()))
-    for option in options:
-        if option not in known:
-            formats = ' and '.join(finding.FORMATS[name] for name in found)
-            raise UsageError(
-                f"The reader for {formats} has no option '{option}'.{suggestion(option, known)} "
-                f'It takes {", ".join(known) or "none"}.'
-            )
+    accepted = {name: option_names(finding.reader(name).open_files) for name in found}
+    titles = ' and '.join(finding.FORMATS[name].title for name in found)
+    check_options(f'The reader for {titles}', options, sorted(set().union(*accepted.values())))
     return chain(
         [
             _open(name, files, {key: value for key, value in options.items() if key in accepted[name]})
@@ -56,11 +50,6 @@ def read_episodes(path: finding.Paths, *, format: str | None = None, **options: 
     if format is not None:  # Passing None would override a gin binding.
         options['format'] = format
     return iter(open_dataset(path, **options))
-
-
-def _option_names(format: str) -> list[str]:
-    parameters = inspect.signature(finding.reader(format).open_files).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
 def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Dataset:

@@ -13,10 +13,10 @@ import numpy as np
 from episodic_trainer.data import pytree
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.imports import gym
 from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.spaces import leaf_spaces, space_bounds
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.formats.steps import differing_rows
+from episodic_trainer.formats.rows.cutting import differing_rows
 
 N_BINS = 10
 _MAX_EXAMPLES = 5
@@ -104,7 +104,8 @@ class _Summary:
         self._leaves: dict[str, _Leaf] = {}
         self._findings: dict[tuple[str, str], dict[str, Any]] = {}
         self._final: dict[str, np.ndarray] | None = None
-        self._bounds = dict(_bounds(dataset.action_space, 'action'))
+        spaces = leaf_spaces(dataset.action_space, 'action')
+        self._bounds = {path: bounds for path, space in spaces.items() if (bounds := space_bounds(space))}
 
     def add(self, episode: Episode) -> None:
         steps = episode.transition_batch
@@ -260,22 +261,6 @@ def _are_comparable(first: dict[str, np.ndarray], second: dict[str, np.ndarray])
             for path, rows in first.items()
         )
     )
-
-
-def _bounds(space: Any, path: str) -> list[tuple[str, tuple[Any, Any]]]:
-    """Returns the lowest and highest values in a Gymnasium space, by path."""
-    if space is None:
-        return []
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = pytree.children(space.spaces).items()
-        return [entry for key, part in parts for entry in _bounds(part, f'{path}/{key}')]
-    if isinstance(space, gym.spaces.Box):
-        return [(path, (space.low, space.high))]
-    if isinstance(space, gym.spaces.Discrete):
-        return [(path, (space.start, space.start + space.n - 1))]
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return [(path, (space.start, space.start + space.nvec - 1))]
-    return [(path, (0, 1))] if isinstance(space, gym.spaces.MultiBinary) else []
 
 
 def _distribution(values: np.ndarray) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from episodic_trainer.data.errors import DataError
 from episodic_trainer.data.imports import import_extra
 from episodic_trainer.formats import limits
 
+SUFFIXES = ('.tfrecord', '.tfrecords')
+
 _HEADER = struct.Struct('<QI')
 _CHECKSUM = struct.Struct('<I')
 _OVERHEAD = _HEADER.size + _CHECKSUM.size

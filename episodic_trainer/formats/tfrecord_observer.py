@@ -13,8 +13,9 @@ from episodic_trainer.data.errors import DataError, UsageError
 from episodic_trainer.data.imports import tf
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.data.signatures import as_numbers
-from episodic_trainer.formats import finding, tf_agents_spec, tfrecord
-from episodic_trainer.formats.tf_agents_spec import Spec
+from episodic_trainer.formats import finding, tfrecord
+from episodic_trainer.formats.tf_agents import specs
+from episodic_trainer.formats.tf_agents.specs import Spec
 
 
 @configurable
@@ -72,7 +73,7 @@ class TFRecordObserver:
 
 def create(path: pathlib.Path, spec: Spec, overwrite: bool = False) -> BinaryIO:
     """Writes the sidecar of a new data file, and returns that file, open for writing."""
-    content, sidecar = spec.serialize(), tf_agents_spec.sidecar(path)
+    content, sidecar = spec.serialize(), specs.sidecar(path)
     for each in (path, sidecar):
         if not overwrite and os.path.lexists(each):
             raise UsageError(f'{each} already exists. Choose another path, or pass overwrite=True.')
@@ -120,10 +121,10 @@ def _open(path: finding.Paths) -> tuple[list[pathlib.Path], Spec]:
         found = [pathlib.Path(file)]  # It may hold no record yet, which `find_files` refuses.
     else:
         found = finding.find_files(path, 'tf_agents')['tf_agents']
-    files = list(dict.fromkeys(map(tf_agents_spec.data_file, found)))
-    spec = tf_agents_spec.load(files[0])
+    files = list(dict.fromkeys(map(specs.data_file, found)))
+    spec = specs.load(files[0])
     for other in files[1:]:
-        if tf_agents_spec.load(other).signature != spec.signature:
+        if specs.load(other).signature != spec.signature:
             raise DataError(f'{other} and {files[0]} hold records of different signatures. Read them apart.')
     return files, spec
 

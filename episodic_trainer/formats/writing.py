@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 import itertools
 import os
 import pathlib
@@ -14,18 +13,18 @@ from typing import Any
 
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_choice, suggestion
-from episodic_trainer.formats import finding
+from episodic_trainer.data.errors import UsageError, check_choice
+from episodic_trainer.formats import finding, tfrecord
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.options import check_options, option_names
 
 WRITERS: dict[str, tuple[str, dict[str, Any]]] = {
-    'minari': ('minari_writer', {}),
-    'tf_agents': ('tf_agents_writer', {'transitions': False}),
-    'tf_agents_transitions': ('tf_agents_writer', {'transitions': True}),
+    'minari': ('minari.writer', {}),
+    'tf_agents': ('tf_agents.writer', {'transitions': False}),
+    'tf_agents_transitions': ('tf_agents.writer', {'transitions': True}),
 }
 """For each format, the module whose `write(episodes, path, *, source, ...)` makes it, and fixed options."""
 
-_RECORD_SUFFIXES = ('.tfrecord', '.tfrecords')
 _READ_ONLY_SUFFIXES = ('.csv', '.tsv', '.json', '.jsonl', '.parquet', '.arrow', '.npz', '.h5', '.hdf5', '.gz')
 _MINARI_FILE = re.compile(r'(data/)?(main_data\.hdf5|\.?metadata\.json|\d+/(metadata\.json|part-\d+\.\w+))')
 
@@ -64,7 +63,7 @@ def write_episodes(
                 f'{path.suffix} files can be read, but not written. End the path in .tfrecord for TF-Agents '
                 'records, or give it no suffix for a Minari folder.'
             )
-        format = 'tf_agents' if path.suffix.lower() in _RECORD_SUFFIXES else 'minari'
+        format = 'tf_agents' if path.suffix.lower() in tfrecord.SUFFIXES else 'minari'
     write = _writer(format, source, options)
     try:
         existing = _find_existing(path)
@@ -87,19 +86,14 @@ def write_episodes(
 def _writer(format: str, source: Dataset | None, options: dict[str, Any]) -> Callable[..., int]:
     module, fixed = WRITERS[check_choice('format', format, WRITERS)]
     write = importlib.import_module(f'{__package__}.{module}').write
-    known = [name for name in list(inspect.signature(write).parameters)[2:] if name not in (*fixed, 'source')]
-    for option in options:
-        if option not in known:
-            raise UsageError(
-                f"The '{format}' format has no option '{option}'.{suggestion(option, known)} "
-                f'It takes {", ".join(known) or "none"}.'
-            )
+    known = [name for name in option_names(write) if name not in (*fixed, 'source')]
+    check_options(f"The '{format}' format", options, known)
     return functools.partial(write, source=source, **fixed, **options)
 
 
 def _find_existing(path: pathlib.Path) -> list[pathlib.Path]:
     """Returns what an earlier write to `path` may have made: `path`, shards beside it, and sidecars."""
-    shards = r'(_\d+-\d+)?' if path.suffix.lower() in _RECORD_SUFFIXES else ''
+    shards = r'(_\d+-\d+)?' if path.suffix.lower() in tfrecord.SUFFIXES else ''
     pattern = re.compile(rf'{re.escape(path.stem)}{shards}{re.escape(path.suffix)}(\.spec)?')
     beside = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
     others = [each for each in beside if each != path and pattern.fullmatch(each.name)]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats import flat
+from episodic_trainer.formats.arrays import flat
 from episodic_trainer.formats.reading import open_dataset, read_episodes
 
 STEPS = {

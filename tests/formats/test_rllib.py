@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats import limits, pickles, rllib_fragments, rllib_values
+from episodic_trainer.formats import limits, pickles
 from episodic_trainer.formats.reading import read_episodes
+from episodic_trainer.formats.rllib import decoding, joining
 
 
 def pack(value):
@@ -85,7 +86,7 @@ def test_an_episode_is_yielded_before_later_lines_are_read(tmp_path):
 
 
 def test_unfinished_episodes_do_not_pile_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(rllib_fragments, 'MAX_OPEN_EPISODES', 1)
+    monkeypatch.setattr(joining, 'MAX_OPEN_EPISODES', 1)
     path = save_json(tmp_path / 'a.json', batch(1, 0, 1), batch(2, 0, 1), batch(3, 0, 1, ends=True))
     assert rewards(path) == [[100], [300], [200]]
 
@@ -223,7 +224,7 @@ def test_pickled_arrays_come_back_whole_or_by_row(array, protocol, data):
     array = array.transpose(data.draw(st.permutations(range(array.ndim))))
     np.testing.assert_array_equal(pickles.load_arrays(pickle.dumps({'a': [array]}, protocol))['a'][0], array)
     rows = [pickle.dumps(row, protocol) for row in array]
-    np.testing.assert_array_equal(rllib_values.decode_column(rows, 'obs'), array)
+    np.testing.assert_array_equal(decoding.decode_column(rows, 'obs'), array)
 
 
 def test_a_pickle_runs_no_code(tmp_path):
@@ -250,4 +251,4 @@ def test_small_pickles_cannot_stand_for_vast_values(monkeypatch):
     monkeypatch.setattr(limits, 'MAX_DECOMPRESSED_BYTES', 1000)
     for value in (doubled, loop, np.zeros(1000)):
         with pytest.raises(DataError, match='limit'):
-            rllib_values.decode_column(pack(value), 'obs')
+            decoding.decode_column(pack(value), 'obs')

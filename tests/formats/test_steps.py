@@ -7,8 +7,9 @@ import pytest
 
 from episodic_trainer.data import pytree
 from episodic_trainer.data.errors import DataError, UsageError
-from episodic_trainer.formats import grouping, limits
-from episodic_trainer.formats.steps import Alignment, Cutter
+from episodic_trainer.formats import limits
+from episodic_trainer.formats.rows import grouping
+from episodic_trainer.formats.rows.cutting import Alignment, Cutter
 
 ENDINGS = [(True, False), (False, True), (True, True)]
 

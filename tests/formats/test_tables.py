@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from episodic_trainer.data.errors import DataError, UsageError
-from episodic_trainer.formats import tables, tables_sources
 from episodic_trainer.formats.reading import open_dataset, read_episodes
+from episodic_trainer.formats.tables import reader, sources
 
 pytestmark = pytest.mark.filterwarnings('error')
 
@@ -40,7 +40,7 @@ JSON_LINES = ''.join(json.dumps(record) + '\n' for record in RECORDS)
 
 @pytest.fixture(params=[1 << 20, 16], ids=['one block', 'many blocks'])
 def save(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables_sources, 'BLOCK_CHARACTERS', request.param)
+    monkeypatch.setattr(sources, 'BLOCK_CHARACTERS', request.param)
 
     def save(content, name='steps'):
         if isinstance(content, list):
@@ -163,7 +163,7 @@ def test_round_trips(tmp_path_factory, lengths, width, kind, in_one_cell, block,
             ]
             csv.writer(file, delimiter=kind).writerows([records[0], *rows])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables_sources, 'BLOCK_CHARACTERS', block)
+        patch.setattr(sources, 'BLOCK_CHARACTERS', block)
         assert plain(path) == expected
 
 
@@ -348,6 +348,62 @@ def test_an_episode_may_run_on_into_the_next_file(save, tmp_path):
         assert plain(tmp_path) == EXPECTED
 
 
+def vector_log(lengths=(5, 2, 7, 3, 4)):
+    """Returns the rows of episodes that take turns, and the episodes. Each observation tells its place."""
+    rows = [
+        {'episode': i, 'step': t, 'is_first': t == 0, 'obs': 10 * i + t, 'action': t, 'reward': i}
+        | {'terminated': t == length - 1 and i != 2}
+        for t in range(max(lengths))
+        for i, length in enumerate(lengths)
+        if t < length
+    ]
+    return rows, [
+        ([10 * i + t for t in range(n)], list(range(n)), [i] * n, i != 2) for i, n in enumerate(lengths)
+    ]
+
+
+def save_parts(save, rows, size, without=(), name='part'):
+    lines = [json.dumps({key: x for key, x in row.items() if key not in without}) + '\n' for row in rows]
+    for start in range(0, len(rows), size):
+        save(''.join(lines[start : start + size]), f'{name}-{start}')
+
+
+@pytest.mark.parametrize('size', [1, 3, 7, 11])
+@pytest.mark.parametrize('without', ['is_first', 'step'])
+def test_episodes_may_interleave_across_files(save, tmp_path, without, size):
+    rows, expected = vector_log()
+    save_parts(save, rows, size, [without], 'a')
+    save_parts(save, rows, size, [without], 'b')  # Another recording, with the same ids.
+    assert plain(tmp_path) == 2 * expected
+
+
+def test_rows_may_be_shuffled_across_files(save, tmp_path):
+    rows, expected = vector_log()
+    save_parts(save, random.Random(0).sample(rows, len(rows)), 4, ['is_first'])
+    assert plain(tmp_path) == expected
+
+
+def test_parts_that_cannot_be_shown_to_be_one_episode_get_a_warning(save, tmp_path):
+    save_parts(save, vector_log(lengths=(3, 3))[0], 4, ['step', 'is_first'])
+    with pytest.warns(match='part-0: episode 0 has not ended, and its id comes back.*add a step column'):
+        assert [each[0] for each in plain(tmp_path)] == [[0, 1], [10, 11], [2], [12]]
+
+
+def test_a_lost_file_among_interleaved_ones_gets_a_warning(save, tmp_path):
+    save_parts(save, vector_log(lengths=(3, 3))[0], 2, ['is_first'])
+    (tmp_path / 'part-2').unlink()
+    with pytest.warns(match='episode 0 has not ended'):
+        assert [each[0] for each in plain(tmp_path)] == [[0], [10], [2], [12]]
+
+
+@pytest.mark.parametrize('without', [['is_first'], ['step'], ['step', 'is_first']], ids=' '.join)
+def test_files_that_each_count_episodes_from_0_stay_apart(save, tmp_path, without):
+    rows, expected = vector_log()
+    for name in 'ab':
+        save_parts(save, rows, len(rows), without, name)
+    assert plain(tmp_path) == 2 * expected
+
+
 def test_files_of_one_episode_each_stay_apart_and_agree(save, tmp_path):
     save('episode,obs_x,obs_y,action,reward\n0,1,2,0,0\n', 'a')
     save('episode,obs_y,obs_x,action,reward\n0,4.5,3,0,0\n', 'b')
@@ -371,11 +427,11 @@ def test_files_of_one_episode_each_stay_apart_and_agree(save, tmp_path):
 )
 def test_other_files_are_not_tables(tmp_path, content):
     (tmp_path / 'file').write_bytes(content if isinstance(content, bytes) else content.encode())
-    assert not tables.detect(tmp_path / 'file')
+    assert not reader.detect(tmp_path / 'file')
 
 
 def test_ten_times_the_data_takes_no_more_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables_sources, 'BLOCK_CHARACTERS', 1 << 15)
+    monkeypatch.setattr(sources, 'BLOCK_CHARACTERS', 1 << 15)
     peaks = []
     for count in (10, 10_000, 100_000):
         lines = (f'{i // 200},{i}.5,1,0.5\n' for i in range(count))

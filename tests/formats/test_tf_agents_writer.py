@@ -16,7 +16,7 @@ from episodic_trainer.data.errors import UsageError
 from episodic_trainer.formats import tfrecord_protos
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.reading import open_dataset, read_episodes
-from episodic_trainer.formats.tf_agents_writer import write
+from episodic_trainer.formats.tf_agents.writer import write
 from episodic_trainer.formats.tfrecord_observer import read_records
 
 pytestmark = pytest.mark.filterwarnings('error')

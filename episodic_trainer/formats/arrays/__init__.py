@@ -1,0 +1,1 @@
+"""Named arrays over steps: .npz, D4RL and d3rlpy."""

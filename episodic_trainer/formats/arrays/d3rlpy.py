@@ -1,0 +1,105 @@
+"""d3rlpy's HDF5 dumps: arrays for each episode since version 2, and flat arrays before."""
+
+import dataclasses
+import itertools
+import pathlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import DataError
+from episodic_trainer.formats import hdf5, limits
+from episodic_trainer.formats.arrays import hdf5_arrays
+from episodic_trainer.formats.arrays.flat import FlatFile
+from episodic_trainer.formats.blame import blame
+from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.rows.cutting import Alignment
+
+
+def detect(path: pathlib.Path) -> bool:
+    """Says whether `path` is a dump of either kind."""
+    if not hdf5.is_hdf5(path):
+        return False
+    try:
+        with hdf5.open_file(path) as file:
+            marks = (
+                ('num_episodes', 'columns'),
+                ('num_episodes', 'actions_0'),
+                ('discrete_action', 'terminals'),
+            )
+            return any(all(hdf5_arrays.has(file, name) for name in names) for names in marks)
+    except Exception:
+        return False
+
+
+def open_files(paths: list[pathlib.Path]) -> Dataset:
+    """Opens dumps, which are read in turn."""
+    counts = []
+    for path in paths:
+        with blame(path), hdf5.open_file(path) as file:
+            counts.append(
+                int(_load(file, 'num_episodes')[0]) if hdf5_arrays.has(file, 'num_episodes') else None
+            )
+
+    def read() -> Iterator[Episode]:
+        for path, count in zip(paths, counts, strict=True):
+            with blame(path), hdf5.open_file(path) as file:
+                if count is None:
+                    yield from _flat_episodes(path, file)
+                for index in range(count or 0):
+                    with blame(path, f'episode {index}'):
+                        episode = _episode(file, index)
+                    yield episode
+
+    total = None if None in counts else sum(filter(None, counts))
+    return Dataset(common_path(paths), 'd3rlpy (HDF5)', read, n_episodes=total)
+
+
+def _episode(file: Any, index: int) -> Episode:
+    name, rewards = f'observations_{index}', _load(file, f'rewards_{index}')
+    parts = itertools.takewhile(
+        lambda part: hdf5_arrays.has(file, part), (f'{name}_{i}' for i in itertools.count())
+    )
+    return Episode.from_arrays(
+        tuple(_load(file, part) for part in parts) or _load(file, name),
+        _without_unit_axis(_load(file, f'actions_{index}')),
+        rewards[:, 0] if rewards.shape[1:] == (1,) else rewards,
+        terminated=bool(_load(file, f'terminated_{index}')[0]),
+    )
+
+
+def _flat_episodes(path: pathlib.Path, file: Any) -> Iterator[Episode]:
+    arrays = dict(hdf5_arrays.arrays_in(file))
+    if _load(file, 'discrete_action')[0]:
+        stored = hdf5_arrays.array(file, 'actions')
+        arrays['actions'] = dataclasses.replace(
+            stored,
+            shape=stored.shape[:1],
+            dtype=np.dtype(np.int64),
+            read=lambda *span: stored.read(*span).ravel(),
+        )
+    # Version 1 began to store its number, and moved each reward to the row of the action that earned it.
+    is_early = 'version' not in arrays
+    if is_early:
+        warnings.warn(
+            f"{path} has no 'version', so each reward is taken from the row after its action, as d3rlpy did "
+            "before 1.0. To take it from the same row, set format='d4rl'.",
+            stacklevel=2,
+        )
+    yield from FlatFile(path, arrays, {'agent_info': None}, Alignment(reward_offset=int(is_early)))
+
+
+def _without_unit_axis(actions: np.ndarray) -> np.ndarray:
+    """Turns `[T, 1]` discrete actions into `[T]`."""
+    return actions[:, 0] if actions.dtype.kind in 'iu' and actions.shape[1:] == (1,) else actions
+
+
+def _load(file: Any, name: str) -> np.ndarray:
+    array = hdf5_arrays.array(file, name)
+    if array.dtype.kind not in 'biuf':
+        raise DataError(f'{name!r} holds {array.dtype}, not numbers.')
+    limits.check_array(array.shape, array.dtype.itemsize, repr(name))
+    return array.read(0, len(array)).astype(array.dtype.newbyteorder('='), copy=False)

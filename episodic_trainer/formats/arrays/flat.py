@@ -1,0 +1,245 @@
+"""Episodes from named arrays whose first axis runs over all the steps, as in .npz and HDF5 files."""
+
+import dataclasses
+import math
+import pathlib
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import DataError
+from episodic_trainer.formats import limits
+from episodic_trainer.formats.rows import conventions, grouping
+from episodic_trainer.formats.rows.columns import (
+    FLAG_ROLES,
+    NESTED_ROLES,
+    Columns,
+    Layout,
+    Path,
+    has_borders,
+    nest,
+    resolve,
+    used_names,
+)
+from episodic_trainer.formats.rows.cutting import Alignment, Cutter, Rows
+
+BLOCK_BYTES = 4 << 20
+_MAX_BLOCK_BYTES = 256 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    """An array in a file.
+
+    Attributes:
+        shape: Its declared shape.
+        dtype: Its dtype.
+        read: Returns the rows from a start to a stop. Going backwards may be slow.
+        chunk_rows: How many rows are compressed together.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]
+    chunk_rows: int = 1
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+
+class FlatFile:
+    """The arrays of one file, each with its role. Nothing is read until it is iterated over.
+
+    Attributes:
+        layout: Which array plays which role.
+    """
+
+    def __init__(
+        self, path: pathlib.Path, arrays: dict[str, Array], columns: Columns | None, alignment: Alignment
+    ) -> None:
+        self._path, self._arrays, self._columns, self._alignment = path, arrays, columns, alignment
+        # A scalar describes the whole file, even if it is called 'discount' or 'episodes'.
+        layout = resolve([name for name, array in arrays.items() if array.shape], columns, is_table=False)
+        actions = self._names(layout, 'action')[0]
+        self._count = len(arrays[actions])
+        self._starts = self._take_starts(layout)
+        self._per_episode: dict[str, np.ndarray] = {}
+        self._n_observations = len(arrays[self._names(layout, 'observation')[0]])
+        self.layout: Layout = {}
+        for leaf_path, leaf in layout.items():
+            if all(self._is_per_row(leaf_path[0], name, actions) for name in used_names({leaf_path: leaf})):
+                self.layout[leaf_path] = leaf
+
+    @property
+    def has_borders(self) -> bool:
+        """Whether anything shows where its episodes end."""
+        return self._has_borders(self.layout)
+
+    @property
+    def hides_time_limits(self) -> bool:
+        """Whether only termination shows where its episodes end."""
+        others = {path: leaf for path, leaf in self.layout.items() if path != ('terminated',)}
+        return not self._has_borders(others)
+
+    def _has_borders(self, layout: Layout) -> bool:
+        is_implied = self._starts is not None or self._n_observations != self._count
+        return is_implied or bool(self._alignment.max_episode_steps) or has_borders(layout, self._columns)
+
+    def __iter__(self) -> Iterator[Episode]:
+        cutter = Cutter(self._alignment, lambda row: f'{self._path}, row {row}')
+        roles = {path[0] for path in self.layout}
+        is_apart = self._n_observations != self._count
+        blocks = self._blocks(roles - {'observation', 'next_observation'} if is_apart else roles)
+        blocks = conventions.watch_flags(blocks, self.layout, self._columns, self._alignment, self._path)
+        if is_apart:
+            return self._with_final_observations(cutter, blocks)
+        if 'episode' in roles and (last := self._interleaving()):
+            blocks = grouping.regroup(blocks, last, self._path)
+        return cutter.episodes(blocks)
+
+    def _interleaving(self) -> dict[object, int] | None:
+        order = grouping.IdOrder()
+        for block in self._blocks({'episode'}):
+            order.update(block['episode'])
+        return (
+            None if order.rises else grouping.last_rows(rows['episode'] for rows in self._blocks({'episode'}))
+        )
+
+    def _with_final_observations(self, cutter: Cutter, blocks: Iterable[Rows]) -> Iterator[Episode]:
+        """Reads a file that has T+1 observations for each episode of T rows."""
+        n_episodes = sum(1 for _ in cutter.cut(self._blocks({*FLAG_ROLES, 'episode', 'step'})))
+        if self._n_observations != self._count + n_episodes or self._alignment.always_closes:
+            raise DataError(
+                f'{self._path} has {self._n_observations} observations for {self._count} actions in '
+                f'{n_episodes} episodes. It needs one for each action, and may have one more for each '
+                'episode unless an offset or closing_row is set.'
+            )
+        for index, rows in enumerate(cutter.cut(blocks)):
+            start, stop = int(rows['row'][0]) + index, int(rows['row'][-1]) + index + 2
+            if episode := cutter.build(rows, self._read({'observation'}, start, stop)['observation']):
+                yield episode
+
+    def _blocks(self, roles: set[str]) -> Iterator[Rows]:
+        arrays = [self._arrays[name] for role in roles for name in self._names(self.layout, role)]
+        row_bytes = 8 + sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
+        chunk_rows = min(
+            max((array.chunk_rows for array in arrays), default=1), _MAX_BLOCK_BYTES // row_bytes
+        )
+        size = max(1, BLOCK_BYTES // row_bytes, chunk_rows)
+        for start in range(0, self._count, size):
+            numbers = np.arange(start, min(start + size, self._count))
+            rows = {'row': numbers, **self._read(roles, start, start + len(numbers))}
+            if self._starts is not None:
+                index = np.searchsorted(self._starts, numbers, 'right') - 1
+                rows['start'] = self._starts[index] == numbers
+                is_last = np.searchsorted(self._starts, numbers + 1, 'right') - 1 > index
+                is_last |= numbers == self._count - 1
+                rows |= {role: flags[index] & is_last for role, flags in self._per_episode.items()}
+            yield rows
+
+    def _read(self, roles: set[str], start: int, stop: int) -> Rows:
+        leaves: dict[Path, np.ndarray] = {}
+        for path, leaf in self.layout.items():
+            if path[0] in roles and isinstance(leaf, str):
+                leaves[path] = self._rows(path[0], leaf, start, stop)
+            elif path[0] in roles:
+                parts = [self._rows(path[0], name, start, stop).reshape(stop - start, -1) for name in leaf]
+                leaves[path] = np.concatenate(parts, axis=1)
+        rows = nest(leaves)
+        if {'observation', 'next_observation'} <= rows.keys():
+            conventions.check_next_shapes(leaves, self._path)
+        return rows
+
+    def _rows(self, role: str, name: str, start: int, stop: int) -> np.ndarray:
+        array = self._arrays[name]
+        limits.check_array((stop - start, *array.shape[1:]), array.dtype.itemsize, f'{self._path}: {name!r}')
+        values = array.read(start, stop).astype(array.dtype.newbyteorder('='), copy=False)
+        if role in NESTED_ROLES:
+            return values
+        values = values.reshape(stop - start)
+        if role in FLAG_ROLES:
+            wrong, expected = (values != 0) & (values != 1), 'a flag is 0 or 1'
+        else:
+            wrong, expected = (values != values) & (role in ('episode', 'step', 'time')), 'it needs a value'
+        if wrong.any():
+            raise DataError(
+                f'{self._path}, row {start + wrong.argmax()}: {name!r} is {values[wrong][0]}, but '
+                f'{expected}. If it is something else, set columns={{{role!r}: None}}.'
+            )
+        return values != 0 if role in FLAG_ROLES else values
+
+    def _is_per_row(self, role: str, name: str, actions: str) -> bool:
+        """Checks an array against its role. Flags with one entry per episode are set aside."""
+        array = self._arrays[name]
+        is_numeric = array.dtype.kind in ('biufSU' if role == 'episode' else 'biuf')
+        if role in ('agent_info', 'time') and not (is_numeric and len(array) == self._count):
+            return False
+        if not is_numeric:
+            held = 'pickled objects, which are never loaded' if array.dtype.hasobject else f'{array.dtype}'
+            raise DataError(
+                f'{self._path}: {name!r} holds {held}. Save it as an array of numbers, or the parts of a '
+                f"dict as '{name}/key'."
+            )
+        if role not in NESTED_ROLES and math.prod(array.shape[1:]) != 1:
+            raise DataError(
+                f'{self._path}: {name!r} has shape {array.shape}, but needs one number per step. Put the '
+                'episodes or environments one after another on the first axis.'
+            )
+        if len(array) == (self._n_observations if role == 'observation' else self._count):
+            return True
+        if self._starts is not None and len(array) == len(self._starts):
+            if role in FLAG_ROLES:
+                self._per_episode[role] = self._rows(role, name, 0, len(array))
+            if role in (*FLAG_ROLES, 'episode', 'step'):
+                return False
+        raise DataError(
+            f'{self._path}: {name!r} has {len(array)} rows, but {actions!r} has {self._count}. Each needs '
+            f'one row per step. If it is not the {role}, map that role with the option columns.'
+        )
+
+    def _take_starts(self, layout: Layout) -> np.ndarray | None:
+        """Takes arrays of indices or lengths out of `layout`, and returns the episodes' first rows."""
+        found: dict[str, np.ndarray] = {}
+        for role in ('start', 'end', 'length'):
+            name = layout.get((role,))
+            if not isinstance(name, str) or self._arrays[name].dtype.kind not in 'iuf':
+                continue
+            array = self._arrays[name]
+            if len(array) == self._count and role != 'length' and self._is_flags(array):
+                continue
+            limits.check_array(array.shape, 8, f'{self._path}: {name!r}')
+            values = array.read(0, len(array)).reshape(-1).astype(np.float64)
+            del layout[role,]
+            found[name] = self._as_starts(role, name, values)
+        if not all(np.array_equal(starts, next(iter(found.values()))) for starts in found.values()):
+            raise DataError(
+                f'{self._path}: {" and ".join(map(repr, found))} disagree on where episodes start.'
+            )
+        return next(iter(found.values()), None)
+
+    def _is_flags(self, array: Array) -> bool:
+        # As many indices as rows would have to count up from 0 or 1.
+        return bool((array.read(0, min(3, len(array))) <= 1).all()) and math.prod(array.shape[1:]) == 1
+
+    def _as_starts(self, role: str, name: str, values: np.ndarray) -> np.ndarray:
+        with np.errstate(all='ignore'):
+            borders = np.cumsum(values) if role == 'length' else values
+            if role == 'end' and len(borders) and borders[-1] == self._count - 1:
+                borders = borders + 1  # They point at the last rows, and not past them.
+            if role != 'start':
+                borders = np.append(0, borders)
+            elif not len(borders) or borders[-1] != self._count:
+                borders = np.append(borders, self._count)
+            is_valid = (np.diff(borders) > 0).all() and (borders % 1 == 0).all()
+        if not is_valid or borders[0] != 0 or borders[-1] != self._count:
+            shown = np.array2string(values, threshold=8, formatter={'all': '{:g}'.format})
+            raise DataError(
+                f'{self._path}: {name!r} is {shown}, which does not divide the rows 0 to {self._count - 1} '
+                f'into episodes. If it is something else, set columns={{{role!r}: None}}.'
+            )
+        return borders[:-1].astype(np.int64)
+
+    @staticmethod
+    def _names(layout: Layout, role: str) -> list[str]:
+        return used_names({path: leaf for path, leaf in layout.items() if path[0] == role})

@@ -1,0 +1,67 @@
+"""The arrays of an HDF5 file, each checked against what the file can hold."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from episodic_trainer.data.errors import DataError
+from episodic_trainer.formats import limits
+from episodic_trainer.formats.arrays.flat import Array
+from episodic_trainer.formats.hdf5 import h5py, stored_elsewhere
+
+_MAX_COMPRESSION = 10_000  # Deflate reaches about 1,000 on zeros.
+
+
+def has(group: Any, name: str) -> bool:
+    """Says whether `group` has the entry `name`, without following it."""
+    return bool(group.id.links.exists(name.encode()))
+
+
+def is_array(group: Any, name: str) -> bool:
+    return has(group, name) and isinstance(_child(group, name), h5py.Dataset)
+
+
+def arrays_in(group: Any, prefix: str = '', seen: set[Any] | None = None) -> Iterator[tuple[str, Array]]:
+    """Yields the arrays beneath `group` by path, except for those under 'metadata'."""
+    limits.check_nesting(prefix.count('/'), f'The group {prefix!r:.80}')
+    seen = set() if seen is None else seen
+    if group.id in seen:
+        raise DataError(f'the group {prefix!r} is a link to another group. Store its arrays themselves.')
+    seen.add(group.id)
+    for name in group:
+        if prefix + name != 'metadata':
+            node = _child(group, name)
+            if isinstance(node, h5py.Group):
+                yield from arrays_in(node, f'{prefix}{name}/', seen)
+            elif isinstance(node, h5py.Dataset):
+                yield prefix + name, _as_array(node)
+
+
+def array(group: Any, name: str) -> Array:
+    """Returns one array of `group`."""
+    if not has(group, name) or not isinstance(node := _child(group, name), h5py.Dataset):
+        raise DataError(f'the array {name!r} is missing. The file is incomplete; write it again.')
+    return _as_array(node)
+
+
+def _child(group: Any, name: str) -> Any:
+    if group.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+        raise stored_elsewhere(name)
+    return group[name]
+
+
+def _as_array(dataset: Any) -> Array:
+    if dataset.is_virtual or dataset.external:
+        raise stored_elsewhere(dataset.name)
+    shape, dtype, chunks = dataset.shape or (), dataset.dtype, dataset.chunks
+    if chunks:
+        limits.check_array(chunks, dtype.itemsize, f'A chunk of {dataset.name!r}')
+    # Parts that were never written read as zeros, so a tiny file can declare any amount of data.
+    size = math.prod(shape) * dtype.itemsize
+    if size > 1 << 24 and size > dataset.file.id.get_filesize() * (_MAX_COMPRESSION if chunks else 1):
+        raise DataError(f'{dataset.name!r} declares the shape {shape}, far more than the file holds.')
+
+    def read(start: int, stop: int) -> Any:
+        return dataset[start:stop] if shape else dataset[...].reshape(1)
+
+    return Array(shape, dtype, read, chunks[0] if chunks and dataset.compression else 1)

@@ -1,0 +1,108 @@
+"""NumPy's .npz archives of flat arrays, streamed from the zip and never unpickled."""
+
+import contextlib
+import math
+import pathlib
+import zipfile
+from collections.abc import Iterator
+
+import numpy as np
+
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import DataError
+from episodic_trainer.formats import limits
+from episodic_trainer.formats.arrays.flat import Array, FlatFile
+from episodic_trainer.formats.blame import blame
+from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.rows import conventions
+from episodic_trainer.formats.rows.columns import Columns
+from episodic_trainer.formats.rows.cutting import Alignment
+
+
+def detect(path: pathlib.Path) -> bool:
+    """Says whether `path` is a zip whose first member is a NumPy array. A cut-off one counts."""
+    with path.open('rb') as file:
+        header = file.read(30)
+        name_length = int.from_bytes(header[26:28], 'little')
+        return header.startswith(b'PK\x03\x04') and file.read(name_length).endswith(b'.npy')
+
+
+def open_files(
+    paths: list[pathlib.Path],
+    *,
+    columns: Columns | None = None,
+    action_offset: int = 0,
+    reward_offset: int = 0,
+    closing_row: bool = False,
+    max_episode_steps: int | None = None,
+) -> Dataset:
+    """Opens archives, each of which holds whole episodes.
+
+    Args:
+        paths: The files.
+        columns: Maps roles to the names of arrays, where those are not the usual ones.
+        action_offset: See `cutting.Alignment`, as for the remaining options.
+        reward_offset: Likewise.
+        closing_row: Likewise.
+        max_episode_steps: Likewise.
+    """
+    alignment = Alignment(action_offset, reward_offset, closing_row, max_episode_steps)
+    root = common_path(paths)
+    with blame(paths[0]), _open(paths[0]) as arrays:
+        if not FlatFile(paths[0], arrays, columns, alignment).has_borders:
+            conventions.report_no_borders(root, is_alone=len(paths) == 1)
+
+    def read() -> Iterator[Episode]:
+        for path in paths:
+            with blame(path), _open(path) as arrays:
+                yield from FlatFile(path, arrays, columns, alignment)
+
+    return Dataset(root, 'NumPy (.npz)', read)
+
+
+@contextlib.contextmanager
+def _open(path: pathlib.Path) -> Iterator[dict[str, Array]]:
+    with zipfile.ZipFile(path) as archive, contextlib.ExitStack() as members:
+        yield {
+            info.filename.removesuffix('.npy'): _member(archive, info, members)
+            for info in archive.infolist()
+            if _is_array(archive, info)
+        }
+
+
+def _is_array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:
+    # zipfile puts no bound on what one read of bzip2 or LZMA inflates to.
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise DataError(f'{info.filename!r} is compressed in a way that NumPy does not write. Use np.savez.')
+    archive.open(info).close()  # Checks the name, so that a damaged one does not hide an array.
+    return info.filename.endswith('.npy')
+
+
+def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, members: contextlib.ExitStack) -> Array:
+    stream, what = members.enter_context(archive.open(info)), repr(info.filename)
+    version = np.lib.format.read_magic(stream)
+    read_header = (
+        np.lib.format.read_array_header_1_0 if version[0] == 1 else np.lib.format.read_array_header_2_0
+    )
+    shape, is_fortran, dtype = read_header(stream)
+    offset = stream.tell()
+    row_bytes = limits.check_array(shape[1:], dtype.itemsize, f'One row of {what}')
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize != info.file_size - offset:
+        raise DataError(
+            f'{what} declares the shape {shape} but holds {info.file_size - offset:,} bytes. It is damaged.'
+        )
+    whole: list[np.ndarray] = []
+
+    def take(start: int, size: int) -> np.ndarray:
+        if stream.tell() != offset + start:
+            stream.seek(offset + start)
+        return np.frombuffer(bytearray(stream.read(size)), dtype)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        if not is_fortran:
+            return take(start * row_bytes, (stop - start) * row_bytes).reshape(stop - start, *shape[1:])
+        if not whole:  # Its rows are spread over the whole member.
+            whole.append(take(0, limits.check_array(shape, dtype.itemsize, what)).reshape(shape, order='F'))
+        return whole[0][start:stop].copy()
+
+    return Array(shape, dtype, read)

@@ -1,0 +1,1 @@
+"""Minari datasets: reading their three storages, and writing HDF5."""

@@ -1,0 +1,238 @@
+"""Writes Minari datasets in HDF5, without loss."""
+
+import json
+import pathlib
+import re
+import shutil
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import h5py
+import numpy as np
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.data.imports import gym
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.signatures import differences
+from episodic_trainer.formats import hdf5
+from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.minari import extension, hdf5_storage
+from episodic_trainer.formats.minari.reader import MAIN_DATA, METADATA
+from episodic_trainer.formats.minari.spaces import describe_space, infer_space
+
+_MINARI_VERSION = '0.5.0'
+"""The oldest release with this layout. Minari refuses datasets from releases newer than itself."""
+
+_COMPRESS_FROM_BYTES = 1 << 16
+
+
+def write(episodes: Iterable[Episode], path: pathlib.Path, *, source: Dataset | None = None) -> int:
+    """Writes at least one episode under `path / 'data'`, and returns their number.
+
+    Each episode reaches the disk before the next is asked for. The metadata is marked as finished last
+    of all, so that a reader can tell a recording that was killed.
+    """
+    folder, is_new = path / 'data', not path.exists()
+    folder.mkdir(parents=True)
+    metadata: dict[str, Any] = {}
+    layout: dict[str, str] = {}
+    count, n_steps, n_padded, is_finished = 0, 0, 0, False
+    try:
+        with hdf5.open_file(folder / MAIN_DATA, 'w-') as file:
+            for episode in episodes:
+                try:
+                    members = _members(episode)
+                    if not count:
+                        layout, metadata = _layout(members), _metadata(members, episode, path, source)
+                        _save_metadata(folder, metadata, 0, 0, is_finished=False)
+                    elif changed := differences(layout, _layout(members)):
+                        raise UsageError(
+                            f'It differs from the first, but a dataset has one space: {changed}.'
+                        )
+                except UsageError as error:
+                    raise UsageError(f'Episode {count} cannot be written to {path}. {error}') from error
+                _add_episode(file, count, members, episode)
+                count, n_steps = count + 1, n_steps + len(episode)
+                n_padded += not episode.has_final_observation
+        is_finished = True
+    finally:
+        if count:
+            _save_metadata(folder, metadata, count, n_steps, is_finished=is_finished)
+        else:
+            shutil.rmtree(path if is_new else folder)
+    if n_padded:
+        warnings.warn(
+            f'{n_padded} episodes have no final observation, which Minari requires, so {path.name} repeats '
+            'their last one. episodic_trainer leaves it out when reading; other tools will take it as real.',
+            stacklevel=2,
+        )
+    return count
+
+
+def _members(episode: Episode) -> dict[str, PyTree]:
+    """Returns the contents of an episode's group."""
+    if not isinstance(episode, Episode):
+        raise UsageError(f'It is a {type(episode).__name__}, not an Episode.')
+    if not len(episode):
+        raise UsageError('It has no steps.')
+    steps = episode.transition_batch
+    is_last = np.arange(len(episode)) == len(episode) - 1
+    observations = episode.observations()
+    if not episode.has_final_observation:
+        observations = pytree.tree_map(lambda rows: np.concatenate([rows, rows[-1:]]), observations)
+    elif not _follow_on(steps.observation, steps.next_observation):
+        raise UsageError('Its next observations are not the observations of the following steps.')
+    members = {
+        'observations': observations,
+        'actions': steps.action,
+        'rewards': steps.reward,
+        'terminations': is_last & episode.terminated,
+        'truncations': is_last & (not episode.terminated),
+        'infos': _with_final_row(steps.agent_info or {}, episode.final_agent_info),
+        'discounts': steps.discount,
+        extension.NAME: extension.encode(episode),
+    }
+    for name in ('observations', 'actions'):
+        if not pytree.leaves(members[name]):
+            raise UsageError(f'It has no {name}, which Minari requires.')
+    return {name: _storable(tree, name) for name, tree in members.items() if tree is not None}
+
+
+def _follow_on(observations: PyTree, following: PyTree) -> bool:
+    def same(now: np.ndarray, then: np.ndarray) -> bool:
+        return np.array_equal(now[1:], then[:-1], equal_nan=np.asarray(now).dtype.kind == 'f')
+
+    return all(pytree.leaves(pytree.tree_map(same, observations, following)))
+
+
+def _with_final_row(rows: PyTree, final: PyTree) -> PyTree:
+    """Minari's infos have a row for the final observation. It is zeros where the agent recorded nothing."""
+    if pytree.is_container(rows):
+        given = pytree.children(final) if pytree.is_container(final) else {}
+        children = {
+            key: _with_final_row(child, given.get(key)) for key, child in pytree.children(rows).items()
+        }
+        return children if _has_names(rows) else tuple(children.values())
+    if rows is None:
+        return None
+    rows = np.asarray(rows)
+    padded = np.concatenate([rows, np.zeros_like(rows[:1])])
+    if final is not None and not pytree.is_container(final) and np.shape(final) == rows.shape[1:]:
+        padded[-1] = final
+    return padded
+
+
+def _has_names(node: PyTree) -> bool:
+    return isinstance(node, dict) or hasattr(node, '_fields')
+
+
+def _storable(tree: PyTree, what: str) -> PyTree:
+    """Returns `tree` as dicts, tuples and arrays that HDF5 can hold. A named tuple becomes a dict."""
+    if not pytree.is_container(tree):
+        array = np.asarray(tree)
+        if array.dtype.kind not in 'biufU':
+            raise UsageError(f'{what} has the dtype {array.dtype}, but only numbers and text can be saved.')
+        return array
+    children = pytree.children(tree)
+    if not _has_names(tree):
+        return tuple(_storable(child, f'{what}[{index}]') for index, child in children.items())
+    for key in children:
+        if not isinstance(key, str) or re.search(r'^\.?$|^_index_\d+$|%2F|\0', key):
+            raise UsageError(f'{what} has the key {key!r}, which Minari cannot store. Use a plain name.')
+    return {
+        key.replace('/', '%2F'): _storable(child, f'{what}[{key!r}]')
+        for key, child in children.items()
+        if child is not None
+    }
+
+
+def _layout(members: dict[str, PyTree]) -> dict[str, str]:
+    leaves = pytree.named_leaves({name: members[name] for name in ('observations', 'actions')})
+    return {path: 'text' if rows.dtype.kind == 'U' else str(rows.shape[1:]) for path, rows in leaves.items()}
+
+
+def _add_episode(file: h5py.File, number: int, members: dict[str, PyTree], episode: Episode) -> None:
+    group = file.create_group(None)  # It gets its name once it is whole.
+    _fill(group, members)
+    rewards = members['rewards'].astype(np.float64)
+    with np.errstate(all='ignore'):
+        summary = {
+            f'rewards_{name}': getattr(rewards, name)() for name in ('sum', 'mean', 'std', 'max', 'min')
+        }
+    group.attrs.update({'id': number, 'total_steps': len(rewards), **summary})
+    if isinstance(seed := episode.info.get('seed'), int | np.integer) and 0 <= seed < 2**64:
+        group.attrs['seed'] = seed
+    hdf5_storage.append_episode(file, number, group)
+
+
+def _fill(group: h5py.Group, tree: PyTree) -> None:
+    for key, child in pytree.children(tree).items():
+        name = key if isinstance(key, str) else f'_index_{key}'
+        if pytree.is_container(child):
+            _fill(group.create_group(name), child)
+        elif child.dtype.kind == 'U':
+            group.create_dataset(name, data=child.astype(object), dtype=h5py.string_dtype())
+        elif child.dtype.itemsize == 1 and child.nbytes >= _COMPRESS_FROM_BYTES:
+            group.create_dataset(name, data=child, compression='lzf')  # Frames shrink; floats do not.
+        else:
+            group.create_dataset(name, data=child)
+
+
+def _metadata(
+    members: dict[str, PyTree], episode: Episode, path: pathlib.Path, source: Dataset | None
+) -> dict[str, Any]:
+    name = re.sub(r'[^-\w]', '_', path.name)
+    spaces = {
+        'observation_space': infer_space(members['observations'], source and source.observation_space),
+        'action_space': infer_space(
+            members['actions'], source and source.action_space, episode.action_space_size
+        ),
+    }
+    return {
+        'dataset_id': name if re.search(r'.-v\d+$', name) else f'{name}-v0',
+        'data_format': 'hdf5',
+        'jpeg_encoding': False,
+        'minari_version': _MINARI_VERSION,
+        **{key: json.dumps(describe_space(space)) for key, space in spaces.items()},
+        **(_env_spec(source) if source and source.env_id else {}),
+    }
+
+
+def _env_spec(source: Dataset) -> dict[str, str]:
+    entry_point = getattr(gym.registry.get(source.env_id), 'entry_point', None)
+    spec = {
+        'id': source.env_id,
+        'entry_point': entry_point if isinstance(entry_point, str) else None,
+        'reward_threshold': source.reward_threshold,
+        'max_episode_steps': source.max_episode_steps,
+        'kwargs': source.env_kwargs,
+        # Gymnasium declines to rebuild a wrapper without kwargs, where it might build the wrong environment.
+        'additional_wrappers': [
+            {'name': name, 'entry_point': '', 'kwargs': None} for name in source.env_wrappers
+        ],
+    }
+    try:
+        return {'env_spec': json.dumps(spec)}
+    except TypeError as error:
+        warnings.warn(
+            f'The dataset will not name {source.env_id}, whose arguments cannot be saved: {error}.',
+            stacklevel=2,
+        )
+        return {}
+
+
+def _save_metadata(
+    folder: pathlib.Path, metadata: dict[str, Any], count: int, n_steps: int, *, is_finished: bool
+) -> None:
+    totals = {
+        'total_episodes': count,
+        'total_steps': n_steps,
+        'dataset_size': round((folder / MAIN_DATA).stat().st_size / 1e6, 1),
+        extension.NAME: {'version': extension.VERSION, 'finished': is_finished},
+    }
+    aside = folder / f'.{METADATA}'
+    aside.write_text(json.dumps({**totals, **metadata}))
+    aside.replace(folder / METADATA)

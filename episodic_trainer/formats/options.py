@@ -1,0 +1,23 @@
+"""The options of readers and writers, which are their keyword-only parameters."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from episodic_trainer.data.errors import UsageError, suggestion
+
+
+def option_names(function: Callable[..., Any]) -> list[str]:
+    """Returns the options that `function` takes."""
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def check_options(owner: str, given: Iterable[str], known: list[str]) -> None:
+    """Refuses an option that is not `known`. `owner` is the subject of the message."""
+    for option in given:
+        if option not in known:
+            raise UsageError(
+                f"{owner} has no option '{option}'.{suggestion(option, known)} "
+                f'It takes {", ".join(known) or "none"}.'
+            )

@@ -1,0 +1,82 @@
+"""Reads RLlib's offline data: JSON batches, and rows of steps or of episode chunks from Ray Data."""
+
+import pathlib
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.formats import arrow_arrays, json_files
+from episodic_trainer.formats.blame import blame
+from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.rllib import decoding, fragments
+from episodic_trainer.formats.rllib.batches import read_batches, without_repeats
+from episodic_trainer.formats.rllib.fragments import Fragment
+from episodic_trainer.formats.rllib.joining import Joiner
+
+_HEAD_CHARACTERS = 1 << 16
+_JSON_LINE = re.compile(r'^[ \t]*[{\[]', re.MULTILINE)
+_BATCH = re.compile(r'"type"\s*:\s*"(Sample|MultiAgent)Batch"|"policy_batches"\s*:')
+_ROW = re.compile(r'"eps_id"\s*:[^\n]*"(module_id|new_obs)"\s*:')
+
+
+def detect(path: pathlib.Path) -> bool:
+    """Says whether `path` is a file that RLlib wrote."""
+    if arrow_arrays.is_parquet(path):
+        try:
+            with arrow_arrays.open_parquet(path) as file:
+                schema = file.schema_arrow
+            return {'eps_id', 'obs', 'new_obs'} <= set(schema.names) or schema.names == ['item']
+        except Exception as error:
+            if isinstance(error.__cause__, ImportError):
+                raise
+            return False
+    with json_files.open_text(path) as file:
+        head = file.read(_HEAD_CHARACTERS)
+    return bool(_JSON_LINE.search(head) and (_BATCH.search(head) or _ROW.search(head)))
+
+
+def open_files(paths: list[pathlib.Path], *, module_id: str | None = None) -> Dataset:
+    """Opens the files of a recording. In multi-agent data, each agent has episodes of its own.
+
+    Args:
+        paths: The files, in the order in which they were written.
+        module_id: Keeps only the episodes of the policy with this id.
+    """
+    root = common_path(paths)
+    kinds = dict.fromkeys('Parquet' if arrow_arrays.is_parquet(path) else 'JSON' for path in paths)
+    return Dataset(root, f'RLlib ({" and ".join(kinds)})', lambda: _read(paths, root, module_id))
+
+
+def _read(paths: list[pathlib.Path], root: pathlib.Path, module_id: str | None) -> Iterator[Episode]:
+    joiner = Joiner()
+    modules = set()
+    for path in without_repeats(paths):
+        for place, batch in read_batches(path):
+            with blame(path, place):
+                for fragment in _fragments(batch):
+                    modules.add(module := dict(fragment.identity).get('module_id'))
+                    if module_id in (None, module):
+                        yield from joiner.add(fragment)
+    yield from joiner.finish()
+    if module_id not in (None, *modules):
+        raise UsageError(f'{root} has no module_id {module_id!r}, only {sorted(map(str, modules))}.')
+    if joiner.n_broken:
+        warnings.warn(
+            f'{root}: steps are missing from {joiner.n_broken} episodes, so each unbroken stretch is read as '
+            'an episode of its own. Check that all the files of the recording are there.',
+            stacklevel=2,
+        )
+
+
+def _fragments(batch: dict[str, Any]) -> Iterator[Fragment]:
+    if 'policy_batches' in batch:
+        for policy_id, columns in batch['policy_batches'].items():
+            yield from fragments.from_columns(columns, policy_id)
+    elif list(batch) == ['item']:
+        for item in batch['item']:
+            yield from fragments.from_state(decoding.load_state(item))
+    else:
+        yield from fragments.from_columns(batch)

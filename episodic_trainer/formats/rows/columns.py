@@ -1,0 +1,297 @@
+"""Works out what each column of a table, or each array of a file, stands for."""
+
+import dataclasses
+import fnmatch
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from episodic_trainer.data.errors import DataError, UsageError, suggestion
+from episodic_trainer.formats import limits
+
+Path: TypeAlias = tuple[str, ...]
+"""A role, followed by dict keys."""
+
+Layout: TypeAlias = dict[Path, str | list[str]]
+"""For each leaf, the column that holds it, or the columns that are stacked into it."""
+
+Columns: TypeAlias = Mapping[str, Any]
+"""For some roles: a name, a pattern such as 'joint_*', a list or dict of these, or `None` for no column."""
+
+ROLES = {
+    'observation': 'observation obs state',
+    'action': 'action act ac',
+    'reward': 'reward rew',
+    'next_observation': 'next_observation next_obs new_obs next_state observation_next obs_next',
+    'discount': 'discount',
+    'terminated': 'terminated terminal termination is_terminal is_terminated done is_done',
+    'truncated': 'truncated timeout time_out truncation is_truncated time_limit_truncated',
+    'end': 'end episode_end episode_terminal end_index episode_end_index end_indices '
+    'episode_end_indices is_last',
+    'start': 'start episode_start start_index episode_start_index start_indices '
+    'episode_start_indices is_first',
+    'length': 'length episode_length ep_length ep_len traj_length trajectory_length',
+    'episode': 'episode episode_id episode_index episode_idx episode_number episode_num episode_no eps_id ep '
+    'ep_id trajectory trajectory_id traj traj_id',
+    'step': 'step t timestep time_step step_id step_index step_idx frame_index',
+    'time': 'time timestamp',
+    'solved': 'solved success is_success is_solved',
+    'agent_info': 'agent_info policy_info info',
+}
+"""The names by which each role is known, the preferred one first. A plural counts too."""
+
+NESTED_ROLES = ('observation', 'action', 'next_observation', 'agent_info')
+FLAG_ROLES = ('terminated', 'truncated', 'end', 'start', 'solved')
+
+_NAMES = {
+    name + plural: role for role, names in ROLES.items() for name in names.split() for plural in ('', 's')
+}
+_ROW_NUMBER = re.compile(r'(unnamed(_\d+)?|index|level_0|index_level_\d+)?')
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def normalise(name: str) -> str:
+    """Spells 'Next Obs[3]' and 'nextObs3' alike: 'next_obs_3'."""
+    spaced = re.sub(r'(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d+\W*$)', '_', name)
+    return re.sub(r'[\W_]+', '_', spaced.lower()).strip('_')
+
+
+@dataclasses.dataclass(frozen=True)
+class _Column:
+    """A name taken apart: 'obs/arm_2' is the stem 'obs', the keys ('arm',) and the index 2."""
+
+    name: str
+    stem: str
+    keys: Path
+    index: int | None
+
+    @classmethod
+    def of(cls, name: str) -> '_Column':
+        whole = normalise(name)
+        if whole in _NAMES:
+            return cls(name, whole, (), None)
+        numbered = re.fullmatch(r'(.*\D)(\d{1,9})[\])\s]*', name, re.DOTALL)
+        if numbered and not normalise(numbered[1]):
+            numbered = None
+        stem, *keys = re.split(r'[/.]', numbered[1].rstrip(' _-./[(') if numbered else name.strip())
+        limits.check_nesting(len(keys), f'The name {name!r:.80}')
+        return cls(name, normalise(stem), tuple(keys), int(numbered[2]) if numbered else None)
+
+
+def roles_in(names: Iterable[str]) -> set[str]:
+    """Returns the roles that `names` suggest, for telling a header from other lines."""
+    prefixes = ('_'.join(normalise(name[:80]).split('_')[:count]) for name in names for count in (1, 2, 3))
+    return {_NAMES[prefix] for prefix in prefixes if prefix in _NAMES}
+
+
+def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) -> Layout:
+    """Gives every name a place: as `columns` says, else by its spelling, else in 'agent_info'.
+
+    Args:
+        names: The columns or arrays.
+        columns: The user's mapping.
+        is_table: Whether `obs_x` and `obs_y` make a vector, as they do in a table, or a dict.
+    """
+    given = given_roles(columns)
+    layout: Layout = {}
+    for role, spec in given.items():
+        layout.update(_select((role,), spec, names))
+    taken = set(used_names(layout))
+    rest = [
+        _Column.of(name) for name in names if name not in taken and not _ROW_NUMBER.fullmatch(normalise(name))
+    ]
+    # next_observation goes first, or observation would take 'obs_next_0' for one of its own.
+    for role in sorted(ROLES, key=lambda role: role != 'next_observation'):
+        if role not in given and role != 'agent_info' and not (is_table and role == 'length'):
+            found = _find(role, rest, is_table)
+            layout.update(found)
+            taken.update(used_names(found))
+            rest = [column for column in rest if column.name not in taken]
+    done = next((column for column in rest if column.stem in ('done', 'dones') and not column.keys), None)
+    if done and ('terminated',) in layout and ('end',) not in layout and 'end' not in given:
+        layout['end',] = done.name  # Beside `terminated`, it can only mean that the episode is over.
+        rest.remove(done)
+    if 'agent_info' not in given:
+        layout.update(_extras(rest, is_table))
+    _check_complete(layout, names, given)
+    return layout
+
+
+def used_names(layout: Layout) -> list[str]:
+    """Returns all the names in `layout`."""
+    return [name for leaf in layout.values() for name in ([leaf] if isinstance(leaf, str) else leaf)]
+
+
+def nest(leaves: Mapping[Path, Any]) -> dict[str, Any]:
+    """Turns values by path into nested dicts."""
+    tree: dict[str, Any] = {}
+    for path, leaf in leaves.items():
+        functools.reduce(lambda node, key: node.setdefault(key, {}), path[:-1], tree)[path[-1]] = leaf
+    return tree
+
+
+def spelling(layout: Layout, columns: Columns | None, role: str) -> str | None:
+    """Returns the normalised name that was taken for `role`, unless the user chose it."""
+    name = layout.get((role,))
+    return normalise(name) if isinstance(name, str) and role not in given_roles(columns) else None
+
+
+def has_borders(layout: Layout, columns: Columns | None) -> bool:
+    """Says whether anything shows where episodes end, or the user has said that a file is one episode."""
+    marks = ('episode', 'start', 'length', 'end', 'terminated', 'truncated', 'step', 'next_observation')
+    return any(path[0] in marks for path in layout) or 'episode' in given_roles(columns)
+
+
+def given_roles(columns: Columns | None) -> dict[str, Any]:
+    """Returns the user's mapping, checked, under the roles' own names."""
+    if not isinstance(columns, Mapping | None):
+        raise UsageError(f"columns must be a dict such as {{'reward': 'score'}}, but it is {columns!r:.200}.")
+    given = {}
+    for key, spec in (columns or {}).items():
+        if normalise(str(key)) not in _NAMES:
+            raise UsageError(
+                f'columns maps roles to the names in the file, but {key!r} is no role.'
+                f'{suggestion(str(key), ROLES)} The roles are {", ".join(ROLES)}.'
+            )
+        given[_NAMES[normalise(key)]] = spec
+    return given
+
+
+def _select(path: Path, spec: Any, names: Sequence[str]) -> Layout:
+    """Returns the leaves that the user's `spec` names for `path`."""
+    if spec is None:
+        return {}
+    if path == ('agent_info',) and isinstance(spec, str | list | tuple):
+        spec = {name: name for name in ([spec] if isinstance(spec, str) else spec)}
+    layout: Layout = {}
+    if isinstance(spec, str):
+        layout = _named(path, spec, names)
+    elif isinstance(spec, Mapping) and spec:
+        for key, child in spec.items():
+            layout.update(_select((*path, str(key)), child, names))
+    elif isinstance(spec, list | tuple) and spec and all(isinstance(name, str) for name in spec):
+        layout = {path: [name for each in spec for name in used_names(_named(path, each, names))]}
+    if path[0] not in NESTED_ROLES and len(used_names(layout)) == 1:
+        return {path: used_names(layout)[0]}
+    if not layout or path[0] not in NESTED_ROLES:
+        allowed = 'a name, a list of names or a dict of these' if path[0] in NESTED_ROLES else 'one name'
+        raise UsageError(f'columns[{path[0]!r}] must be {allowed}, or None, but it is {spec!r:.200}.')
+    return layout
+
+
+def _named(path: Path, wanted: str, names: Sequence[str]) -> Layout:
+    """Finds `wanted` as a name, as the stem of numbered or nested names, or as a pattern."""
+    key = normalise(wanted)
+    if wanted in names:
+        return {path: wanted}
+    if '*' in wanted:
+        matches = [name for name in names if fnmatch.fnmatchcase(name.strip().lower(), wanted.lower())]
+        columns = [_Column.of(name) for name in matches]
+        if len({(column.stem, column.keys) for column in columns}) == 1:
+            matches = [column.name for column in sorted(columns, key=lambda column: column.index or 0)]
+        if matches:
+            return {path: matches}
+    elif alike := [name for name in names if normalise(name) == key]:
+        return {path: alike[0]}
+    elif beneath := [
+        dataclasses.replace(column, keys=column.keys[depth:])
+        for column in map(_Column.of, names)
+        for depth in range(len(column.keys) + 1)
+        if normalise('_'.join((column.stem, *column.keys[:depth]))) == key
+    ]:
+        return _leaves(path, beneath)
+    raise DataError(
+        f'columns[{path[0]!r}] names {wanted!r}, which is not there.{suggestion(wanted, names)} '
+        f'{_listed(names)}'
+    )
+
+
+def _find(role: str, columns: list[_Column], is_table: bool) -> Layout:
+    """Returns the leaves of `role` by its most preferred name that is present."""
+    stems = [stem for stem, other in _NAMES.items() if other == role]
+    for stem in stems:
+        matches = [column for column in columns if column.stem == stem]
+        if role not in NESTED_ROLES:
+            matches = [column for column in matches if not column.keys and column.index is None]
+        if matches:
+            return _leaves((role,), matches)
+    for stem in stems if role in NESTED_ROLES else ():
+        parts = {
+            column.name: normalise(column.name).removeprefix(f'{stem}_')
+            for column in columns
+            if normalise(column.name).startswith(f'{stem}_')
+        }
+        if parts:
+            return {(role,): list(parts)} if is_table else {(role, key): name for name, key in parts.items()}
+    return {}
+
+
+def _leaves(path: Path, columns: list[_Column]) -> Layout:
+    """Nests `columns` under `path` by their keys, and stacks those that are numbered."""
+    groups: dict[Path, list[_Column]] = {}
+    for column in columns:
+        groups.setdefault(path + column.keys, []).append(column)
+    layout: Layout = {}
+    for leaf, group in groups.items():
+        rivals = [column for depth in range(1, len(leaf)) for column in groups.get(leaf[:depth], ())]
+        numbered = {column.index: column.name for column in group if column.index is not None}
+        if rivals or (len(group) > 1 and len(numbered) < len(group)):
+            first, second = [*rivals, *sorted(group, key=lambda column: column.index or 0)][:2]
+            raise DataError(
+                f'both {first.name!r} and {second.name!r} could be the {"/".join(leaf)}. Rename one, or '
+                f'choose with columns={{{path[0]!r}: {first.name!r}}}.'
+            )
+        if numbered and len(numbered) <= max(numbered) - min(min(numbered), 1):
+            absent = next(
+                index for index in range(min(min(numbered), 1), max(numbered)) if index not in numbered
+            )
+            raise DataError(
+                f'there is {numbered[max(numbered)]!r} but no number {absent} like it. If that is intended, '
+                f'list the names: columns={{{path[0]!r}: [...]}}.'
+            )
+        layout[leaf] = [numbered[index] for index in sorted(numbered)] or group[0].name
+    return layout
+
+
+def _extras(columns: list[_Column], is_table: bool) -> Iterator[tuple[Path, str | list[str]]]:
+    """Places the remaining columns in 'agent_info'. Those that do not nest or stack keep their whole name."""
+    groups: dict[str, list[_Column]] = {}
+    for column in columns:
+        path = (column.stem, *column.keys)
+        if not is_table:  # An array's name is not typed by hand, and a number in it is no index.
+            path = tuple(column.name.split('/'))
+            column = dataclasses.replace(column, index=None)
+        if len(path) > 1 and _NAMES.get(path[0]) == 'agent_info':
+            path = path[1:]
+        groups.setdefault(path[0], []).append(dataclasses.replace(column, keys=path[1:]))
+    for key, group in groups.items():
+        try:
+            is_lone = len(group) == 1 and group[0].index is not None
+            layout = {} if is_lone else _leaves(('agent_info', key), group)
+        except DataError:
+            layout = {}
+        yield from layout.items() or [(('agent_info', normalise(each.name)), each.name) for each in group]
+
+
+def _check_complete(layout: Layout, names: Sequence[str], given: dict[str, Any]) -> None:
+    for role in ('observation', 'action', 'reward'):
+        if not any(path[0] == role for path in layout) and not (role == 'reward' and role in given):
+            without = " Without rewards, set columns={'reward': None}." if role == 'reward' else ''
+            raise DataError(
+                f'nothing is named as the {role}.{suggestion(role, names)} {_listed(names)} '
+                f"Rename one, or map it with columns={{'{role}': 'its name'}}.{without}"
+            )
+    now, following = (
+        {path[1:] for path in layout if path[0] == role} for role in ('observation', 'next_observation')
+    )
+    if following and following != now:
+        raise DataError(
+            f'the next observation has other parts than the observation. {_listed(names)} Map both, or set '
+            "columns={'next_observation': None}."
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ', '.join(f'{name!r:.40}' for name in names[:20])
+    return f'The names are {shown}{", ..." if len(names) > 20 else ""}.'

@@ -1,0 +1,1 @@
+"""CSV, TSV, JSON Lines and Parquet with one row per step."""

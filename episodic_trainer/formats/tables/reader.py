@@ -1,0 +1,142 @@
+"""Tables with one row per step: CSV, TSV, JSON Lines and Parquet."""
+
+import functools
+import pathlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import DataError, UsageError, check_choice
+from episodic_trainer.data.imports import import_extra
+from episodic_trainer.formats import arrow_arrays
+from episodic_trainer.formats.blame import blame
+from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.rows import conventions, grouping
+from episodic_trainer.formats.rows.columns import Columns, has_borders, resolve, roles_in
+from episodic_trainer.formats.rows.cutting import Alignment, Cutter, Rows, ended
+from episodic_trainer.formats.tables import sniffing
+from episodic_trainer.formats.tables.joining import ids_rise, join_files
+from episodic_trainer.formats.tables.sources import Delimited, JsonLines, Source
+from episodic_trainer.formats.tables.surveying import survey_files
+from episodic_trainer.formats.tables.table_file import TableFile
+
+_LINE_BITS = 40  # A value of 'row' holds the line in these bits, and the index of the file above them.
+
+
+def detect(path: pathlib.Path) -> bool:
+    """Says whether `path` is Parquet, or text with names above rows of numbers, or lines of JSON objects."""
+    try:
+        return arrow_arrays.is_parquet(path) or sniffing.open_source(path) is not None
+    except Exception:  # Damaged gzip, for one.
+        return False
+
+
+def open_files(
+    paths: list[pathlib.Path],
+    *,
+    columns: Columns | None = None,
+    action_offset: int = 0,
+    reward_offset: int = 0,
+    closing_row: bool = False,
+    max_episode_steps: int | None = None,
+    decimal: str | None = None,
+    discrete_actions: bool | None = None,
+) -> Dataset:
+    """Opens tables. The first iteration reads them twice, as the last row can change a column's dtype.
+
+    Args:
+        paths: The files, which have the same columns.
+        columns: Maps roles to the names of columns, where those are not the usual ones.
+        action_offset: See `cutting.Alignment`, as for the next three.
+        reward_offset: Likewise.
+        closing_row: Likewise.
+        max_episode_steps: Likewise.
+        decimal: '.' or ',', for files whose numbers do not show their decimal mark.
+        discrete_actions: Whether actions are integers or floats. By default they are integers if they
+            are written as such, or if there is one per row and all are whole numbers from 0 up.
+    """
+    alignment = Alignment(action_offset, reward_offset, closing_row, max_episode_steps)
+    if decimal is not None:
+        check_choice('decimal', decimal, ('.', ','))
+    if not isinstance(discrete_actions, bool | None):
+        raise UsageError(f'discrete_actions must be True, False or None, but it is {discrete_actions!r}.')
+    import_extra('pyarrow', 'formats', 'Reading tables')
+    root, sources = common_path(paths), _open_sources(paths, columns)
+    if not isinstance(sources[0], JsonLines):  # Whose keys are known only when it has been read.
+        with blame(sources[0].path):
+            resolve(sources[0].names, columns, is_table=True)
+
+    @functools.cache
+    def survey() -> list[list[TableFile]]:
+        files = survey_files(sources, columns, decimal, discrete_actions)
+        if not has_borders(files[0].layout, columns) and not max_episode_steps:
+            conventions.report_no_borders(root, is_alone=len(files) == 1)
+        return join_files(files, alignment)
+
+    def read() -> Iterator[Episode]:
+        for files in survey():
+            yield from _episodes(files, columns, alignment)
+
+    kinds = ', '.join(dict.fromkeys(source.format for source in sources))
+    return Dataset(root, f'Table ({kinds})', read, max_episode_steps=max_episode_steps)
+
+
+def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[Source]:
+    """Opens the files, leaving out logs and summaries that lie beside tables of steps."""
+    sources = []
+    for path in paths:
+        with blame(path):
+            source = sniffing.open_source(path)
+        if source is None or (isinstance(source, Delimited) and not source.has_header):
+            raise DataError(
+                f'{path} has no header above rows of numbers in its first {sniffing.MAX_TITLE_LINES} '
+                'lines. Name its columns in a line such as: episode,observation_0,action,reward,terminated'
+            )
+        sources.append(source)
+    chosen = [source for source in sources if _may_hold_steps(source, columns)] or sources
+    for source in sources:
+        if source not in chosen:
+            warnings.warn(f'{source.path} is left out: it has no observations or actions.', stacklevel=2)
+    return chosen
+
+
+def _may_hold_steps(source: Source, columns: Columns | None) -> bool:
+    try:
+        return bool(
+            roles_in(source.names) & {'observation', 'action'}
+            or resolve(source.names, columns, is_table=True)
+        )
+    except DataError:
+        return False
+
+
+def _episodes(files: list[TableFile], columns: Columns | None, alignment: Alignment) -> Iterator[Episode]:
+    def where(row: Any) -> str:
+        return files[row >> _LINE_BITS].source.where(row % (1 << _LINE_BITS))
+
+    def rows(roles: tuple[str, ...] | None = None) -> Iterator[Rows]:
+        for index, file in enumerate(files):
+            with blame(file.source.path):
+                for block in file.rows(roles):
+                    yield {**block, 'row': block['row'] + (index << _LINE_BITS)}
+
+    path, layout = files[0].source.path, files[0].layout
+    blocks = conventions.watch_flags(rows(), layout, columns, alignment, path)
+    if not ids_rise(files) and (last := grouping.last_rows(each['episode'] for each in rows(('episode',)))):
+        blocks = grouping.regroup(blocks, last, path)
+    cutter, source = Cutter(alignment, where), files[-1].source
+    if source.cut_at is None:
+        yield from cutter.episodes(blocks)
+        return
+    warnings.warn(
+        f'{source.where(source.cut_at)}: the file is cut off here. An unfinished episode is left out.',
+        stacklevel=2,
+    )
+    waiting = None
+    for following in cutter.cut(blocks):
+        if waiting and (episode := cutter.build(waiting)):
+            yield episode
+        waiting = following
+    if waiting and ended(waiting)[-2:].any() and (episode := cutter.build(waiting)):
+        yield episode

@@ -1,0 +1,1 @@
+"""TF-Agents' TFRecords: reading and writing."""

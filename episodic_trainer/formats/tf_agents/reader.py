@@ -1,0 +1,193 @@
+"""Reads the trajectories and transitions that TF-Agents' `TFRecordObserver` writes."""
+
+import dataclasses
+import functools
+import itertools
+import pathlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import DataError, check_count
+from episodic_trainer.data.imports import gym
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.data.spaces import dtype_bounds
+from episodic_trainer.formats import tfrecord
+from episodic_trainer.formats.blame import blame
+from episodic_trainer.formats.dataset import Dataset, chain, common_path
+from episodic_trainer.formats.tf_agents import specs
+from episodic_trainer.formats.tf_agents.steps import FIRST, MID, Columns, Layout, Stream
+
+ENV_FACTS = ('env_id', 'env_kwargs', 'env_wrappers', 'max_episode_steps', 'reward_threshold')
+"""The attributes of `Dataset` that our writer keeps in the spec's facts."""
+
+_STEP_KEY = re.compile(rb'\x0enext_step_type\x12|(\x0b2|\x18next_time_step)/step_type\x12')
+_SAMPLE_RECORDS, _SAMPLE_BYTES = 1024, 16 << 20
+
+
+def detect(path: pathlib.Path) -> bool:
+    """Says whether `path` is a data file with a spec, such a spec, or steps that have lost theirs."""
+    spec = specs.find(path)
+    if spec is not None and tfrecord.peek(spec, 1) is not None:
+        return True
+    if (head := tfrecord.peek(path)) is None:
+        data = specs.data_file(path)
+        return data != path and tfrecord.peek(data, 1) is not None
+    return spec is not None or path.suffix == specs.SUFFIX or bool(_STEP_KEY.search(head))
+
+
+def open_files(paths: list[pathlib.Path], *, n_envs: int | None = None) -> Dataset:
+    """Opens TF-Agents files.
+
+    Args:
+        paths: Data files, their specs, or both.
+        n_envs: How many environments took turns, record by record. By default it is inferred.
+    """
+    n_envs = None if n_envs is None else check_count('n_envs', n_envs)
+    files = list(dict.fromkeys(map(specs.data_file, paths)))
+    shards = []
+    for file in files:
+        if not file.exists():
+            raise DataError(f'{specs.sidecar(file)} describes {file.name}, which is missing.')
+        spec = specs.load(file)
+        with blame(file):
+            shards.append(_Shard(file, Layout(spec)))
+    datasets = []
+    for _, group in itertools.groupby(shards, lambda shard: shard.layout.spec):
+        alike = list(group)
+        with blame(alike[0].path):
+            datasets.append(_dataset(alike, n_envs))
+    return chain(datasets)
+
+
+@dataclasses.dataclass
+class _Shard:
+    path: pathlib.Path
+    layout: Layout
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it holds whole episodes one after another, so that nothing needs to be inferred."""
+        return bool(self.layout.spec.facts.get('whole_episodes'))
+
+
+def _dataset(shards: list[_Shard], n_envs: int | None) -> Dataset:
+    layout = shards[0].layout
+    facts: dict[str, Any] = {key: layout.spec.facts[key] for key in ENV_FACTS if key in layout.spec.facts}
+    facts['env_wrappers'] = tuple(facts.get('env_wrappers', ()))
+    return Dataset(
+        path=common_path([shard.path for shard in shards]),
+        format=f'TF-Agents ({"trajectories" if layout.next_observation is None else "transitions"})',
+        read=functools.partial(_read, shards, n_envs),
+        observation_space=_space(layout, layout.observation),
+        action_space=_space(layout, layout.action),
+        **facts,
+    )
+
+
+def _space(layout: Layout, paths: PyTree) -> Any:
+    if isinstance(paths, dict):
+        return gym.spaces.Dict({key: _space(layout, child) for key, child in paths.items()})
+    if isinstance(paths, tuple):
+        return gym.spaces.Tuple([_space(layout, child) for child in paths])
+    if count := layout.count_values(paths):
+        return gym.spaces.Discrete(count)
+    leaf = layout.spec.columns[paths]
+    one_step: Any = (0,) * len(layout.outer_shape) + (...,)
+    low, high = (
+        np.broadcast_to(np.asarray(bound, leaf.dtype), leaf.shape)[one_step]
+        for bound in layout.spec.bounds.get(paths, dtype_bounds(leaf.dtype))
+    )
+    return gym.spaces.Box(low, high, low.shape, leaf.dtype.type)
+
+
+def _read(shards: list[_Shard], n_envs: int | None) -> Iterator[Episode]:
+    streams: list[Stream] = []
+    previous, turn = None, 0
+    for shard in shards:
+        layout, reader = shard.layout, tfrecord.Reader(shard.path)
+        sample, batches = _look_ahead(layout.spec.read(reader))
+        if sample and not (
+            streams and _continues(previous, shard, sample[0][layout.step_type][: len(streams)])
+        ):
+            for stream in streams:
+                yield from stream.finish()
+            count = _count_envs(shard, sample, n_envs)
+            streams, turn = [Stream(layout, shard.path) for _ in range(count)], 0
+        for stream in streams:
+            stream.where = shard.path
+        for records in batches:
+            if not streams:
+                yield from _windows(shard, records)
+                continue
+            if layout.outer_shape:
+                records = {key: np.concatenate(rows) for key, rows in records.items()}
+            count, size = len(streams), len(records[layout.step_type])
+            for offset in range(min(count, size)):
+                steps = {key: rows[offset::count] for key, rows in records.items()}
+                yield from streams[(turn + offset) % count].add(steps)
+            turn += size
+        if reader.is_cut_off:
+            for stream in streams:
+                yield from stream.finish(only_whole=True)
+            streams = []
+            reader.warn_if_cut_off('episodes')
+        previous = shard
+    for stream in streams:
+        yield from stream.finish()
+
+
+def _look_ahead(batches: Iterator[Columns]) -> tuple[list[Columns], Iterator[Columns]]:
+    """Returns enough records to see how they are arranged, and all records. An error waits for its turn."""
+    sample: list[Columns] = []
+    count = size = 0
+    try:
+        while count < _SAMPLE_RECORDS and size < _SAMPLE_BYTES and (batch := next(batches, None)):
+            sample.append(batch)
+            count += len(next(iter(batch.values())))
+            size += sum(rows.nbytes for rows in batch.values())
+    except DataError as error:
+        batches = _fail(error)
+    return sample, itertools.chain(sample, batches)
+
+
+def _fail(error: Exception) -> Iterator[Columns]:
+    yield from ()
+    raise error
+
+
+def _count_envs(shard: _Shard, sample: list[Columns], n_envs: int | None) -> int:
+    """Returns how many environments take turns, or 0 if each record is a run of steps in time."""
+    layout = shard.layout
+    types = np.concatenate([batch[layout.step_type] for batch in sample])
+    following = np.concatenate([batch[layout.next_step_type] for batch in sample]).reshape(types.shape)
+    if layout.outer_shape and not n_envs:
+        along_time = (types[:, 1:] == following[:, :-1]).all() and (types != MID).any()
+        return 0 if along_time and layout.outer_shape != (1,) else layout.outer_shape[0]
+    if n_envs or shard.is_ours:
+        return n_envs or 1
+    # N environments that start together give N FIRST steps, and then each step follows the Nth before it.
+    count = int(np.argmax(types != FIRST))
+    return count if count > 1 and (types[count:] == following[:-count]).all() else 1
+
+
+def _windows(shard: _Shard, records: Columns) -> Iterator[Episode]:
+    """Nothing says that one window carries on from another, so no episode spans two."""
+    stream = Stream(shard.layout, shard.path)
+    for index in range(len(records[shard.layout.step_type])):
+        yield from stream.add({key: rows[index] for key, rows in records.items()})
+        yield from stream.finish()
+
+
+def _continues(previous: _Shard | None, shard: _Shard, first_types: np.ndarray) -> bool:
+    """Says whether `shard` carries on a recording: it starts mid-episode, and has the next number."""
+    if previous is None or (first_types == FIRST).all():
+        return False
+    before, after = (re.split(r'([0-9]+)', str(each.path)) for each in (previous, shard))
+    if len(before) != len(after) or before[::2] != after[::2]:
+        return False
+    steps = [int(new) - int(old) for old, new in zip(before[1::2], after[1::2], strict=True)]
+    return [step for step in steps if step] == [1]

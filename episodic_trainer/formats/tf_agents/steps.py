@@ -1,0 +1,225 @@
+"""Joins TF-Agents' step records into episodes.
+
+A step has a type, FIRST, MID or LAST, and names the type of the next. A LAST step is a boundary: it holds
+the final observation, and its action and reward are not real. An episode has terminated if the step that
+leads to LAST has discount 0.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import DataError
+from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.formats import limits
+from episodic_trainer.formats.tf_agents.specs import Spec, plain
+
+FIRST, MID, LAST = range(3)
+
+HAS_NEXT_OBSERVATION = 'episodic_trainer/has_next_observation'
+"""The flag of transitions that is false where zeros stand for a final observation that nobody recorded."""
+
+Columns: TypeAlias = dict[str, np.ndarray]
+"""Steps as `[N, ...]` arrays, keyed by their path in the spec."""
+
+_TIME_STEP = {'step_type', 'reward', 'discount', 'observation'}
+_TRAJECTORY = _TIME_STEP | {'action', 'next_step_type'}
+_TRANSITION = (_TIME_STEP, {'action'}, _TIME_STEP)
+
+
+class Layout:
+    """Which columns of a spec play which part in a step.
+
+    Attributes:
+        step_type: A path. So are `next_step_type`, `reward` and `discount`.
+        observation: A pytree of paths. So are `action`, `agent_info`, and in transitions
+            `next_observation`, which is otherwise `None`.
+        outer_shape: `(N,)` if each record holds N steps, else `()`.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        tree = plain(spec.structure.unflatten(spec.structure.paths))
+        while isinstance(tree, tuple) and len(tree) == 1:
+            tree = tree[0]
+        if _has(tree, {'time_step', 'action_step', 'next_time_step'}):
+            tree = tree['time_step'], tree['action_step'], tree['next_time_step']
+        if _has(tree, _TRAJECTORY):
+            step, action, after = (
+                tree,
+                tree,
+                {**tree, 'step_type': tree['next_step_type'], 'observation': None},
+            )
+        elif isinstance(tree, tuple) and len(tree) == 3 and all(map(_has, tree, _TRANSITION)):
+            step, action, after = tree
+        else:
+            raise _no_episodes(f'its records ({", ".join(spec.structure.paths):.200}) are not steps')
+        self.step_type, self.observation, self.action = (
+            step['step_type'],
+            step['observation'],
+            action['action'],
+        )
+        self.next_step_type, self.next_observation = after['step_type'], after['observation']
+        self.reward, self.discount = after['reward'], after['discount']
+        info = action.get('policy_info', action.get('info', ()))
+        info = {'policy_state': action.get('state', ())} | (
+            info if isinstance(info, dict) else {'policy_info': info}
+        )
+        self.agent_info = {key: child for key, child in info.items() if pytree.leaves(child)}
+        self.outer_shape = self._check_shapes()
+        self.action_space_size = self.count_values(self.action) if isinstance(self.action, str) else None
+
+    def count_values(self, path: str) -> int | None:
+        """Returns n if each step holds one integer there, which the spec bounds by 0 and n - 1."""
+        leaf, bounds = self.spec.columns[path], self.spec.bounds.get(path)
+        if bounds is None or leaf.dtype.kind not in 'iu' or leaf.shape != self.outer_shape:
+            return None
+        high = int(bounds[1].max())
+        return high + 1 if not bounds[0].any() and 0 <= high < np.iinfo(np.int32).max else None
+
+    def _check_shapes(self) -> tuple[int, ...]:
+        columns = self.spec.columns
+        scalars = (self.step_type, self.next_step_type, self.reward, self.discount)
+        if not all(isinstance(path, str) for path in scalars):
+            raise _no_episodes('its rewards, discounts or step types are nested')
+        outer = columns[self.step_type].shape
+        for path, leaf in columns.items():
+            if len(outer) > 1 or 0 in outer or leaf.shape[: len(outer)] != outer:
+                raise _no_episodes(f"'{path}' has shape {leaf.shape} beside step types of shape {outer}")
+            if path in scalars and leaf.shape not in (outer, (*outer, 1)):
+                raise _no_episodes(f"'{path}' has shape {leaf.shape}, and not one number per step")
+        return outer
+
+    def episode(self, rows: Columns) -> Episode | None:
+        """Returns the episode in a run of connected steps, unless that is a lone boundary."""
+        length = len(rows[self.step_type]) - int(rows[self.step_type][-1] == LAST)
+        if not length:
+            return None
+        if self.next_observation is None:
+            observations = pytree.tree_map(rows.__getitem__, self.observation)
+        else:
+            has_final = HAS_NEXT_OBSERVATION not in rows or rows[HAS_NEXT_OBSERVATION][length - 1]
+            observations = pytree.tree_map(
+                lambda now, after: np.concatenate(
+                    [rows[now][:length], rows[after][length - 1 : length][: int(has_final)]]
+                ),
+                self.observation,
+                self.next_observation,
+            )
+        discount = rows[self.discount][:length].reshape(length)
+        terminated = bool(rows[self.next_step_type][length - 1] == LAST and discount[-1] == 0)
+        actions, agent_info = pytree.tree_map(
+            lambda path: rows[path][:length], (self.action, self.agent_info)
+        )
+        return Episode.from_arrays(
+            observations,
+            actions,
+            rows[self.reward][:length].reshape(length),
+            terminated=terminated,
+            agent_info=agent_info,
+            discount=None if (discount[: length - terminated] == 1).all() else discount,
+            action_space_size=self.action_space_size,
+        )
+
+
+class Stream:
+    """Cuts the steps of one environment, which arrive in pieces of any size, into episodes.
+
+    Attributes:
+        where: The file that they are coming from, for messages.
+    """
+
+    def __init__(self, layout: Layout, where: object) -> None:
+        self._layout, self.where = layout, where
+        self._pieces: list[Columns] = []
+        self._held_bytes = 0
+        self._has_warned = False
+
+    def add(self, steps: Columns) -> Iterator[Episode]:
+        """Yields the episodes that `steps` complete."""
+        layout = self._layout
+        types = steps[layout.step_type]
+        both = np.concatenate([types, steps[layout.next_step_type].reshape(-1)])
+        if len(unknown := both[~np.isin(both, (FIRST, MID, LAST))]):
+            raise DataError(f'{self.where} has the step type {unknown[0]}, but only 0, 1 and 2 exist.')
+        follows = np.zeros(len(types), bool)
+        follows[1:] = self._follows(_take(steps, slice(-1)), _take(steps, slice(1, None)))
+        if self._pieces:
+            follows[:1] = self._follows(_take(self._pieces[-1], slice(-1, None)), _take(steps, slice(1)))
+        start = 0
+        for cut in np.flatnonzero(~follows).tolist():
+            self._hold(steps, start, cut)
+            is_first = not self._pieces
+            if types[cut] != FIRST and not (is_first and types[cut] == LAST):
+                self._report_gap(is_first)
+            yield from self.finish()
+            start = cut
+        self._hold(steps, start, len(types))
+
+    def finish(self, *, only_whole: bool = False) -> Iterator[Episode]:
+        """Yields the episode in the steps that are left; with `only_whole`, if no record of it is missing."""
+        pieces, self._pieces, self._held_bytes = self._pieces, [], 0
+        if pieces and (not only_whole or self._has_ended(pieces[-1])):
+            # Joining also copies, so that a kept episode does not keep its neighbours in memory.
+            episode = self._layout.episode(
+                {key: np.concatenate([each[key] for each in pieces]) for key in pieces[0]}
+            )
+            if episode is not None:
+                yield episode
+
+    def _hold(self, steps: Columns, start: int, stop: int) -> None:
+        if start < stop:
+            self._pieces.append(_take(steps, slice(start, stop)))
+            if stop == len(steps[self._layout.step_type]):
+                self._held_bytes += max(rows.nbytes for rows in self._pieces[-1].values())
+                limits.check_decompressed_size(self._held_bytes, f'{self.where} holds an episode that')
+
+    def _has_ended(self, steps: Columns) -> bool:
+        layout = self._layout
+        last_types = [layout.step_type] + ([] if layout.next_observation is None else [layout.next_step_type])
+        return any(steps[path][-1] == LAST for path in last_types)
+
+    def _follows(self, before: Columns, after: Columns) -> np.ndarray:
+        """Returns `[N]`: whether each step of `after` carries on the episode of that in `before`."""
+        layout = self._layout
+        types = after[layout.step_type]
+        follows = (types != FIRST) & (types == before[layout.next_step_type].reshape(-1))
+        follows &= before[layout.step_type] != LAST
+        if layout.next_observation is not None:
+            for now, then in zip(
+                *map(pytree.leaves, (layout.observation, layout.next_observation)), strict=True
+            ):
+                seen, expected = after[now], before[then]
+                same = (seen == expected) | ((seen != seen) & (expected != expected))
+                follows &= same.all(axis=tuple(range(1, same.ndim))) | (types == LAST)
+        return follows
+
+    def _report_gap(self, is_first: bool) -> None:
+        if not is_first and self._layout.next_observation is None:
+            raise DataError(
+                f'{self.where} has a step that does not follow from the one before it. If N environments '
+                'took turns in it, pass n_envs=N; if its steps were shuffled, read them with read_records.'
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f'{self.where} has steps whose episode began elsewhere. Each unbroken run of them is read '
+                'as an episode, so those returns are partial.',
+                stacklevel=2,
+            )
+
+
+def _has(node: PyTree, keys: set[str]) -> bool:
+    return isinstance(node, dict) and keys <= node.keys()
+
+
+def _take(steps: Columns, index: slice) -> Columns:
+    return {key: rows[index] for key, rows in steps.items()}
+
+
+def _no_episodes(reason: str) -> DataError:
+    return DataError(f'it holds no episodes, as {reason}. Read it with read_records or records_dataset.')
