@@ -1,0 +1,28 @@
+"""`report`: writes one HTML page about a run or a sweep."""
+
+import argparse
+import json
+
+from episodic_trainer.formats.text import printable
+from episodic_trainer.runs.reports.writing import report_facts, write_page
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('path', metavar='RUN|SWEEP', help='the folder of a run or a sweep, finished or not')
+    parser.add_argument('--output', metavar='FILE', help='the page (default: report.html in that folder)')
+    parser.add_argument(
+        '--json',
+        action='store_true',
+        help='print the facts as one JSON object, and write a page only if --output is given',
+    )
+
+
+def main(args: argparse.Namespace) -> None:
+    facts = report_facts(args.path)
+    if args.json:
+        if args.output:
+            write_page(facts, args.output)
+        print(json.dumps(facts, allow_nan=False))
+    else:
+        file = write_page(facts, args.output or args.path)
+        print(f'{printable(facts["summary"])}\nThe report is {printable(file)}.')

@@ -1,0 +1,75 @@
+"""Scales with round ticks."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+_SUFFIXES = ((1e9, 'B'), (1e6, 'M'), (1e3, 'k'))
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """A range of values, and the labels of its ticks by value."""
+
+    low: float
+    high: float
+    ticks: dict[float, str]
+    is_log: bool = False
+
+    def percent(self, value: float) -> float:
+        """Returns how far along the axis `value` lies."""
+        if self.is_log:
+            return 100 * math.log(value / self.low) / math.log(self.high / self.low)
+        return 100 * (value - self.low) / (self.high - self.low)
+
+
+def value_axis(values: Iterable[float], *, may_be_log: bool = False) -> Axis:
+    """Returns an axis from tick to tick. If allowed, it is logarithmic for values that span over 50 times."""
+    values = list(values) or [0.0]
+    low, high = min(values), max(values)
+    if may_be_log and low > 1e-100 and high > 50 * low:
+        first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+        stride = math.ceil((last - first) / 5)
+        ticks = {
+            10.0**p: f'{10.0**p:g}' if abs(p) < 4 else f'1e{p}' for p in range(first, last + stride, stride)
+        }
+        return Axis(min(ticks), max(ticks), ticks, is_log=True)
+    if high - low <= max(1e-6 * abs(high), 1e-100):
+        margin = abs(high) / 10 if abs(high) > 1e-90 else 1.0
+        low, high = (low - margin if low else 0.0), high + margin
+    if 0 < low < high / 4:
+        low = 0.0
+    step = _step(high - low, 5)
+    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    return Axis(first * step, last * step, _labels(range(first, last + 1), step))
+
+
+def epoch_axis(epochs: Iterable[int]) -> Axis:
+    """Returns an axis with whole ticks that ends with the data."""
+    epochs = list(epochs) or [1]
+    low, high = min(epochs), max(epochs)
+    if low == high:
+        return Axis(low - 1, high + 1, {low: f'{low:,}'})
+    step = max(_step(high - low, 6), 1)
+    if step > 1 and low == 1:
+        low = 0
+    return Axis(low, high, _labels(range(math.ceil(low / step), math.floor(high / step) + 1), step))
+
+
+def _step(span: float, most: int) -> float:
+    """Returns the smallest of 1, 2 or 5 times a power of ten that cuts `span` into at most `most` parts."""
+    power = 10.0 ** math.floor(math.log10(span / most))
+    return next(factor * power for factor in (1, 2, 5, 10) if factor * power * most >= span * (1 - 1e-9))
+
+
+def _labels(multiples: range, step: float) -> dict[float, str]:
+    ticks = [multiple * step for multiple in multiples]
+    largest = max(map(abs, ticks))
+    unit, suffix = next(
+        (pair for pair in _SUFFIXES if step >= pair[0] / 2 and largest >= 5 * pair[0]), (1, '')
+    )
+    if not 1e-3 <= largest < 1e12:
+        exponent = math.floor(math.log10(largest))
+        unit, suffix = 10.0**exponent, f'e{exponent}'
+    decimals = max(0, -math.floor(math.log10(step / unit) + 1e-9))
+    return {tick: f'{tick / unit:,.{decimals}f}{suffix}' if tick else '0' for tick in ticks}

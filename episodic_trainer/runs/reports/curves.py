@@ -1,0 +1,93 @@
+"""Turns lines of metrics into curves that are short enough to draw.
+
+A curve is a dict. 'epoch' and 'value' are its points, each the mean of up to 'window' logged values, and
+'missing' counts the values that were logged as null. It may have a band, 'low' and 'high'.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+MAX_POINTS = 240
+_LARGEST = 1e150  # Beyond it, sums and the ranges of axes could overflow.
+
+Curve = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One metric of one run: its finite values by rising epoch, and how many were not finite."""
+
+    epochs: np.ndarray
+    values: np.ndarray
+    missing: int = 0
+
+
+def is_number(value: Any) -> bool:
+    """Says whether `value` is a number that can be drawn."""
+    return isinstance(value, float | int) and abs(value) < _LARGEST
+
+
+def columns(lines: Iterable[dict[str, Any]]) -> dict[str, Column]:
+    """Returns the numeric metrics of a run, by name."""
+    points: dict[str, dict[int, float]] = collections.defaultdict(dict)
+    for line in lines:
+        epoch = line['epoch']
+        for name, value in line.items():
+            if isinstance(value, float | int) or value is None:
+                points[name][epoch] = value if value is not None and abs(value) < _LARGEST else math.nan
+    points.pop('epoch', None)
+    result = {}
+    for name, by_epoch in points.items():
+        epochs = np.array(sorted(by_epoch), float)
+        values = np.array([by_epoch[epoch] for epoch in sorted(by_epoch)], float)
+        known = ~np.isnan(values)
+        result[name] = Column(epochs[known], values[known], int((~known).sum()))
+    return result
+
+
+def run_curve(column: Column) -> Curve:
+    """Returns one run's curve. Where points are merged, a band spans them, so that no spike is lost."""
+    starts, sizes = _windows(len(column.epochs), MAX_POINTS)
+    curve = _curve(column.epochs, starts, sizes, column.missing)
+    curve['value'] = (np.add.reduceat(column.values, starts) / sizes).tolist()
+    if curve['window'] > 1:
+        curve['low'] = np.minimum.reduceat(column.values, starts).tolist()
+        curve['high'] = np.maximum.reduceat(column.values, starts).tolist()
+    return curve
+
+
+def seeds_curve(seeds: Sequence[Column], max_points: int = MAX_POINTS) -> Curve:
+    """Returns the mean over seeds, with a band from the lowest to the highest, and their count in 'seeds'.
+
+    A seed is interpolated between its own points, so that it does not drop out at an epoch in which only
+    another was evaluated. It is never continued past its ends.
+    """
+    epochs = np.unique(np.concatenate([seed.epochs for seed in seeds]))
+    starts, sizes = _windows(len(epochs), max_points)
+    curve = _curve(epochs, starts, sizes, sum(seed.missing for seed in seeds))
+    if not len(epochs):
+        return curve | {'value': []}
+    values = np.ma.masked_invalid(
+        [np.interp(epochs, s.epochs, s.values, left=np.nan, right=np.nan) for s in seeds if len(s.epochs)]
+    )  # [seed, epoch]
+    counts = np.add.reduceat(~np.ma.getmaskarray(values), starts, axis=1, dtype=int)
+    means = np.ma.divide(np.add.reduceat(values.filled(0), starts, axis=1), counts)  # [seed, window]
+    summary = {'value': means.mean(0), 'low': means.min(0), 'high': means.max(0), 'seeds': means.count(0)}
+    return curve | {name: each.tolist() for name, each in summary.items()}
+
+
+def _windows(length: int, max_points: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the starts and sizes of runs of points to merge. The first and last points stay as they are."""
+    size = math.ceil((length - 2) / (max_points - 2)) if length > max_points else 1
+    starts = np.unique([0, *range(1, length, size), length - 1]) if length else np.zeros(0, int)
+    return starts, np.diff(starts, append=length)
+
+
+def _curve(epochs: np.ndarray, starts: np.ndarray, sizes: np.ndarray, missing: int) -> Curve:
+    middles = epochs[starts + sizes // 2]
+    return {'window': int(sizes.max(initial=1)), 'missing': missing, 'epoch': [int(e) for e in middles]}
