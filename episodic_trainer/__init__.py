@@ -11,6 +11,7 @@ from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.agents.puct import PUCTAgent
 from episodic_trainer.agents.shooting import ShootingAgent
 from episodic_trainer.agents.simple import BalancingAgent, RandomAgent
+from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.playing import decide, iter_episodes, play, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
@@ -96,19 +97,24 @@ from episodic_trainer.networks.activations import (
     HeadActivation,
     Standardized,
 )
+from episodic_trainer.networks.exporting import load_predictor
 from episodic_trainer.networks.heads import make_inputs, make_output_heads
 from episodic_trainer.networks.lazy import own_layers as _layers
 from episodic_trainer.networks.models import convnet, ensemble, mlp, recurrent, resnet
 from episodic_trainer.networks.network import KerasNetwork
+from episodic_trainer.parallel.worker import WorkerError
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer, UniformReplayBuffer
 from episodic_trainer.replay.mixing import AdversarialSample, FixedRatio, Interleaved, Mixer, WholeBatches
 from episodic_trainer.replay.priorities import LinearSchedule, importance_weights
 from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
+from episodic_trainer.runs.callbacks import Callback, EarlyStopping
 from episodic_trainer.runs.configs import load_config
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.loading import load_network
+from episodic_trainer.runs.reports import report_facts, write_report
 from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.trainers.demonstrations import Demonstrations, aquadem, sqil
 from episodic_trainer.trainers.inferring import infer_signature
 from episodic_trainer.trainers.supervised import SupervisedTrainer
@@ -124,12 +130,14 @@ __all__ = [
     'Batch',
     'BestFirstAgent',
     'BootstrapTargets',
+    'Callback',
     'CategoricalValue',
     'CompressedEpisode',
     'DataError',
     'Dataset',
     'Demonstrations',
     'DivergenceError',
+    'EarlyStopping',
     'EnvModel',
     'Episode',
     'Experiment',
@@ -138,6 +146,7 @@ __all__ = [
     'GumbelAgent',
     'HeadActivation',
     'HierarchicalReplayBuffer',
+    'InGroups',
     'Interleaved',
     'KerasNetwork',
     'LearnedModel',
@@ -168,11 +177,13 @@ __all__ = [
     'SupervisedTrainer',
     'Symmetry',
     'TFRecordObserver',
+    'TensorBoard',
     'TensorSignature',
     'Transition',
     'UniformReplayBuffer',
     'UsageError',
     'WholeBatches',
+    'WorkerError',
     'add_symmetries',
     'aquadem',
     'bootstrap_extras',
@@ -198,6 +209,7 @@ __all__ = [
     'iter_episodes',
     'load_config',
     'load_network',
+    'load_predictor',
     'make_env',
     'make_inputs',
     'make_output_heads',
@@ -226,6 +238,7 @@ __all__ = [
     'replace_rewards',
     'replay_dataset',
     'replay_iterator',
+    'report_facts',
     'resnet',
     'rotate',
     'sarsa_transitions',
@@ -258,6 +271,7 @@ __all__ = [
     'weight_advantage',
     'windows',
     'write_episodes',
+    'write_report',
 ]
 
 _keras_names.register_keras_names()

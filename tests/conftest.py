@@ -4,6 +4,8 @@ import gin
 import hypothesis
 import pytest
 
+pytest_plugins = ['tests.ray_cluster']
+
 os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
 
 hypothesis.settings.register_profile(

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--n_episodes', type=int, default=100, metavar='N', help='how many to play (default: 100)'
     )
     parser.add_argument('--seed', type=int, default=0, metavar='N', help='of the episodes (default: 0)')
+    parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')
     parser.add_argument('--json', action='store_true', help='print one JSON object')
     parser.add_argument('--gif', metavar='FILE', help='also save the first episodes as an animated GIF')
     parser.add_argument(
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     n_episodes = check_count('--n_episodes', args.n_episodes)
     n_filmed = check_count('--gif_episodes', args.gif_episodes)
-    experiment, predictor = reopen_run(args.run, args.gin_param)
+    experiment, predictor = reopen_run(args.run, args.gin_param, best=args.best)
     if args.gif is not None:
         from episodic_trainer.cli.gif import save_gif  # It imports Gymnasium, which --help can do without.
 

@@ -11,7 +11,7 @@ from typing import Any
 import gin
 
 import episodic_trainer
-from episodic_trainer.cli import collect, convert, evaluate, inspect, train
+from episodic_trainer.cli import collect, convert, evaluate, export, inspect, report, sweep, train
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.imports import tqdm
 from episodic_trainer.formats.text import printable
@@ -19,6 +19,9 @@ from episodic_trainer.runs.configs import load_config
 
 _COMMANDS = {
     'train': (train, 'Train from a config, from episode files, or from both.'),
+    'sweep': (sweep, 'Train many settings and seeds, and rank them.'),
+    'report': (report, 'Write one HTML page about a run or a sweep.'),
+    'export': (export, "Write a run's network as a Keras, SavedModel, LiteRT or ONNX file."),
     'evaluate': (evaluate, "Play a run's network and print how it does."),
     'collect': (collect, "Record episodes of a run's network or of a config's agent."),
     'inspect': (inspect, 'Describe episode files, and point out anything suspicious.'),
@@ -59,11 +62,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 load_config((), args.gin_param)
             module.main(args)
     except KeyboardInterrupt:
-        resume = ' The same command resumes from the last checkpoint.' if module is train else ''
+        resume = ' The same command resumes from the last checkpoint.' if module in (train, sweep) else ''
         print(f'\nInterrupted.{resume}', file=sys.stderr)
         return 130
     except (UsageError, TypeError) as error:
-        if not isinstance(error, UsageError) and 'No values supplied by Gin' not in str(error):
+        if isinstance(error, TypeError) and 'No values supplied by Gin' not in str(error):
             raise
         print(_printable(f'Error: {_plain(error)}'), file=sys.stderr)
         return 2

@@ -1,7 +1,6 @@
 """`train`: runs an experiment, and says what came of it."""
 
 import argparse
-import glob
 import itertools
 import os
 import pathlib
@@ -13,6 +12,7 @@ from typing import Any
 
 import gin
 
+from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
 from episodic_trainer.data.errors import check_count
 from episodic_trainer.runs.configs import load_config, shipped_configs
 from episodic_trainer.runs.data_defaults import bind_data_defaults
@@ -27,44 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         'the data. The same command on the same folder resumes. Shipped configs: '
         f'{", ".join(shipped_configs())}.'
     )
-    parser.add_argument(
-        'configs', nargs='*', metavar='CONFIG', help='a .gin file, or the name of a shipped config'
-    )
-    parser.add_argument(
-        '--gin_file', action='append', default=[], metavar='CONFIG', help='the same as CONFIG'
-    )
-    parser.add_argument(
-        '--data',
-        action='extend',
-        nargs='+',
-        metavar='PATH',
-        help='episode files: a file, folder, glob or Minari id',
-    )
-    parser.add_argument('--output_dir', metavar='DIR', help='where the run is kept (default: under runs/)')
-    parser.add_argument(
-        '--epochs', type=int, metavar='N', help="train to N epochs in all, whatever the config's goal"
-    )
-    parser.add_argument('--seed', type=int, metavar='N', help='of the whole run (default: 0)')
+    add_run_arguments(parser, workers='processes that play episodes (default: none, so this one does)')
 
 
 def main(args: argparse.Namespace) -> None:
     started = time.perf_counter()
     configs = [*args.configs, *args.gin_file] or ([] if args.data else ['cartpole'])
-    load_config(configs, args.gin_param)
-    if args.data:  # Absolute, so that the saved config works from any folder. A Minari id stays as it is.
-        paths = [os.path.expanduser(path) for path in args.data]
-        gin.bind_parameter(
-            'Experiment.data', [os.path.abspath(p) if os.path.exists(p) or glob.glob(p) else p for p in paths]
-        )
-    if args.seed is not None:
-        gin.bind_parameter('Experiment.seed', check_count('--seed', args.seed, 0))
-    if args.epochs is not None:
-        gin.bind_parameter('Run.n_epochs', check_count('--epochs', args.epochs))
-        gin.bind_parameter('Run.goal', None)
+    load_config(configs, flag_bindings(args))
+    # These stay out of config.gin, which must repeat the run on any machine.
+    options = {} if args.workers is None else {'workers': check_count('--workers', args.workers, 0)}
+    options |= {} if args.ray_address is None else {'ray_address': args.ray_address}
     gin.bind_parameter('Experiment.seed', Experiment().seed)
     bind_data_defaults()
-    run = Experiment().build_run(args.output_dir or _default_folder(configs, args.data or []))
-    had_epochs = bool(run.folder.checkpoints())
+    run = Experiment().build_run(args.output_dir or _default_folder(configs, args.data or []), **options)
+    had_epochs = bool(run.folder.checkpoints.files())
     print(f'{"Resuming" if had_epochs else "Training in"} {run.folder.path}', flush=True)
     run.run()
     print(_closing_lines(run, time.perf_counter() - started))
@@ -93,9 +69,10 @@ def _closing_lines(run: Run, seconds: float) -> str:
         reached.insert(
             0, f'mean return {last["eval/return_mean"]:.4g} over {last["eval/n_episodes"]} episodes'
         )
-    ending = 'Reached the goal' if run.reached_goal else 'Finished'
+    ending = 'Reached the goal' if run.reached_goal else 'Stopped early' if run.is_stopped else 'Finished'
     folder, program = shlex.quote(str(run.folder.path)), _command_name()
     steps = [
+        f'{program} report {folder}',
         f'{program} train {folder}/config.gin --output_dir {folder} --epochs {2 * run.epoch}',
         f'In Python: et.load_network({str(run.folder.path)!r}).predict(observations)',
     ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.collection.playing import EnvFn, check_agent, play
+from episodic_trainer.collection.playing import EnvFn, check_agent, iter_episodes
 from episodic_trainer.collection.recording import ask
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
@@ -24,22 +24,31 @@ def play_match(
     *,
     seed: int = 0,
     n_episodes: int = 2,
+    first_episode: int = 0,
     n_envs: int = 16,
 ) -> list[Episode]:
     """Plays games of two players, in which `agent` is player 0 and player 1 by turns.
 
     Each episode's `return_` is from the agent's side, `solved` says whether that is above 0, and
     `info['player']` is the agent's side. The opponent plays without a network. The other arguments are
-    those of `play`.
+    those of `iter_episodes`.
     """
     check_agent(agent, 'agent')
     check_agent(opponent, 'opponent')
     n_episodes, seed = check_count('n_episodes', n_episodes), check_count('seed', seed, 0)
     episodes: list[Any] = [None] * n_episodes
-    for side in range(min(2, n_episodes)):
-        options: dict[str, Any] = {'n_episodes': len(episodes[side::2]), 'n_envs': n_envs}
-        games = play(env_fn, _Pair(agent, opponent, side), predictor, seed=2 * seed + side, **options)
-        episodes[side::2] = [_from_side(game, side) for game in games]
+    first_episode = check_count('first_episode', first_episode, 0)
+    for start in range(min(2, n_episodes)):
+        first, side = divmod(first_episode + start, 2)
+        options: dict[str, Any] = {
+            'n_episodes': len(episodes[start::2]),
+            'first_episode': first,
+            'n_envs': n_envs,
+        }
+        games = iter_episodes(
+            env_fn, _Pair(agent, opponent, side), predictor, seed=2 * seed + side, **options
+        )
+        episodes[start::2] = [_from_side(game, side) for game in games]
     return episodes
 
 

@@ -52,9 +52,8 @@ def play(
         observers: Each is called with every episode, in order.
     """
     n_episodes = check_count('n_episodes', n_episodes)
-    return list(
-        _start(env_fn, agent, predictor, seed, n_episodes, n_envs, solved_threshold, max_steps, observers)
-    )
+    options = n_envs, solved_threshold, max_steps, observers
+    return list(_start(env_fn, agent, predictor, seed, 0, n_episodes, *options))
 
 
 @configurable
@@ -65,6 +64,7 @@ def iter_episodes(
     *,
     seed: int = 0,
     n_episodes: int | None = None,
+    first_episode: int = 0,
     n_envs: int = 16,
     solved_threshold: float | None = None,
     max_steps: int | None = None,
@@ -73,9 +73,10 @@ def iter_episodes(
     """Yields the episodes of `play` lazily, and without end if `n_episodes` is `None`.
 
     They come in the order in which they began, so stopping early does not favour short ones. Closing
-    the generator closes the environments.
+    the generator closes the environments. With `first_episode`, it begins that far into the seed's episodes.
     """
-    return _start(env_fn, agent, predictor, seed, n_episodes, n_envs, solved_threshold, max_steps, observers)
+    options = n_envs, solved_threshold, max_steps, observers
+    return _start(env_fn, agent, predictor, seed, first_episode, n_episodes, *options)
 
 
 @configurable
@@ -156,6 +157,7 @@ def _start(
     agent: Agent,
     predictor: Predicts | dict[str, Predicts] | None,
     seed: int,
+    first_episode: int,
     n_episodes: int | None,
     n_envs: int,
     solved_threshold: float | None,
@@ -171,7 +173,10 @@ def _start(
     if max_steps is not None:
         max_steps = check_count('max_steps', max_steps)
     seed = check_count('seed', seed, minimum=0)
-    indices = itertools.count() if n_episodes is None else range(check_count('n_episodes', n_episodes))
+    indices = itertools.islice(
+        itertools.count(check_count('first_episode', first_episode, 0)),
+        None if n_episodes is None else check_count('n_episodes', n_episodes),
+    )
     rngs = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,))) for index in indices)
     jobs = (functools.partial(_record, agent, rng) for rng in rngs)
     pool = Pool(env_fn, solved_threshold, max_steps)

@@ -40,11 +40,22 @@ def replacing(path: pathlib.Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+        _sync_folder(path.parent)
     except OSError as error:
         raise UsageError(f'Cannot write {path}: {error.strerror}. What was there is unchanged.') from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _sync_folder(folder: pathlib.Path) -> None:
+    """Puts a renaming on disk, before the caller removes what the new file supersedes."""
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_archive(path: Path, kind: str, state: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Finding, reading and comparing gin configs.
 
-gin has no public way to list its bindings or to change how it reads files, so this module, alone,
+gin has no public way to list its bindings or to change how it reads files, so this module
 reaches into `gin.config`.
 """
 
@@ -20,6 +20,7 @@ from gin import config_parser
 
 from episodic_trainer.data.errors import UsageError, suggestion
 from episodic_trainer.formats.text import read_text
+from episodic_trainer.parallel.pickling import read_bindings
 
 _PACKAGE = pathlib.Path(__file__).parent.parent
 _TYPOGRAPHY = str.maketrans({'\xa0': ' ', '\u200b': None, '‘': "'", '’': "'", '“': '"', '”': '"', '−': '-'})
@@ -171,15 +172,15 @@ def _key(scope: str, selector: str, parameter: str) -> str:
     return f'{scope}/' * bool(scope) + f'{selector.rpartition(".")[2]}.{parameter}'
 
 
-def unread_bindings() -> list[str]:
-    """Returns the bindings that no call has used so far."""
-    calls = gin.config._OPERATIVE_CONFIG
+def unread_bindings(read_elsewhere: Iterable[tuple[str, str, str]] = ()) -> list[str]:
+    """Returns the bindings that no call has used so far, here or in the workers."""
+    reads = read_bindings().union(read_elsewhere)
     return [
         _key(scope, selector, parameter)
         for scope, selector, parameter, _ in _bindings()
         if not any(
-            called == selector and parameter in used and (not scope or f'{within}/'.startswith(f'{scope}/'))
-            for (within, called), used in calls.items()
+            (called, name) == (selector, parameter) and (not scope or f'{within}/'.startswith(f'{scope}/'))
+            for within, called, name in reads
         )
     ]
 

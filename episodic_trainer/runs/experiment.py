@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from episodic_trainer.agents.policy import PolicyAgent
+from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.playing import iter_episodes, summarize
 from episodic_trainer.data.archive import Path
@@ -41,12 +42,13 @@ class Experiment:
     Attributes:
         env: A Gymnasium id, or a function that makes the environment.
         agent: Plays the episodes to train on, before each epoch.
-        episodes_per_epoch: How many.
+        episodes_per_epoch: How many, unless `Run.collect_steps` sets a budget of steps.
         max_steps: If set, cuts those episodes off. Evaluation is never cut.
         evaluation_agent: Plays the evaluations. By default the network alone does, greedily.
         opponent: In a game for two, whom the evaluations are played against, on each side by turns.
         evaluation_episodes: How many in each; 0 for none.
-        n_envs: The most episodes that are played at once, sharing network calls.
+        group_size: The episodes in one job for a worker. By default a quarter of them, and at most 16.
+        n_envs: The most episodes of a group that are played at once, sharing network calls.
         data: Stored episodes: paths, or a function that returns episodes. They go into the buffer first.
         max_data_episodes: If set, only the first so many are used.
         demonstrations_fn: If set, the stored episodes are demonstrations instead, as this function of
@@ -68,6 +70,7 @@ class Experiment:
     evaluation_agent: Agent | None = None
     opponent: Agent | None = None
     evaluation_episodes: int = 20
+    group_size: int | None = None
     n_envs: int = 32
     data: str | Sequence[str] | Callable[[], Iterable[Episode]] | None = None
     max_data_episodes: int | None = None
@@ -124,43 +127,65 @@ class Experiment:
         options = {'n_envs': self.n_envs, 'solved_threshold': self.solved_threshold} | options
         return iter_episodes(self.make_env, agent or PolicyAgent(), predictor, seed=seed, **options)
 
-    def collect(self, predictor: Any, seed: int) -> Iterator[Episode]:
-        """Plays one epoch's episodes."""
-        return self.play(
-            self.agent, predictor, seed, n_episodes=self.episodes_per_epoch, max_steps=self.max_steps
-        )
+    def collect(self, predictor: Any, seed: int, indices: range | None = None) -> Iterator[Episode]:
+        """Plays one epoch's episodes, or those of them with these indices."""
+        indices = indices or range(check_count('episodes_per_epoch', self.episodes_per_epoch))
+        options = {'first_episode': indices.start, 'n_episodes': len(indices), 'max_steps': self.max_steps}
+        return self.play(self.agent, predictor, seed, **options)
 
     def evaluate(self, predictor: Any, seed: int, n_episodes: int | None = None) -> Metrics:
         """Plays an evaluation, and returns its statistics."""
-        n_episodes = self.evaluation_episodes if n_episodes is None else n_episodes
+        n_episodes = check_count('n_episodes', self.evaluation_episodes if n_episodes is None else n_episodes)
+        return summarize(self._play_evaluation(predictor, seed, range(n_episodes)))
+
+    def _play_evaluation(self, predictor: Any, seed: int, indices: range) -> Iterable[Episode]:
+        options: dict[str, Any] = {'first_episode': indices.start, 'n_episodes': len(indices)}
         if self.opponent is None:
-            return summarize(self.play(self.evaluation_agent, predictor, seed, n_episodes=n_episodes))
+            return self.play(self.evaluation_agent, predictor, seed, **options)
         players = self.evaluation_agent or PolicyAgent(), self.opponent
-        options: dict[str, Any] = {'seed': seed, 'n_episodes': n_episodes, 'n_envs': self.n_envs}
-        return summarize(play_match(self.make_env, *players, predictor, **options))
+        return play_match(self.make_env, *players, predictor, seed=seed, n_envs=self.n_envs, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the stored episodes, which workers have no use for."""
+        return vars(self) | {'data': None, 'dataset': None, 'demonstrations_fn': None}
 
     def build_network(self, signature: NetworkSignature | None = None, name: str = '') -> KerasNetwork:
         """Returns an untrained network: the only one, or that of `networks` with this name."""
         with scope(name):
             return KerasNetwork(signature or self._find_signature(name), **self._seed_for('KerasNetwork'))
 
-    def build_run(self, output_dir: Path) -> Run:
-        """Returns the run, ready to start or to resume."""
+    def build_run(self, output_dir: Path, **options: Any) -> Run:
+        """Returns the run, ready to start or to resume. `options` are `Run`'s, such as `workers`."""
         if self.agent is None and (self.data is None or self.demonstrations_fn is not None):
             raise UsageError(
                 'The config has no source of episodes. Give --data PATH, or bind Experiment.env and '
                 'Experiment.agent as the config cartpole does.'
             )
+        has_workers = any(
+            options.get(x, bound_value(f'Run.{x}')) for x in ('workers', 'ray_address', 'asynchronous')
+        )
+        if has_workers and is_bound('iter_episodes.observers'):
+            raise UsageError(
+                'iter_episodes.observers would run in every worker at once, and again for work that is '
+                'redone. Use no workers, or watch the episodes from SupervisedTrainer.prepare.'
+            )
+        collect_fn = evaluate_fn = None
+        if self.agent is not None:
+            collect_fn = InGroups(
+                self.collect, check_count('episodes_per_epoch', self.episodes_per_epoch), self.group_size
+            )
+        if self.env is not None and check_count('evaluation_episodes', self.evaluation_episodes, 0):
+            evaluate_fn = InGroups(self._play_evaluation, self.evaluation_episodes, self.group_size)
         networks = {name: self.build_network(name=name) for name in self._names}
         trainers = {name: self._build_trainer(name, networks, output_dir) for name in self._names}
         return Run(
             trainers.get('', trainers),
             networks.get('', networks),
-            None if self.agent is None else self.collect,
+            collect_fn,
             output_dir,
-            evaluate_fn=self.evaluate if self.env is not None and self.evaluation_episodes else None,
+            evaluate_fn=evaluate_fn,
             fill_fn=self._fill if self._fills else None,
-            **self._seed_for('Run'),
+            **self._seed_for('Run') | options,
         )
 
     @property

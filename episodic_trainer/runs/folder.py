@@ -1,23 +1,27 @@
-"""A run's folder: `config.gin`, `metrics.jsonl` and `checkpoints/epoch-N.ckpt`."""
+"""A run's folder: `config.gin`, `metrics.jsonl` and `checkpoints/`."""
 
 import contextlib
 import json
 import math
+import os
 import pathlib
 import re
-import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
-from episodic_trainer.data.archive import Path, read_archive, replacing, write_archive
+from episodic_trainer.data.archive import Path, replacing
 from episodic_trainer.data.errors import DataError, UsageError
 from episodic_trainer.data.locks import try_lock
 from episodic_trainer.data.signatures import differences
 from episodic_trainer.formats.text import read_text
+from episodic_trainer.runs.checkpoints import Checkpoints
 from episodic_trainer.runs.configs import config_values
 
-_KIND = 'checkpoint'
-_MAY_CHANGE = ('Run.n_epochs', 'Run.goal', 'Run.progress', 'Run.keep_checkpoints')
+_MAY_CHANGE = re.compile(
+    r'Run\.(n_epochs|goal|workers|ray_address|callbacks|keep_checkpoints|checkpoint_share|progress|tensorboard)'
+    r'|EarlyStopping\.\w+'
+)
+"""The bindings that decide how long a run goes on and how it is watched, but none of its results."""
 
 
 class RunFolder:
@@ -27,13 +31,7 @@ class RunFolder:
         self.path = pathlib.Path(path)
         self.config = self.path / 'config.gin'
         self.metrics = self.path / 'metrics.jsonl'
-
-    def checkpoints(self) -> list[pathlib.Path]:
-        """Returns the checkpoint files, newest first."""
-        files = [
-            each for each in self.path.glob('checkpoints/*') if re.fullmatch(r'epoch-\d+\.ckpt', each.name)
-        ]
-        return sorted(files, key=lambda each: -int(each.stem.partition('-')[2]))
+        self.checkpoints = Checkpoints(self.path)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -58,63 +56,69 @@ class RunFolder:
 
     def config_changes(self, text: str) -> str:
         """Says how a config differs from the saved one in what shapes results; '' if the run can go on."""
-        if not self.config.is_file() or not self.checkpoints():
+        if not self.config.is_file() or not self.checkpoints.files():
             return ''
         try:
             saved, new = (
-                {key: repr(value) for key, value in config_values(each).items() if key not in _MAY_CHANGE}
+                {
+                    key: repr(value)
+                    for key, value in config_values(each).items()
+                    if not _MAY_CHANGE.fullmatch(key)
+                }
                 for each in (read_text(self.config), text)
             )
         except SyntaxError as error:
             raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
         return differences(saved, new)
 
-    def write_config(self, text: str) -> None:
+    def check_config(self, text: str) -> None:
         if changes := self.config_changes(text):
             raise UsageError(
                 f'{self.path} holds a run with another config: {changes}.\n'
                 f'Choose a new folder, or continue that run with its own config, {self.config}.'
             )
+
+    def write_config(self, text: str) -> None:
         with replacing(self.config) as file:
             file.write(text.encode())
 
-    def keep_metrics(self, n_epochs: int) -> list[dict[str, Any]]:
-        """Cuts the metrics back to the first `n_epochs` epochs, and returns those."""
-        kept = []
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Returns the metrics of each epoch so far. A kill can leave half a line, which is left out."""
+        epochs = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill can leave half a line.
-                if json.loads(line)['epoch'] <= n_epochs:
-                    kept.append(line + b'\n')
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if isinstance((metrics := json.loads(line))['epoch'], int):
+                    epochs.append(metrics)
+        return epochs
+
+    def roll_back(self, epoch: int) -> list[dict[str, Any]]:
+        """Removes all trace of the epochs after `epoch`, and returns the metrics of the others."""
+        self.checkpoints.roll_back(epoch)
+        kept = [metrics for metrics in self.read_metrics() if metrics['epoch'] <= epoch]
         with replacing(self.metrics) as file:
-            file.writelines(kept)
-        return [json.loads(line) for line in kept]
+            file.writelines(map(_line, kept))
+        return kept
 
     def append_metrics(self, metrics: dict[str, Any]) -> None:
-        strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
+        with self._appending() as file:
+            file.write(_line(metrics))
+
+    def sync_metrics(self) -> None:
+        """Waits for the disk, so that a power cut cannot leave a checkpoint without its metrics."""
+        with self._appending() as file:
+            os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def _appending(self) -> Iterator[IO[bytes]]:
         try:
-            with self.metrics.open('a') as file:
-                file.write(json.dumps(strict) + '\n')
+            with self.metrics.open('ab') as file:
+                yield file
         except OSError as error:
-            raise UsageError(f'Cannot write {self.metrics}: {error.strerror}.') from error
+            raise UsageError(
+                f'Cannot write {self.metrics}: {error.strerror}. What was saved is unchanged.'
+            ) from error
 
-    def write_checkpoint(self, state: dict[str, Any], keep: int) -> None:
-        path = self.path / 'checkpoints' / f'epoch-{state["epoch"]:06d}.ckpt'
-        write_archive(path, _KIND, state)
-        files = self.checkpoints()
-        for old in files[files.index(path) + keep :]:
-            old.unlink()
 
-    def read_checkpoint(self, part: tuple[str, ...] = ()) -> Any:
-        """Returns the newest checkpoint that is whole, or that part of it."""
-        files = self.checkpoints()
-        if not files:
-            cause = 'has no checkpoint yet' if self.config.exists() else 'is not a run folder'
-            raise DataError(
-                f'{self.path} {cause}. Give the output folder of a run that has finished an epoch.'
-            )
-        for path in files[:-1]:
-            try:
-                return read_archive(path, _KIND, part)
-            except DataError as error:
-                warnings.warn(f'{error}. Using the checkpoint before it.', stacklevel=1)
-        return read_archive(files[-1], _KIND, part)
+def _line(metrics: dict[str, Any]) -> bytes:
+    strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
+    return json.dumps(strict).encode() + b'\n'

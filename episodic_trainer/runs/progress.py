@@ -1,9 +1,13 @@
 """Showing a run's progress: a bar on a terminal, and a line an epoch anywhere else."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from episodic_trainer.data.imports import tqdm
+from episodic_trainer.runs.callbacks import Callback
+
+if TYPE_CHECKING:
+    from episodic_trainer.runs.run import Run
 
 
 def headline(metrics: dict[str, Any]) -> str:
@@ -17,22 +21,24 @@ def headline(metrics: dict[str, Any]) -> str:
     return '  '.join(f'{name} {value:.4g}' for name, value in shown.items() if value is not None)
 
 
-class Progress:
-    """Call `update` after each epoch, and `close` at the end."""
+class Progress(Callback):
+    """Shows the headline of each epoch."""
 
-    def __init__(self, epoch: int, n_epochs: int, enabled: bool) -> None:
-        self._n_epochs, self._enabled, self._bar = n_epochs, enabled, None
-        if enabled and epoch < n_epochs and sys.stderr.isatty():
+    def on_start(self, run: 'Run') -> None:
+        self._bar = None
+        if run.epoch < run.n_epochs and sys.stderr.isatty():
             layout = 'epoch {n}/{total} {bar:12} {elapsed}<{remaining}  {desc}'
-            self._bar = tqdm.tqdm(total=n_epochs, initial=epoch, bar_format=layout, dynamic_ncols=True)
+            self._bar = tqdm.tqdm(
+                total=run.n_epochs, initial=run.epoch, bar_format=layout, dynamic_ncols=True
+            )
 
-    def update(self, metrics: dict[str, Any]) -> None:
-        if self._bar is not None:
+    def on_epoch(self, run: 'Run', metrics: dict[str, Any]) -> None:
+        if self._bar is None:
+            print(f'epoch {run.epoch}/{run.n_epochs}  {headline(metrics)}', flush=True)
+        else:
             self._bar.set_description_str(headline(metrics), refresh=False)
             self._bar.update()
-        elif self._enabled:
-            print(f'epoch {metrics["epoch"]}/{self._n_epochs}  {headline(metrics)}', flush=True)
 
-    def close(self) -> None:
+    def on_end(self, run: 'Run') -> None:
         if self._bar is not None:
             self._bar.close()

@@ -1,31 +1,47 @@
-"""Bringing back a finished run's experiment and network, to play them."""
+"""Bringing back a run's experiment and networks, with the code that its config names."""
 
+import pathlib
 from collections.abc import Iterable
 from typing import Any
 
 from episodic_trainer.data.archive import Path
 from episodic_trainer.data.signatures import NetworkSignature
-from episodic_trainer.inference.predictor import Predictor
 from episodic_trainer.networks.loading import NeedsModelFn, network_from_state
+from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.configs import load_config
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.folder import RunFolder
+from episodic_trainer.runs.loading import saved_network
 
 
-def reopen_run(run_dir: Path, bindings: Iterable[str] = ()) -> tuple[Experiment, Any]:
+def reopen_run(run_dir: Path, bindings: Iterable[str] = (), *, best: bool = False) -> tuple[Experiment, Any]:
     """Loads the run's config, with `bindings` on top, and its latest predictor, or a dict of several."""
     folder = RunFolder(run_dir)
-    states = folder.read_checkpoint(('networks',))
+    states = folder.checkpoints.read(('networks',), best=best)
     load_config([str(folder.config)], bindings)
-    experiment = Experiment()
-    predictors = {name: _predictor(experiment, name, state) for name, state in states.items()}
-    return experiment, predictors.get('', predictors)
+    predictors = {name: _network(name, state).predictor() for name, state in states.items()}
+    return Experiment(), predictors.get('', predictors)
 
 
-def _predictor(experiment: Experiment, name: str, state: dict[str, Any]) -> Predictor:
+def reopen_network(
+    run_dir: Path, name: str | None = None, bindings: Iterable[str] = (), *, best: bool = False
+) -> KerasNetwork:
+    """Returns what `load_network` does. Only a model of the user's own code needs the config to be read."""
+    state = saved_network(run_dir, name, best=best)
+    load_config((), bindings)
     try:
-        network = network_from_state(state)
+        return network_from_state(state)
+    except NeedsModelFn:
+        if not (config := pathlib.Path(run_dir, 'config.gin')).is_file():
+            raise
+    load_config([str(config)], bindings)
+    return _network(name or '', state)
+
+
+def _network(name: str, state: dict[str, Any]) -> KerasNetwork:
+    try:
+        return network_from_state(state)
     except NeedsModelFn:  # The config names the code that the checkpoint cannot hold.
-        network = experiment.build_network(NetworkSignature(*state['signature']), name)
+        network = Experiment().build_network(NetworkSignature(*state['signature']), name)
         network.set_state(state)
-    return network.predictor()
+        return network

@@ -1,26 +1,41 @@
 """The epoch loop."""
 
-import collections
+import concurrent.futures
 import contextlib
+import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gin
 import numpy as np
 
+from episodic_trainer.collection.collector import Collector, InGroups
+from episodic_trainer.collection.playing import summarize
 from episodic_trainer.data.archive import Path
 from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import DivergenceError, UsageError, check_count, suggestion
-from episodic_trainer.data.protocols import Metrics
+from episodic_trainer.data.errors import DivergenceError, UsageError, check_count, check_range
+from episodic_trainer.data.protocols import Metrics, Stateful
+from episodic_trainer.data.seeding import derived_seed, seeded_globals
+from episodic_trainer.parallel.pool import Pool
+from episodic_trainer.runs.callbacks import Callback, check_callbacks
+from episodic_trainer.runs.checkpoints import SavingBudget
 from episodic_trainer.runs.configs import unread_bindings, unwritable_bindings
 from episodic_trainer.runs.folder import RunFolder
+from episodic_trainer.runs.interruption import Interruption
+from episodic_trainer.runs.metrics import (
+    Stopwatch,
+    check_metric,
+    prefixed,
+    score,
+    usual_metric,
+    warn_if_missing,
+)
 from episodic_trainer.runs.progress import Progress
+from episodic_trainer.runs.tensorboard import TensorBoard
 
-_COLLECTION, _EVALUATION = range(2)
-_QUICK_SAVE_SECONDS = 0.25
-_SAVING_SHARE = 0.04
+_COLLECTION, _EVALUATION, _GLOBALS = range(3)
 
 
 @configurable
@@ -34,33 +49,55 @@ class Run:
         output_dir: Where the config, the metrics and the checkpoints go.
         evaluate_fn: `(predictor, seed) -> dict`, called after training. Its numbers are logged as 'eval/...'.
         n_epochs: The total, including those done before a resume.
-        seed: From which each call's seed is derived, together with the epoch.
+        seed: From which each call's seed is derived, and those of `random` and `np.random`.
         fill_fn: `(trainer) -> None`, called once before the first epoch to add stored episodes.
         evaluate_every: Epochs between evaluations. The first and the last are always evaluated.
         goal: Ends the run once all these metrics reach these values: `{'eval/return_mean': 495}`.
+        collect_episodes, collect_steps: A budget for each epoch. `collect_fn` is then called with one
+            seed after another until it is met, and workers share those calls.
+        workers: How many processes collect. With 0 this one does. It changes no result.
+        ray_address: The Ray cluster for the workers, by default one for each CPU. 'local' starts one.
+        asynchronous: Whether workers collect the next epoch during this one's training. Their network
+            is then an epoch older, and a resumed run differs from an unbroken one.
+        callbacks: `Callback`s, or functions `(run, metrics)` to call after each epoch.
+        best_metric: The networks of the epoch in which it is highest are kept; lowest, if it begins with
+            '-' or ends in 'loss'. By default the evaluation's return, or failing that the validation
+            loss, the collected return or the training loss.
         keep_checkpoints: How many of the latest to keep.
+        checkpoint_share: The most of the run's time that goes to checkpoints. 1 saves every epoch.
         progress: Whether to show a bar, or print a line an epoch.
+        tensorboard: Whether to write the metrics for TensorBoard too.
 
     Attributes:
         epoch: The epochs done.
         history: Their metrics.
+        is_stopped: Whether `stop` has ended the run.
     """
 
     def __init__(
         self,
         trainer: Any,
         network: Any,
-        collect_fn: Callable[[Any, int], Iterable[Any]] | None,
+        collect_fn: Callable[[Any, int], Iterable[Any]] | InGroups | None,
         output_dir: Path,
         *,
-        evaluate_fn: Callable[[Any, int], Metrics] | None = None,
+        evaluate_fn: Callable[[Any, int], Metrics] | InGroups | None = None,
         n_epochs: int = 10,
         seed: int = 0,
         fill_fn: Callable[[Any], None] | None = None,
         evaluate_every: int = 1,
         goal: dict[str, float] | None = None,
+        collect_episodes: int | None = None,
+        collect_steps: int | None = None,
+        workers: int = 0,
+        ray_address: str | None = None,
+        asynchronous: bool = False,
+        callbacks: Sequence[Callback | Callable[['Run', dict[str, Any]], Any]] = (),
+        best_metric: str | None = None,
         keep_checkpoints: int = 2,
+        checkpoint_share: float = 0.04,
         progress: bool = True,
+        tensorboard: bool = True,
     ) -> None:
         self.trainer, self.network, self.folder = trainer, network, RunFolder(output_dir)
         self._trainers, self._networks = (
@@ -78,122 +115,154 @@ class Run:
             raise UsageError(
                 f"goal must be a dict of numbers, such as {{'eval/return_mean': 495}}, not {goal!r}."
             )
-        self._collect_fn, self._evaluate_fn, self._fill_fn = collect_fn, evaluate_fn, fill_fn
+        self._collector = None
+        if collect_fn is not None:
+            self._collector = Collector(collect_fn, 'collect_fn', collect_episodes, collect_steps)
+        self._evaluate_fn, self._fill_fn, self._goal = evaluate_fn, fill_fn, goal or {}
         self.n_epochs, self._seed = check_count('n_epochs', n_epochs), check_count('seed', seed, 0)
         self._evaluate_every = check_count('evaluate_every', evaluate_every)
+        self._n_workers = check_count('workers', workers, 0) or int(asynchronous and ray_address is None)
+        self._ray_address, self._is_asynchronous = ray_address, asynchronous
+        self._best_metric = check_metric('best_metric', best_metric)
         self._keep = check_count('keep_checkpoints', keep_checkpoints)
-        self._goal, self._show_progress = goal, progress
-        self.epoch = 0
+        self._checkpoint_share = check_range('checkpoint_share', checkpoint_share, 0, 1)
+        self._callbacks = [
+            *check_callbacks(callbacks),
+            *[TensorBoard()] * tensorboard,
+            *[Progress()] * progress,
+        ]
+        hooks = {'collector': self._collector, 'collect_fn': collect_fn, 'evaluate_fn': evaluate_fn}
+        hooks |= {f'callback {i}': x for i, x in enumerate(x for x in callbacks if isinstance(x, Stateful))}
+        self._hooks = {name: each for name, each in hooks.items() if isinstance(each, Stateful)}
+        self.epoch = self._saved_epoch = 0
         self.history: list[dict[str, Any]] = []
-        self._predictor: Any = None
-        self._seconds: Metrics = collections.defaultdict(float)
-        self._next_save = 0.0
+        self.is_stopped = False
 
     def run(self) -> dict[str, Any]:
         """Runs the epochs that remain, and returns the last one's metrics."""
-        with self.folder.locked():
+        interruption = Interruption(lambda: self.epoch > self._saved_epoch)
+        with interruption, self.folder.locked(), contextlib.ExitStack() as stack:
             self._start()
+            self._start_workers(stack)
+            for callback in self._callbacks:
+                callback.on_start(self)
+                stack.callback(callback.on_end, self)
             first = self.epoch + 1
-            with contextlib.closing(Progress(self.epoch, self.n_epochs, self._show_progress)) as progress:
-                while not self._is_over():
-                    metrics = self._run_epoch()
-                    self.epoch += 1
-                    self.history.append(metrics)
-                    self.folder.append_metrics(metrics)
-                    self._save()
-                    progress.update(metrics)
-                    if self.epoch == first == 1:
-                        self._check_after_first_epoch(metrics)
+            while self.epoch > self._saved_epoch or not (self._is_over() or interruption.signal):
+                with seeded_globals(derived_seed(self._seed, self.epoch + 1, _GLOBALS)):
+                    self._record(self._run_epoch())
+                self._save(is_last=self._is_over() or bool(interruption.signal))
+                if self.epoch == first == 1:
+                    self._check_first_epoch(self.history[-1])
         return self.history[-1] if self.history else {}
+
+    def stop(self) -> None:
+        """Makes this epoch the last. The run stays stopped until it is given more `n_epochs`."""
+        self.is_stopped = True
 
     @property
     def reached_goal(self) -> bool:
         """Whether the latest epoch meets `goal`."""
         latest = self.history[-1] if self.history else {}
-        goal = self._goal or {}
-        return bool(goal) and all(
-            latest.get(name) is not None and latest[name] >= goal[name] for name in goal
+        return bool(self._goal) and all(
+            latest.get(name) is not None and latest[name] >= value for name, value in self._goal.items()
         )
 
+    @property
+    def best_metric(self) -> str | None:
+        """The metric that decides which epoch is the best."""
+        return self._best_metric or usual_metric(self.history[0] if self.history else {})
+
     def _is_over(self) -> bool:
-        return self.epoch >= self.n_epochs or self.reached_goal
+        return self.epoch >= self.n_epochs or self.reached_goal or self.is_stopped
 
     def _start(self) -> None:
+        self._timed, self._budget = Stopwatch(), SavingBudget(self._checkpoint_share)
+        self._predictor: Any = None
+        self._ahead: concurrent.futures.Future[list[Any]] | None = None
+        self._unsaved_best: dict[str, Any] | None = None
         if left_out := unwritable_bindings():
             warnings.warn(f'config.gin cannot hold the values of {", ".join(left_out)}.', stacklevel=3)
-        self.folder.write_config(gin.config_str())
-        self._predictor = None
-        if self.folder.checkpoints():
-            state = self.folder.read_checkpoint()
-            if set(state['networks']) != set(self._networks):
-                raise UsageError(
-                    f'{self.folder.path} holds a run of other networks: {list(state["networks"])}.'
-                )
-            for name, network in self._networks.items():
-                network.set_state(state['networks'][name])
-                self._trainers[name].set_state(state['trainers'][name])
-            self.epoch = state['epoch']
-        elif self._fill_fn is not None:
-            with self._timed('fill'):
+        self.folder.check_config(config := gin.config_str())
+        if self.folder.checkpoints.files():
+            self._set_state(self.folder.checkpoints.read())
+        self.folder.write_config(config)
+        self.history = self.folder.roll_back(self.epoch)
+        scores = (score(self.best_metric, metrics) for metrics in self.history)
+        self._best_score = max((each for each in scores if each is not None), default=-math.inf)
+        if not self.epoch and self._fill_fn is not None:
+            with self._timed('fill'), seeded_globals(derived_seed(self._seed, 0, _GLOBALS)):
                 self._fill_fn(self.trainer)
-        self.history = self.folder.keep_metrics(self.epoch)
+
+    def _start_workers(self, stack: contextlib.ExitStack) -> None:
+        self._pool = None
+        if (self._n_workers or self._ray_address is not None) and not self._is_over():
+            # Entered first, so that it is left after the pool has ended the work that it waits for.
+            self._background = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+            self._pool = stack.enter_context(Pool(self._n_workers, self._ray_address))
+            if self._collector is not None:
+                self._collector.check_workers(self._pool.n_workers)
 
     def _run_epoch(self) -> dict[str, Any]:
         epoch = self.epoch + 1
         metrics: dict[str, Any] = {'epoch': epoch}
-        if self._collect_fn is not None:
-            metrics |= _prefixed(
-                self._collect(self._collect_fn, self._derived_seed(epoch, _COLLECTION)), 'collect'
-            )
+        if self._collector is not None:
+            with self._timed('collect'):
+                metrics |= prefixed(self._store(self._collect(self._collector, epoch)), 'collect')
         self._predictor = None
         for name, trainer in self._trainers.items():
             with self._timed('train'):
-                metrics |= _prefixed(self._train(trainer, name), 'train', name)
+                metrics |= prefixed(self._train(trainer, name), 'train', name)
             with self._timed('validate'):
-                metrics |= _prefixed(trainer.validate(self._networks[name]), 'valid', name)
-            metrics |= _prefixed(trainer.statistics(), 'replay', name)
+                metrics |= prefixed(trainer.validate(self._networks[name]), 'valid', name)
+            metrics |= prefixed(trainer.statistics(), 'replay', name)
         if self._evaluate_fn is not None and (
             epoch in (1, self.n_epochs) or epoch % self._evaluate_every == 0
         ):
-            predictor = self._current_predictor()
             with self._timed('evaluate'):
-                metrics |= _prefixed(
-                    self._evaluate_fn(predictor, self._derived_seed(epoch, _EVALUATION)), 'eval'
-                )
-        metrics |= _prefixed(self._seconds | {'epoch': sum(self._seconds.values())}, 'time')
-        self._seconds.clear()
-        return metrics
+                metrics |= prefixed(self._evaluate(self._evaluate_fn, epoch), 'eval')
+        return metrics | prefixed(self._timed.read(), 'time')
 
-    def _collect(self, collect_fn: Callable[[Any, int], Iterable[Any]], seed: int) -> Metrics:
-        predictor = self._current_predictor()
-        returns: list[Any] = []
-        solved: list[Any] = []
-        with self._timed('collect'):
-            episodes = collect_fn(predictor, seed)
-            if not isinstance(episodes, Iterable):
-                raise UsageError(
-                    f'collect_fn must return a list of episodes, but it returned {episodes!r:.80}.'
-                )
-            for episode in episodes:
+    def _collect(self, collector: Collector, epoch: int) -> Iterable[Any]:
+        def start(epoch: int) -> Iterable[Any]:
+            seed = derived_seed(self._seed, epoch, _COLLECTION)
+            return collector.collect(self._current_predictor(), seed, self._pool)
+
+        if not self._is_asynchronous:
+            return start(epoch)
+        episodes = list(start(epoch)) if self._ahead is None else self._ahead.result()
+        self._ahead = self._background.submit(list, start(epoch + 1)) if epoch < self.n_epochs else None
+        return episodes
+
+    def _store(self, episodes: Iterable[Any]) -> Metrics:
+        facts: dict[str, list[Any]] = {'return_mean': [], 'solved_rate': []}
+        n_steps = 0
+        for episode in episodes:
+            with self._timed('store'):
                 for trainer in self._trainers.values():
                     trainer.add_episode(episode)
-                returns.append(getattr(episode, 'return_', None))
-                solved.append(getattr(episode, 'solved', None))
-        means = {'return_mean': returns, 'solved_rate': solved}
-        return {'episodes': len(returns)} | {
-            k: float(np.mean(v)) for k, v in means.items() if v and None not in v
-        }
+            facts['return_mean'].append(getattr(episode, 'return_', None))
+            facts['solved_rate'].append(getattr(episode, 'solved', None))
+            n_steps += len(episode) if hasattr(episode, '__len__') else 0
+        means = {name: float(np.mean(each)) for name, each in facts.items() if each and None not in each}
+        return {'episodes': len(facts['return_mean']), 'steps': n_steps} | means
 
     def _train(self, trainer: Any, name: str) -> Metrics:
         try:
             return trainer.train_epoch(self._networks[name])
         except DivergenceError as error:
-            saved = self.folder.checkpoints()
+            saved = self.folder.checkpoints.files()
             kept = f'The last good checkpoint is {saved[0]}.' if saved else 'No epoch had been saved yet.'
             which = f" of network '{name}'" if name else ''
             raise DivergenceError(
                 f'Training{which} stopped in epoch {self.epoch + 1}. {error}\n{kept}'
             ) from None
+
+    def _evaluate(self, evaluate_fn: Callable[[Any, int], Metrics] | InGroups, epoch: int) -> Metrics:
+        arguments = self._current_predictor(), derived_seed(self._seed, epoch, _EVALUATION)
+        if isinstance(evaluate_fn, InGroups):
+            return summarize(Collector(evaluate_fn, 'evaluate_fn').collect(*arguments, self._pool))
+        return evaluate_fn(*arguments)
 
     def _current_predictor(self) -> Any:
         if self._predictor is None:
@@ -202,58 +271,70 @@ class Run:
             self._predictor = predictors if isinstance(self.network, dict) else predictors['']
         return self._predictor
 
-    def _derived_seed(self, epoch: int, purpose: int) -> int:
-        return int(np.random.default_rng([self._seed, epoch, purpose]).integers(2**31))
+    def _record(self, metrics: dict[str, Any]) -> None:
+        self.epoch += 1
+        self.history.append(metrics)
+        self.folder.append_metrics(metrics)
+        if (value := score(self.best_metric, metrics)) is not None and value >= self._best_score:
+            with self._timed('save'):
+                self._best_score = value
+                self._unsaved_best = {'epoch': self.epoch, 'networks': _states(self._networks)}
+        for callback in self._callbacks:
+            callback.on_epoch(self, dict(metrics))
 
-    def _save(self) -> None:
-        """Saves after every epoch if that is quick, and otherwise as often as keeps its share small."""
-        start = time.perf_counter()
-        if start < self._next_save and not self._is_over():
-            return
+    def _save(self, is_last: bool) -> None:
         with self._timed('save'):
-            state = {
-                'epoch': self.epoch,
-                'networks': {name: network.get_state() for name, network in self._networks.items()},
-                'trainers': {name: trainer.get_state() for name, trainer in self._trainers.items()},
-            }
-            self.folder.write_checkpoint(state, self._keep)
-        seconds = time.perf_counter() - start
-        self._next_save = start + seconds / _SAVING_SHARE if seconds > _QUICK_SAVE_SECONDS else 0.0
+            if is_last or self._budget.allows(self._get_state):
+                start = time.perf_counter()
+                self.folder.sync_metrics()
+                self.folder.checkpoints.write(self._get_state(), self._unsaved_best, self._keep)
+                self._saved_epoch, self._unsaved_best = self.epoch, None
+                self._budget.spend(time.perf_counter() - start)
 
-    def _check_after_first_epoch(self, metrics: dict[str, Any]) -> None:
-        if unread := unread_bindings():
+    def _get_state(self) -> dict[str, Any]:
+        return {
+            'epoch': self.epoch,
+            'seed': self._seed,
+            'stopped_short_of': self.n_epochs if self.is_stopped else 0,
+            'networks': _states(self._networks),
+            'trainers': _states(self._trainers),
+            'hooks': _states(self._hooks),
+        }
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        if set(state['networks']) != set(self._networks):
+            raise UsageError(f'{self.folder.path} holds a run of other networks: {list(state["networks"])}.')
+        if state.get('seed', self._seed) != self._seed:
+            raise UsageError(
+                f'{self.folder.path} holds a run with seed {state["seed"]}, not {self._seed}. Give each seed '
+                'a folder of its own.'
+            )
+        for key, parts in {
+            'networks': self._networks,
+            'trainers': self._trainers,
+            'hooks': self._hooks,
+        }.items():
+            for name in parts.keys() & state.get(key, {}).keys():
+                parts[name].set_state(state[key][name])
+        self.epoch = self._saved_epoch = state['epoch']
+        self.is_stopped = self.n_epochs <= state.get('stopped_short_of', 0)
+
+    def _check_first_epoch(self, metrics: dict[str, Any]) -> None:
+        if unread := unread_bindings(self._pool.reads if self._pool else ()):
             warnings.warn(
                 f'Nothing has read these bindings, so they had no effect: {", ".join(unread)}.', stacklevel=3
             )
         for name, value in metrics.items():  # Without new episodes, this will never change.
-            if (
-                self._collect_fn is None
-                and name.startswith('train/')
-                and name.endswith('/loss')
-                and value == 0
-            ):
+            if self._collector is None and name.startswith('train/') and name.endswith('/loss') and not value:
                 warnings.warn(
                     f'{name} is exactly 0: either every row is masked out, as by mask_solved when no episode '
-                    'is '
-                    'solved, or the targets are what the head began with.',
+                    'is solved, or the targets are what the head began with.',
                     stacklevel=3,
                 )
-        for name in self._goal or {}:
-            if name not in metrics:
-                warnings.warn(
-                    f"The goal '{name}' is not a metric of this run.{suggestion(name, metrics)}", stacklevel=3
-                )
-
-    @contextlib.contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._seconds[name] += time.perf_counter() - start
+        for name in self._goal:
+            warn_if_missing(name, metrics, 'The goal')
+        warn_if_missing(self._best_metric, metrics, 'best_metric')
 
 
-def _prefixed(metrics: Any, *prefixes: str) -> dict[str, Any]:
-    """Returns the metrics as plain numbers under longer names."""
-    prefix = ''.join(f'{each}/' for each in prefixes if each)
-    if not isinstance(metrics, dict) or not all(np.size(v) == 1 and np.isreal(v) for v in metrics.values()):
-        raise UsageError(f"The '{prefix}' metrics must be a dict of numbers, but they are {metrics!r:.200}.")
-    return {f'{prefix}{name}': np.asarray(value).item() for name, value in metrics.items()}
+def _states(parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: part.get_state() for name, part in parts.items()}

@@ -3,6 +3,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -240,9 +241,10 @@ def test_a_terminal_gets_a_bar_with_the_return_and_the_losses(monkeypatch):
     termios.tcsetwinsize(writer, (24, 120))
     with open(writer, 'w') as terminal:
         monkeypatch.setattr(sys, 'stderr', terminal)
-        progress = Progress(0, 2, enabled=True)
-        progress.update({'epoch': 1, 'eval/return_mean': 12.5, 'train/loss': 3.0, 'train/value/loss': 0.25})
-        progress.close()
+        progress, run = Progress(), types.SimpleNamespace(epoch=0, n_epochs=2)
+        progress.on_start(run)
+        progress.on_epoch(run, {'eval/return_mean': 12.5, 'train/loss': 3.0, 'train/value/loss': 0.25})
+        progress.on_end(run)
         terminal.flush()
         shown = os.read(reader, 9999).decode()
     os.close(reader)

@@ -43,7 +43,7 @@ def test_a_resumed_run_equals_an_unbroken_one_even_past_a_damaged_checkpoint(tmp
     whole = build(tmp_path / 'whole', 4)
     whole.run()
     folder = tmp_path / 'resumed'
-    build(folder, 3).run()
+    build(folder, 3, checkpoint_share=1).run()
     (folder / 'checkpoints/epoch-000003.ckpt').write_bytes(b'half a file')
     with (folder / 'metrics.jsonl').open('a') as file:
         file.write('{"epoch": 4, "tra')
@@ -56,7 +56,7 @@ def test_a_resumed_run_equals_an_unbroken_one_even_past_a_damaged_checkpoint(tmp
         et.load_network(folder).get_state()['optimizer'], whole.network.get_state()['optimizer']
     )
     np.testing.assert_equal(et.load_network(folder).params, whole.network.params)
-    assert sorted(path.name for path in (folder / 'checkpoints').iterdir()) == [
+    assert sorted(path.name for path in folder.glob('checkpoints/epoch*')) == [
         'epoch-000003.ckpt',
         'epoch-000004.ckpt',
     ]
@@ -67,7 +67,7 @@ def test_a_nan_loss_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path):
         [episode] = collect(predictor, seed)
         return [episode.with_steps(reward=np.full(8, 1e30)) if run.epoch == 2 else episode]
 
-    run = build(tmp_path, 5, exploding)
+    run = build(tmp_path, 5, exploding, checkpoint_share=1)
     with pytest.raises(et.DivergenceError, match=r"(?s)epoch 3.*head 'value'.*epoch-000002.ckpt"):
         run.run()
     assert len(metrics(tmp_path)) == 2

@@ -1,0 +1,122 @@
+"""Giving a worker the user's own modules and environments, which its machine may not have."""
+
+import contextlib
+import dataclasses
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import os
+import pathlib
+import sys
+import sysconfig
+import types
+from typing import Any
+
+from episodic_trainer.data.imports import gym
+from episodic_trainer.parallel.pickling import Deferred, imported_by_configs
+
+_TENSORFLOW = ('tensorflow', 'keras')
+
+
+@dataclasses.dataclass
+class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+    """Made by `of_this_process`, and then installed in a worker, where it serves imports.
+
+    Attributes:
+        sources: By module name, the file's path and content.
+        imports: The modules to import at once, for what they register.
+        env_specs: The environments that are registered with Gymnasium, apart from its own.
+    """
+
+    sources: dict[str, tuple[str, bytes]]
+    imports: list[str]
+    env_specs: list[Any]
+
+    @classmethod
+    def of_this_process(cls) -> 'UserCode':
+        """Takes every imported Python module that is not part of an installed package."""
+        sources = {}
+        for name, module in list(sys.modules.items()):
+            path = _own_file(name, module)
+            with contextlib.suppress(OSError):
+                sources |= {name: (path, pathlib.Path(path).read_bytes())} if path else {}
+        imports = [name for name in imported_by_configs() if name in sys.modules]
+        specs = gym.registry.values() if 'gymnasium' in sys.modules else ()
+        return cls(
+            sources,
+            [name for name in imports if not _needs_tensorflow(sys.modules[name], sources, set())],
+            [_portable(spec) for spec in specs if not str(spec.entry_point).startswith('gymnasium.')],
+        )
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+        sys.meta_path.append(_Namespaces(self.sources))
+        for name in self.imports:
+            importlib.import_module(name)
+        for spec in self.env_specs:
+            gym.registry[spec.id] = spec
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if name not in self.sources:
+            return None
+        return importlib.util.spec_from_file_location(name, self.get_filename(name), loader=self)
+
+    def get_filename(self, name: str) -> str:
+        return self.sources[name][0]
+
+    def get_data(self, path: str) -> bytes:
+        return dict(self.sources.values()).get(path) or pathlib.Path(path).read_bytes()
+
+
+@dataclasses.dataclass
+class _Namespaces(importlib.abc.MetaPathFinder):
+    """Stands in for the folders without an `__init__.py` that hold the user's modules."""
+
+    sources: dict[str, Any]
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        is_folder = any(each.startswith(f'{name}.') for each in self.sources)
+        return importlib.machinery.ModuleSpec(name, None, is_package=True) if is_folder else None
+
+
+def _own_file(name: str, module: Any) -> str:
+    """Returns the module's source file if the module is the user's, and otherwise ''."""
+    path = getattr(module, '__dict__', {}).get('__file__')
+    if not isinstance(path, str) or name.partition('.')[0] in ('__main__', '__mp_main__', 'episodic_trainer'):
+        return ''
+    is_installed = '-packages' + os.sep in path or path.startswith(_STANDARD_LIBRARY)
+    return path if path.endswith('.py') and not is_installed else ''
+
+
+_STANDARD_LIBRARY = sysconfig.get_path('stdlib') + os.sep
+
+
+def _needs_tensorflow(module: types.ModuleType, own: dict[str, Any], seen: set[str]) -> bool:
+    """Says whether the module, or one of the user's that it names, holds something of TensorFlow's."""
+    homes = {
+        each.__name__ if isinstance(each, types.ModuleType) else str(getattr(each, '__module__', ''))
+        for each in [module, *vars(module).values()]
+    }
+    unseen = homes & own.keys() - seen
+    seen |= homes
+    return any(home.partition('.')[0] in _TENSORFLOW for home in homes) or any(
+        _needs_tensorflow(sys.modules[home], own, seen) for home in unseen
+    )
+
+
+def _portable(spec: Any) -> Any:
+    """Defers an entry point that is a class or a function, since most are never used."""
+    if not callable(spec.entry_point) and not callable(spec.vector_entry_point):
+        return spec
+    entry_point = _EntryPoint(spec.entry_point, f"the environment '{spec.id}'")
+    return dataclasses.replace(
+        spec,
+        entry_point=entry_point if callable(spec.entry_point) else spec.entry_point,
+        vector_entry_point=None,
+    )
+
+
+class _EntryPoint(Deferred):
+    def __call__(self, **options: Any) -> Any:
+        return self.value(**options)

@@ -1,0 +1,76 @@
+"""What runs inside a worker, on this machine or on Ray."""
+
+import contextlib
+import pickle
+import sys
+import traceback
+import warnings
+from typing import Any, NamedTuple
+
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.parallel.pickling import Reads, dumps, load_bindings, read_bindings
+
+
+class WorkerError(RuntimeError):
+    """A job kept killing its workers, or raised an error that cannot be rebuilt outside them."""
+
+
+class Reply(NamedTuple):
+    """What comes back from a job."""
+
+    result: Any
+    error: Exception | None
+    warnings: list[str]
+    reads: Reads
+
+
+class Worker:
+    """Runs jobs. A message holds the pickled parts that have changed since the last, and the arguments."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, Any] = {}
+        self._unread: dict[str, bytes] = {}
+
+    def handle(self, message: bytes) -> bytes:
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                result = self._run(*pickle.loads(message))
+                if 'tensorflow' in sys.modules:
+                    warnings.warn(
+                        'The workers import TensorFlow, which costs each of them seconds and much memory. '
+                        'Keep agents and environments in modules that do not import it.',
+                        stacklevel=1,
+                    )
+                reply = Reply(result, None, [str(each.message) for each in caught], read_bindings())
+                return dumps(reply, 'the episodes from the workers')
+            except (Exception, SystemExit) as error:
+                return dumps(Reply(None, _portable(error), [], set()), 'an error')
+
+    def _run(self, parts: dict[str, bytes], name: str, arguments: tuple[Any, ...]) -> Any:
+        self._unread |= parts  # After an error, the next job tries the rest again.
+        for key, content in list(self._unread.items()):
+            if key == 'code':
+                pickle.loads(content).install()
+            elif key == 'bindings':
+                load_bindings(content)
+            else:
+                self._parts[key] = pickle.loads(content)
+            del self._unread[key]
+        return self._parts[name](self._parts['shared'], *arguments)
+
+
+def _portable(error: BaseException) -> Exception:
+    """Returns the error as it can be raised in another process, with its traceback as a note."""
+    trace = ''.join(traceback.format_exception(error)).rstrip()
+    portable: Any = WorkerError(f'{type(error).__name__}: {error}')
+    if isinstance(error, UsageError):
+        portable = UsageError(str(error))
+    elif isinstance(error, Exception):
+        # gin re-raises errors as proxies, whose class derives from the real one.
+        kind = next(
+            each for each in type(error).__mro__ if getattr(each.__str__, '__module__', '') != 'gin.utils'
+        )
+        with contextlib.suppress(Exception):
+            portable = pickle.loads(dumps(error if kind is type(error) else kind(str(error)), 'an error'))
+    portable.add_note(f'It was raised in a worker:\n{trace}')
+    return portable

@@ -1,0 +1,79 @@
+"""Hooks into the epoch loop, for logging and for stopping early."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.errors import UsageError, check_count, check_range
+from episodic_trainer.runs.metrics import check_metric, score, warn_if_missing
+
+if TYPE_CHECKING:
+    from episodic_trainer.runs.run import Run
+
+
+class Callback:
+    """Override what you need. A plain function `(run, metrics)` will do in place of `on_epoch`.
+
+    A callback with `get_state` and `set_state` is saved in checkpoints.
+    """
+
+    def on_start(self, run: 'Run') -> None:
+        """Called first. After a resume, `run.history` holds the epochs that are kept."""
+
+    def on_epoch(self, run: 'Run', metrics: dict[str, Any]) -> None:
+        """Called after each epoch, before it is saved. It may call `run.stop()`."""
+
+    def on_end(self, run: 'Run') -> None:
+        """Called last, also after an error or an interruption."""
+
+
+class _Function(Callback):
+    def __init__(self, function: Any) -> None:
+        self.on_epoch = function  # type: ignore[method-assign]
+
+
+def check_callbacks(callbacks: Any) -> list[Callback]:
+    """Returns the user's `callbacks`, each with all three methods."""
+    if not isinstance(callbacks, list | tuple) or not all(
+        isinstance(each, Callback) or (callable(each) and not isinstance(each, type)) for each in callbacks
+    ):
+        raise UsageError(
+            f'callbacks must be a list of Callback objects or functions (run, metrics), but it is '
+            f'{callbacks!r:.80}. In gin: [@EarlyStopping(), @my_function].'
+        )
+    return [each if isinstance(each, Callback) else _Function(each) for each in callbacks]
+
+
+@configurable
+class EarlyStopping(Callback):
+    """Stops the run once a metric has not improved for a while.
+
+    Args:
+        metric: As `Run`'s `best_metric`, which is the default.
+        patience: How many of its values in a row may fail to improve on the best before them.
+        min_change: How much better a value must be to count as an improvement.
+    """
+
+    def __init__(self, metric: str | None = None, *, patience: int = 5, min_change: float = 0.0) -> None:
+        self._metric = check_metric('metric', metric)
+        self._patience = check_count('patience', patience)
+        self._min_change = check_range('min_change', min_change)
+
+    def on_start(self, run: 'Run') -> None:
+        self._best, self._n_worse = -math.inf, 0
+        for metrics in run.history:
+            self._count(run, metrics)
+
+    def on_epoch(self, run: 'Run', metrics: dict[str, Any]) -> None:
+        if run.epoch == 1:
+            warn_if_missing(self._metric, metrics, "EarlyStopping's metric")
+        self._count(run, metrics)
+        if self._n_worse >= self._patience:
+            run.stop()
+
+    def _count(self, run: 'Run', metrics: dict[str, Any]) -> None:
+        value = score(self._metric or run.best_metric, metrics)
+        if value is not None and value > self._best + self._min_change:
+            self._best, self._n_worse = value, 0
+        elif value is not None:
+            self._n_worse += 1

@@ -1,0 +1,111 @@
+"""A run's `checkpoints/`: `epoch-N.ckpt` to resume from, and `best-N.ckpt` with the networks alone."""
+
+import pathlib
+import re
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.data import pytree
+from episodic_trainer.data.archive import read_archive, write_archive
+from episodic_trainer.data.errors import DataError
+
+KIND = 'checkpoint'
+_FREE_SECONDS = 0.5
+_ASSUMED_BYTES_PER_SECOND = 5e8
+
+
+def is_checkpoint(path: pathlib.Path, prefix: str = 'epoch|best') -> bool:
+    """Says whether a file is named as a checkpoint."""
+    return bool(re.fullmatch(rf'({prefix})-\d+\.ckpt', path.name))
+
+
+def epoch_of(path: pathlib.Path) -> int:
+    """Returns the epoch after which a checkpoint was taken."""
+    return int(path.stem.partition('-')[2])
+
+
+class Checkpoints:
+    """Reads, writes and prunes the checkpoints in a run's folder."""
+
+    def __init__(self, run_dir: pathlib.Path) -> None:
+        self._run_dir, self._folder = run_dir, run_dir / 'checkpoints'
+        self._damaged: set[pathlib.Path] = set()
+
+    def files(self, prefix: str = 'epoch') -> list[pathlib.Path]:
+        """Returns the files of one kind, newest first."""
+        files = [each for each in self._folder.glob('*') if is_checkpoint(each, prefix)]
+        return sorted(files, key=epoch_of, reverse=True)
+
+    def read(self, part: tuple[str, ...] = (), *, best: bool = False) -> Any:
+        """Returns the newest checkpoint that is whole, or that part of it; or else the best."""
+        files = self.files()
+        if not files:
+            is_run = (self._run_dir / 'config.gin').exists()
+            raise DataError(
+                f'{self._run_dir} {"has no checkpoint yet" if is_run else "is not a run folder"}. Give the '
+                'output folder of a run that has finished an epoch.'
+            )
+        if best:
+            if (path := self._best_until(epoch_of(files[0]))) is None:
+                raise DataError(f'{self._run_dir} has kept no best network. Use the latest.')
+            return read_archive(path, KIND, part)
+        for path in files[:-1]:
+            try:
+                return read_archive(path, KIND, part)
+            except DataError as error:
+                self._damaged.add(path)
+                warnings.warn(f'{error}. Using the checkpoint before it.', stacklevel=1)
+        try:
+            return read_archive(files[-1], KIND, part)
+        except DataError as error:
+            raise DataError(
+                f'{error}. No earlier checkpoint is left: restore one from a copy, or train in a new folder.'
+            ) from None
+
+    def _best_until(self, epoch: int) -> pathlib.Path | None:
+        return next((each for each in self.files('best') if epoch_of(each) <= epoch), None)
+
+    def roll_back(self, epoch: int) -> None:
+        """Removes what a killed process wrote of epochs that will be done again."""
+        later = [each for each in self.files('best') if epoch_of(each) > epoch]
+        for path in [*later, *self._folder.glob('.*.partial')]:
+            path.unlink()
+
+    def write(self, state: dict[str, Any], best: dict[str, Any] | None, keep: int) -> None:
+        """Saves a new best, if there is one, and then `state`. Only then does it remove older files."""
+        if best is not None:
+            write_archive(self._folder / f'best-{best["epoch"]:06d}.ckpt', KIND, best)
+        path = self._folder / f'epoch-{state["epoch"]:06d}.ckpt'
+        write_archive(path, KIND, state)
+        self._damaged.discard(path)
+        kept = [each for each in self.files() if each not in self._damaged][:keep]
+        # A run that falls back to an older checkpoint needs the best of that time.
+        needed = {*kept, *(self._best_until(epoch_of(each)) for each in kept)}
+        for old in {*self.files(), *self.files('best')} - needed:
+            old.unlink()
+
+
+class SavingBudget:
+    """Says when a checkpoint is affordable, so that all of them together take at most a share of the time.
+
+    Time for the last checkpoint, which is always written, is set aside from the start.
+    """
+
+    def __init__(self, share: float) -> None:
+        self._share, self._start = share, time.perf_counter()
+        self._spent = 0.0
+        self._cost: float | None = None
+
+    def allows(self, get_state: Callable[[], dict[str, Any]]) -> bool:
+        if self._cost is None:
+            sizes = [leaf.nbytes for leaf in pytree.leaves(get_state()) if isinstance(leaf, np.ndarray)]
+            self._cost = sum(sizes) / _ASSUMED_BYTES_PER_SECOND
+        allowance = max(_FREE_SECONDS, self._share * (time.perf_counter() - self._start))
+        return self._share == 1 or self._spent + 2 * self._cost <= allowance
+
+    def spend(self, seconds: float) -> None:
+        self._spent, self._cost = self._spent + seconds, seconds
