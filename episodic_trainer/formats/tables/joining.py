@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from episodic_trainer.formats.blame import blame
 from episodic_trainer.formats.rows.cutting import Alignment, Rows, ended
 from episodic_trainer.formats.rows.grouping import id_rank, rows_by_id
