@@ -24,8 +24,8 @@ from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.data.statistics import RunningMoments
 from episodic_trainer.envs.games import in_a_row_env, open_spiel_env
 from episodic_trainer.envs.making import make_env, sokoban_from_files
+from episodic_trainer.envs.sokoban_files import read_sokoban_levels
 from episodic_trainer.envs.sokoban_generator import generate_sokoban_level
-from episodic_trainer.envs.sokoban_levels import read_sokoban_levels
 from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.reading import open_dataset, read_episodes
@@ -104,8 +104,11 @@ from episodic_trainer.networks.models import convnet, ensemble, mlp, recurrent, 
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.parallel.worker import WorkerError
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer, UniformReplayBuffer
+from episodic_trainer.replay.limiter import LimiterTimeoutError
 from episodic_trainer.replay.mixing import AdversarialSample, FixedRatio, Interleaved, Mixer, WholeBatches
 from episodic_trainer.replay.priorities import LinearSchedule, importance_weights
+from episodic_trainer.replay.remote import ServiceGoneError
+from episodic_trainer.replay.service import ReplayService
 from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping
@@ -114,6 +117,8 @@ from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.loading import load_network
 from episodic_trainer.runs.reports import report_facts, write_report
 from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.sweeps.results import SweepResults, read_sweep
+from episodic_trainer.runs.sweeps.sweep import Sweep
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.trainers.demonstrations import Demonstrations, aquadem, sqil
 from episodic_trainer.trainers.inferring import infer_signature
@@ -150,6 +155,7 @@ __all__ = [
     'Interleaved',
     'KerasNetwork',
     'LearnedModel',
+    'LimiterTimeoutError',
     'LinearSchedule',
     'Mixer',
     'Model',
@@ -164,17 +170,21 @@ __all__ = [
     'RandomSymmetry',
     'Reanalysis',
     'ReplaySample',
+    'ReplayService',
     'Request',
     'RewardNormalizer',
     'Run',
     'RunningMoments',
     'SampleInfo',
     'SarsaTransition',
+    'ServiceGoneError',
     'ShootingAgent',
     'Situation',
     'Source',
     'Standardized',
     'SupervisedTrainer',
+    'Sweep',
+    'SweepResults',
     'Symmetry',
     'TFRecordObserver',
     'TensorBoard',
@@ -233,6 +243,7 @@ __all__ = [
     'read_records',
     'read_signature',
     'read_sokoban_levels',
+    'read_sweep',
     'records_dataset',
     'recurrent',
     'replace_rewards',

@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import functools
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -43,6 +44,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is gin.REQUIRED:
             return getattr, (gin, 'REQUIRED')
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, gin.config.ConfigurableReference):
             if value.selector == 'gin.constant':
                 return _Reference, (copy.deepcopy(value), False)

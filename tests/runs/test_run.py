@@ -1,11 +1,14 @@
 import functools
 import json
+import signal
+import time
 
 import gin
 import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.data.seeding import derived_seed
 
 SIGNATURE = et.NetworkSignature(et.TensorSignature((2,)), {'value': et.TensorSignature((1,))})
 
@@ -109,3 +112,131 @@ def test_a_goal_ends_the_run_and_unread_bindings_are_named(tmp_path, capsys):
 def test_a_second_run_on_a_busy_folder_is_refused(tmp_path):
     with pytest.raises(et.UsageError, match='Another process'):
         build(tmp_path, 1, lambda *_: build(tmp_path, 1).run()).run()
+
+
+def scripted(returns):
+    """An evaluation that gives these returns, epoch by epoch, to a run with the default seed."""
+    by_seed = {derived_seed(0, epoch, 1): value for epoch, value in enumerate(returns, 1)}
+    return lambda predictor, seed: {'return_mean': by_seed[seed]}
+
+
+def test_the_best_epoch_is_kept_through_resumes_and_rolled_back_with_the_rest(tmp_path):
+    params = {}
+
+    def run(n_epochs):
+        def note(run, metrics):
+            params[metrics['epoch']] = run.network.params
+
+        options = {
+            'evaluate_fn': scripted([1, 5, np.nan, 2, 4, 6]),
+            'callbacks': [note],
+            'checkpoint_share': 1,
+        }
+        et.Run(*parts(), collect, tmp_path, n_epochs=n_epochs, **options).run()
+        return sorted(path.stem for path in tmp_path.glob('checkpoints/*'))
+
+    assert run(4) == ['best-000002', 'epoch-000003', 'epoch-000004']
+    assert run(6) == ['best-000002', 'best-000006', 'epoch-000005', 'epoch-000006']
+    np.testing.assert_equal(et.load_network(tmp_path, best=True).params, params[6])
+    (tmp_path / 'checkpoints/epoch-000006.ckpt').rename(tmp_path / 'checkpoints/.epoch-000006.ckpt.partial')
+    assert run(5) == ['best-000002', 'epoch-000005']
+    np.testing.assert_equal(et.load_network(tmp_path, best=True).params, params[2])
+
+
+def test_early_stopping_counts_across_a_resume_and_the_run_stays_stopped(tmp_path):
+    events = []
+
+    class Logger(et.Callback):
+        def on_start(self, run):
+            events.append(f'from {len(run.history)}')
+
+        def on_epoch(self, run, metrics):
+            events.append(metrics['epoch'])
+
+        def on_end(self, run):
+            events.append(run.is_stopped)
+
+    for n_epochs in (3, 9, 9):
+        callbacks = [Logger(), et.EarlyStopping('-eval/return_mean', patience=2, min_change=0.5)]
+        options = {'evaluate_fn': scripted([5, 3, 4, 2.9, 0]), 'callbacks': callbacks}
+        et.Run(*parts(), collect, tmp_path, n_epochs=n_epochs, **options).run()
+    assert events == ['from 0', 1, 2, 3, False, 'from 3', 4, True, 'from 4', True]
+
+
+def test_a_full_disk_loses_nothing_that_was_saved(tmp_path):
+    resource = pytest.importorskip('resource')
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(run, metrics):
+        if run.epoch == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+
+    run = build(tmp_path, 4, callbacks=[fill_disk], checkpoint_share=1, progress=False, tensorboard=False)
+    try:
+        with pytest.raises(et.UsageError, match=r'Cannot write .*000003.ckpt'):
+            run.run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(path.stem for path in tmp_path.glob('checkpoints/*epoch*')) == [
+        'epoch-000001',
+        'epoch-000002',
+    ]
+    assert build(tmp_path, 3).run()['train/loss'] == run.history[2]['train/loss']
+
+
+@pytest.mark.parametrize(('share', 'n_saved'), [(1, 2), (0, 3)])
+def test_ctrl_c_waits_only_if_finished_epochs_are_unsaved(tmp_path, monkeypatch, share, n_saved):
+    def interrupted(predictor, seed):
+        if run.epoch == 2:
+            signal.raise_signal(signal.SIGINT)
+        return collect(predictor, seed)
+
+    monkeypatch.setattr('episodic_trainer.runs.checkpoints._FREE_SECONDS', 0)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    run = build(tmp_path, 9, interrupted, checkpoint_share=share)
+    with pytest.raises(KeyboardInterrupt):
+        run.run()
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert run.folder.checkpoints.read()['epoch'] == len(metrics(tmp_path)) == n_saved
+
+
+def test_another_seed_on_the_same_folder_is_refused(tmp_path):
+    build(tmp_path, 1).run()
+    with pytest.raises(et.UsageError, match='seed 0, not 1'):
+        build(tmp_path, 2, seed=1).run()
+
+
+def test_statistics_count_each_workers_rows_exactly_once(tmp_path):
+    def play(predictor, seed, indices):
+        values = [[1, 2], [3, 4]][indices.start] if seed == derived_seed(0, 1, 0) else []
+        return [et.Episode.from_arrays([[x, x]], [0], [x]) for x in values]
+
+    for n_epochs in (2, 3):
+        rewards = et.RewardNormalizer(discount=0)
+        trainer = et.SupervisedTrainer(
+            SIGNATURE, target=et.target_reward, prepare=rewards, n_steps_per_epoch=1
+        )
+        network = parts()[1]
+        et.Run(trainer, network, et.InGroups(play, 2), tmp_path, n_epochs=n_epochs, workers=2).run()
+        [layer] = network._normalizers.values()
+        assert (network.n_observed_inputs, layer.mean[0], layer.variance[0]) == (4, 2.5, 1.25)
+        assert rewards.get_state()['count'] == 4
+
+
+def test_asynchronous_workers_collect_during_training_with_the_network_before(tmp_path):
+    def noting(predictor, seed):
+        (tmp_path / f'{seed}.txt').write_text(str(evaluate(predictor, 0)['return_mean']))
+        return collect(predictor, seed)
+
+    def collected(epoch):
+        return tmp_path / f'{derived_seed(0, epoch, 0)}.txt'
+
+    def wait_for_the_next(run, metrics):
+        while run.epoch < 3 and not collected(run.epoch + 1).exists():
+            time.sleep(0.01)
+
+    run = build(tmp_path / 'run', 3, noting, asynchronous=True, callbacks=[wait_for_the_next])
+    assert run.run()['replay/episodes'] == 3
+    assert collected(1).read_text() == collected(2).read_text()
+    assert float(collected(3).read_text()) == pytest.approx(run.history[0]['eval/return_mean'])
+    assert not collected(4).exists()

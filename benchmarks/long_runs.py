@@ -1,0 +1,95 @@
+"""Watches long runs: their memory over 1,000 epochs, and the cost of checkpoints with a 2 GB buffer.
+
+Usage: python benchmarks/long_runs.py [memory] [checkpoints]
+"""
+
+import functools
+import os
+import sys
+import tempfile
+import time
+from typing import Any
+
+import gin
+import numpy as np
+import psutil
+
+import episodic_trainer as et
+
+
+def memory() -> None:
+    """Runs a small cartpole on two workers, with a buffer that is full from about the 20th epoch."""
+    gin.clear_config()
+    et.load_config(
+        ['cartpole'],
+        [
+            'Experiment.episodes_per_epoch = 4',
+            'Experiment.max_steps = 25',
+            'Experiment.evaluation_episodes = 2',
+            'make_env.max_episode_steps = 50',
+            'SupervisedTrainer.n_steps_per_epoch = 100',
+            'SupervisedTrainer.replay_buffer_capacity = 3000',
+        ],
+    )
+    sizes = {}
+
+    def weigh(run: et.Run, metrics: dict[str, Any]) -> None:
+        if run.epoch in (100, 500, 1000):
+            processes = [psutil.Process(), *psutil.Process().children()]
+            sizes[run.epoch] = np.array([each.memory_info().rss / 1e6 for each in processes])
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = {'n_epochs': 1000, 'goal': None, 'workers': 2, 'callbacks': [weigh], 'progress': False}
+        et.Experiment().build_run(folder, **options).run()
+    gin.clear_config()
+    print('Resident MB of the run and its workers')
+    for epoch, size in sizes.items():
+        print(
+            f'  after epoch {epoch:4}: {size.round(1)}, in all {size.sum() / sizes[100].sum():.3f}× the first'
+        )
+
+
+def checkpoints(seconds: float = 180) -> None:
+    """Trains on a full buffer of 2 GB of frames, of which each epoch replaces some."""
+    shape, n_rows = (32, 32, 4), 2 * 10**9 // 4096
+    frames = np.random.default_rng(0).integers(256, size=(1001, *shape), dtype=np.uint8)
+    episode = et.Episode.from_arrays(frames, np.zeros(1000, int), np.ones(1000))
+    signature = et.NetworkSignature(et.TensorSignature(shape, np.uint8), et.TensorSignature((1,)))
+    trainer = et.SupervisedTrainer(signature, target=et.target_reward, replay_buffer_capacity=n_rows, seed=0)
+    for _ in range(-(-n_rows // 1000)):
+        trainer.add_episode(episode)
+    network = et.KerasNetwork(signature, model_fn=functools.partial(et.mlp, hidden_sizes=(32,)), seed=0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f'{folder}/plain', 'wb') as file:
+            start = time.perf_counter()
+            for _ in range(n_rows // 1000):
+                file.write(frames[:1000])
+            os.fsync(file.fileno())
+            plain = time.perf_counter() - start
+        os.remove(file.name)
+
+        def stop_in_time(run: et.Run, metrics: dict[str, Any]) -> None:
+            if time.perf_counter() - start > seconds:
+                run.stop()
+
+        options = {'n_epochs': 10**6, 'callbacks': [stop_in_time], 'progress': False}
+        run, start = et.Run(trainer, network, lambda *_: [episode], folder, **options), time.perf_counter()
+        run.run()
+        total = time.perf_counter() - start
+    # All that no epoch accounts for is counted as saving: mostly the last checkpoint, which follows them.
+    saves = [metrics.get('time/save', 0) for metrics in run.history]
+    saves.append(total - sum(metrics['time/epoch'] for metrics in run.history))
+    long = [each for each in saves if each > plain / 4]
+    print(f'Checkpoints of a 2 GB buffer: {sum(saves) / total:.1%} of a run of {total:.0f} s')
+    print(f'  {len(long)} of {np.mean(long):.1f} s, {np.mean(long) / plain:.2f}× a plain write of the bytes')
+
+
+def main() -> None:
+    for case in (memory, checkpoints):
+        if case.__name__ in sys.argv or len(sys.argv) == 1:
+            case()
+
+
+if __name__ == '__main__':
+    main()
