@@ -30,7 +30,7 @@ _ADVICE = "Give the HOST:PORT that `ray start --head` printed, or 'local' to sta
 
 def import_ray() -> ModuleType:
     """Returns the `ray` module, or says how to install it."""
-    with _environment_kept():
+    with contextlib.nullcontext() if 'ray' in sys.modules else _environment_kept():
         return import_extra('ray', 'ray', 'Working on a Ray cluster')
 
 

@@ -32,9 +32,14 @@ def draw_prioritized(
     return Batch(**data | {'weight': weight, 'info': info})
 
 
+def scan_length(row_bytes: int) -> int:
+    """Returns how many rows to read at once when going through a whole buffer."""
+    return 1 + _SCAN_BYTES // (1 + row_bytes)
+
+
 def scan(buffer: HierarchicalReplayBuffer, since: int = 0) -> Iterator[Batch]:
     """Yields each row numbered `since` or later once, in batches of bounded size."""
-    return (Batch(**rows) for rows in buffer.scan(1 + _SCAN_BYTES // (1 + buffer.row_bytes), since))
+    return (Batch(**rows) for rows in buffer.scan(scan_length(buffer.row_bytes), since))
 
 
 def with_masks(signature: NetworkSignature, batch: Batch) -> Batch:

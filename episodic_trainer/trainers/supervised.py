@@ -24,7 +24,9 @@ from episodic_trainer.functions.inputs import input_observation
 from episodic_trainer.functions.targets import target_solved
 from episodic_trainer.replay.buffer import MAX_CAPACITY, HierarchicalReplayBuffer
 from episodic_trainer.replay.mixing import Mixer
+from episodic_trainer.replay.service import ReplayService
 from episodic_trainer.replay.sources import Source
+from episodic_trainer.trainers.buffers import Buffer, add_all, check_given_buffer, row_counts, unseen_rows
 from episodic_trainer.trainers.demonstrations import Demonstrations
 from episodic_trainer.trainers.drawing import counted_inputs, draw_prioritized, scan, transformed, with_masks
 from episodic_trainer.trainers.levels import Level, bucket_of, check_levels, is_held_out
@@ -70,6 +72,8 @@ class SupervisedTrainer(Saveable):
             for each row added.
         max_chunk_steps: The most steps between two draws, which bounds how stale priorities and
             `batch_transform` get. By default 8 with priorities, and otherwise up to 256.
+        replay_buffer: A buffer or a `ReplayService` to use instead of making one. It brings its own options,
+            and needs one level for each of `replay_buffer_sampling_hierarchy`.
         replay_buffer_capacity: The most rows held.
         replay_buffer_sampling_hierarchy: Its levels: each an attribute of the episode, a key of its
             `info`, or a function of it.
@@ -105,6 +109,7 @@ class SupervisedTrainer(Saveable):
         n_steps_per_epoch: int = 1000,
         max_draws_per_row: float | None = None,
         max_chunk_steps: int | None = None,
+        replay_buffer: Buffer | None = None,
         replay_buffer_capacity: int = 1_000_000,
         replay_buffer_sampling_hierarchy: Sequence[Level] = (),
         replay_buffer_eviction: str = 'fullest',
@@ -141,6 +146,19 @@ class SupervisedTrainer(Saveable):
             check_range('max_draws_per_row', max_draws_per_row, 1e-9)
         self._max_chunk = None if max_chunk_steps is None else check_count('max_chunk_steps', max_chunk_steps)
         self._levels = check_levels(replay_buffer_sampling_hierarchy)
+        if replay_buffer is not None:
+            check_given_buffer(
+                replay_buffer,
+                len(self._levels),
+                replay_buffer_capacity=(replay_buffer_capacity, 1_000_000),
+                replay_buffer_eviction=(replay_buffer_eviction, 'fullest'),
+                replay_buffer_directory=(replay_buffer_directory, None),
+                replay_buffer_memory_limit=(replay_buffer_memory_limit, 0),
+                replay_buffer_compression=(replay_buffer_compression, None),
+                priority_exponent=(priority_exponent, None),
+            )
+            replay_buffer_capacity = replay_buffer.capacity
+            priority_exponent = replay_buffer.priority_exponent
         self._is_prioritized, self._beta = priority_exponent is not None, importance_exponent
         if not callable(importance_exponent):
             check_range('importance_exponent', importance_exponent, 0, 1)
@@ -163,7 +181,9 @@ class SupervisedTrainer(Saveable):
             )
 
         check_count('replay_buffer_capacity', replay_buffer_capacity)
-        self.replay_buffer = new_buffer(replay_buffer_capacity, priority_exponent)
+        if replay_buffer is None:
+            replay_buffer = new_buffer(replay_buffer_capacity, priority_exponent)
+        self.replay_buffer: Buffer = replay_buffer
         self.validation_buffer = new_buffer(replay_buffer_capacity, None)
         self.source: Source = self.replay_buffer
         self._parts: dict[str, Any] = {'replay': self.replay_buffer, 'validation': self.validation_buffer}
@@ -207,7 +227,7 @@ class SupervisedTrainer(Saveable):
             raise
         self._counts['episodes'] += 1
 
-    def _add(self, episode: Any, rewrites: list[Any], buffer: HierarchicalReplayBuffer | None) -> None:
+    def _add(self, episode: Any, rewrites: list[Any], buffer: Buffer | None) -> None:
         additions = []
         for each in prepared(episode, rewrites):
             bucket, rows = bucket_of(each, self._levels), self._rows.read(each)
@@ -225,12 +245,9 @@ class SupervisedTrainer(Saveable):
         if buffer is None:
             return
         try:
-            if additions and not buffer.n_added and len(self._parts.get('demonstrations', ())):
+            if additions and len(self._parts.get('demonstrations', ())) and not buffer.n_added:
                 self._parts['demonstrations'].check(additions[0][0])  # The two will be joined into batches.
-            if len(additions) > 1:
-                buffer.check(*(rows for rows, _ in additions))
-            for addition in additions:
-                buffer.add(*addition)
+            add_all(buffer, additions)
         except UsageError as error:
             if not str(error).startswith('rows'):
                 raise
@@ -261,6 +278,8 @@ class SupervisedTrainer(Saveable):
     def train_epoch(self, network: Network) -> Metrics:
         """Takes `n_steps_per_epoch` steps, and returns their mean metrics; none if no draws are allowed."""
         self._check_network(network)
+        if isinstance(self.replay_buffer, ReplayService):
+            self.replay_buffer.wait_for_rows()
         if not len(self.replay_buffer):
             held_out = ' All episodes so far went to validation.' if len(self.validation_buffer) else ''
             raise UsageError(f'Cannot train: the replay buffer is empty. Call add_episode first.{held_out}')
@@ -318,6 +337,8 @@ class SupervisedTrainer(Saveable):
             self._max_chunk or (_PRIORITY_CHUNK if self._is_prioritized else n_steps),
             *(getattr(hook, 'max_chunk_steps', n_steps) for hook in hooks),
         )
+        if isinstance(self.replay_buffer, ReplayService):
+            limit = min(limit, self.replay_buffer.batches_within_tolerance(self.batch_size))
         return math.ceil(n_steps / math.ceil(n_steps / limit))
 
     def _feed_statistics(self, network: Any) -> None:
@@ -329,9 +350,10 @@ class SupervisedTrainer(Saveable):
         demonstrations = (
             scan(self._parts['demonstrations']) if 'demonstrations' in self._parts and not since else ()
         )
-        for batch in itertools.chain(scan(self.replay_buffer, since), demonstrations):
+        n_added, unseen = unseen_rows(self.replay_buffer, since)
+        for batch in itertools.chain(unseen, demonstrations):
             network.observe_inputs(counted_inputs(batch))
-        self._observed[network] = self._counts['observed'] = self.replay_buffer.n_added
+        self._observed[network] = self._counts['observed'] = n_added
 
     @_in_own_scope
     def validate(self, network: Network) -> Metrics:
@@ -345,11 +367,8 @@ class SupervisedTrainer(Saveable):
         """Returns how many episodes and rows have arrived, and where the rows are."""
         buffer = self.replay_buffer
         sizes = buffer.bucket_sizes() if self._levels else {}
-        counts = {
-            'episodes': self._counts['episodes'],
-            'rows': len(buffer),
-            'evicted': buffer.n_added - len(buffer),
-        }
+        n_rows, n_added = row_counts(buffer)
+        counts = {'episodes': self._counts['episodes'], 'rows': n_rows, 'evicted': n_added - n_rows}
         if self._validation_fraction:
             counts['validation_rows'] = len(self.validation_buffer)
         if sizes:

@@ -1,0 +1,179 @@
+"""The inside of a replay service: what its Ray actor runs.
+
+A call is carried out at once or not at all. One that is held back takes a place in line, which changes
+nothing, and is sent again when its turn comes. So nothing is ever done for a caller that has timed out, been
+interrupted or died in the meantime.
+"""
+
+import asyncio
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.data.pytree import PyTree, Structure
+from episodic_trainer.parallel.cluster import import_ray
+from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
+from episodic_trainer.replay.limiter import Limiter, LimiterTimeoutError
+
+_TURN_SECONDS = 2.0  # How long a turn is kept for a caller, who may be dead.
+
+
+class HeldBack(NamedTuple):
+    """The answer to a call that must wait: to 'add' or to 'sample' so many rows."""
+
+    side: str
+    n_rows: int
+
+
+class _Place(NamedTuple):
+    n_rows: int
+    called: asyncio.Event
+
+
+class ReplayServer:
+    """A buffer, its limiter, and a line of waiting callers on each side.
+
+    Only `wait` gives way to other calls, so each of the rest sees and leaves a consistent state.
+    """
+
+    def __init__(self, options: dict[str, Any], limiter: Limiter) -> None:
+        self._options, self._limiter = options, limiter
+        self._lines: dict[str, dict[int, _Place]] = {'add': {}, 'sample': {}}  # By ticket, first come first.
+        self._tickets = itertools.count()
+        self._ticket: int | None = None  # Of the call being carried out.
+        # Adding no rows to this checks bucket keys, and touches nothing.
+        self._trial_buffer = HierarchicalReplayBuffer(None, 1, options['hierarchy_depth'])
+
+    @functools.cached_property
+    def _buffer(self) -> HierarchicalReplayBuffer:
+        """Made in the first call, because an error in a constructor would reach users as a dead actor."""
+        return HierarchicalReplayBuffer(**self._options)
+
+    async def call(self, method: str, arguments: tuple[Any, ...], ticket: int | None = None) -> Any:
+        """Returns what the method returns, or the `UsageError` that it raises, which Ray would wrap."""
+        self._ticket = ticket
+        try:
+            return getattr(self, method)(*arguments)
+        except UsageError as error:
+            return error
+        finally:
+            self._leave(ticket)
+
+    async def wait(self, request: HeldBack, seconds: float) -> int | UsageError:
+        """Returns a ticket with which to repeat the call when its turn has come, or why it has not."""
+        ticket, place = next(self._tickets), _Place(request.n_rows, asyncio.Event())
+        self._lines[request.side][ticket] = place
+        self._call_next()
+        try:
+            async with asyncio.timeout(None if math.isinf(seconds) else seconds):
+                await place.called.wait()
+        except TimeoutError:
+            return LimiterTimeoutError(self._reason(request.side))
+        finally:
+            delay = _TURN_SECONDS if place.called.is_set() else 0
+            asyncio.get_running_loop().call_later(delay, self._leave, ticket)
+        return ticket
+
+    def _first(self, side: str) -> _Place | None:
+        return next(iter(self._lines[side].values()), None)
+
+    def _allows(self, side: str, n_rows: int) -> bool:
+        if side == 'sample':
+            return self._limiter.allows_draw(n_rows, self._buffer.n_added)
+        draw = self._first('sample')
+        return self._limiter.allows_add(n_rows, self._buffer.n_added, draw.n_rows if draw else 0)
+
+    def _admits(self, side: str, n_rows: int) -> bool:
+        """Says whether the present call may go ahead. Small requests do not overtake large ones."""
+        return next(iter(self._lines[side]), self._ticket) == self._ticket and self._allows(side, n_rows)
+
+    def _call_next(self) -> None:
+        for side in self._lines:
+            if (place := self._first(side)) and self._allows(side, place.n_rows):
+                place.called.set()
+
+    def _leave(self, ticket: int | None) -> None:
+        if ticket is not None:
+            for line in self._lines.values():
+                line.pop(ticket, None)
+        self._call_next()
+
+    def _reason(self, side: str) -> str:
+        first = self._first(side)
+        assert first is not None
+        n_others = len(self._lines[side]) - 1
+        queue = f'Besides this call, {n_others} waited; the first in line has {first.n_rows:,} rows. '
+        if self._allows(side, first.n_rows):
+            return f'{queue}Its turn had only just come. Raise timeout.'
+        why = self._limiter.why_no_draw if side == 'sample' else self._limiter.why_no_add
+        return (queue if n_others else '') + why(first.n_rows, self._buffer.n_added)
+
+    def settings(self) -> dict[str, Any]:
+        """Returns what never changes, which handles keep."""
+        names = ('capacity', 'hierarchy_depth', 'priority_exponent')
+        return {name: getattr(self._buffer, name) for name in names} | {'tolerance': self._limiter.tolerance}
+
+    def read(self, attribute: str) -> Any:
+        return getattr(self._buffer, attribute)
+
+    def forward(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the buffer that the limiter has no say in."""
+        return getattr(self._buffer, method)(*arguments)
+
+    def statistics(self) -> dict[str, int]:
+        return {
+            'rows': len(self._buffer),
+            'added': self._buffer.n_added,
+            'sampled': self._limiter.n_sampled,
+            'waiting_to_add': len(self._lines['add']),
+            'waiting_to_sample': len(self._lines['sample']),
+        }
+
+    def add(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> HeldBack | None:
+        buffer = self._buffer
+        is_limited = self._limiter.ratio is not None and buffer.n_added >= self._limiter.min_size
+        if is_limited or len(additions) > 1:  # Mistakes must not wait in line, nor leave a part added.
+            buffer.check(*(rows for rows, _ in additions))
+            for _, buckets in additions:
+                self._trial_buffer.add(np.zeros(0), buckets)
+        if is_limited:
+            structure = Structure(buffer.datapoint_signature)
+            n_rows = sum(
+                next(len(leaf) for leaf in structure.flatten(rows) if leaf is not None)
+                for rows, _ in additions
+            )
+            self._limiter.check_add(n_rows, buffer.n_added)
+            if n_rows and not self._admits('add', n_rows):
+                return HeldBack('add', n_rows)
+        for rows, buckets in additions:
+            buffer.add(rows, buckets)
+        return None
+
+    def sample(self, n_rows: int, method: str, arguments: dict[str, Any]) -> Any:
+        """Calls a drawing method of the buffer. Returns the result, and the new state of a given `rng`."""
+        if not self._admits('sample', n_rows):
+            return HeldBack('sample', n_rows)
+        drawn = getattr(self._buffer, method)(**arguments)
+        self._limiter.n_sampled += n_rows
+        return drawn, arguments['rng'].bit_generator.state if 'rng' in arguments else None
+
+    def await_rows(self) -> HeldBack | None:
+        return None if self._buffer.n_added >= self._limiter.min_size else HeldBack('sample', 0)
+
+    def snapshot(self, max_rows: int, since: int) -> tuple[int, list[Any]]:
+        return self._buffer.n_added, list(map(import_ray().put, self._buffer.scan(max_rows, since)))
+
+    def get_state(self) -> Any:
+        # The state shares the rows' memory, and Ray would copy a result only after other calls had begun.
+        return import_ray().put(self._buffer.get_state() | {'limiter': self._limiter.get_state()})
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        limiter_state = state.pop('limiter', None)
+        self._limiter.check_state(limiter_state)
+        self._buffer.set_state(state)
+        self._limiter.set_state(limiter_state, self._buffer.n_added)
