@@ -18,6 +18,7 @@ PyTree: TypeAlias = Any
 """A nest of dicts, tuples, lists and named tuples. Anything else is a leaf."""
 
 _REQUIRED: Any = object()
+_CONTAINERS = (dict, list, tuple)
 
 
 class Structure:
@@ -66,6 +67,12 @@ class Structure:
             default: If given, dicts may leave out keys, whose leaves get this.
             lists: Whether a list can be one option, as it then is unless it pairs with a sequence here.
         """
+        if not isinstance(options, _CONTAINERS):
+            return [options] * len(self.keys)
+        try:
+            return self._spec.flatten_up_to(options)
+        except ValueError:
+            pass  # They are cut short, or need pairing by hand.
 
         def is_one(ours: PyTree, theirs: PyTree) -> bool:
             if lists and isinstance(theirs, list | tuple):
@@ -100,7 +107,7 @@ def _unordered(tree: PyTree) -> PyTree:
 
 def is_container(node: PyTree) -> bool:
     """Says whether `node` is an inner node of a pytree."""
-    return isinstance(node, dict | list | tuple)
+    return isinstance(node, _CONTAINERS)
 
 
 def children(node: PyTree) -> dict[Any, PyTree]:

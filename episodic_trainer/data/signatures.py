@@ -71,9 +71,11 @@ class TensorSignature:
             what: Their name in messages.
             leading: The axes expected before `shape`; by default, one of any length.
         """
-        array = as_numbers(rows, what)
-        expected = (array.shape[:1] if leading is None else leading) + self.shape
-        if array.shape != expected or (leading is None and not array.ndim):
+        is_ours = type(rows) is np.ndarray and rows.dtype == self.dtype
+        array = rows if is_ours else as_numbers(rows, what)
+        shape = array.shape
+        expected = (shape[:1] if leading is None else leading) + self.shape
+        if shape != expected or (leading is None and not shape):
             if leading is None and array.ndim == len(self.shape):
                 raise UsageError(
                     f'{what} has shape {array.shape}, but needs a batch axis before {self.shape}.'
@@ -82,7 +84,7 @@ class TensorSignature:
                 f'{what} has shape {array.shape}, but the signature needs {expected}. '
                 'Change one of them to match the other.'
             )
-        if array.dtype != self.dtype:
+        if not is_ours and array.dtype != self.dtype:
             array = self._cast(array, what)
         if self.n_values is not None and array.size and not 0 <= array.min() <= array.max() < self.n_values:
             raise UsageError(
@@ -115,6 +117,12 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
     return array
 
 
+def all_finite(array: np.ndarray) -> bool:
+    """Says whether `array` is free of NaN and infinity."""
+    # For an episode's worth of numbers, searching the bytes takes a third of the time of `.all()`.
+    return array.dtype.kind != 'f' or 0 not in np.isfinite(array).tobytes()
+
+
 def conform_weight(weight: Any, what: str, leading: tuple[int, ...], valid: np.ndarray | None) -> np.ndarray:
     """Returns row weights as float32: one for each row, or for each step of a window."""
     array = as_numbers(weight, what)
@@ -125,7 +133,7 @@ def conform_weight(weight: Any, what: str, leading: tuple[int, ...], valid: np.n
         raise UsageError(
             f'{what} has shape {np.shape(weight)}, but a weight is one number a row: {allowed[-1]}.'
         )
-    if not np.isfinite(array).all():
+    if not all_finite(array):
         raise UsageError(f'{what} holds NaN or infinity, but a weight must be finite.')
     return array.astype(np.float32, copy=False)
 
@@ -180,7 +188,7 @@ class HeadSignature:
     def conform_mask(self, mask: Any, what: str, leading: tuple[int, ...]) -> np.ndarray:
         """Returns `mask` as `self.mask` rows. It may be shaped like the output, the target or the rows."""
         array = as_numbers(mask, what)
-        if array.dtype.kind == 'f' and not np.isfinite(array).all():
+        if not all_finite(array):
             raise UsageError(f'{what} holds NaN or infinity, but a mask must be finite.')
         if self.mask_mode == 'legal':
             array = array.astype(bool, copy=False)
@@ -281,10 +289,10 @@ class NetworkSignature:
 
         A signature that has a time axis of its own takes windows as its ordinary rows.
         """
+        if valid is None:
+            return np.shape(inputs[0])[:1] or (1,)
         ranks = [np.ndim(rows) - len(leaf.shape) for rows, leaf in zip(inputs, self.inputs, strict=True)]
-        if valid is not None and valid.ndim == 2 and 2 in ranks:
-            return valid.shape
-        return np.shape(inputs[0] if valid is None else valid)[:1] or (1,)
+        return valid.shape if valid.ndim == 2 and 2 in ranks else valid.shape[:1] or (1,)
 
     def input_axes(self, index: int, leading: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the leading axes of one input leaf. A window holds only its first state."""

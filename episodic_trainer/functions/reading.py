@@ -32,7 +32,9 @@ def n_steps(episode: Episode) -> int:
 def per_step(values: Any, what: str, length: int) -> np.ndarray:
     """Returns `[T]` or `[T, 1]` numbers as `[T]`."""
     array = as_numbers(values, what)
-    if array.shape not in ((length,), (length, 1)):
+    if array.shape == (length,):
+        return array
+    if array.shape != (length, 1):
         raise UsageError(
             f'{what} must be one number for each of the {length} steps, but it has shape {array.shape}.'
         )

@@ -1,5 +1,7 @@
 """The recursion G_t = a_t + b_t G_{t+1} behind every return, in float64 and in time linear in T."""
 
+import functools
+
 import numpy as np
 
 from episodic_trainer.data.episodes import Episode
@@ -12,6 +14,24 @@ def scan(a: np.ndarray, b: np.ndarray, last: float = 0.0) -> np.ndarray:
     total = float(last)
     totals = [total := x + y * total for x, y in zip(a[::-1].tolist(), b[::-1].tolist(), strict=True)]
     return np.array(totals[::-1], np.float64)
+
+
+def discounted_sums(a: np.ndarray, discount: float) -> np.ndarray:
+    """Returns what `scan` does when every b is `discount`, without a Python loop where it can."""
+    if discount == 1:
+        return np.add.accumulate(a[::-1])[::-1]
+    powers = _powers(discount)[: len(a)]
+    if len(powers) < len(a):
+        return scan(a, np.full(len(a), discount))
+    return np.add.accumulate((a * powers)[::-1])[::-1] / powers
+
+
+@functools.lru_cache(32)
+def _powers(discount: float) -> np.ndarray:
+    """Returns discount ** t from t = 0, for as long as a reward times it stays far from underflow."""
+    with np.errstate(under='ignore'):
+        powers = discount ** np.arange(4096.0)
+    return powers[powers > 1e-100]
 
 
 def unroll(a: np.ndarray, b: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -72,6 +92,15 @@ def step_factors(episode: Episode, discount: float) -> np.ndarray:
             )
         factors[(players[1:] != players[:-1]) & ~done] *= -1
     return factors
+
+
+def has_constant_factor(episode: Episode) -> bool:
+    """Says whether all the `step_factors` before the last are the discount itself."""
+    return (
+        getattr(episode.transition_batch, 'discount', None) is None
+        and reading.agent_infos(episode).get('player') is None
+        and 1 not in reading.done(episode).tobytes()[:-1]
+    )
 
 
 def knows_final_mover(episode: Episode) -> bool:

@@ -85,7 +85,10 @@ def _column(values: np.ndarray) -> np.ndarray:
 
 
 def _monte_carlo(episode: Episode, discount: float) -> np.ndarray:
-    return recursion.scan(reading.rewards(episode), recursion.step_factors(episode, discount))
+    rewards = reading.rewards(episode)
+    if recursion.has_constant_factor(episode):
+        return recursion.discounted_sums(rewards, check_range('discount', discount, 0, 1))
+    return recursion.scan(rewards, recursion.step_factors(episode, discount))
 
 
 def _lambda_returns(episode: Episode, discount: float, lambda_: float) -> tuple[np.ndarray, np.ndarray]:

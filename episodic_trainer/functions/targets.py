@@ -67,14 +67,18 @@ def target_action_part(episode: Episode, path: str = '', n_values: int | None = 
 @configurable
 def target_action_histogram(episode: Episode) -> np.ndarray:
     """Returns `[T, A]`: `agent_info['action_histogram']` scaled to sum to 1. Rows of zeros stay zero."""
-    counts = _recorded(episode, 'action_histogram')
-    if (counts < 0).any():
+    counts = reading.columns(
+        reading.agent_info(episode, 'action_histogram'), "agent_info['action_histogram']"
+    )
+    if 1 in (counts < 0).tobytes():
         raise UsageError(
             f"agent_info['action_histogram'] holds {counts.min()}, but it must be visit counts or "
             "probabilities. For logits, use target_agent_info with key='action_histogram'."
         )
-    totals = counts.reshape(len(counts), -1).sum(axis=1).reshape((-1,) + (1,) * (counts.ndim - 1))
-    return counts / np.where(totals == 0, 1, totals)
+    totals = np.add.reduce(counts, tuple(range(1, counts.ndim)), keepdims=True)
+    if np.count_nonzero(totals) < len(totals):
+        totals[totals == 0] = 1
+    return counts / totals
 
 
 @configurable

@@ -1,9 +1,8 @@
 """The replay buffer."""
 
-import collections
 import pathlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import UsageError, check_choice, check_count, check_range
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.data.signatures import differences
-from episodic_trainer.replay.buckets import Bucket, BucketPath, Hierarchy, bucket_key
+from episodic_trainer.replay.buckets import PLAIN_KEYS, BucketPath, Hierarchy, bucket_key
+from episodic_trainer.replay.eviction import EVICTIONS
 from episodic_trainer.replay.layout import RowLayout
 from episodic_trainer.replay.priorities import PrioritizedQueues
 from episodic_trainer.replay.queues import SlotQueues
@@ -24,6 +24,9 @@ from episodic_trainer.replay.storage import Storage, with_room
 
 MAX_CAPACITY = 2**31 - 1
 """A key is a slot number in its low 32 bits, under 31 bits of the row's serial number."""
+
+_STATE_VERSION = 2
+_MAX_SLIM_SERIAL = 2**32  # Serial numbers take 4 bytes a row until this many rows have been added.
 
 
 @configurable
@@ -69,7 +72,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
         super().__init__(seed)
         self.capacity = min(check_count('capacity', capacity), MAX_CAPACITY)
         self.hierarchy_depth = check_count('hierarchy_depth', hierarchy_depth, 0)
-        self._evict_oldest = check_choice('eviction', eviction, ('fullest', 'oldest')) == 'oldest'
+        self._eviction_kind = EVICTIONS[check_choice('eviction', eviction, EVICTIONS)]
         if priority_exponent is not None:
             check_range('priority_exponent', priority_exponent)
         self.priority_exponent = priority_exponent
@@ -96,8 +99,8 @@ class HierarchicalReplayBuffer(Source, Saveable):
         self._hierarchy = Hierarchy(self.hierarchy_depth)
         exponent = self.priority_exponent
         self._queues = SlotQueues() if exponent is None else PrioritizedQueues(exponent)
-        self._serial = np.zeros(0, np.int64)  # By slot.
-        self._arrivals: collections.deque[list[Any]] = collections.deque()  # [leaf, rows], for 'oldest'.
+        self._eviction = self._eviction_kind(self._hierarchy, self._queues)
+        self._serial: np.ndarray = np.zeros(0, np.uint32)  # By slot.
         self.n_added = 0
 
     def __len__(self) -> int:
@@ -131,76 +134,47 @@ class HierarchicalReplayBuffer(Source, Saveable):
             stacked: A pytree of `[N, ...]` arrays.
             buckets: One key for each level, shared by all these rows.
         """
-        if not isinstance(buckets, list | tuple | np.ndarray) or len(buckets) != self.hierarchy_depth:
+        if not isinstance(buckets, (list, tuple, np.ndarray)) or len(buckets) != self.hierarchy_depth:
             raise UsageError(
                 f'buckets must be a list of {self.hierarchy_depth} keys, one for each level, but it is '
                 f'{buckets!r}.'
             )
-        path = [bucket_key(key, f'buckets[{level}]') for level, key in enumerate(buckets)]
+        if not PLAIN_KEYS.issuperset(map(type, buckets)):
+            buckets = [bucket_key(key, f'buckets[{level}]') for level, key in enumerate(buckets)]
         with self._lock:
             layout = self._layout if self._layout.signatures else RowLayout.of_rows(stacked)
             columns = layout.flatten(stacked)
             if layout is not self._layout:
                 self._start(layout, self._new_storage(layout))
-            n_new, n_held = len(columns[0]), len(self)
-            if not n_new:
-                return
-            n_fresh = min(n_new, self.capacity - n_held)
-            self._storage.reserve(n_held + n_fresh)
-            self._serial = with_room(self._serial, n_held + n_fresh)
+            if len(columns[0]):
+                self._insert(columns, buckets)
 
-            leaf = self._hierarchy.leaf(path)
-            evict = self._evict_in_order if self._evict_oldest else self._evict_from_fullest
-            losses = evict(leaf, n_new, n_new - n_fresh)
-            freed = [self._queues.pop(loser.number, n) for loser, n in losses.items() if n]
-            slots = np.concatenate([np.arange(n_held, n_held + n_fresh), *freed])
-            for loser in losses:
-                self._hierarchy.prune(loser)
+    def _insert(self, columns: list[np.ndarray], path: Sequence[Hashable]) -> None:
+        n_new, n_held = len(columns[0]), self._hierarchy.root.count
+        n_free = min(n_new, self.capacity - n_held)
+        if n_free:
+            self._storage.reserve(n_held + n_free)
+            self._serial = with_room(self._serial, n_held + n_free, self.capacity)
+        if self.n_added + n_new > _MAX_SLIM_SERIAL:
+            self._serial = self._serial.astype(np.int64, copy=False)
 
-            # There are fewer slots than rows when the later of these rows have evicted the earlier.
-            for column, rows in zip(self._storage.columns, columns, strict=True):
-                column.write(slots, rows[-len(slots) :])
-            self.n_added += n_new
-            self._serial[slots] = np.arange(self.n_added - len(slots), self.n_added)
-            self._queues.push(leaf.number, slots)
-
-    def _evict_from_fullest(self, leaf: Bucket, n_new: int, n_evicted: int) -> dict[Bucket, int]:
-        """Counts `n_new` rows into `leaf`, and returns how many of its old rows each leaf loses."""
-        losses: dict[Bucket, int] = collections.defaultdict(int)
-        n_old = leaf.count
-        if n_new > n_evicted:
-            leaf.change_count(n_new - n_evicted)
-        while n_evicted and not leaf.is_fullest():
-            leaf.change_count(1)
-            loser = self._hierarchy.root.fullest_leaf()
-            loser.change_count(-1)
-            losses[loser] += 1
-            n_evicted -= 1
-        if n_evicted:  # From here on, each new row makes its own leaf the fullest and so evicts from it.
-            leaf.change_count(0)
-            losses[leaf] = min(n_evicted, n_old)
-        return losses
-
-    def _evict_in_order(self, leaf: Bucket, n_new: int, n_evicted: int) -> dict[Bucket, int]:
-        """Does the same for eviction='oldest'."""
-        losses: dict[Bucket, int] = collections.defaultdict(int)
-        n_kept = min(n_new, self.capacity)
-        n_evicted -= n_new - n_kept
-        leaf.change_count(n_kept)
-        self._arrivals.append([leaf, n_kept])
-        while n_evicted:
-            loser, count = oldest = self._arrivals[0]
-            n = min(count, n_evicted)
-            loser.change_count(-n)
-            losses[loser] += n
-            n_evicted -= n
-            oldest[1] -= n
-            if n == count:
-                self._arrivals.popleft()
-        return losses
+        leaf, parts = self._eviction.make_room(path, n_free, n_new - n_free, self._serial)
+        if n_free:
+            parts.append(np.arange(n_held, n_held + n_free))
+        slots = np.concatenate(parts, dtype=np.int64) if len(parts) > 1 else parts[0].astype(np.int64)
+        if len(slots) < n_new:  # The later of these rows have evicted the earlier.
+            columns = [rows[-len(slots) :] for rows in columns]
+        for column, rows in zip(self._storage.columns, columns, strict=True):
+            column.write(slots, rows)
+        self.n_added += n_new
+        first = self.n_added - len(slots)
+        self._serial[slots] = np.arange(first, self.n_added, dtype=self._serial.dtype)
+        self._queues.push(leaf.number, slots)
+        if leaf.count == len(slots):
+            self._eviction.note_start(leaf, first)
 
     def _draw_slots(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        if not len(self):
+        if not self._hierarchy.root.count:
             raise UsageError('Cannot sample: the replay buffer is empty. Add rows or episodes first.')
         leaves = self._hierarchy.draw(n, rng)
         return leaves, self._queues.draw(leaves, rng).astype(np.int64)
@@ -209,7 +183,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
         return self._layout.unflatten([column.read(slots) for column in self._storage.columns])
 
     def _keys(self, slots: np.ndarray) -> np.ndarray:
-        return (self._serial[slots] & MAX_CAPACITY) << 32 | slots
+        return (self._serial[slots].astype(np.int64) & MAX_CAPACITY) << 32 | slots
 
     def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> PyTree:
         with self._lock:
@@ -259,6 +233,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
         leaves = list(self._hierarchy.root.leaves())
         numbers = [leaf.number for leaf in leaves]
         state = {
+            'version': _STATE_VERSION,
             'signature': self._layout.tree,
             'depth': self.hierarchy_depth,
             'n_added': self.n_added,
@@ -266,17 +241,18 @@ class HierarchicalReplayBuffer(Source, Saveable):
             'columns': [column.get_state(n_rows) for column in self._storage.columns],
             'serial': self._serial[:n_rows],
             'paths': [leaf.path for leaf in leaves],
-            'leaves': np.stack(
-                [array[numbers] for array in (queues.count, queues.size, queues.head, self._hierarchy.born)],
-                1,
-            ),
+            'counts': queues.count[numbers],
+            'born': self._hierarchy.born[numbers],
             'slots': np.concatenate([np.zeros(0, np.int32), *map(queues.contents, numbers)]),
         }
         if isinstance(queues, PrioritizedQueues):
             state |= {'priority': queues.priority[:n_rows], 'largest_priority': queues.largest}
+            # The shapes of the sum trees decide which row a random number draws.
+            state['segments'] = np.stack([queues.size, queues.first - queues.start], 1)[numbers]
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
+        state = _upgraded(state)
         saved, n_rows = RowLayout(state['signature']), len(state['serial'])
         layout = self._layout if self._layout.signatures else saved
         if saved.signatures and (different := differences(layout.describe(), saved.describe())):
@@ -292,28 +268,36 @@ class HierarchicalReplayBuffer(Source, Saveable):
             storage.load(layout.reorder(saved, state['columns']), n_rows)
         with self._lock:
             self._start(layout, storage)
-            self.n_added, self._serial = state['n_added'], np.array(state['serial'])
+            self.n_added = state['n_added']
+            self._serial = np.array(
+                state['serial'], np.int64 if self.n_added > _MAX_SLIM_SERIAL else np.uint32
+            )
             self._rng.bit_generator.state = state['rng']
+            segments = None
             if isinstance(self._queues, PrioritizedQueues):
+                segments = state['segments'].tolist() if 'segments' in state else None
                 self._queues.priority = np.array(state.get('priority', np.ones(n_rows)))
                 self._queues.largest = state.get('largest_priority', 1.0)
-            self._restore_leaves(state['paths'], state['leaves'], state['slots'])
+            end = 0
+            leaves = zip(state['paths'], state['counts'].tolist(), state['born'].tolist(), strict=True)
+            for index, (path, count, born) in enumerate(leaves):
+                leaf, slots = self._hierarchy.leaf(path, born), state['slots'][end : (end := end + count)]
+                leaf.change_count(count)
+                self._queues.place(leaf.number, slots, *segments[index] if segments else ())
+                self._eviction.note_start(leaf, self._serial.item(slots[0]))
 
-    def _restore_leaves(self, paths: list[BucketPath], facts: np.ndarray, slots: np.ndarray) -> None:
-        leaves, counts = [], facts[:, 0]
-        for path, (count, size, head, born), end in zip(
-            paths, facts.tolist(), np.cumsum(counts), strict=True
-        ):
-            leaves.append(self._hierarchy.leaf(path, born))
-            leaves[-1].change_count(count)
-            self._queues.place(leaves[-1].number, slots[end - count : end], size, head)
-        if self._evict_oldest and leaves:
-            owners = np.repeat(np.arange(len(leaves)), counts)[np.argsort(self._serial[slots])]
-            starts = np.flatnonzero(np.diff(owners, prepend=-1))
-            lengths = np.diff(starts, append=len(owners)).tolist()
-            self._arrivals.extend(
-                [leaves[owner], n] for owner, n in zip(owners[starts], lengths, strict=True)
-            )
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns a saved state in the present layout."""
+    version = state.get('version', 1)
+    if version == 1:
+        return state | {'counts': state['leaves'][:, 0], 'born': state['leaves'][:, 3]}
+    if version != _STATE_VERSION:
+        raise UsageError(
+            f'The saved buffer has format version {version}, but this episodic_trainer reads up to version '
+            f'{_STATE_VERSION}. Upgrade episodic_trainer.'
+        )
+    return state
 
 
 @configurable

@@ -43,14 +43,13 @@ class RowLayout:
     def flatten(self, rows: PyTree) -> list[np.ndarray]:
         """Checks stacked rows, and returns their columns."""
         columns: list[np.ndarray] = []
-        for leaf, label, given in zip(
-            self._leaves, self._labels, self._structure.flatten(rows, 'rows'), strict=True
-        ):
+        for index, given in enumerate(self._structure.flatten(rows, 'rows')):
+            leaf, label = self._leaves[index], self._labels[index]
             if leaf is not None:
                 columns.append(leaf.conform(given, label))
             elif given is not None:
                 raise UsageError(f'{label} is given, but the rows of this buffer have nothing there.')
-        if len({len(column) for column in columns}) > 1:
+        if len(set(map(len, columns))) > 1:
             lengths = ', '.join(
                 f'{name} has {len(c)}' for name, c in zip(self.describe(), columns, strict=True)
             )

@@ -9,46 +9,50 @@ from episodic_trainer.replay.queues import SlotQueues
 from episodic_trainer.replay.storage import with_room
 
 _MASS_RANGE = (1e-100, 1e100)  # A leaf of zero priorities is still drawn from, and no sum overflows.
+_WIDTH = 16
 
 
 class PrioritizedQueues(SlotQueues):
-    """Slot queues under a sum tree of priority ** exponent.
+    """Slot queues, each under a wide sum tree of priority ** exponent.
 
-    Node i of the tree is the sum of nodes 2i and 2i+1, and its second half mirrors the slot array.
-    Sums are recomputed and never adjusted, so a huge priority leaves no rounding error behind.
+    An array of masses mirrors the array of slots, and is read in blocks of 16 cells. Within a segment,
+    block 0 is the root, and cell i holds the sum of block i + 1. The cells for which no block is left hold
+    the queue. Sums are recomputed and never adjusted, so a huge priority leaves no rounding error behind.
 
     Attributes:
         priority: By slot.
         largest: The largest priority seen, which new rows get.
     """
 
+    _SMALLEST_SEGMENT = _WIDTH
+
     def __init__(self, exponent: float) -> None:
         super().__init__()
         self._exponent = exponent
-        self._tree = np.zeros(2 * len(self._slots))
-        self._position = np.zeros(0, np.int64)
+        self._masses = np.zeros(0)
+        self._blocks = self._masses.reshape(-1, _WIDTH)
+        self._leaf, self._cell = np.zeros(0, np.int32), np.zeros(0, np.uint32)  # By slot.
         self.priority = np.zeros(0)
         self.largest = 1.0
 
     def draw(self, leaves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        tree, first_leaf = self._tree, len(self._slots)
-        nodes = self._roots(leaves)
-        remaining = rng.random(len(leaves)) * tree[nodes]
-        sizes = self.size[leaves]
-        shared_levels = int(sizes.min()).bit_length() - 1
-        for level in range(int(sizes.max()).bit_length() - 1):
-            active = slice(None) if level < shared_levels else np.flatnonzero(nodes < first_leaf)
-            left = nodes[active] * 2
-            left_mass = tree[left]
-            go_right = (remaining[active] >= left_mass) & (
-                tree[left + 1] > 0
-            )  # Rounding must not enter a void.
-            remaining[active] -= left_mass * go_right
-            nodes[active] = left + go_right
-        return self._slots[nodes - first_leaf]
+        starts = self.start[leaves]
+        roots, n_sums = starts // _WIDTH, self.size[leaves] // _WIDTH - 1
+        cells = self._choose(roots, rng)
+        while len(deeper := (cells < n_sums).nonzero()[0]):
+            blocks = cells[deeper] + 1
+            cells[deeper] = blocks * _WIDTH + self._choose(roots[deeper] + blocks, rng)
+        return self._slots.take(starts + cells)
+
+    def _choose(self, blocks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Returns a cell of each block. A threshold is below its total, so an empty cell is never chosen."""
+        running = self._blocks.take(blocks, 0).cumsum(1)
+        thresholds = rng.random(len(blocks)) * running[:, -1]
+        return (running > thresholds[:, None]).argmax(1)
 
     def probabilities(self, leaves: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        return self._tree[len(self._slots) + self._position[slots]] / self._tree[self._roots(leaves)]
+        starts = self.start[leaves]
+        return self._masses[starts + self._cell[slots]] / self._blocks.take(starts // _WIDTH, 0).sum(1)
 
     def push(self, leaf: int, slots: np.ndarray) -> None:
         self.priority = with_room(self.priority, int(slots.max()) + 1)
@@ -59,51 +63,48 @@ class PrioritizedQueues(SlotQueues):
         """Sets the priorities of held slots. Of a slot's repeats, the last wins."""
         self.priority[slots] = priorities
         self.largest = float(priorities.max(initial=self.largest))
-        self._weigh(self._position[slots], slots)
+        starts, cells = self.start.take(self._leaf[slots]), self._cell[slots].astype(np.int64)
+        self._masses[starts + cells] = self._weigh(slots)
+        while len(below_root := (cells >= _WIDTH).nonzero()[0]):
+            starts, blocks = starts[below_root], cells[below_root] // _WIDTH
+            cells = blocks - 1
+            self._masses[starts + cells] = self._blocks.take(starts // _WIDTH + blocks, 0).sum(1)
 
-    def _roots(self, leaves: np.ndarray) -> np.ndarray:
-        return (len(self._slots) + self.start[leaves]) // self.size[leaves]
-
-    def _fill(self, positions: np.ndarray, slots: np.ndarray) -> None:
-        super()._fill(positions, slots)
-        self._position = with_room(self._position, len(self.priority))
-        self._position[slots] = positions
-        self._weigh(positions, slots)
-
-    def _vacate(self, positions: np.ndarray) -> None:
-        self._set_masses(positions, 0.0)
-
-    def _weigh(self, positions: np.ndarray, slots: np.ndarray) -> None:
+    def _weigh(self, slots: np.ndarray) -> np.ndarray:
         with np.errstate(over='ignore'):
-            self._set_masses(positions, (self.priority[slots] ** self._exponent).clip(*_MASS_RANGE))
+            return (self.priority[slots] ** self._exponent).clip(*_MASS_RANGE)
 
-    def _set_masses(self, positions: np.ndarray, masses: np.ndarray | float) -> None:
-        if not len(positions):
-            return
-        tree, width = self._tree, len(self._slots)
-        nodes = width + positions
-        tree[nodes] = masses
-        while width > 8 * len(nodes):
-            nodes >>= 1
-            width >>= 1
-            tree[nodes] = tree[2 * nodes] + tree[2 * nodes + 1]
-        self._sum_levels(width)  # Near the root, whole levels are cheaper than scattered nodes.
+    def _size_for(self, room: int) -> int:
+        n_sums = -(-max(room - _WIDTH, 0) // (_WIDTH - 1))  # Each turns one cell into a block.
+        return (1 + n_sums) * _WIDTH
 
-    def _sum_levels(self, width: int) -> None:
-        """Recomputes every level above the one that is `width` nodes wide."""
-        while width > 1:
-            level = self._tree[width : 2 * width]
-            np.add(level[::2], level[1::2], out=self._tree[width // 2 : width])
-            width //= 2
+    def _header(self, size: int) -> int:
+        return size // _WIDTH - 1
 
-    def _move(self, sources: np.ndarray, length: int) -> None:
-        masses = self._tree[len(self._slots) + sources]
-        super()._move(sources, length)
-        self._tree = np.zeros(2 * length)
-        self._tree[length : length + len(masses)] = masses
-        self._sum_levels(length)
-        held = np.flatnonzero(masses)
-        self._position[self._slots[held]] = held
+    def _vacate(self, leaf: int, first: int, n: int) -> None:
+        self._set_run(leaf, first, np.zeros(n))
+
+    def _fill(self, leaf: int, first: int, slots: np.ndarray) -> None:
+        super()._fill(leaf, first, slots)
+        self._leaf, self._cell = (with_room(array, len(self.priority)) for array in (self._leaf, self._cell))
+        cell = first - self.start.item(leaf)
+        self._leaf[slots], self._cell[slots] = leaf, np.arange(cell, cell + len(slots))
+        self._set_run(leaf, first, self._weigh(slots))
+
+    def _set_run(self, leaf: int, first: int, masses: np.ndarray) -> None:
+        """Sets the masses of neighbouring cells, and the sums above them."""
+        self._masses[first : first + len(masses)] = masses
+        start = self.start.item(leaf)
+        cells, blocks = self._masses[start:], self._blocks[start // _WIDTH :]
+        low, high = first - start, first - start + len(masses) - 1
+        while high >= _WIDTH:
+            low, high = max(low // _WIDTH - 1, 0), high // _WIDTH - 1
+            cells[low : high + 1] = blocks[low + 1 : high + 2].sum(1)
+
+    def _keep(self, in_use: np.ndarray, length: int) -> None:
+        super()._keep(in_use, length)
+        self._masses = with_room(self._masses[in_use], length, length)
+        self._blocks = self._masses.reshape(-1, _WIDTH)
 
 
 @configurable

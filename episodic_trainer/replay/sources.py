@@ -55,7 +55,9 @@ def flat_priorities(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]
             f'Priorities must be finite and not negative, but they range from {priorities.min()} to '
             f'{priorities.max()}. Pass the absolute value of an error.'
         )
-    return keys.astype(np.int64).ravel(), np.broadcast_to(priorities.ravel(), keys.size)
+    return keys.astype(np.int64).ravel(), priorities.ravel() if priorities.ndim else priorities.repeat(
+        keys.size
+    )
 
 
 @configurable

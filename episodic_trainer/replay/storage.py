@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import pathlib
+import sys
 import tempfile
 import weakref
 from typing import Any
@@ -19,6 +20,7 @@ from episodic_trainer.data.signatures import TensorSignature
 
 _MIN_COMPRESSED_ROW_BYTES = 256  # A smaller row would not pay for the bytes object that holds it.
 _BLOCK_BYTES = 1 << 24
+_MIN_TOUCHED_ROW_BYTES = 1024
 
 
 def row_bytes(signature: TensorSignature) -> int:
@@ -31,21 +33,38 @@ class Column:
 
     def __init__(self, signature: TensorSignature) -> None:
         self.signature = signature
-        self.array = np.empty((0, *signature.shape), signature.dtype)
+        self._row_bytes = row_bytes(signature)
+        self._hold(np.empty((0, *signature.shape), signature.dtype))
+
+    def _hold(self, array: np.ndarray) -> None:
+        self.array = array
+        # NumPy scatters rows three times as fast when each is one opaque element.
+        self._records = np.ndarray(len(array), f'V{self._row_bytes}', array)
 
     def grow(self, n_slots: int) -> None:
+        shape = (n_slots, *self.signature.shape)
+        del self._records
         try:  # Unlike a copy, this never holds the rows twice.
-            self.array.resize((n_slots, *self.array.shape[1:]), refcheck=True)
+            self.array.resize(shape, refcheck=True)
         except ValueError:  # Someone holds a view, such as the state that is being saved.
-            grown = np.empty((n_slots, *self.array.shape[1:]), self.array.dtype)
+            grown = np.empty(shape, self.array.dtype)
             grown[: len(self.array)] = self.array
             self.array = grown
+        finally:
+            self._hold(self.array)
 
-    def write(self, slots: np.ndarray | slice, rows: np.ndarray) -> None:
-        self.array[slots] = rows
+    def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
+        """Stores rows that have the column's own shape and dtype."""
+        records = self._records
+        records.put(slots, np.ndarray(len(rows), records.dtype, np.ascontiguousarray(rows)))
 
     def read(self, slots: np.ndarray) -> np.ndarray:
-        return self.array.take(slots, axis=0)
+        if self._row_bytes >= _MIN_TOUCHED_ROW_BYTES:
+            # Copying long rows waits for one page after another. Reading both ends of them all first lets
+            # those waits overlap, which saves a quarter of the time for small images.
+            elements = self.array.reshape(len(self.array), -1)
+            elements[:, 0][slots], elements[:, -1][slots]
+        return self.array.take(slots, 0)
 
     def get_state(self, n_rows: int) -> Any:
         return self.array[:n_rows]
@@ -72,7 +91,7 @@ class DiskColumn(Column):
         else:
             os.ftruncate(self._descriptor, size)
         mapped = mmap.mmap(self._descriptor, size)
-        self.array = np.frombuffer(mapped, self.signature.dtype).reshape(n_slots, *self.signature.shape)
+        self._hold(np.frombuffer(mapped, self.signature.dtype).reshape(n_slots, *self.signature.shape))
 
 
 def _remove(descriptor: int, name: str) -> None:
@@ -88,7 +107,10 @@ class CompressedColumn(Column):
         self.signature = signature
         self.array = np.empty(0, object)
 
-    def write(self, slots: np.ndarray | slice, rows: np.ndarray) -> None:
+    def grow(self, n_slots: int) -> None:
+        self.array = with_room(self.array, n_slots, n_slots)
+
+    def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
         compress = lz4_block().compress
         self.array[slots] = np.array([compress(row) for row in np.ascontiguousarray(rows)], object)
 
@@ -137,7 +159,7 @@ class Storage:
                 if directory and type(column) is Column and row_bytes(column.signature):
                     moved = DiskColumn(column.signature, directory)
                     moved.grow(n_slots)
-                    moved.write(slice(len(column.array)), column.array)
+                    moved.array[: len(column.array)] = column.array
                     self.columns[index] = moved
                 elif len(column.array) < n_slots:
                     column.grow(n_slots)
@@ -164,13 +186,13 @@ class Storage:
                     rows = _decompress(blocks, column.signature)
                 else:
                     rows = state[start:stop]
-                column.write(slice(start, stop), rows)
+                column.write(np.arange(start, stop), np.asarray(rows, column.signature.dtype))
 
 
-def with_room(array: np.ndarray, size: int) -> np.ndarray:
-    """Returns `array`, or a longer copy ending in zeros, with at least `size` elements."""
+def with_room(array: np.ndarray, size: int, limit: int = sys.maxsize) -> np.ndarray:
+    """Returns `array`, or a longer copy ending in zeros, with from `size` to `limit` elements."""
     if size <= len(array):
         return array
-    grown = np.zeros(max(size, len(array) * 3 // 2), array.dtype)
+    grown = np.zeros(min(max(size, len(array) * 3 // 2), limit), array.dtype)
     grown[: len(array)] = array
     return grown

@@ -10,7 +10,7 @@ from episodic_trainer.data import pytree
 from episodic_trainer.data.batches import Batch
 from episodic_trainer.data.errors import UsageError, function_name, suggestion
 from episodic_trainer.functions.reading import solved
-from episodic_trainer.replay.buckets import bucket_key
+from episodic_trainer.replay.buckets import PLAIN_KEYS, bucket_key
 
 Level: TypeAlias = str | Callable[[Any], Hashable]
 """An attribute of the episode, a key of its `info`, or a function of it."""
@@ -28,12 +28,13 @@ def check_levels(levels: Sequence[Level] | Level | None) -> tuple[Level, ...]:
 
 def bucket_of(episode: Any, levels: tuple[Level, ...]) -> list[Hashable]:
     """Returns the episode's key at each level."""
-    return [
-        bucket_key(
-            _read(episode, level), f'The level {level if isinstance(level, str) else function_name(level)!r}'
-        )
-        for level in levels
-    ]
+    keys = []
+    for level in levels:
+        key = _read(episode, level)
+        if type(key) not in PLAIN_KEYS:
+            key = bucket_key(key, f'The level {level if isinstance(level, str) else function_name(level)!r}')
+        keys.append(key)
+    return keys
 
 
 def _read(episode: Any, level: Level) -> Any:

@@ -11,7 +11,13 @@ from episodic_trainer.data.batches import Batch
 from episodic_trainer.data.compression import CompressedEpisode
 from episodic_trainer.data.errors import UsageError, function_name
 from episodic_trainer.data.pytree import PyTree, Structure
-from episodic_trainer.data.signatures import HeadSignature, NetworkSignature, as_numbers, conform_weight
+from episodic_trainer.data.signatures import (
+    HeadSignature,
+    NetworkSignature,
+    all_finite,
+    as_numbers,
+    conform_weight,
+)
 from episodic_trainer.functions.reading import is_plain_list
 
 
@@ -21,14 +27,17 @@ class EpisodeFunctions:
     def __init__(self, what: str, functions: PyTree) -> None:
         self.what, self._structure = what, Structure(functions)
         self.functions = self._structure.flatten(functions)
-        self._labels = labels(what, self._structure, self.functions)
+        self._labelled = list(zip(self.functions, labels(what, self._structure, self.functions), strict=True))
 
     def __call__(self, episode: Any, results: dict[int, Any]) -> PyTree:
         """Returns what they give. `results` holds those of functions that have already seen `episode`."""
-        for function, label in zip(self.functions, self._labels, strict=True):
-            if function is not None and id(function) not in results:
-                results[id(function)] = call(function, label, episode)
-        return self._structure.unflatten([results.get(id(function)) for function in self.functions])
+        given = []
+        for function, label in self._labelled:
+            result = results.get(id(function))
+            if result is None and function is not None:
+                result = results[id(function)] = call(function, label, episode)
+            given.append(result)
+        return self._structure.unflatten(given)
 
     def spread(self, split: Callable[[PyTree, str], list[Any]], results: PyTree) -> list[Any]:
         """Returns `split(results)`, adding these functions' names to any complaint about the nesting."""
@@ -99,6 +108,7 @@ class RowMaker:
         self._target_labels = labels('target', heads, _per_leaf(heads, target, 'target'))
         self._mask_labels = labels('mask', heads, self._masks)
         self._weight_labels = labels('weight', heads, heads.broadcast(weight, 'weight', default=None))
+        self._has_weight, self._has_extras = weight is not None, extras is not None
         if not any(self._target.functions):
             raise UsageError('Every target is None, so there is no loss to train on. Give a head a target.')
 
@@ -109,12 +119,16 @@ class RowMaker:
         return [*(each for group in groups for each in group.functions), *self._masks, self._transform]
 
     def read(self, episode: Any) -> Batch:
-        """Returns the episode's rows before the transform. Each function runs once."""
-        signature, heads = self._signature, self._signature.output_structure
+        """Returns the episode's rows before the transform. Each function runs once.
+
+        Their input, target and mask are flat lists in the signature's order, until `finish` nests them.
+        """
+        signature = self._signature
         results: dict[int, Any] = {}
         inputs = self._input.spread(signature.input_structure.flatten, self._input(episode, results))
-        inputs = list(map(as_numbers, inputs, self._input_labels))
-        targets = self._target.spread(heads.broadcast, self._target(episode, results))
+        for index, label in enumerate(self._input_labels):
+            inputs[index] = as_numbers(inputs[index], label)
+        targets = self._target.spread(signature.output_structure.broadcast, self._target(episode, results))
         masks: list[Any] = [None] * len(targets)
         for index, function in enumerate(self._masks):
             if targets[index] is not None:
@@ -122,50 +136,50 @@ class RowMaker:
                 if function is not None:
                     label = self._mask_labels[index]
                     masks[index] = as_numbers(call(function, label, episode, targets[index]), label)
-        weight, extras = (
-            as_arrays(each(episode, results), each.what) for each in (self._weight, self._extras)
-        )
-        return Batch(
-            signature.input_structure.unflatten(inputs),
-            heads.unflatten(targets),
-            heads.unflatten(masks),
-            weight,
-            extras,
-        )
+        weight = as_arrays(self._weight(episode, results), 'weight') if self._has_weight else None
+        extras = as_arrays(self._extras(episode, results), 'extras') if self._has_extras else None
+        return Batch(inputs, targets, masks, weight, extras)
 
     def finish(self, rows: Batch) -> Batch:
         """Applies the transform to what `read` gave, and checks the result against the signature."""
         if self._transform is None:
-            return self._check(rows, '')
+            self._check(rows, '')
+            return self._nested(rows)
         label = f'transform ({function_name(self._transform)})'
-        lengths = {path: np.shape(leaf)[:1] for path, leaf in pytree.named_leaves(vars(rows)).items()}
+        leaves = pytree.named_leaves(vars(self._nested(rows)))
+        lengths = {path: np.shape(leaf)[:1] for path, leaf in leaves.items()}
         if len(set(lengths.values())) > 1:
             raise UsageError(
                 f'Every function must return one row a step, but their lengths differ: {lengths}.'
             )
-        heads = self._signature.output_structure
-        parts = (
-            self._signature.heads,
-            heads.flatten(rows.target),
-            heads.flatten(rows.mask),
-            self._mask_labels,
-        )
-        rows = call(self._transform, label, rows.replace(mask=heads.unflatten(map(_full_mask, *parts))))
+        rows.mask = list(map(_full_mask, self._signature.heads, rows.target, rows.mask, self._mask_labels))
+        rows = call(self._transform, label, self._nested(rows))
         if not isinstance(rows, Batch):
             raise UsageError(f'{label} must return a Batch, but it returned {rows!r:.80}.')
-        return self._check(rows, f', after {label},')
+        after, heads = f', after {label},', self._signature.output_structure
+        rows = rows.replace(
+            input=self._signature.input_structure.flatten(rows.input, f'input{after}'),
+            target=heads.flatten(rows.target, f'target{after}'),
+            mask=heads.broadcast(rows.mask, f'mask{after}'),
+            valid=None if rows.valid is None else np.asarray(rows.valid, bool),
+        )
+        self._check(rows, after)
+        return self._nested(rows)
 
-    def _check(self, rows: Batch, after: str) -> Batch:
+    def _nested(self, rows: Batch) -> Batch:
+        inputs, heads = self._signature.input_structure, self._signature.output_structure
+        nested = inputs.unflatten(rows.input), heads.unflatten(rows.target), heads.unflatten(rows.mask)
+        return Batch(*nested, rows.weight, rows.extras, None, rows.valid)
+
+    def _check(self, rows: Batch, after: str) -> None:
+        """Checks flat rows, and puts them in the signature's dtypes."""
         signature, structure = self._signature, self._signature.output_structure
-        inputs = signature.input_structure.flatten(rows.input, f'input{after}')
-        valid = None if rows.valid is None else np.asarray(rows.valid, bool)
+        inputs, targets, masks, valid = rows.input, rows.target, rows.mask, rows.valid
         leading = signature.leading_axes(inputs, valid)
         for index, leaf in enumerate(signature.inputs):
             label = self._input_labels[index] + after
             inputs[index] = leaf.conform(inputs[index], label, signature.input_axes(index, leading))
             _check_finite(inputs[index], label, 'Mend the data or the function.')
-        targets = structure.flatten(rows.target, f'target{after}')
-        masks = structure.broadcast(rows.mask, f'mask{after}')
         for index, head in enumerate(signature.heads):
             if targets[index] is None:
                 continue
@@ -173,17 +187,17 @@ class RowMaker:
             target = targets[index] = head.target.conform(targets[index], label, leading)
             if masks[index] is not None:
                 masks[index] = head.conform_mask(masks[index], self._mask_labels[index] + after, leading)
-            if not np.isfinite(target).all():
+            if not all_finite(target):
                 counted = np.where(head.counted(masks[index], valid, target.shape), target, 0)
                 _check_finite(counted, label, 'Mend it, or leave it out with a mask.')
-        weight = rows.weight
-        if pytree.is_container(weight):
-            pairs = zip(structure.broadcast(weight, 'weight', default=None), self._weight_labels, strict=True)
-            weight = structure.unflatten(
-                w if w is None else conform_weight(w, name, leading, valid) for w, name in pairs
+        if pytree.is_container(rows.weight):
+            weights = structure.broadcast(rows.weight, 'weight', default=None)
+            rows.weight = structure.unflatten(
+                weight if weight is None else conform_weight(weight, label, leading, valid)
+                for weight, label in zip(weights, self._weight_labels, strict=True)
             )
-        elif weight is not None:
-            weight = conform_weight(weight, self._weight_labels[0], leading, valid)
+        elif rows.weight is not None:
+            rows.weight = conform_weight(rows.weight, self._weight_labels[0], leading, valid)
         if rows.extras is not None and any(
             np.shape(x)[:1] != leading[:1] for x in pytree.leaves(rows.extras)
         ):
@@ -192,12 +206,6 @@ class RowMaker:
             raise UsageError(
                 f'extras ({names}){after} must have {leading[0]} rows, but have the shapes {shapes}.'
             )
-        nested = (
-            signature.input_structure.unflatten(inputs),
-            structure.unflatten(targets),
-            structure.unflatten(masks),
-        )
-        return Batch(*nested, weight, rows.extras, valid=valid)
 
 
 def _per_leaf(structure: Structure, functions: PyTree, what: str) -> list[Any]:
@@ -234,7 +242,7 @@ def _full_mask(head: HeadSignature, target: np.ndarray | None, mask: np.ndarray 
 
 
 def _check_finite(array: np.ndarray, label: str, fix: str) -> None:
-    if array.dtype.kind == 'f' and not np.isfinite(array).all():
+    if not all_finite(array):
         where = np.argwhere(~np.isfinite(array))[0]
         actual = 'NaN' if np.isnan(array[tuple(where)]) else 'infinity'
         raise UsageError(
