@@ -181,9 +181,5 @@ class BestFirstAgent:
         )
         for name, size, is_used in needs:
             if is_used and signature is not None:
-                head = signature.heads[choosing.find_head(signature, name, 'BestFirstAgent')]
-                if head.output.shape != (size,):
-                    raise UsageError(
-                        f'BestFirstAgent needs {head} to have shape ({size},), not {head.output.shape}.'
-                    )
+                choosing.check_head(signature, name, [(size,)], 'BestFirstAgent')
         return int(space.n)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.agents import choosing
-from episodic_trainer.agents.copying import copy_env
+from episodic_trainer.agents.copying import can_rewind, copy_env
 from episodic_trainer.data import pytree
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.imports import gym
@@ -44,7 +44,7 @@ class Graph:
     def __init__(self, situation: Situation, n_actions: int) -> None:
         env, self._rng, self._n_actions = situation.env, situation.rng, n_actions
         bare = getattr(env, 'unwrapped', env)
-        self._has_keys = hasattr(bare, 'clone_state') and hasattr(bare, 'restore_state')
+        self._has_keys = can_rewind(env)
         self._restores = self._has_keys and _wrappers_change_nothing(env)
         self._env = copy_env(bare if self._restores else env, self._rng)
         key = self._key(self._env, situation.observation)

@@ -39,6 +39,12 @@ def copy_env(env: Any, rng: np.random.Generator) -> Any:
     return _copy(env, rng, {})
 
 
+def can_rewind(env: Any) -> bool:
+    """Says whether the environment within any wrappers has `clone_state()` and `restore_state(state)`."""
+    bare = getattr(env, 'unwrapped', env)
+    return hasattr(bare, 'clone_state') and hasattr(bare, 'restore_state')
+
+
 def _copy(value: Any, rng: np.random.Generator, memo: _Memo) -> Any:
     kind: Any = type(value)
     if kind in _IMMUTABLE:

@@ -13,6 +13,7 @@ from episodic_trainer.data.imports import gym
 from episodic_trainer.data.protocols import Request, Situation
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.data.signatures import NetworkSignature
+from episodic_trainer.data.spaces import space_bounds, space_tree
 
 _CHANGE, _NEXT = 'observation_change', 'next_observation'
 
@@ -100,8 +101,8 @@ class _Layout:
                 f"A world model's 'reward' and 'done' must both be (1,), or (n_members, 1), not {shapes}."
             )
         self.structure = pytree.Structure(signature.input['observation'])
-        self._spaces = self.structure.flatten(_nested(env.observation_space), 'The observation space')
-        self._bounds = [_bounds(space) for space in self._spaces]
+        self._spaces = self.structure.flatten(space_tree(env.observation_space), 'The observation space')
+        self._bounds: list[Any] = [space_bounds(space) for space in self._spaces]
         leaves = self.structure.flatten(signature.output[self._head], f"The head '{self._head}'")
         for space, leaf in zip(self._spaces, leaves, strict=True):
             if leaf.shape[self.is_ensemble :] != (space.shape or (1,)):
@@ -136,20 +137,6 @@ class _Layout:
         if self.structure.paths == ['']:
             return list(leaves[0])
         return [*map(self.structure.unflatten, zip(*leaves, strict=True))]
-
-
-def _nested(space: Any) -> PyTree:
-    if isinstance(space, gym.spaces.Dict):
-        return {key: _nested(child) for key, child in space.spaces.items()}
-    return tuple(map(_nested, space.spaces)) if isinstance(space, gym.spaces.Tuple) else space
-
-
-def _bounds(space: Any) -> tuple[Any, Any]:
-    if isinstance(space, gym.spaces.Box):
-        return space.low, space.high
-    if isinstance(space, gym.spaces.MultiBinary):
-        return 0, 1
-    return 0, (space.n if isinstance(space, gym.spaces.Discrete) else space.nvec) - 1
 
 
 def _diverged() -> DivergenceError:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from episodic_trainer.agents.copying import copy_env
+from episodic_trainer.agents.copying import can_rewind, copy_env
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.imports import gym
@@ -63,8 +63,7 @@ class EnvModel:
     """
 
     def start(self, situation: Situation) -> Any:
-        env = getattr(situation.env, 'unwrapped', situation.env)
-        if hasattr(env, 'clone_state') and hasattr(env, 'restore_state'):
+        if can_rewind(situation.env):
             if 'rewinder' not in situation.memory:
                 situation.memory['rewinder'] = _Rewinder(situation.rng)
             if (state := situation.memory['rewinder'].start(situation.env)) is not None:

@@ -138,9 +138,6 @@ class PolicyAgent:
                 f"PolicyAgent samples from probabilities, but head '{head}' gave {scores}. Give the head a "
                 "softmax activation, name it 'qualities' if it holds action values, or set temperature=0."
             )
-        if not self._temperature:
-            top = max(scores)
-            scores = [float(score == top) for score in scores]
         return choosing.sharpen(scores, self._temperature)
 
     def _factored_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:

@@ -69,8 +69,7 @@ class ShootingAgent:
         returns = yield from self._roll_out(situation, firsts, sample)
         by_move = [returns[index :: len(allowed)] for index in range(len(allowed))]
         qualities = [sum(each) / len(each) if self._takes_mean else max(each) for each in by_move]
-        value = max(qualities)
-        chances = choosing.sharpen([float(quality == value) for quality in qualities], 0.0)
+        value, chances = max(qualities), choosing.sharpen(qualities, 0.0)
         action = choosing.explore(allowed[choosing.draw(chances, rng)], allowed, self._epsilon, rng)
         return action, choosing.search_info(value, qualities, chances, allowed, n_actions)
 

@@ -8,6 +8,15 @@ defining an environment imports Gymnasium.
 from typing import Any
 
 from episodic_trainer.data.config import configurable
+from episodic_trainer.data.errors import UsageError
+
+
+def illegal_move(action: int, legal: list[int]) -> UsageError:
+    """Returns the refusal of a move."""
+    return UsageError(
+        f'Action {action} is not among the legal moves, {legal!s:.200}. '
+        "Choose by info['action_mask'], and reset once the game is over."
+    )
 
 
 @configurable

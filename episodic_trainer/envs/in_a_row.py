@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 
 from episodic_trainer.data.errors import UsageError, check_choice, check_count
+from episodic_trainer.envs.games import illegal_move
 
 _COLOURS = np.array([[235, 235, 235], [213, 94, 0], [0, 114, 178]], np.uint8)
 _CELL_PIXELS = 32
@@ -73,10 +74,7 @@ class InARowEnv(gymnasium.Env):
         planes, legal, ours, theirs, moves = self._position
         action = int(action)
         if not (0 <= action < self._n_actions and legal[action]):
-            raise UsageError(
-                f'Action {action} is not among the legal moves, {np.flatnonzero(legal).tolist()}. '
-                "Choose by info['action_mask'], and reset once the game is over."
-            )
+            raise illegal_move(action, np.flatnonzero(legal).tolist())
         if self._gravity:
             row, column = self._rows - 1 - moves.count(action), action
         else:

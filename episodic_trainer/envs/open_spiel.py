@@ -8,6 +8,7 @@ import numpy as np
 
 from episodic_trainer.data.errors import UsageError, check_choice, suggestion
 from episodic_trainer.data.imports import import_extra
+from episodic_trainer.envs.games import illegal_move
 
 
 class OpenSpielEnv(gymnasium.Env):
@@ -56,10 +57,7 @@ class OpenSpielEnv(gymnasium.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         before, action = self.state, int(action)
         if action not in (legal := before.legal_actions()):  # OpenSpiel would apply some illegal ones.
-            raise UsageError(
-                f'Action {action} is not among the legal moves, {legal!s:.200}. '
-                "Choose by info['action_mask'], and reset once the game is over."
-            )
+            raise illegal_move(action, legal)
         mover = before.current_player()
         self.state = state = before.child(action)
         self._draw_chance_moves()

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.envs import sokoban_levels
+from episodic_trainer.envs import sokoban_files, sokoban_levels
 from episodic_trainer.envs.sokoban_generator import generate_level
 from episodic_trainer.envs.sokoban_levels import BOX, GOAL, N_PLANES, PLAYER, WALL
 from episodic_trainer.envs.sokoban_pictures import draw_level
@@ -40,7 +40,7 @@ class SokobanEnv(gymnasium.Env):
     def __init__(
         self,
         *,
-        levels: sokoban_levels.Paths | None = None,
+        levels: sokoban_files.Paths | None = None,
         shape: Sequence[int] | None = None,
         n_boxes: int | None = None,
         render_mode: str | None = None,
@@ -50,7 +50,7 @@ class SokobanEnv(gymnasium.Env):
         if levels is not None and n_boxes is not None:
             raise UsageError('n_boxes is for generated levels. Give either it or levels.')
         self.render_mode = render_mode
-        self._levels = None if levels is None else sokoban_levels.shared_levels(levels)
+        self._levels = None if levels is None else sokoban_files.shared_levels(levels)
         self._n_boxes = 2 if n_boxes is None else check_count('n_boxes', n_boxes)
         if shape is None:
             shape = (8, 8) if self._levels is None else self._levels.shape
