@@ -3,19 +3,30 @@
 import re
 import warnings
 
+import gin
+
+from episodic_trainer.data.archive import Path
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.imports import gym
 from episodic_trainer.envs.making import is_registered, make_env
 from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.reading import open_dataset
 from episodic_trainer.replay.buffer import MAX_CAPACITY
 from episodic_trainer.runs.cloning import bind_cloning_defaults
-from episodic_trainer.runs.configs import bind_default, is_bound
+from episodic_trainer.runs.configs import bind_default, bound_value, is_bound
 from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.survey import KeptSurvey, Survey, survey_episodes
+
+_DISCOUNT = 0.99
 
 
-def bind_data_defaults() -> None:
-    """Completes the config from the files that `Experiment.data` names, changing nothing that it sets."""
+def bind_data_defaults(survey_dir: Path | None = None) -> None:
+    """Completes the config from the files that `Experiment.data` names, changing nothing that it sets.
+
+    Args:
+        survey_dir: Where to keep what a pass over the data finds, so that a resumed run need not repeat it.
+    """
     experiment = Experiment()
     dataset = experiment.dataset
     if dataset is None:
@@ -29,7 +40,20 @@ def bind_data_defaults() -> None:
     if experiment.agent is None:
         bind_default('SupervisedTrainer.replay_buffer_capacity', str(MAX_CAPACITY))
     if not is_bound('SupervisedTrainer.target'):
-        bind_cloning_defaults(dataset, experiment.stored_episodes('Surveying'))
+        bind_default('target_return.discount', str(_DISCOUNT))
+        bind_cloning_defaults(dataset, _survey(experiment, dataset, survey_dir))
+
+
+def _survey(experiment: Experiment, dataset: Dataset, folder: Path | None) -> Survey:
+    discount = bound_value('target_return.discount')
+    settings = discount, experiment.max_data_episodes, sorted(gin.get_bindings(open_dataset).items())
+    kept = None if folder is None else KeptSurvey(folder, dataset, settings)
+    if kept and (survey := kept.load()):
+        return survey
+    survey = survey_episodes(experiment.stored_episodes('Surveying'), discount, dataset.path)
+    if kept:
+        kept.save(survey)
+    return survey
 
 
 def _bind_environment(dataset: Dataset) -> None:
