@@ -25,4 +25,5 @@ def main(args: argparse.Namespace) -> None:
         print(json.dumps(facts, allow_nan=False))
     else:
         file = write_page(facts, args.output or args.path)
-        print(f'{printable(facts["summary"])}\nThe report is {printable(file)}.')
+        print(printable(f'{facts["summary"]} {facts["remark"]}'.rstrip()))
+        print(f'The report is {printable(file)}.')

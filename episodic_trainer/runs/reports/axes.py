@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 
 _SUFFIXES = ((1e9, 'B'), (1e6, 'M'), (1e3, 'k'))
+_TINY = 1e-100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,24 +25,23 @@ class Axis:
 
 
 def value_axis(values: Iterable[float], *, may_be_log: bool = False) -> Axis:
-    """Returns an axis from tick to tick. If allowed, it is logarithmic for values that span over 50 times."""
+    """Returns an axis that holds the values. If allowed, it is logarithmic where they span over 50 times."""
     values = list(values) or [0.0]
     low, high = min(values), max(values)
-    if may_be_log and low > 1e-100 and high > 50 * low:
-        first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-        stride = math.ceil((last - first) / 5)
-        ticks = {
-            10.0**p: f'{10.0**p:g}' if abs(p) < 4 else f'1e{p}' for p in range(first, last + stride, stride)
-        }
-        return Axis(min(ticks), max(ticks), ticks, is_log=True)
-    if high - low <= max(1e-6 * abs(high), 1e-100):
-        margin = abs(high) / 10 if abs(high) > 1e-90 else 1.0
+    if may_be_log and low > _TINY and high > 50 * low:
+        stride = math.ceil(math.log10(high / low) / 5)
+        start, end = (stride * each for each in _widened(math.log10(low) / stride, math.log10(high) / stride))
+        powers = (stride * each for each in _whole(start / stride, end / stride))
+        ticks = {10.0**power: f'{10.0**power:,g}' if abs(power) < 4 else f'1e{power}' for power in powers}
+        return Axis(10.0**start, 10.0**end, ticks, is_log=True)
+    if high - low <= max(1e-6 * abs(high), _TINY):
+        margin = abs(high) / 10 if abs(high) > _TINY else 1.0
         low, high = (low - margin if low else 0.0), high + margin
     if 0 < low < high / 4:
         low = 0.0
-    step = _step(high - low, 5)
-    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
-    return Axis(first * step, last * step, _labels(range(first, last + 1), step))
+    step = _step(high - low, 5.5)
+    start, end = _widened(low / step, high / step)
+    return Axis(start * step, end * step, _labels(_whole(start, end), step))
 
 
 def epoch_axis(epochs: Iterable[int]) -> Axis:
@@ -50,13 +50,23 @@ def epoch_axis(epochs: Iterable[int]) -> Axis:
     low, high = min(epochs), max(epochs)
     if low == high:
         return Axis(low - 1, high + 1, {low: f'{low:,}'})
-    step = max(_step(high - low, 6), 1)
+    step = max(_step(high - low, 6 if high < 1000 else 4), 1)  # Long labels need more room.
     if step > 1 and low == 1:
         low = 0
-    return Axis(low, high, _labels(range(math.ceil(low / step), math.floor(high / step) + 1), step))
+    return Axis(low, high, _labels(_whole(low / step, high / step), step))
 
 
-def _step(span: float, most: int) -> float:
+def _widened(start: float, end: float) -> tuple[float, float]:
+    """Moves both ends out to whole numbers, unless that would add most of a step of emptiness."""
+    below, above = math.floor(start), math.ceil(end)
+    return below if start - below < 0.6 else start, above if above - end < 0.6 else end
+
+
+def _whole(start: float, end: float) -> range:
+    return range(math.ceil(start - 1e-6), math.floor(end + 1e-6) + 1)
+
+
+def _step(span: float, most: float) -> float:
     """Returns the smallest of 1, 2 or 5 times a power of ten that cuts `span` into at most `most` parts."""
     power = 10.0 ** math.floor(math.log10(span / most))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power * most >= span * (1 - 1e-9))

@@ -37,22 +37,15 @@ def swatch(colour: int) -> Html:
 def card(title: str, *content: Html | None, notes: Iterable[str] = ()) -> Html:
     """Returns a titled box."""
     note = ' '.join(notes)
-    heading = tag('h3', shortened(title, 90), title=title)
+    heading = tag('h3', shortened(title, 72), title=title)
     return tag('figure.card', heading, content, tag('figcaption', note) if note else None)
 
 
-def line_chart(
-    title: str,
-    series: Sequence[Series],
-    *,
-    legend: bool = True,
-    may_be_log: bool = False,
-    notes: Iterable[str] = (),
-) -> Html:
-    """Returns a card with curves over epochs. The legend gives the last value of each."""
+def line_chart(title: str, series: Sequence[Series], key: Html | None, notes: Iterable[str] = ()) -> Html:
+    """Returns a card with curves over epochs, under a `key` to their colours."""
     notes = list(notes)
     if (window := max((s.curve['window'] for s in series if s.colour < N_COLOURS), default=1)) > 1:
-        notes.append(f'A point is the mean of {window:,} values.')
+        notes.append(f'A point is the mean of up to {window:,} values.')
     if missing := sum(each.curve['missing'] for each in series):
         notes.append(
             f'Left out: {counted(missing, "value")} that {"was" if missing == 1 else "were"} not finite.'
@@ -62,7 +55,7 @@ def line_chart(
         return card(title, notes=notes)
     x = epoch_axis(epoch for each in series for epoch in each.curve['epoch'])
     values = (v for each in series for name in ('value', 'low', 'high') for v in each.curve.get(name, ()))
-    y = value_axis(values, may_be_log=may_be_log)
+    y = value_axis(values, may_be_log=title.endswith('loss'))
     back_to_front = series[::-1]
     drawing = tag(
         'svg',
@@ -85,7 +78,7 @@ def line_chart(
         data_chart=_hover_data(series, x, y),
         tabindex='0',
     )
-    return card(title, _legend(series) if legend else None, plot, notes=notes)
+    return card(title, key, plot, notes=notes)
 
 
 def tick_labels(axis: Axis) -> list[Html]:
@@ -98,7 +91,7 @@ def bars(rows: Sequence[tuple[str, float, str, int]]) -> Html:
     total = sum(amount for _, amount, _, _ in rows) or 1
     cells = [
         (
-            tag('span.name', shortened(label, 60), title=label),
+            tag('span.name', label, title=label),
             tag('span.track', tag(f'i.c{colour}', style=f'width:{100 * amount / total:.2f}%')),
             tag('span.amount', text),
             tag('span.share', '<1%' if 0 < amount / total < 0.005 else f'{amount / total:.0%}'),
@@ -108,7 +101,8 @@ def bars(rows: Sequence[tuple[str, float, str, int]]) -> Html:
     return tag('div.bars', cells)
 
 
-def _legend(series: Sequence[Series]) -> Html:
+def legend(series: Sequence[Series]) -> Html:
+    """Returns the label and the last value of each curve."""
     entries = [
         tag(
             'li',
@@ -117,7 +111,7 @@ def _legend(series: Sequence[Series]) -> Html:
             tag('b', number(s.curve['value'][-1])),
         )
         for s in series
-        if s.colour < N_COLOURS
+        if s.curve['value']
     ]
     return tag('ul.legend', entries)
 

@@ -4,16 +4,17 @@ A curve is a dict. 'epoch' and 'value' are its points, each the mean of up to 'w
 'missing' counts the values that were logged as null. It may have a band, 'low' and 'high'.
 """
 
-import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 MAX_POINTS = 240
 _LARGEST = 1e150  # Beyond it, sums and the ranges of axes could overflow.
+_NUMERIC = {float, int, bool, type(None)}
 
 Curve = dict[str, Any]
 
@@ -32,21 +33,16 @@ def is_number(value: Any) -> bool:
     return isinstance(value, float | int) and abs(value) < _LARGEST
 
 
-def columns(lines: Iterable[dict[str, Any]]) -> dict[str, Column]:
-    """Returns the numeric metrics of a run, by name."""
-    points: dict[str, dict[int, float]] = collections.defaultdict(dict)
-    for line in lines:
-        epoch = line['epoch']
-        for name, value in line.items():
-            if isinstance(value, float | int) or value is None:
-                points[name][epoch] = value if value is not None and abs(value) < _LARGEST else math.nan
-    points.pop('epoch', None)
+def columns(lines: Iterable[dict[str, Any]], keep: Callable[[str], bool] | None = None) -> dict[str, Column]:
+    """Returns a run's numeric metrics by name: all, or those that `keep` accepts."""
+    lines = [line for _, line in sorted({line['epoch']: line for line in lines}.items())]
     result = {}
-    for name, by_epoch in points.items():
-        epochs = np.array(sorted(by_epoch), float)
-        values = np.array([by_epoch[epoch] for epoch in sorted(by_epoch)], float)
-        known = ~np.isnan(values)
-        result[name] = Column(epochs[known], values[known], int((~known).sum()))
+    for name in filter(keep, dict.fromkeys(itertools.chain.from_iterable(lines))):
+        held = [line for line in lines if type(line.get(name, '')) in _NUMERIC]
+        if held and name != 'epoch':
+            epochs, values = (np.array([line[key] for line in held], float) for key in ('epoch', name))
+            known = np.abs(values) < _LARGEST  # `None` has become NaN.
+            result[name] = Column(epochs[known], values[known], int((~known).sum()))
     return result
 
 

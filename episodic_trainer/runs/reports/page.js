@@ -43,11 +43,11 @@ function readout(chart, epoch) {
     mark.style.bottom = `${100 * share(chart.y, series.value[i], chart.log)}%`;
     marks.push(mark);
   }
-  return [tip, rule, marks];
+  return [tip, marks];
 }
 
-// Beside the rule if there is room, and otherwise under the plot; never outside the window.
-function place(tip, rule, plot) {
+// Beside the rule and away from the curves if there is room, and otherwise under the plot.
+function place(tip, [rule, ...marks], plot) {
   const box = plot.getBoundingClientRect();
   const at = rule.getBoundingClientRect().left;
   const width = tip.offsetWidth;
@@ -55,7 +55,9 @@ function place(tip, rule, plot) {
   const sides = at < box.left + box.width / 2 ? [at + 12, at - 12 - width] : [at - 12 - width, at + 12];
   const side = sides.find((left) => left >= 8 && left + width <= room);
   tip.style.left = `${(side ?? Math.max(8, Math.min(at - width / 2, room - width))) - box.left}px`;
-  tip.style.top = side === undefined ? 'calc(100% + 24px)' : '0';
+  const areHigh = marks.reduce((sum, mark) => sum + parseFloat(mark.style.bottom) - 50, 0) > 0;
+  if (side === undefined) tip.style.top = 'calc(100% + 24px)';
+  else tip.style[areHigh ? 'bottom' : 'top'] = '4px';
 }
 
 for (const plot of document.querySelectorAll('.plot')) {
@@ -66,9 +68,9 @@ for (const plot of document.querySelectorAll('.plot')) {
     epochs ??= [...new Set(chart.series.flatMap((series) => series.epoch))].sort((a, b) => a - b);
     if (!epochs.length) return;
     current = Math.max(0, Math.min(choose(), epochs.length - 1));
-    const [tip, rule, marks] = readout(chart, epochs[current]);
+    const [tip, marks] = readout(chart, epochs[current]);
     layer.replaceChildren(...marks, tip);
-    place(tip, rule, plot);
+    place(tip, marks, plot);
   };
   const follow = (event) => {
     const box = plot.getBoundingClientRect();

@@ -29,15 +29,18 @@ def page(facts: dict[str, Any]) -> str:
         'head',
         Html(
             f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
-            '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            '<link rel="icon" href="data:,">'
         ),
         tag('title', f'{facts["name"]} · {facts["kind"]} report'),
         tag('style', Html(style)),
     )
+    best = facts.get('best') or ''
     header = tag(
         'header',
         tag('h1', tag('small', facts['kind']), ' ', facts['name']),
-        tag('p.summary', facts['summary']),
+        tag('p.summary', tag('b', best) if best else None, facts['summary'].removeprefix(best)),
+        tag('p.remark', facts['remark']) if facts['remark'] else None,
         tiles(facts),
     )
     main = tag(

@@ -10,7 +10,7 @@ from episodic_trainer.runs.configs import config_values
 from episodic_trainer.runs.folder import RunFolder
 from episodic_trainer.runs.reports import totals
 from episodic_trainer.runs.reports.curves import Column, columns, is_number, run_curve
-from episodic_trainer.runs.reports.words import counted, metric_name, number
+from episodic_trainer.runs.reports.words import counted, metric_name, number, shortened
 
 _RESULTS = ('eval/return_mean', 'eval/solved_rate', 'collect/return_mean')
 
@@ -38,7 +38,7 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
         'config': config,
         'curves': {name: run_curve(each) for name, each in metrics.items()},
     }
-    return {'kind': 'run', 'summary': _summary(facts)} | facts
+    return {'kind': 'run', 'summary': _summary(facts), 'remark': _remark(facts['result'])} | facts
 
 
 def _bindings(config: str) -> dict[str, Any]:
@@ -88,20 +88,19 @@ def _summary(facts: dict[str, Any]) -> str:
     done = f'{epochs:,} of {counted(planned, "epoch")}' if is_short else counted(epochs, 'epoch')
     if result is None:
         return f'After {done}, there is no return or loss to show.'
-    last, best = result['last'], result.get('best')
+    metric, last, goal = result['metric'], result['last'], facts['goal']
     value = number(last['value'])
-    sentence = f'After {done}, the {metric_name(result["metric"])} '
-    sentence += f'is {value}' if last['epoch'] == epochs else f'was last {value}, at epoch {last["epoch"]:,}'
-    if facts['goal']:
-        is_alone = list(facts['goal']) == [result['metric']]
-        goal = f'the goal of {number(facts["goal"][result["metric"]])}' if is_alone else 'the goal'
-        sentence += (
-            f', which meets {goal}'
-            if facts['reached_goal']
-            else f', short of {goal}'
-            if is_alone
-            else ', and the goal is not met'
+    state = f'is {value}' if last['epoch'] == epochs else f'was last {value}, at epoch {last["epoch"]:,}'
+    if list(goal) == [metric]:
+        state += (
+            f', {"which meets" if facts["reached_goal"] else "short of"} the goal of {number(goal[metric])}'
         )
-    if best and number(best['value']) != value:
-        return f'{sentence}. Its best was {number(best["value"])}, at epoch {best["epoch"]:,}.'
-    return f'{sentence}.'
+    elif goal:
+        state += f', and the goal is {"met" if facts["reached_goal"] else "not met"}'
+    return f'After {done}, the {shortened(metric_name(metric), 80)} {state}.'
+
+
+def _remark(result: dict[str, Any] | None) -> str:
+    if result is None or 'best' not in result or result['best']['value'] == result['last']['value']:
+        return ''
+    return f'Its best was {number(result["best"]["value"])}, at epoch {result["best"]["epoch"]:,}.'

@@ -19,17 +19,10 @@ def run_tiles(facts: dict[str, Any]) -> Html:
     names = [result['metric']] if result else []
     names += [name for name in ('eval/solved_rate', 'valid/loss', 'train/loss') if name in latest]
     counts = {'episodes stored': 'replay/episodes', 'rows in the buffer': 'replay/rows'}
-    return layout.tiles(
-        [
-            *(
-                (shortened(metric_name(name), 40), number(latest[name]))
-                for name in list(dict.fromkeys(names))[:2]
-            ),
-            ('epochs', f'{facts["epochs"]:,}'),
-            ('time', duration(sum(facts['seconds'].values()))),
-            *((label, number(latest[name])) for label, name in counts.items() if name in latest),
-        ]
-    )
+    figures = [(shortened(metric_name(name), 40), number(latest[name])) for name in dict.fromkeys(names)][:2]
+    figures += [('epochs', f'{facts["epochs"]:,}'), ('time', duration(sum(facts['seconds'].values())))]
+    figures += [(label, number(latest[name])) for label, name in counts.items() if name in latest]
+    return layout.tiles(figures)
 
 
 def run_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
@@ -38,13 +31,13 @@ def run_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
     metrics = layout.by_section(curves, (facts['result'] or {}).get('metric'))
     sections = [
         layout.section('Results', _charts(curves, metrics['results'])),
-        layout.section('Losses', _charts(curves, metrics['losses'], may_be_log=True)),
+        layout.section('Losses', _charts(curves, metrics['losses'])),
         layout.section('Buckets', list(_bucket_cards(facts, metrics['buckets']))),
     ]
     return sections, _charts(curves, metrics['more'])
 
 
-def _charts(curves: dict[str, Curve], metrics: list[str], may_be_log: bool = False) -> list[Html]:
+def _charts(curves: dict[str, Curve], metrics: list[str]) -> list[Html]:
     """Draws a chart for each quantity, so that training and validation share one."""
     quantities: dict[str, list[Series]] = collections.defaultdict(list)
     for metric in metrics:
@@ -54,7 +47,7 @@ def _charts(curves: dict[str, Curve], metrics: list[str], may_be_log: bool = Fal
         colour = next(each for each in range(_COLOURS.get(group, 0), 9) if each not in taken)
         series.append(Series(group or 'latest', colour, _with_spread(curves, metric)))
     return [
-        charts.line_chart(quantity, series, may_be_log=may_be_log, notes=_band_note(series))
+        charts.line_chart(quantity, series, charts.legend(series), _band_note(series))
         for quantity, series in quantities.items()
     ]
 
@@ -87,15 +80,12 @@ def _bucket_cards(facts: dict[str, Any], metrics: list[str]) -> Iterator[Html]:
         network = name.removeprefix('replay/').removesuffix('buckets').removesuffix('/')
         prefix = f'{network}: ' if network else ''
         if network not in facts['buckets']:
+            series = [Series('latest', 0, facts['curves'][name])]
             note = f'The sizes of {number(count)} buckets are too many to log.'
-            yield charts.line_chart(
-                f'{prefix}buckets', [Series('latest', 0, facts['curves'][name])], notes=[note]
-            )
+            yield charts.line_chart(f'{prefix}buckets', series, charts.legend(series), [note])
             continue
         sizes = totals.added([facts['buckets'][network]])
-        colours = {key: min(index, charts.N_COLOURS) for index, key in enumerate(sizes)}
+        series = [Series(k, min(i, charts.N_COLOURS), histories[network][k]) for i, k in enumerate(sizes)]
+        rows = [(each.label, sizes[each.label], number(sizes[each.label]), each.colour) for each in series]
         levels = '/'.join(facts['hierarchies'][network]) or 'bucket'
-        rows = [(key, size, number(size), colours[key]) for key, size in sizes.items()]
-        yield charts.card(f'{prefix}rows by {levels}, at epoch {facts["epochs"]:,}', charts.bars(rows))
-        series = [Series(key, colours[key], histories[network][key]) for key in sizes]
-        yield charts.line_chart(f'{prefix}rows by {levels}', series)
+        yield charts.line_chart(f'{prefix}rows by {levels}', series, charts.bars(rows))

@@ -5,12 +5,10 @@ from typing import Any
 
 from episodic_trainer.runs.folder import RunFolder
 from episodic_trainer.runs.reports import totals
+from episodic_trainer.runs.reports.charts import N_COLOURS
 from episodic_trainer.runs.reports.curves import MAX_POINTS, columns, seeds_curve
 from episodic_trainer.runs.reports.words import counted, metric_name, number, shortened
 from episodic_trainer.runs.sweeps.results import Setting, SweepResults
-
-N_DETAILED = 6
-"""The best settings have all their curves, and a colour each. The rest have a sketch of the sweep's metric."""
 
 _SKETCH_POINTS = 60
 
@@ -19,9 +17,12 @@ def sweep_facts(results: SweepResults) -> dict[str, Any]:
     """Returns the facts that docs/reports.md lists for a sweep."""
     settings = [_setting_facts(results, each, rank) for rank, each in enumerate(results.settings, 1)]
     statuses = collections.Counter(trial.status for each in results.settings for trial in each.trials)
+    summary, remark = _verdict(results, statuses)
     return {
         'kind': 'sweep',
-        'summary': _summary(results, statuses),
+        'summary': summary,
+        'remark': remark,
+        'best': _name(results.best) if results.best else None,
         'metric': results.metric,
         'maximize': results.maximize,
         'scoring': results.scoring,
@@ -33,16 +34,13 @@ def sweep_facts(results: SweepResults) -> dict[str, Any]:
 
 
 def _setting_facts(results: SweepResults, setting: Setting, rank: int) -> dict[str, Any]:
+    """A setting that has no colour of its own gets only a sketch of the sweep's metric."""
+    is_sketch = rank > N_COLOURS
     trials, seconds, last_lines = [], [], []
     by_metric = collections.defaultdict(list)
     for trial in setting.trials:
         lines = RunFolder(trial.folder).read_metrics()
-        if rank > N_DETAILED:
-            wanted = {name for line in lines for name in line if name.startswith('time/')}
-            wanted |= {'epoch', results.metric}
-            metrics = columns({name: line[name] for name in wanted if name in line} for line in lines)
-        else:
-            metrics = columns(lines)
+        metrics = columns(lines, lambda name: not is_sketch or name == results.metric or name[:5] == 'time/')
         seconds.append(totals.seconds(metrics))
         trials.append(
             {
@@ -57,9 +55,9 @@ def _setting_facts(results: SweepResults, setting: Setting, rank: int) -> dict[s
         )
         if trial.status != 'failed':  # It is not in the ranking either, and may have diverged.
             last_lines += lines[-1:]
-            for name in metrics if rank <= N_DETAILED else metrics.keys() & {results.metric}:
+            for name in metrics.keys() & {results.metric} if is_sketch else metrics:
                 by_metric[name].append(metrics[name])
-    n_points = MAX_POINTS if rank <= N_DETAILED else _SKETCH_POINTS
+    n_points = _SKETCH_POINTS if is_sketch else MAX_POINTS
     return {
         'rank': rank,
         **{
@@ -73,38 +71,48 @@ def _setting_facts(results: SweepResults, setting: Setting, rank: int) -> dict[s
     }
 
 
-def _summary(results: SweepResults, statuses: collections.Counter) -> str:
-    """Names the first setting, and says no more than its seeds can tell."""
-    best, n_open = results.best, statuses['waiting'] + statuses['running']
+def _name(setting: Setting) -> str:
+    return shortened(setting.label, 160) if setting.bindings else 'The base config'
+
+
+def _verdict(results: SweepResults, statuses: collections.Counter) -> tuple[str, str]:
+    """Returns a sentence about the first setting, and one about how sure that is."""
+    best, is_open = results.best, bool(statuses['waiting'] or statuses['running'])
     if best is None:
-        failed = f' {statuses["failed"]:,} of {statuses.total():,} failed.' if statuses['failed'] else ''
-        return f'No trial has finished{" yet" * bool(n_open)}.{failed}'
+        failed = f'{statuses["failed"]:,} of {statuses.total():,} failed.' if statuses['failed'] else ''
+        return f'No trial has finished{" yet" * is_open}.', failed
     rivals = [each for each in results.settings[1:] if each.mean is not None]
-    sign = 1 if results.maximize else -1
-    ahead = [each for each in rivals if sign * (each.mean or 0) > sign * (best.mean or 0)]
-    tied = [each for each in rivals if each.mean == best.mean]
-    close = [each for each in rivals if not _are_apart(best, each)]
-    if not rivals:
-        verb, doubt = 'leads so far, with' if n_open and results.settings[1:] else 'reached', ''
+    doubt = _doubt(best, rivals, results.maximize)
+    if len(results.settings) == 1:
+        verb = 'reached'
+    elif is_open:
+        verb = 'leads so far, with'
     else:
-        verb = 'leads so far, with' if n_open else 'came first, with' if close or ahead else 'won, with'
-        if ahead:
-            doubt = f'{counted(len(ahead), "setting")} with seeds missing did better.'
-        elif tied:
-            doubt = f'It is tied with {counted(len(tied), "other setting")}.'
-        elif best.low is None:
-            doubt = 'One seed cannot tell a better setting from luck.'
-        elif close:
-            doubt = f'These seeds do not tell it apart from {counted(len(close), "other setting")}.'
-        else:
-            doubt = f'No other interval overlaps it, and the next mean is {number(rivals[0].mean)}.'
-    name = shortened(best.label, 160) if best.bindings else 'The base config'
+        verb = 'came first, with' if doubt else 'won, with'
+    score = f'a mean {shortened(metric_name(results.metric), 80)} of {number(best.mean)}'
     interval = '' if best.low is None else f' (95% interval {number(best.low)} to {number(best.high)})'
-    score = f'a mean {metric_name(results.metric)} of {number(best.mean)}'
-    return f'{name} {verb} {score} over {counted(best.n_completed, "seed")}{interval}. {doubt}'.rstrip()
+    summary = f'{_name(best)} {verb} {score} over {counted(best.n_completed, "seed")}{interval}.'
+    if not rivals:
+        return summary, doubt if results.settings[1:] else ''
+    return summary, doubt or f'No other interval overlaps it, and the next mean is {number(rivals[0].mean)}.'
 
 
-def _are_apart(a: Setting, b: Setting) -> bool:
-    if a.low is None or a.high is None or b.low is None or b.high is None:
-        return False
-    return a.low > b.high or b.low > a.high
+def _doubt(best: Setting, rivals: list[Setting], maximize: bool) -> str:
+    """Says why `best` may not be the best setting, if there is a reason."""
+    if not rivals:
+        return 'No other setting has a finished trial.'
+    sign = 1 if maximize else -1
+    leads = [sign * ((best.mean or 0) - (each.mean or 0)) for each in rivals]
+    if ahead := sum(lead < 0 for lead in leads):
+        return f'It is behind {counted(ahead, "setting")} with seeds missing.'
+    if tied := leads.count(0):
+        return f'It is tied with {counted(tied, "other setting")}.'
+    if best.low is None:
+        return 'One seed cannot tell a better setting from luck.'
+    if close := sum(lead <= _margin(best) + _margin(each) for lead, each in zip(leads, rivals, strict=True)):
+        return f'Its interval overlaps with {counted(close, "other setting")}, so the order may be luck.'
+    return ''
+
+
+def _margin(setting: Setting) -> float:
+    return 0.0 if setting.low is None or setting.high is None else (setting.high - setting.low) / 2

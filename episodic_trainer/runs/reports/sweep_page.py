@@ -14,7 +14,7 @@ from episodic_trainer.runs.reports.words import counted, duration, metric_name, 
 from episodic_trainer.runs.sweeps.results import short_names
 
 _STATUSES = {'failed': 'failed', 'stopped': 'stopped early', 'running': 'running', 'waiting': 'waiting'}
-_MAX_LISTED = 8
+_MAX_LISTED = 5
 
 SettingFacts = dict[str, Any]
 
@@ -22,14 +22,15 @@ SettingFacts = dict[str, Any]
 def sweep_tiles(facts: dict[str, Any]) -> Html:
     """Returns the figures under the summary."""
     trials = facts['trials']
-    return layout.tiles(
-        [
-            ('settings', f'{len(facts["settings"]):,}'),
-            ('trials finished', f'{trials.get("finished", 0):,} of {sum(trials.values()):,}'),
-            *((label, f'{trials[status]:,}') for status, label in _STATUSES.items() if status in trials),
-            ('time in all trials', duration(sum(facts['seconds'].values()))),
-        ]
-    )
+    figures: list[tuple[str, str]] = [
+        ('settings', f'{len(facts["settings"]):,}'),
+        ('trials finished', f'{trials.get("finished", 0):,} of {sum(trials.values()):,}'),
+    ]
+    for status, label in _STATUSES.items():
+        if count := trials.get(status):
+            link = tag('a', f'{count:,}', href='#failed-trials')
+            figures.append((label, link if status == 'failed' else f'{count:,}'))
+    return layout.tiles([*figures, ('time in all trials', duration(sum(facts['seconds'].values())))])
 
 
 def sweep_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
@@ -38,7 +39,7 @@ def sweep_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
     names = dict.fromkeys(name for setting in settings for name in setting['curves'])
     metrics = layout.by_section(names, facts['metric'])
     cards = {
-        section: [_chart(settings, metric, section == 'losses') for metric in metrics[section]]
+        section: [_chart(settings, metric) for metric in metrics[section]]
         for section in ('results', 'losses', 'more')
     }
     coloured = [setting for setting in settings[: charts.N_COLOURS] if setting['curves']]
@@ -56,16 +57,16 @@ def sweep_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
             'Buckets', list(_bucket_cards(coloured)), about='Rows at the last epoch, as a mean over seeds.'
         ),
     )
-    return [_ranking(facts), _failures(settings), curves], cards['more']
+    return [_ranking(facts), curves, _failures(settings)], cards['more']
 
 
-def _chart(settings: list[SettingFacts], metric: str, may_be_log: bool) -> Html:
+def _chart(settings: list[SettingFacts], metric: str) -> Html:
     series = [
         Series(f'{each["rank"]}. {_values(each)}', each['rank'] - 1, each['curves'][metric])
         for each in settings
         if metric in each['curves']
     ]
-    return charts.line_chart(metric_name(metric), series, legend=False, may_be_log=may_be_log)
+    return charts.line_chart(metric_name(metric), series, None)
 
 
 def _values(setting: SettingFacts) -> str:
@@ -108,9 +109,14 @@ def _ranking(facts: dict[str, Any]) -> Html:
     }
     head = [tag(f'th.{name}', title) for name, title in titles.items()]
     head.insert(4, tag('th.spread', tag('div', charts.tick_labels(axis) if scores else None)))
-    about = f'By {facts["scoring"] or facts["metric"]}. Rings are seeds, and bars the 95% t interval of their mean.'
+    about = f'By {facts["scoring"] or facts["metric"]}. '
+    about += 'Rings are seeds, and bars the 95% t interval of their mean.'
+    if 'stopped' in facts['trials']:
+        about += ' Squares were stopped early, and do not count.'
     if any(0 < each['n_completed'] < len(each['trials']) for each in settings):
         about += ' Settings with seeds missing come after the others.'
+    if len(settings) > 10:
+        about += f' The table scrolls through all {len(settings):,}.'
     table = tag('table', tag('thead', tag('tr', head)), tag('tbody', [_row(each, axis) for each in settings]))
     return tag(
         'section',
@@ -126,14 +132,14 @@ def _row(setting: SettingFacts, axis: Axis) -> Html:
     statuses = collections.Counter(trial['status'] for trial in trials)
     others = [tag(f'small.{s}', f'{statuses[s]} {label}') for s, label in _STATUSES.items() if s in statuses]
     seconds = [trial['seconds'] for trial in trials if trial['status'] == 'finished']
-    interval = '–' if setting['low'] is None else f'{number(setting["low"])} to {number(setting["high"])}'
+    interval = '' if setting['low'] is None else f'{number(setting["low"])} to {number(setting["high"])}'
     return tag(
         'tr',
         tag('td.rank', _rank(setting)),
         tag('td.bindings', _bindings(setting)),
         tag('td.mean', number(setting['mean'])),
         tag('td.interval', interval),
-        tag('td.spread', _spread(setting, axis)),
+        tag('td.spread', _spread(setting, axis) if any(t['score'] is not None for t in trials) else None),
         tag('td.seeds', f'{setting["n_completed"]} of {len(trials)}', others),
         tag('td.time', duration(statistics.fmean(seconds)) if seconds else '–'),
         data_setting=str(setting['rank'] - 1),
@@ -149,16 +155,17 @@ def _spread(setting: SettingFacts, axis: Axis) -> Html:
     marks = [tag('i.tick', style=f'left:{left(tick):.2f}%') for tick in axis.ticks]
     if setting['low'] is not None:
         low, high = setting['low'], setting['high']
-        cut = '.cut-low' * (low < axis.low) + '.cut-high' * (high > axis.high)
+        cut = '.cut-low' * (axis.percent(low) < -0.1) + '.cut-high' * (axis.percent(high) > 100.1)
         marks.append(tag(f'i.range{cut}', style=f'left:{left(low):.2f}%;right:{100 - left(high):.2f}%'))
     if setting['mean'] is not None:
         marks.append(tag('i.centre', style=f'left:{left(setting["mean"]):.2f}%'))
-    for trial in setting['trials']:
-        if trial['score'] is not None:
-            title = f'seed {trial["seed"]}: {number(trial["score"])}, {trial["status"]} after {counted(trial["epochs"], "epoch")}'
-            marks.append(
-                tag(f'i.seed.{trial["status"]}', style=f'left:{left(trial["score"]):.2f}%', title=title)
-            )
+    scored = [trial for trial in setting['trials'] if trial['score'] is not None]
+    for index, trial in enumerate(scored):
+        top = 20 + 60 * (index + 0.5) / len(scored)  # So that equal scores do not hide each other.
+        ending = f'{trial["status"]} after {counted(trial["epochs"], "epoch")}'
+        title = f'seed {trial["seed"]}: {number(trial["score"])}, {ending}'
+        style = f'left:{left(trial["score"]):.2f}%;top:{top:.0f}%'
+        marks.append(tag(f'i.seed.{trial["status"]}', style=style, title=title))
     return tag(f'div.c{min(setting["rank"] - 1, charts.N_COLOURS)}', marks)
 
 

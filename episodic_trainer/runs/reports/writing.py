@@ -15,7 +15,7 @@ VERSION = 1
 
 
 def report_facts(path: Path) -> dict[str, Any]:
-    """Returns what the report of the run or sweep in the folder `path` says, as a dict that is strict JSON."""
+    """Returns what the report of a run's or a sweep's folder says, as a dict that is strict JSON."""
     folder = RunFolder(pathlib.Path(path).expanduser())
     try:
         if is_sweep(folder.path):
