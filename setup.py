@@ -19,11 +19,11 @@ REQUIREMENTS = [
     'keras>=3.12',
     'numpy>=2.0',
     'optree>=0.14',
-    'protobuf>=4.22',
+    'protobuf>=5.28',
     'tensorflow>=2.20',
     'tqdm>=4.66',
 ]
-FORMATS = ['lz4>=4.3', 'msgpack>=1.0', 'pillow>=10.0', 'pyarrow>=16.0']
+FORMATS = ['lz4>=4.3.2', 'msgpack>=1.0.5', 'pillow>=10.0', 'pyarrow>=16.0']
 CHECKS = [
     'hypothesis>=6.100',
     'import-linter>=2.5',
@@ -34,13 +34,14 @@ CHECKS = [
     'pytest>=8.0',
     'pytest-xdist>=3.5',
     'ruff>=0.14',
+    'setuptools>=70.1',
     'tensorboard>=2.20',
     'types-tqdm',
 ]
 OPEN_SPIEL = ['open-spiel>=1.6']
 ONNX = ['onnxruntime>=1.20', 'tf2onnx>=1.17']
 OPTUNA = ['optuna>=4.0']
-RAY = ['ray>=2.50']
+RAY = ['ray>=2.61']
 EXTRAS = {
     'formats': FORMATS,
     'onnx': ONNX,
@@ -64,7 +65,7 @@ if __name__ == '__main__':
         python_requires='>=3.11',
         packages=[*setuptools.find_packages(include=['episodic_trainer*']), 'episodic_trainer.configs'],
         package_dir={'episodic_trainer.configs': 'configs'},
-        package_data={'episodic_trainer': ['py.typed'], 'episodic_trainer.configs': ['**/*.gin']},
+        package_data={'': ['py.typed', '*.css', '*.js'], 'episodic_trainer.configs': ['**/*.gin']},
         install_requires=REQUIREMENTS,
         extras_require=EXTRAS,
         entry_points={'console_scripts': ['episodic-trainer = episodic_trainer.cli.main:main']},

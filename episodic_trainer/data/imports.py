@@ -3,7 +3,9 @@
 import contextlib
 import importlib
 import os
+import pathlib
 import re
+import shlex
 import sys
 import tempfile
 import threading
@@ -25,9 +27,11 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        checkout = pathlib.Path(__file__).parents[2]
+        project = f'--editable "{checkout}' if (checkout / 'setup.py').is_file() else '"episodic_trainer'
         raise UsageError(
             f"{purpose} needs the package '{module.partition('.')[0]}', which cannot be imported ({error}). "
-            f'In the episodic_trainer checkout, run: pip install ".[{extra}]"'
+            f'Run: {shlex.quote(sys.executable)} -m pip install {project}[{extra}]"'
         ) from error
 
 

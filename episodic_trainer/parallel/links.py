@@ -1,8 +1,10 @@
 """The two kinds of worker, behind one interface: a local process, and a Ray actor."""
 
 import contextlib
+import functools
 import os
 import queue
+import signal
 import struct
 import subprocess
 import sys
@@ -59,11 +61,21 @@ class ProcessLink:
             raise WorkerLost(f'signal {-status}' if status < 0 else f'exit status {status}') from None
 
     def kill(self) -> None:
-        self._process.kill()
+        if self._process.returncode is None:
+            _kill_group(self._process.pid)
         self._process.wait()
         for pipe in (self._process.stdin, self._process.stdout):
             with contextlib.suppress(OSError):
                 pipe.close()
+
+
+def _kill_group(pid: int) -> None:
+    """Ends a worker along with the processes that it started, such as simulators."""
+    with contextlib.suppress(OSError):
+        if sys.platform == 'win32':
+            os.kill(pid, signal.SIGTERM)
+        else:
+            os.killpg(pid, signal.SIGKILL)
 
 
 def serve() -> None:
@@ -72,13 +84,15 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What the user's code prints must stay out of the replies.
     sys.stdout = sys.stderr
+    if sys.platform != 'win32':  # A fork that kept the pipe open would hide this process's death.
+        os.register_at_fork(after_in_child=functools.partial(os.dup2, 0, replies.fileno()))
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
         with contextlib.suppress(OSError, EOFError):
             while True:
                 messages.put(_receive(requests))
-        os._exit(0)  # The parent has gone, perhaps in the middle of a long job.
+        _kill_group(os.getpid())  # The parent has gone, perhaps in the middle of a long job.
 
     threading.Thread(target=listen, daemon=True).start()
     worker = Worker()
@@ -86,7 +100,7 @@ def serve() -> None:
         while True:
             message = messages.get()
             _send(replies, message and worker.handle(message))
-    os._exit(0)
+    _kill_group(os.getpid())
 
 
 def _send(pipe: IO[bytes], message: bytes) -> None:

@@ -117,16 +117,15 @@ class Deferred:
 
 
 def dump_bindings() -> bytes:
-    """Returns this process's gin bindings, for `load_bindings` in another."""
-    return pickle.dumps(
-        {
-            (scope, selector): {
-                name: value if _is_plain(value) else Deferred(value, f'the binding {selector}.{name}')
-                for name, value in parameters.items()
-            }
-            for (scope, selector), parameters in gin.config._CONFIG.items()
+    """Returns this process's gin bindings and its present scope, for `load_bindings` in another."""
+    bindings = {
+        (scope, selector): {
+            name: value if _is_plain(value) else Deferred(value, f'the binding {selector}.{name}')
+            for name, value in parameters.items()
         }
-    )
+        for (scope, selector), parameters in gin.config._CONFIG.items()
+    }
+    return pickle.dumps((bindings, gin.current_scope()))
 
 
 def _is_plain(value: Any) -> bool:
@@ -135,10 +134,12 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _PLAIN
 
 
-def load_bindings(content: bytes) -> None:
-    """Replaces this process's gin bindings."""
+def load_bindings(content: bytes) -> list[str]:
+    """Replaces this process's gin bindings, and returns the scope to work in."""
+    bindings, scope = pickle.loads(content)
     gin.config._CONFIG.clear()
-    gin.config._CONFIG.update(pickle.loads(content))
+    gin.config._CONFIG.update(bindings)
+    return scope
 
 
 def read_bindings() -> Reads:

@@ -17,6 +17,7 @@ from episodic_trainer.data.imports import gym
 from episodic_trainer.parallel.pickling import Deferred, imported_by_configs
 
 _TENSORFLOW = ('tensorflow', 'keras')
+_STANDARD_LIBRARY = sysconfig.get_path('stdlib') + os.sep
 
 
 @dataclasses.dataclass
@@ -27,11 +28,13 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
         sources: By module name, the file's path and content.
         imports: The modules to import at once, for what they register.
         env_specs: The environments that are registered with Gymnasium, apart from its own.
+        folder: The working directory, which the worker enters if its machine has it too.
     """
 
     sources: dict[str, tuple[str, bytes]]
     imports: list[str]
     env_specs: list[Any]
+    folder: str = dataclasses.field(default_factory=os.getcwd)
 
     @classmethod
     def of_this_process(cls) -> 'UserCode':
@@ -50,6 +53,8 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
         )
 
     def install(self) -> None:
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder)
         sys.meta_path.insert(0, self)
         sys.meta_path.append(_Namespaces(self.sources))
         for name in self.imports:
@@ -87,9 +92,6 @@ def _own_file(name: str, module: Any) -> str:
         return ''
     is_installed = '-packages' + os.sep in path or path.startswith(_STANDARD_LIBRARY)
     return path if path.endswith('.py') and not is_installed else ''
-
-
-_STANDARD_LIBRARY = sysconfig.get_path('stdlib') + os.sep
 
 
 def _needs_tensorflow(module: types.ModuleType, own: dict[str, Any], seen: set[str]) -> bool:

@@ -7,6 +7,8 @@ import traceback
 import warnings
 from typing import Any, NamedTuple
 
+import gin
+
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.parallel.pickling import Reads, dumps, load_bindings, read_bindings
 
@@ -52,11 +54,12 @@ class Worker:
             if key == 'code':
                 pickle.loads(content).install()
             elif key == 'bindings':
-                load_bindings(content)
+                self._parts['scope'] = load_bindings(content)
             else:
                 self._parts[key] = pickle.loads(content)
             del self._unread[key]
-        return self._parts[name](self._parts['shared'], *arguments)
+        with gin.config_scope(self._parts['scope']):
+            return self._parts[name](self._parts['shared'], *arguments)
 
 
 def _portable(error: BaseException) -> Exception:

@@ -1,5 +1,6 @@
 """A whole run put together from gin bindings: what the command line runs."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -145,10 +146,6 @@ class Experiment:
         players = self.evaluation_agent or PolicyAgent(), self.opponent
         return play_match(self.make_env, *players, predictor, seed=seed, n_envs=self.n_envs, **options)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Leaves out the stored episodes, which workers have no use for."""
-        return vars(self) | {'data': None, 'dataset': None, 'demonstrations_fn': None}
-
     def build_network(self, signature: NetworkSignature | None = None, name: str = '') -> KerasNetwork:
         """Returns an untrained network: the only one, or that of `networks` with this name."""
         with scope(name):
@@ -169,13 +166,15 @@ class Experiment:
                 'iter_episodes.observers would run in every worker at once, and again for work that is '
                 'redone. Use no workers, or watch the episodes from SupervisedTrainer.prepare.'
             )
+        player = copy.copy(self)  # For the workers, which have no use for the stored episodes.
+        vars(player).update(data=None, dataset=None, demonstrations_fn=None)
         collect_fn = evaluate_fn = None
         if self.agent is not None:
             collect_fn = InGroups(
-                self.collect, check_count('episodes_per_epoch', self.episodes_per_epoch), self.group_size
+                player.collect, check_count('episodes_per_epoch', self.episodes_per_epoch), self.group_size
             )
         if self.env is not None and check_count('evaluation_episodes', self.evaluation_episodes, 0):
-            evaluate_fn = InGroups(self._play_evaluation, self.evaluation_episodes, self.group_size)
+            evaluate_fn = InGroups(player._play_evaluation, self.evaluation_episodes, self.group_size)
         networks = {name: self.build_network(name=name) for name in self._names}
         trainers = {name: self._build_trainer(name, networks, output_dir) for name in self._names}
         return Run(

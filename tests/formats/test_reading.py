@@ -124,7 +124,7 @@ def test_options_can_be_bound_in_gin(samples, function):
 
 def test_a_missing_extra_says_how_to_install_it(samples, monkeypatch):
     monkeypatch.setitem(sys.modules, 'lz4.frame', None)
-    with pytest.raises(UsageError, match=r'^Reading .* pip install ".\[formats\]"'):
+    with pytest.raises(UsageError, match=r'^Reading .* pip install .*\[formats\]"'):
         returns(samples / 'rllib_json_compressed')
 
 

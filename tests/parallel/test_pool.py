@@ -65,6 +65,9 @@ def test_workers_see_the_bindings_as_they_are_at_each_epoch(mine):
     assert call(pool, module.discount) == 0.5
     gin.bind_parameter('discount.value', {float('inf')})  # gin.config_str would leave this out.
     assert call(pool, module.discount) == {float('inf')}
+    gin.parse_config('near/discount.value = 0.25')
+    with gin.config_scope('near'):
+        assert call(pool, module.discount) == 0.25
     assert ('', 'pool_module.discount', 'value') in pool.reads
 
 
@@ -140,6 +143,8 @@ def test_a_worker_that_dies_is_replaced_but_not_for_ever(tmp_path):
     def square(_, n):
         if n == 99 or (n == 3 and not (tmp_path / 'died').exists()):
             (tmp_path / 'died').touch()
+            if not os.fork():  # A simulator's process, which must not keep the worker's pipe open.
+                time.sleep(600)
             os.kill(os.getpid(), signal.SIGKILL)
         with (tmp_path / 'done').open('a') as file:
             file.write(f'{n}\n')
