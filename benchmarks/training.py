@@ -1,15 +1,25 @@
-"""Times training steps and single predictions against Keras's own, in the same run.
+"""Times training steps and single predictions against Keras's own and against JAX, in the same run.
 
-Usage: python benchmarks/training.py
+Usage: python benchmarks/training.py [mlp] [conv]
 
-Both sides use the same layers, a value head (1) and a policy head (4), and Adam. Ours samples from a
-buffer with the hierarchy ('solved',), while `fit` gets arrays that are ready in memory. The sides
-take turns, and each figure is the median of its rounds, after a round that compiles.
+All sides use the same layers, a value head (1) and a policy head (4), and Adam. Ours samples from a
+buffer with the hierarchy ('solved',) and JAX from a flat one, while `fit` gets arrays that are ready in
+memory. The sides take turns, and each figure is the median of its rounds, after a round that compiles.
+
+JAX runs in benchmarks/.peers/jax, which is set up on first use. To use an environment that you have,
+set JAX_PYTHON to its interpreter.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from timing import Work, race
@@ -17,10 +27,27 @@ from timing import Work, race
 import episodic_trainer as et
 from episodic_trainer.networks.lazy import keras
 
+HERE = pathlib.Path(__file__).parent
 HEADS = {'value': et.TensorSignature((1,)), 'policy': et.TensorSignature((4,))}
+ROUNDS = 7
 
 
-def peer_model(shape: tuple[int, ...], steps_per_execution: int = 1) -> Any:
+class Case(NamedTuple):
+    title: str
+    shape: tuple[int, ...]
+    model_fn: Any
+    batch_size: int
+    n_steps: int
+    n_predictions: int
+
+
+CASES = {
+    'mlp': Case('MLP 16→64→64', (16,), et.mlp, 64, 1000, 20_000),
+    'conv': Case('5 convolutions of 64 on 10×10×7, dense 128', (10, 10, 7), et.convnet, 32, 100, 1000),
+}
+
+
+def keras_model(shape: tuple[int, ...], steps_per_execution: int = 1) -> Any:
     inputs = hidden = keras.Input(shape)
     for _ in range(5 if len(shape) == 3 else 0):
         hidden = keras.layers.Conv2D(64, 3, padding='same', activation='relu')(hidden)
@@ -35,62 +62,97 @@ def peer_model(shape: tuple[int, ...], steps_per_execution: int = 1) -> Any:
     return model
 
 
-def compare(
-    name: str, shape: tuple[int, ...], model_fn: Any, batch_size: int, n_steps: int, n_calls: int
-) -> None:
-    rng, n_rows = np.random.default_rng(0), batch_size * n_steps
-    inputs = rng.normal(size=(n_rows, *shape)).astype(np.float32)
+def jax_python() -> str:
+    """Returns the interpreter of JAX's environment, setting that up if it is missing or out of date."""
+    if given := os.environ.get('JAX_PYTHON'):
+        return given
+    folder, requirements = HERE / '.peers' / 'jax', HERE / 'peers' / 'jax_requirements.txt'
+    python, installed = folder / 'bin' / 'python', folder / requirements.name
+    if not installed.exists() or installed.read_bytes() != requirements.read_bytes():
+        print(f'Installing JAX in {folder}.', flush=True)
+        venv.create(folder, clear=True, with_pip=True)
+        subprocess.run([python, '-m', 'pip', 'install', '--quiet', '-r', requirements], check=True)
+        installed.write_bytes(requirements.read_bytes())
+    return str(python)
+
+
+@contextlib.contextmanager
+def jax_epochs(case: Case, rows: dict[str, np.ndarray], n_weights: int) -> Iterator[Callable[[], None]]:
+    """Starts the JAX process, and yields a function that has it train for an epoch."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := pathlib.Path(folder, 'rows.npz'), **rows)
+        command = [jax_python(), HERE / 'peers' / 'jax_training.py', path, case.batch_size, case.n_steps]
+        pipes = {'stdin': subprocess.PIPE, 'stdout': subprocess.PIPE}
+        with subprocess.Popen([*map(str, command)], **pipes, text=True) as process:
+
+            def epoch() -> None:
+                print(file=process.stdin, flush=True)
+                loss, its_weights = map(float, process.stdout.readline().split())
+                assert np.isfinite(loss) and its_weights == n_weights
+
+            yield epoch
+
+
+def repeated(function: Callable[[Any], Any], argument: Any, count: int) -> Work:
+    def work() -> None:
+        for _ in range(count):
+            function(argument)
+
+    return work, count
+
+
+def compare(case: Case) -> None:
+    rng, n_rows = np.random.default_rng(0), case.batch_size * case.n_steps
+    inputs = rng.normal(size=(n_rows, *case.shape)).astype(np.float32)
     actions, rewards = rng.integers(4, size=n_rows), rng.normal(size=n_rows).astype(np.float32)
     targets = {'value': rewards[:, None], 'policy': np.eye(4, dtype=np.float32)[actions]}
 
-    signature = et.NetworkSignature(et.TensorSignature(shape), HEADS)
+    signature = et.NetworkSignature(et.TensorSignature(case.shape), HEADS)
     trainer = et.SupervisedTrainer(
         signature,
         target={'value': et.target_reward, 'policy': et.target_action},
-        batch_size=batch_size,
-        n_steps_per_epoch=n_steps,
+        batch_size=case.batch_size,
+        n_steps_per_epoch=case.n_steps,
         replay_buffer_sampling_hierarchy=('solved',),
         seed=0,
     )
     for number, rows in enumerate(np.array_split(np.arange(n_rows), n_rows // 100)):
         steps = inputs[rows], actions[rows], rewards[rows]
         trainer.add_episode(et.Episode.from_arrays(*steps, solved=number % 5 == 0, action_space_size=4))
-    network = et.KerasNetwork(
-        signature, model_fn=functools.partial(model_fn, output_activation={'policy': 'softmax'}), seed=0
-    )
-    peers = {'fit': peer_model(shape)}
-    if model_fn is et.mlp:
-        peers['fit with steps_per_execution=100'] = peer_model(shape, 100)
-    assert peers['fit'].count_params() == network.model.count_params()
-    fits = {
-        k: (functools.partial(model.fit, inputs, targets, batch_size, verbose=0), n_steps)
-        for k, model in peers.items()
-    }
+    model_fn = functools.partial(case.model_fn, output_activation={'policy': 'softmax'})
+    network, model = et.KerasNetwork(signature, model_fn=model_fn, seed=0), keras_model(case.shape)
+    assert model.count_params() == network.model.count_params()
+
+    def fit(model: Any) -> Callable[[], Any]:
+        return functools.partial(model.fit, inputs, targets, case.batch_size, verbose=0)
+
+    with contextlib.ExitStack() as stack:
+        epochs = {'fit': fit(model)}
+        if case.model_fn is et.mlp:
+            epochs['fit with steps_per_execution=100'] = fit(keras_model(case.shape, 100))
+            epochs['JAX lax.scan with Flashbax and Optax'] = stack.enter_context(
+                jax_epochs(case, {'input': inputs, **targets}, model.count_params())
+            )
+        race(
+            f'{case.title}, a training step of batch {case.batch_size}',
+            (lambda: trainer.train_epoch(network), case.n_steps),
+            {name: (epoch, case.n_steps) for name, epoch in epochs.items()},
+            ROUNDS,
+        )
     race(
-        f'{name}, a training step of batch {batch_size}',
-        (lambda: trainer.train_epoch(network), n_steps),
-        fits,
-        7,
+        f'{case.title}, one row',
+        repeated(network.predictor().predict, inputs[:1], case.n_predictions),
+        {'predict_on_batch': repeated(model.predict_on_batch, inputs[:1], 300)},
+        ROUNDS,
     )
 
-    def repeated(predict: Callable[[np.ndarray], Any], count: int, row: np.ndarray = inputs[:1]) -> Work:
-        def work() -> None:
-            for _ in range(count):
-                predict(row)
 
-        return work, count
-
-    peer = {'predict_on_batch': repeated(peers['fit'].predict_on_batch, 300)}
-    race(f'{name}, one row', repeated(network.predictor().predict, n_calls), peer, 7)
+def main(names: Sequence[str] = tuple(CASES)) -> None:
+    if unknown := set(names) - set(CASES):
+        sys.exit(f'There is no case {unknown.pop()!r}. Choose from: {", ".join(CASES)}.')
+    for name in names:
+        compare(CASES[name])
 
 
 if __name__ == '__main__':
-    compare('MLP 16→64→64', (16,), et.mlp, batch_size=64, n_steps=1000, n_calls=20_000)
-    compare(
-        '5 convolutions of 64 on 10×10×7, dense 128',
-        (10, 10, 7),
-        et.convnet,
-        batch_size=32,
-        n_steps=100,
-        n_calls=1000,
-    )
+    main(sys.argv[1:] or tuple(CASES))

@@ -8,7 +8,7 @@ import numpy as np
 
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.data.signatures import NetworkSignature
-from episodic_trainer.inference.runtimes import GraphProgram, LiteRTProgram
+from episodic_trainer.inference.runtimes import Program
 
 _MAX_ROWS = 4096
 _MAX_BYTES = 1 << 22
@@ -44,7 +44,7 @@ def piece_size(arrays: list[np.ndarray]) -> int:
 
 
 class Predictor:
-    """A snapshot of a network, made by `network.predictor()`. Later training does not change it.
+    """A snapshot of a network, from `network.predictor()` or `load_predictor`. Training does not change it.
 
     It can be pickled, and threads can share it. On LiteRT it needs no TensorFlow, and one row through a
     small model takes microseconds.
@@ -53,7 +53,7 @@ class Predictor:
         signature: The network's.
     """
 
-    def __init__(self, signature: NetworkSignature, program: LiteRTProgram | GraphProgram) -> None:
+    def __init__(self, signature: NetworkSignature, program: Program) -> None:
         self.signature, self._program = signature, program
         self._threads = threading.local()  # A shared interpreter gives wrong answers in silence.
         self._flatten = signature.input_structure.flatten
@@ -73,7 +73,7 @@ class Predictor:
 
     @property
     def runtime(self) -> str:
-        """'litert', or 'tensorflow' where LiteRT cannot run the model."""
+        """What runs it: 'litert', 'tensorflow' or 'onnx'."""
         return self._program.name
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:

@@ -4,12 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import os
+import re
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from episodic_trainer.data.imports import tf, without_greetings
+from episodic_trainer.data.errors import DataError
+from episodic_trainer.data.imports import import_extra, tf, without_greetings
 from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
+
+# TensorFlow marks as stateful all the operations that reach outside a graph, but for a few.
+_HARMLESS_STATE = re.compile(r'Assert|Case|If|While|StatefulPartitionedCall|Random[A-Z]\w*|Multinomial')
+_HARMFUL = re.compile(r'File|PyFunc|Dataset|Queue|Debug|ImmutableConst|^_?Xla')
 
 
 def feed_signatures(signature: NetworkSignature) -> list[TensorSignature]:
@@ -24,12 +31,22 @@ class Session(Protocol):
 
     def try_run(self, feed: list[Any]) -> list[np.ndarray] | None:
         """Runs if `feed` has exactly the dtypes and shapes of the last run, and otherwise returns `None`."""
+        return None
+
+
+class Program(Protocol):
+    """A frozen model. It can be pickled."""
+
+    name: ClassVar[str]
+
+    def start(self) -> Session:
+        """Returns a session for the calling thread."""
 
 
 @dataclasses.dataclass(frozen=True)
 class LiteRTProgram:
     content: bytes
-    name = 'litert'
+    name: ClassVar[str] = 'litert'
     _has_greeted: ClassVar[bool] = False  # A process's first interpreter announces itself.
 
     @staticmethod
@@ -44,7 +61,7 @@ class LiteRTProgram:
             )
 
 
-class _LiteRTSession:
+class _LiteRTSession(Session):
     def __init__(self, interpreter: Any) -> None:
         self._interpreter = interpreter
         interpreter.allocate_tensors()
@@ -80,16 +97,29 @@ class _LiteRTSession:
 
 
 @dataclasses.dataclass(frozen=True)
-class GraphProgram:
+class GraphProgram(Session):
     """A TensorFlow graph with its weights as constants. It is its own session, for any thread."""
 
     content: bytes
     inputs: list[str]
     outputs: list[str]
-    name = 'tensorflow'
+    name: ClassVar[str] = 'tensorflow'
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphProgram, (self.content, self.inputs, self.outputs)
+
+    def checked(self) -> 'GraphProgram':
+        """Refuses a graph that does more than compute, as one from a file might."""
+        from tensorflow.python.framework import op_def_registry
+
+        for operation in sorted(operations_in(tf.compat.v1.GraphDef.FromString(self.content))):
+            is_stateful = getattr(op_def_registry.get(operation), 'is_stateful', False)
+            if _HARMFUL.search(operation) or (is_stateful and not _HARMLESS_STATE.fullmatch(operation)):
+                raise DataError(
+                    f'The model uses the operation {operation}, which may reach outside it, to files or to '
+                    'Python. An exported network can only compute.'
+                )
+        return self
 
     @functools.cached_property
     def _function(self) -> Any:
@@ -101,7 +131,40 @@ class GraphProgram:
         return self
 
     def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
-        return [tensor.numpy() for tensor in self._function(*map(tf.constant, feed))]
+        with tf.device('CPU:0'):  # As on the other runtimes, so that workers leave a GPU to the learner.
+            return [tensor.numpy() for tensor in self._function(*map(tf.constant, feed))]
 
-    def try_run(self, feed: list[Any]) -> None:
-        return None
+
+def operations_in(graph: Any) -> set[str]:
+    """Returns the kinds of operation in a `GraphDef` and in its functions."""
+    inner = (node for function in graph.library.function for node in function.node_def)
+    return {node.op for node in (*graph.node, *inner)}
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxProgram:
+    content: bytes
+    inputs: list[str]
+    outputs: list[str]
+    name: ClassVar[str] = 'onnx'
+
+    def start(self) -> Session:
+        return _OnnxSession(self)
+
+
+class _OnnxSession(Session):
+    def __init__(self, program: OnnxProgram) -> None:
+        runtime = import_onnx('onnxruntime', 'Running an ONNX file')
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4  # Errors are raised too.
+        self._program = program
+        self._session = runtime.InferenceSession(program.content, options, ['CPUExecutionProvider'])
+
+    def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
+        return self._session.run(self._program.outputs, dict(zip(self._program.inputs, feed, strict=True)))
+
+
+def import_onnx(module: str, purpose: str) -> Any:
+    """Imports a package of the 'onnx' extra. ONNX Runtime would otherwise report its use to its makers."""
+    os.environ.setdefault('ORT_DISABLE_TELEMETRY', '1')
+    return import_extra(module, 'onnx', purpose)

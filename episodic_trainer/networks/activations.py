@@ -58,7 +58,7 @@ class HeadActivation:
         return dense
 
     def activate(self, logits: Tensor) -> Tensor:
-        """Maps masked logits to the output."""
+        """Maps masked logits to the output. Written with `keras.ops`, it can be exported to Keras too."""
         return logits
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
@@ -189,7 +189,7 @@ class CategoricalValue(HeadActivation):
 
     def activate(self, logits: Tensor) -> Tensor:
         bins = np.linspace(self.low, self.high, self.n_bins, dtype=np.float32)
-        return tf.reduce_sum(tf.nn.softmax(logits) * bins, -1)
+        return keras.ops.sum(keras.ops.softmax(logits) * bins, -1)
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
         place = (target[..., None] - self.low) * ((self.n_bins - 1) / (self.high - self.low))
@@ -232,9 +232,9 @@ class Gaussian(_Stacked):
         return TensorSignature((2, *target.shape))
 
     def activate(self, logits: Tensor) -> Tensor:
-        spread = logits[:, 1:]
-        softplus = tf.nn.relu(spread) + tf.math.log(1 + tf.exp(-tf.abs(spread)))  # LiteRT's own overflows.
-        return tf.concat([logits[:, :1], self.min_std + softplus], 1)
+        ops, spread = keras.ops, logits[:, 1:]
+        softplus = ops.relu(spread) + ops.log(1 + ops.exp(-ops.abs(spread)))  # LiteRT's own overflows.
+        return ops.concatenate([logits[:, :1], self.min_std + softplus], 1)
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
         mean, std = logits[:, 0], self.min_std + tf.nn.softplus(logits[:, 1])

@@ -10,6 +10,7 @@ from episodic_trainer.data.errors import UsageError, function_name
 from episodic_trainer.data.imports import tf
 from episodic_trainer.data.signatures import HeadSignature, NetworkSignature, TensorSignature
 from episodic_trainer.networks.activations import HeadActivation, Sigmoid, Softmax
+from episodic_trainer.networks.hardware import all_layers, device_of, mixed_layers
 from episodic_trainer.networks.heads import finish_head, make_inputs, mask_input
 from episodic_trainer.networks.lazy import Tensor, keras, own_layers
 
@@ -36,11 +37,12 @@ class Graph:
         model: From the input leaves followed by the masks, to the heads; all in the signature's order.
         logits_model: The same, short of the activations.
         activations: Each head's.
+        device: The full name of the device that holds the weights.
     """
 
     def __init__(self, model: Any) -> None:
-        self.model = model
-        last_layers = [_producer(output) for output in model.outputs]
+        self.model, self.device = model, device_of(model)
+        last_layers = [producer(output) for output in model.outputs]
         self.activations: list[HeadActivation] = [layer.head for layer in last_layers]
         self.logits_model = keras.Model(model.inputs, [layer.input for layer in last_layers])
         n_inputs = len(model.inputs) - len(model.outputs)
@@ -51,30 +53,33 @@ class Graph:
         return cls(keras.Model([*inputs, *masks], heads))
 
     def logits_of(self, inputs: list[Tensor], masks: list[Tensor], **options: Any) -> list[Tensor]:
-        """Runs the model, or connects it into a larger one."""
-        return pytree.leaves(self.logits_model([*inputs, *masks], **options))
+        """Runs the model, or connects it into a larger one. The logits are float32 under any policy."""
+        logits = pytree.leaves(self.logits_model([*inputs, *masks], **options))
+        return [x if x.dtype == 'float32' else keras.ops.cast(x, 'float32') for x in logits]
 
     def normalizers(self) -> dict[int, Any]:
         """Returns the `RunningNormalization` layers by the index of the input that each reads."""
         layers = [layer for layer in self.model.layers if isinstance(layer, own_layers.RunningNormalization)]
         return {i: layer for layer in layers for i, tensor in enumerate(self.inputs) if layer.input is tensor}
 
-    def to_json(self) -> str | None:
-        """Returns the architecture, or `None` if a layer cannot describe itself without code."""
-        try:
-            with warnings.catch_warnings(
-                action='ignore'
-            ):  # Keras warns of the lambdas that are left out here.
-                text = json.dumps(keras.saving.serialize_keras_object(self.model))
-        except Exception:  # A user's layer may raise anything, and its weights must still be saved.
-            return None
-        return None if '"__lambda__"' in text else text
 
-    @classmethod
-    def from_json(cls, architecture: str) -> 'Graph':
-        """Rebuilds an architecture from Keras's layers and registered ones, running no code of its own."""
-        own_layers.AddMask  # noqa: B018  (Importing them registers them.)
-        return cls(keras.saving.deserialize_keras_object(json.loads(architecture), safe_mode=True))
+def to_json(model: Any) -> str | None:
+    """Returns the architecture, or `None` if a layer cannot describe itself without code."""
+    try:
+        with warnings.catch_warnings(action='ignore'):  # Keras warns of the lambdas that are left out here.
+            text = json.dumps(keras.saving.serialize_keras_object(model))
+    except Exception:  # A user's layer may raise anything, and its weights must still be saved.
+        return None
+    return None if '"__lambda__"' in text else text
+
+
+def from_json(architecture: str | None) -> Graph | None:
+    """Rebuilds an architecture, running no code of its own; `None` unless all its layers are registered."""
+    own_layers.AddMask  # noqa: B018  (Importing them registers them.)
+    try:
+        return Graph(keras.saving.deserialize_keras_object(json.loads(architecture or ''), safe_mode=True))
+    except Exception:  # Keras refuses unknown classes and lambdas in several ways.
+        return None
 
 
 def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkSignature) -> Graph:
@@ -93,6 +98,9 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
             masks = signature.output_structure.flatten(masks, f'the masks of {name}')
     else:
         inputs = make_inputs(signature.input)
+        if type(model) is keras.Sequential and not model.built and mixed_layers(model):
+            # Left to itself, it would round its input to 16 bits, in predictions too.
+            model = keras.Sequential([keras.Input(signature.inputs[0].shape), *model.layers])
         outputs = model(inputs)
     inputs = _flatten(signature.input_structure, inputs, f'the inputs of {name}')
     outputs = _flatten(signature.output_structure, outputs, f'the outputs of {name}')
@@ -104,7 +112,8 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
         masks = [mask_input(head) for head in signature.heads]
         found = _endings(inputs, outputs)
         outputs = [_add_mask(*parts) for parts in zip(outputs, masks, signature.heads, found, strict=True)]
-    elif not all(isinstance(_producer(output), own_layers.Activate) for output in outputs):
+    elif not all(isinstance(producer(output), own_layers.Activate) for output in outputs):
+        _keep_in_float32_after_masks(keras.Model([*inputs, *masks], outputs))
         found = _endings([*inputs, *masks], outputs)
         outputs = [_mark_activation(*parts) for parts in zip(outputs, found, strict=True)]
     graph = Graph.connect(inputs, masks, outputs)
@@ -144,7 +153,8 @@ def build_normalized_graph(
     )
 
 
-def _producer(tensor: Tensor) -> Any:
+def producer(tensor: Tensor) -> Any:
+    """Returns the layer or operation that made a symbolic tensor."""
     return tensor._keras_history.operation
 
 
@@ -168,6 +178,18 @@ def _check_shapes(
             raise UsageError(
                 f'{structure.label(what, index)} has shape {shape}, but the signature says {leaf.shape}.'
             )
+
+
+def _keep_in_float32_after_masks(model: Any) -> None:
+    """A user's own layer behind a mask, such as `Softmax`, would round -1e9 to -inf in float16."""
+    pending = [layer for layer in all_layers(model) if isinstance(layer, own_layers.AddMask)]
+    seen = set(pending)
+    while pending:
+        following = {node.operation for node in pending.pop()._outbound_nodes} - seen
+        seen |= following
+        pending += following
+    for layer in seen.intersection(mixed_layers(model)):
+        layer.dtype_policy = 'float32'
 
 
 class _Ending(NamedTuple):
@@ -200,7 +222,7 @@ def _endings(inputs: list[Tensor], outputs: list[Tensor]) -> list[_Ending]:
 
 
 def _mark_activation(output: Tensor, ending: _Ending) -> Tensor:
-    if isinstance(_producer(output), own_layers.Activate):
+    if isinstance(producer(output), own_layers.Activate):
         return output
     logits = own_layers.Logits()(output) if ending.activation else output
     return own_layers.Activate(ending.activation or HeadActivation())(logits)
@@ -209,7 +231,7 @@ def _mark_activation(output: Tensor, ending: _Ending) -> Tensor:
 def _add_mask(output: Tensor, mask: Tensor, head: HeadSignature, ending: _Ending) -> Tensor:
     if ending.activation:
         return finish_head(own_layers.Logits()(output), mask, head, ending.activation)
-    last = getattr(_producer(output), 'activation', keras.activations.linear)
+    last = getattr(producer(output), 'activation', keras.activations.linear)
     if head.mask_mode != 'loss' and (
         ending.operation in _ACTIVATIONS or last is not keras.activations.linear
     ):

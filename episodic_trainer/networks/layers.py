@@ -70,7 +70,7 @@ class Activate(_Float32Layer):
 
 
 @_serializable
-class Logits(keras.layers.Layer):
+class Logits(_Float32Layer):
     """Undoes a softmax or sigmoid at the end of a user's model, by the note that Keras's losses use too."""
 
     def __init__(self, **kwargs: Any) -> None:
@@ -107,9 +107,11 @@ class RunningNormalization(_Float32Layer):
         )
 
     def call(self, inputs: Tensor) -> Tensor:
-        return keras.ops.clip(
-            (keras.ops.cast(inputs, 'float32') - self.mean) * self.scale, -self.clip, self.clip
-        )
+        return self.normalize(inputs, self.mean, self.scale)
+
+    def normalize(self, inputs: Tensor, mean: Any, scale: Any) -> Tensor:
+        """The computation itself, which also works on a symbolic tensor and constants."""
+        return keras.ops.clip((keras.ops.cast(inputs, 'float32') - mean) * scale, -self.clip, self.clip)
 
     def observe(self, rows: np.ndarray) -> None:
         """Counts `rows` into the statistics."""

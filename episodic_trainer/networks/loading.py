@@ -4,7 +4,7 @@ from typing import Any
 
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.signatures import NetworkSignature
-from episodic_trainer.networks.graph import Graph
+from episodic_trainer.networks.graph import from_json
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.recipe import rebuild
 
@@ -22,14 +22,12 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
     signature, recipe = NetworkSignature(*state['signature']), state['recipe']
     heads = signature.output_structure
     if 'model_fn' not in options:
-        try:
-            graph = Graph.from_json(recipe['architecture'])
-        except Exception as error:  # Keras refuses unknown classes and lambdas in several ways.
+        if (graph := from_json(recipe['architecture'])) is None:
             raise NeedsModelFn(
                 'The saved model has layers of your own, and a checkpoint holds no code. Pass the model_fn '
                 '(and normalize_inputs) that built it, or register its layers with '
                 'keras.saving.register_keras_serializable.'
-            ) from error
+            )
         options['model_fn'] = lambda _: graph
     saved = {
         'optimizer': rebuild(recipe['optimizer'] or '"sgd"'),
@@ -38,6 +36,7 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
         'metrics': heads.unflatten([*map(rebuild, texts)] for texts in recipe['metrics']),
         'weight_decay': 0.0,  # It is in the optimizer's own config.
         'normalize_inputs': False,
+        'dtype_policy': recipe.get('dtype_policy'),
     }
     network = KerasNetwork(signature, **(saved | options))
     lacking = {'loss': None in recipe['loss'], 'optimizer': recipe['optimizer'] is None}

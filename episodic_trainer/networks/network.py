@@ -1,6 +1,5 @@
 """The Keras network that the trainer trains."""
 
-import collections
 import functools
 import warnings
 from collections.abc import Callable, Iterable
@@ -8,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.archive import Saveable
+from episodic_trainer.data.archive import Path, Saveable
 from episodic_trainer.data.batches import Batch
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import DivergenceError, UsageError, check_count
@@ -17,10 +15,15 @@ from episodic_trainer.data.imports import tf
 from episodic_trainer.data.protocols import Metrics
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.data.signatures import NetworkSignature, differences
-from episodic_trainer.inference.predictor import Predictor, piece_size, predict_in_pieces
+from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
+from episodic_trainer.networks import variables
 from episodic_trainer.networks.building import Blueprint
-from episodic_trainer.networks.freezing import Freezer, feed_specs, model_arguments
+from episodic_trainer.networks.exporting import export
+from episodic_trainer.networks.freezing import Freezer
+from episodic_trainer.networks.graph import to_json
+from episodic_trainer.networks.hardware import dtype_policy_of
 from episodic_trainer.networks.lazy import keras
+from episodic_trainer.networks.measuring import Evaluator, Means
 from episodic_trainer.networks.models import mlp
 from episodic_trainer.networks.objective import Objective
 from episodic_trainer.networks.optimizers import (
@@ -31,6 +34,7 @@ from episodic_trainer.networks.optimizers import (
 )
 from episodic_trainer.networks.recipe import describe_training
 from episodic_trainer.networks.rows import Rows, chunk_stream, flatten_batch
+from episodic_trainer.networks.snapshots import Snapshot, trace_live
 from episodic_trainer.networks.steps import Progress, TrainingLoop
 
 
@@ -56,6 +60,9 @@ class KerasNetwork(Saveable):
             recurrent state are never normalised.
         input_clip: The most standard deviations that a normalised input is from its mean.
         jit_compile: Whether to train under XLA. By default it does, except for convolutions on a CPU.
+        dtype_policy: 'mixed_float16' or 'mixed_bfloat16' trains the hidden layers in 16 bits. Weights, heads,
+            masks, losses and predictions stay in float32. By default it is Keras's global policy.
+        device: Where the weights live and the steps run, such as 'GPU:1'. By default TensorFlow chooses.
 
     Attributes:
         signature: The signature.
@@ -80,11 +87,16 @@ class KerasNetwork(Saveable):
         normalize_inputs: PyTree = False,
         input_clip: float = 10.0,
         jit_compile: bool | None = None,
+        dtype_policy: str | None = None,
+        device: str | None = None,
     ) -> None:
         self.signature = network_signature
-        self._blueprint = Blueprint(network_signature, model_fn, normalize_inputs, input_clip)
+        self._blueprint = Blueprint(
+            network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, device
+        )
         self._graph = self._blueprint.build(seed)
-        self.optimizer = build_optimizer(optimizer, weight_decay, self._graph.model)
+        with tf.device(self.device):
+            self.optimizer = build_optimizer(optimizer, weight_decay, self._graph.model)
         self._first_rate = fixed_rate(self.optimizer)
         self._options = {
             'loss': loss,
@@ -94,9 +106,9 @@ class KerasNetwork(Saveable):
         }
         self._objective = Objective(network_signature, self._graph, loss, loss_weights, metrics)
         self._loop = TrainingLoop(self._objective, self.optimizer, jit_compile)
-        self._freezer = Freezer(network_signature, self._graph)
+        self._freezer = Freezer(self._graph)
         self._normalizers = self._graph.normalizers()
-        self._evaluators: dict[Any, Any] = {}
+        self._evaluator = Evaluator(self._objective)
         self.n_steps = 0
         self.missing_code: list[str] = []
 
@@ -108,6 +120,11 @@ class KerasNetwork(Saveable):
         return keras.Model((inputs, heads.unflatten(graph.masks)), heads.unflatten(graph.model.outputs))
 
     @property
+    def device(self) -> str:
+        """The full name of the device that holds the weights, and takes the steps."""
+        return self._graph.device
+
+    @property
     def n_compilations(self) -> int:
         """How many times the training loop has been compiled: once for each shape of batch."""
         return self._loop.n_compilations
@@ -115,11 +132,11 @@ class KerasNetwork(Saveable):
     @property
     def params(self) -> list[np.ndarray]:
         """A copy of the weights, with the statistics of batch and input normalisation. It can be set."""
-        return [np.array(each.numpy()) for each in self._graph.model.weights]
+        return variables.read(self._graph.model.weights)
 
     @params.setter
     def params(self, values: list[np.ndarray]) -> None:
-        _assign(self._graph.model.weights, values, 'params')
+        variables.assign(('params', self._graph.model.weights, values))
         restart_averages(self.optimizer, self._graph.model)
 
     def train(self, data_stream: Callable[[], Iterable[Any]], n_steps: int) -> Metrics:
@@ -153,7 +170,7 @@ class KerasNetwork(Saveable):
             warnings.warn(
                 'normalize_inputs is on, but has no statistics: call observe_inputs(inputs).', stacklevel=3
             )
-        means = _Means()
+        means = Means(self._objective)
         for rows, batch_size, capacity in chunks:
             if not batch_size:
                 raise UsageError('A batch has no rows.')
@@ -162,14 +179,7 @@ class KerasNetwork(Saveable):
             self.n_steps += int(progress.n_steps)
             if not finite or not np.isfinite(progress.last_loss):
                 raise DivergenceError(self._explain(rows, progress))
-            sums, penalty, n_counted = np.split(
-                progress.sums.astype(float), [len(progress.sums) // 2, -(len(progress.sums) // 2)]
-            )
-            means.add(
-                self._objective.report(rows, sums, penalty[0]),
-                self._objective.report(rows, n_counted, 0),
-                progress.n_steps,
-            )
+            means.add(rows, *progress.totals())
             if on_row_losses is not None:
                 on_row_losses(progress.row_losses.ravel()[: rows.size])
         return means.result()
@@ -199,50 +209,45 @@ class KerasNetwork(Saveable):
 
     def evaluate(self, batches: Iterable[Any]) -> Metrics:
         """Returns the metrics of `train`, weighing batches by their rows. It changes nothing."""
-        means = _Means()
+        means = Means(self._objective)
         for batch in [batches] if isinstance(batches, Batch) else batches:
             rows = flatten_batch(self.signature, batch)
             self._check(rows)
-            step = piece_size(pytree.leaves(rows))
-            pieces = [self._measure(pytree.take(rows, slice(i, i + step))) for i in range(0, rows.size, step)]
-            if pieces:
-                sums, counts, penalty = (
-                    np.sum(parts, axis=0, dtype=float) for parts in zip(*pieces, strict=True)
-                )
-                values = sums / np.where(counts > 0, counts, 1) * rows.size
-                report = self._objective.report(rows, values, float(penalty) / len(pieces) * rows.size)
-                means.add(report, self._objective.report(rows, (counts > 0) * rows.size, 0), rows.size)
+            self._evaluator.add(rows, means)
         return means.result()
-
-    def _measure(self, rows: Rows) -> Any:
-        specs = pytree.tree_map(lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), rows)
-        if (key := str(specs)) not in self._evaluators:
-            function = tf.function(lambda batch: self._objective.measure(batch, False)[:3], autograph=False)
-            self._evaluators[key] = function.get_concrete_function(specs)
-        return self._evaluators[key](pytree.tree_map(tf.constant, rows))
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
         """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
 
         def run(feed: list[np.ndarray]) -> list[np.ndarray]:
-            return [tensor.numpy() for tensor in self._forward(*map(tf.constant, feed))]
+            with tf.device(self.device):
+                return [tensor.numpy() for tensor in self._forward(*map(tf.constant, feed))]
 
         return predict_in_pieces(self.signature, run, inputs, masks)
 
     @functools.cached_property
     def _forward(self) -> Any:
-        signature, model = self.signature, self._graph.model
-        forward = tf.function(
-            lambda *feed: pytree.leaves(model(model_arguments(signature, feed), training=False)),
-            autograph=False,
-        )
-        return forward.get_concrete_function(*feed_specs(signature))
+        return trace_live(self.signature, self._graph.model)
 
     def predictor(self, *, averaged: bool = True) -> Predictor:
         """Returns a frozen snapshot, with the optimizer's averaged weights if it keeps any and `averaged`."""
+        return self._freezer.freeze(self._snapshot(averaged))
+
+    def export(self, path: Path, format: str | None = None, *, averaged: bool = True) -> None:
+        """Writes what `predictor` would hold, for `load_predictor` and for the format's own runtime.
+
+        Args:
+            path: A file, or a folder for 'saved_model'. Only an earlier export there is replaced.
+            format: 'keras', 'saved_model', 'litert' or 'onnx'. By default the path's suffix says which.
+            averaged: As for `predictor`.
+        """
+        export(self._snapshot(averaged), path, format)
+
+    def _snapshot(self, averaged: bool) -> Snapshot:
         model = self._graph.model
-        values = {id(each): np.array(each.numpy()) for each in model.variables}
-        return self._freezer.freeze(values | (averaged_weights(self.optimizer, model) if averaged else {}))
+        values = dict(zip(map(id, model.variables), variables.read(model.variables), strict=True))
+        averages = averaged_weights(self.optimizer, model) if averaged else {}
+        return Snapshot(self.signature, model, values | averages)
 
     @property
     def n_observed_inputs(self) -> int | None:
@@ -266,75 +271,42 @@ class KerasNetwork(Saveable):
             optimizer=self.optimizer,
             weight_decay=0.0,
             normalize_inputs=False,
+            dtype_policy=None,
+            device=None,
             **self._options,
         )
-        twin._blueprint, twin._first_rate, twin.missing_code = (
-            self._blueprint,
-            self._first_rate,
-            self.missing_code,
-        )
+        twin._blueprint, twin._first_rate = self._blueprint, self._first_rate
+        twin.missing_code = self.missing_code
         twin.set_state(self.get_state())
         return twin
 
     @functools.cached_property
     def _architecture(self) -> str | None:
-        return self._graph.to_json()
+        return to_json(self._graph.model)
 
     def get_state(self) -> dict[str, Any]:
         return {
             'signature': self.signature.__reduce__()[1],
             'recipe': {
                 'architecture': self._architecture,
+                'dtype_policy': dtype_policy_of(self._graph.model),
                 **describe_training(self._objective, self.optimizer),
             },
             'first_rate': self._first_rate,
             'n_steps': self.n_steps,
-            'variables': [
-                np.array(each.numpy()) for each in self._graph.model.variables
-            ],  # Dropout's seeds too.
-            'optimizer': [np.array(each.numpy()) for each in self.optimizer.variables],
+            'variables': variables.read(self._graph.model.variables),  # Dropout's seeds too.
+            'optimizer': variables.read(self.optimizer.variables),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        if different := differences(
-            self.signature.describe(), NetworkSignature(*state['signature']).describe()
-        ):
+        saved = NetworkSignature(*state['signature'])
+        if different := differences(self.signature.describe(), saved.describe()):
             raise UsageError(f'The saved network has another signature: {different}.')
-        _check_fit(self._graph.model.variables, state['variables'], 'The saved model')
-        _assign(self.optimizer.variables, state['optimizer'], 'The saved optimizer')
+        variables.assign(
+            ('The saved model', self._graph.model.variables, state['variables']),
+            ('The saved optimizer', self.optimizer.variables, state['optimizer']),
+        )
         # The learning rate is among those variables, but one that was chosen anew is meant to hold.
         if self._first_rate not in (None, state.get('first_rate', self._first_rate)):
             self.optimizer.learning_rate = self._first_rate
-        _assign(self._graph.model.variables, state['variables'], 'The saved model')
         self.n_steps = state['n_steps']
-
-
-class _Means:
-    """Means over steps. A step with nothing unmasked has a loss of 0, and is left out of the metrics."""
-
-    def __init__(self) -> None:
-        self._sums: Metrics = collections.defaultdict(float)
-        self._counts: Metrics = collections.defaultdict(float)
-
-    def add(self, sums: Metrics, n_counted: Metrics, n_all: int) -> None:
-        for name, value in sums.items():
-            self._sums[name] += value
-            self._counts[name] += int(n_all) if name.rpartition('/')[2] == 'loss' else n_counted[name]
-
-    def result(self) -> Metrics:
-        return {name: value / (self._counts[name] or 1) for name, value in self._sums.items()}
-
-
-def _check_fit(variables: list[Any], values: list[np.ndarray], what: str) -> None:
-    ours, theirs = [tuple(each.shape) for each in variables], [np.shape(each) for each in values]
-    if ours != theirs:
-        raise UsageError(
-            f'{what} has arrays of shapes {theirs}, but this network needs {ours}. Build it with the same '
-            'model_fn and optimizer.'
-        )
-
-
-def _assign(variables: list[Any], values: list[np.ndarray], what: str) -> None:
-    _check_fit(variables, values, what)
-    for variable, value in zip(variables, values, strict=True):
-        variable.value.assign(np.array(value, variable.dtype))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.data.errors import UsageError, check_range, suggestion
+from episodic_trainer.networks.hardware import device_of, dtype_policy_of
 from episodic_trainer.networks.lazy import keras
 
 
@@ -19,7 +20,10 @@ def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:
         raise UsageError(f'optimizer is {optimizer!r}, which is not a Keras optimizer.{hint}') from error
     if optimizer is None or not model.trainable_variables:
         raise UsageError('A network needs an optimizer, and a model with trainable weights.')
-    if optimizer.built or weight_decay:  # Its slots belong to another network, or we are about to change it.
+    is_elsewhere = _inner(optimizer)._iterations.value.device != device_of(model)  # XLA needs one device.
+    if (
+        optimizer.built or is_elsewhere or weight_decay
+    ):  # Another network has its slots, or we will change it.
         optimizer = _copy(optimizer)
     inner = _inner(optimizer)
     if check_range('weight_decay', weight_decay):
@@ -28,7 +32,7 @@ def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:
         inner.exclude_from_weight_decay(
             [each for each in model.trainable_variables if each.ndim < 2], ['bias']
         )
-    if inner is optimizer and keras.config.dtype_policy().name == 'mixed_float16':
+    if inner is optimizer and dtype_policy_of(model) == 'mixed_float16':  # Small gradients would vanish.
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     optimizer.build(model.trainable_variables)
     return optimizer

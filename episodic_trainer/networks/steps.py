@@ -1,5 +1,6 @@
 """The compiled loop that takes many training steps in one call."""
 
+import re
 import warnings
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import optree
 
 from episodic_trainer.data import pytree
 from episodic_trainer.data.imports import tf
+from episodic_trainer.inference.runtimes import operations_in
 from episodic_trainer.networks.lazy import Tensor
 from episodic_trainer.networks.objective import Objective
 from episodic_trainer.networks.rows import Rows
@@ -21,6 +23,11 @@ class Progress(NamedTuple):
     last: Any  # The same for the latest step alone.
     last_loss: Any
     row_losses: Any  # `[capacity, B]`, when asked for.
+
+    def totals(self) -> tuple[np.ndarray, float, np.ndarray, int]:
+        """Returns the three parts of `sums`, and the number of steps."""
+        sums, n_terms = self.sums.astype(float), len(self.sums) // 2
+        return sums[:n_terms], sums[n_terms], sums[n_terms + 1 :], int(self.n_steps)
 
 
 class TrainingLoop:
@@ -47,11 +54,12 @@ class TrainingLoop:
             for array in arrays
         ]
         key = (nesting, with_row_losses, *(array.shape for array in arrays))
-        arguments = [tf.constant(rows.size // batch_size), *map(tf.constant, arrays)]
-        if key in self._compiled:
-            result = self._compiled[key](*arguments)
-        else:
-            self._compiled[key], result = self._compile_and_run(nesting, with_row_losses, arguments)
+        with tf.device(self._objective.graph.device):  # One copy takes the whole chunk to the weights.
+            arguments = [tf.constant(rows.size // batch_size), *map(tf.constant, arrays)]
+            if key in self._compiled:
+                result = self._compiled[key](*arguments)
+            else:
+                self._compiled[key], result = self._compile_and_run(nesting, with_row_losses, arguments)
         *progress, finite = (tensor.numpy() for tensor in result)
         return Progress(*progress), bool(finite)
 
@@ -74,10 +82,7 @@ class TrainingLoop:
             return compile_and_run(False)
         try:
             return compile_and_run(True)
-        except (
-            tf.errors.InvalidArgumentError,
-            tf.errors.UnimplementedError,
-        ):  # Raised before any step is taken.
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):  # Raised before any step.
             warnings.warn(
                 'XLA cannot compile this model or loss, so it trains without it, more slowly.', stacklevel=1
             )
@@ -86,16 +91,12 @@ class TrainingLoop:
 
     def _suits_xla(self) -> bool:
         """On a CPU, a convolution inside an XLA loop is many times slower than outside XLA."""
-        if tf.config.list_logical_devices('GPU'):
+        if 'device:CPU' not in self._objective.graph.device:
             return True
         model = self._objective.graph.logits_model
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in model.inputs]
         graph = tf.function(model, autograph=False).get_concrete_function(specs).graph.as_graph_def()
-        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-        return not any(
-            'Conv2D' in node.op or 'Conv3D' in node.op or 'Conv2d' in node.op or node.op == 'Conv'
-            for node in nodes
-        )
+        return not any(re.search(r'Conv([23][Dd]|$)', operation) for operation in operations_in(graph))
 
     def _loop(self, n_steps: Tensor, chunk: Rows, with_row_losses: bool) -> tuple[Tensor, ...]:
         def body(done: Progress) -> list[Progress]:

@@ -138,3 +138,33 @@ def test_the_fallback_says_so_once_and_is_frozen_and_picklable(cause, monkeypatc
     for predictor in (predictors[0], pickle.loads(pickle.dumps(predictors[1]))):
         assert predictor.runtime == 'tensorflow'
         np.testing.assert_allclose(predictor.predict(inputs), expected, atol=1e-5)
+
+
+def dense_with_batch_norm(_):
+    layers = keras.layers
+    return keras.Sequential(
+        [layers.Flatten(), layers.Dense(4), layers.BatchNormalization(), layers.ReLU(), layers.Dense(2)]
+    )
+
+
+def normalized_inputs(_):
+    return keras.Sequential(
+        [keras.layers.Flatten(), keras.layers.BatchNormalization(), keras.layers.Dense(2)]
+    )
+
+
+@pytest.mark.parametrize(
+    ('model_fn', 'is_converted_once'),
+    [
+        (functools.partial(et.resnet, n_blocks=1, n_filters=4), True),
+        (dense_with_batch_norm, True),
+        (normalized_inputs, False),
+    ],
+)
+def test_batch_normalisation_is_folded_into_each_snapshot(model_fn, is_converted_once):
+    network = et.KerasNetwork(et.NetworkSignature(S((2, 2)), S((2,))), model_fn=model_fn, seed=0)
+    network.predictor()
+    assert (network._freezer._template is not None) == is_converted_once
+    rng, inputs = np.random.default_rng(0), INPUTS.reshape(-1, 2, 2)
+    network.params = [each + 0.3 * rng.random(each.shape) for each in network.params]
+    np.testing.assert_allclose(network.predictor().predict(inputs), network.predict(inputs), 1e-4, 1e-4)

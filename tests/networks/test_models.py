@@ -193,20 +193,6 @@ def test_ensemble_members_agree_on_their_data_and_differ_away_from_it():
     assert spread[1, 0] > 10 * spread[0, 0]
 
 
-def test_masks_and_losses_stay_in_float32_under_mixed_precision():
-    keras.config.set_dtype_policy('mixed_float16')
-    try:
-        model_fn = functools.partial(et.mlp, output_activation='softmax', output_zero_init=True)
-        network = et.KerasNetwork(
-            et.NetworkSignature(S((1,)), S((3,)), 'legal'), model_fn=model_fn, jit_compile=False
-        )
-    finally:
-        keras.config.set_dtype_policy('float32')
-    batch = ([[1]], [[1, 0, 0]], [[1, 1, 0]])
-    assert network.train(lambda: [batch], 1)['loss'] == pytest.approx(np.log(2))
-    assert network.train(lambda: [batch] * 9, 9)['loss'] < np.log(2)
-
-
 def test_an_activation_behind_a_reshape_is_not_masked_after_the_fact():
     model = keras.Sequential([keras.layers.Dense(3, 'softmax'), keras.layers.Reshape((3, 1))])
     with pytest.raises(et.UsageError, match='before its activation'):

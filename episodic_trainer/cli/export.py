@@ -1,0 +1,34 @@
+"""`export`: writes a run's network for other programs."""
+
+import argparse
+import pathlib
+
+from episodic_trainer.inference.exports import FORMATS, Label
+from episodic_trainer.inference.runtimes import feed_signatures
+from episodic_trainer.networks.exporting import choose_format
+from episodic_trainer.runs.reopening import reopen_network
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('run', metavar='RUN', help="a run's folder")
+    parser.add_argument(
+        '--format', choices=list(FORMATS), help="what to write (default: by --output's suffix)"
+    )
+    parser.add_argument('--output', metavar='PATH', help='where to write (default: in RUN/exports/)')
+    parser.add_argument('--network', metavar='NAME', help='which one, if the run trained several')
+    parser.add_argument('--best', action='store_true', help='take the best checkpoint, not the latest')
+
+
+def main(args: argparse.Namespace) -> None:
+    format = choose_format(pathlib.Path(args.output or ''), args.format)
+    network = reopen_network(args.run, args.network, args.gin_param, best=args.best)
+    name = (args.network or 'network') + ('_best' if args.best else '') + FORMATS[format].suffix
+    path = args.output or pathlib.Path(args.run, 'exports', name)
+    network.export(path, format)
+    signature = network.signature
+    label = Label.of(format, signature)
+    print(f'Wrote {path}. Each tensor also has a batch axis, of any size.')
+    for name, leaf in zip(label.inputs, feed_signatures(signature), strict=True):
+        print(f'  input   {name}: {leaf}')
+    for name, head in zip(label.outputs, signature.heads, strict=True):
+        print(f'  output  {name}: float32{list(head.output.shape)}')
