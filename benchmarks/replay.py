@@ -100,10 +100,10 @@ def images() -> None:
 
 
 def prioritized() -> None:
-    buffer = ours(FLOATS, MILLION, 50, priority_exponent=ALPHA)
-    peer = theirs(FLOATS, MILLION, cpprb.PrioritizedReplayBuffer, alpha=ALPHA)
-    title = 'Sample 256 of 1M rows by priority, and update them'
-    race(title, reprioritizing(buffer), {'cpprb': reprioritizing(peer)}, ROUNDS)
+    peer = {'cpprb': reprioritizing(theirs(FLOATS, MILLION, cpprb.PrioritizedReplayBuffer, alpha=ALPHA))}
+    for n_leaves in 1, 50:
+        work = reprioritizing(ours(FLOATS, MILLION, n_leaves, priority_exponent=ALPHA))
+        race(f'Sample 256 of 1M rows by priority and update them (leaves: {n_leaves})', work, peer, ROUNDS)
 
 
 def scaling() -> None:
@@ -124,7 +124,10 @@ def add_episodes(levels: tuple[str, ...], capacity: int = 100_000) -> None:
     signature = et.NetworkSignature(FLOATS['input'], {name: FLOATS[name] for name in ('value', 'policy')})
     trainer = et.SupervisedTrainer(
         signature,
-        target={'value': et.target_return, 'policy': et.target_action_histogram},
+        target={
+            'value': functools.partial(et.target_return, discount=0.99),
+            'policy': et.target_action_histogram,
+        },
         replay_buffer_capacity=capacity,
         replay_buffer_sampling_hierarchy=levels,
     )
@@ -153,7 +156,8 @@ def memory() -> None:
         (2**18 + 1, 1, 3, 'fullest'),
         (300_007, 50, 5, 'fullest'),
         (300_007, 50, 5, 'oldest'),
-        (MILLION, 10_000, 1, 'fullest'),
+        (MILLION, 10_000, 2, 'fullest'),
+        (MILLION, 10_000, 2, 'oldest'),
     ):
         tracemalloc.start()
         buffer = ours(FLOATS, n_rows, n_leaves, laps, eviction=eviction)

@@ -24,32 +24,31 @@ def configurable(target: T) -> T:
 
 
 def _with_shortcut(function: Callable[..., Any], injecting: Any, selector: str) -> Callable[..., Any]:
-    """Skips gin's wrapper, which costs more than most targets do, whenever it would change nothing.
+    """Skips gin's wrapper, which costs more than most targets do, where it would change nothing.
 
-    That is when nothing binds the function in this scope, and gin's operative config already records a
-    call with the same arguments.
+    That is outside any scope, when nothing binds the function, and once gin's operative config has recorded
+    a call with the same arguments.
     """
-    recorded: dict[tuple[Any, ...], Any] = {}
+    key = ('', selector)
+    recorded: dict[Any, Any] = {}  # By the arguments given, the entry of the operative config that saw them.
 
     @functools.wraps(function)
     def shortcut(*args: Any, **kwargs: Any) -> Any:
         config = gin.config
-        scope = config.current_scope_str()
-        key, call = (scope, selector), (scope, len(args), *kwargs)
-        if config._get_bindings(selector) if scope else key in config._CONFIG:
+        if key in config._CONFIG or config._SCOPE_MANAGER.current_scope:
             return injecting(*args, **kwargs)
-        is_new = recorded.get(call, False) is not config._OPERATIVE_CONFIG.get(key)
-        for value in (*args, *kwargs.values()) if kwargs else args:
-            is_new |= value is config.REQUIRED
-        if is_new:
+        call, values = ((len(args), *kwargs), (*args, *kwargs.values())) if kwargs else (len(args), args)
+        for value in values:
+            if value is config.REQUIRED:
+                return injecting(*args, **kwargs)
+        if recorded.get(call, False) is not config._OPERATIVE_CONFIG.get(key):
             result = injecting(*args, **kwargs)
             recorded[call] = config._OPERATIVE_CONFIG.get(key, False)
             return result
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            where = f" in scope '{scope}'" if scope else ''
-            context = f"\n  In call to configurable '{function.__name__}' ({function}){where}"
+            context = f"\n  In call to configurable '{function.__name__}' ({function})"
             gin.utils.augment_exception_message_and_reraise(error, context)
 
     return shortcut

@@ -27,6 +27,7 @@ class Structure:
     Attributes:
         keys: For each leaf, the dict keys, field names and indices that lead to it.
         paths: The same joined with '/', as in 'board/0'. A tree that is one leaf has the path ''.
+        unflatten: Puts one value per leaf, in the order of `paths`, back into this nesting.
     """
 
     def __init__(self, tree: PyTree) -> None:
@@ -36,6 +37,7 @@ class Structure:
             accessors, _, self._spec = optree.tree_flatten_with_accessor(_unordered(tree), none_is_leaf=True)
         self.keys = [tuple(getattr(step, 'field', step.entry) for step in path) for path in accessors]
         self.paths = ['/'.join(map(str, keys)) for keys in self.keys]
+        self.unflatten: Callable[[Any], PyTree] = self._spec.unflatten
         self._numbered = self._spec.unflatten(range(len(self.keys)))
 
     def __len__(self) -> int:
@@ -44,10 +46,6 @@ class Structure:
     def label(self, what: str, index: int) -> str:
         """Names a leaf in a message: `label('target', 0)` gives "target['value']"."""
         return what + ''.join(f'[{key!r}]' for key in self.keys[index])
-
-    def unflatten(self, leaves: Any) -> PyTree:
-        """Puts one value per leaf, in the order of `paths`, back into this nesting."""
-        return self._spec.unflatten(leaves)
 
     def flatten(self, tree: PyTree, what: str = 'the tree') -> list[Any]:
         """Returns what `tree` holds at each leaf's place. Any difference in nesting is an error."""

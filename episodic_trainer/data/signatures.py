@@ -51,7 +51,7 @@ class TensorSignature:
             needed = 'boolean, integer or floating' if n_values is None else 'an integer one to have n_values'
             raise UsageError(f'A dtype must be {needed}, but got {dtype}.')
         object.__setattr__(self, 'shape', tuple(map(int, shape)))
-        object.__setattr__(self, 'dtype', dtype.newbyteorder('='))
+        object.__setattr__(self, 'dtype', np.dtype(dtype.name))  # Native, and NumPy's own instance.
         object.__setattr__(self, 'n_values', None if n_values is None else check_count('n_values', n_values))
 
     def __str__(self) -> str:
@@ -71,7 +71,7 @@ class TensorSignature:
             what: Their name in messages.
             leading: The axes expected before `shape`; by default, one of any length.
         """
-        is_ours = type(rows) is np.ndarray and rows.dtype == self.dtype
+        is_ours = type(rows) is np.ndarray and rows.dtype is self.dtype
         array = rows if is_ours else as_numbers(rows, what)
         shape = array.shape
         expected = (shape[:1] if leading is None else leading) + self.shape

@@ -1,5 +1,6 @@
 """Reads the parts of an episode, of our type or a user's, and explains those that are missing."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import UsageError, check_count, suggestion
 from episodic_trainer.data.pytree import PyTree
 from episodic_trainer.data.signatures import as_numbers
+
+_MAX_TABULATED_ACTIONS = 64
 
 
 def field(episode: Episode, name: str) -> PyTree:
@@ -66,7 +69,7 @@ def done(episode: Episode) -> np.ndarray:
 
 def terminated(episode: Episode) -> bool:
     """Says whether the environment ended the episode."""
-    return bool(done(episode)[-1:].any())
+    return bool(np.count_nonzero(done(episode)[-1:]))
 
 
 def solved(episode: Episode) -> bool:
@@ -129,10 +132,12 @@ def is_continuous(episode: Episode, action: np.ndarray, n_actions: int | None) -
 
 def labels(action: np.ndarray, size: int | None) -> np.ndarray:
     """Returns discrete actions as int32, checking that they lie below `size` if it is known."""
-    wrong = (action < 0) | (action >= (2**31 if size is None else size))
+    limit = 2**31 if size is None else size
     if action.dtype.kind == 'f':
-        wrong |= action != np.floor(action)
-    if wrong.any():
+        wrong = (action < 0) | (action >= limit) | (action != np.floor(action))
+    else:
+        wrong = action.astype(np.uint64) >= limit  # Negative numbers become huge.
+    if np.count_nonzero(wrong):
         allowed = 'from 0' if size is None else f'from 0 to {size - 1}'
         raise UsageError(
             f'Step {np.nonzero(wrong)[0][0]} has the action {action[wrong][0]}, but discrete actions are '
@@ -145,9 +150,16 @@ def one_hot(action: Any, size: int) -> np.ndarray:
     """Returns `[T]` or `[T, 1]` discrete actions as `[T, size]` float32."""
     action = as_numbers(action, 'action')
     indices = labels(per_step(action, 'A one-hot action', len(action)), size)
+    if size <= _MAX_TABULATED_ACTIONS:
+        return _identity(size).take(indices, 0)
     rows = np.zeros((len(indices), size), np.float32)
     rows[np.arange(len(indices)), indices] = 1
     return rows
+
+
+@functools.cache
+def _identity(size: int) -> np.ndarray:
+    return np.eye(size, dtype=np.float32)
 
 
 def map_arrays(function: Callable[[np.ndarray], Any], tree: PyTree, what: str) -> PyTree:

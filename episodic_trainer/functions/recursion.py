@@ -99,7 +99,7 @@ def has_constant_factor(episode: Episode) -> bool:
     return (
         getattr(episode.transition_batch, 'discount', None) is None
         and reading.agent_infos(episode).get('player') is None
-        and 1 not in reading.done(episode).tobytes()[:-1]
+        and not np.count_nonzero(reading.done(episode)[:-1])
     )
 
 

@@ -8,6 +8,8 @@ from episodic_trainer.data.errors import UsageError, check_choice
 from episodic_trainer.data.pytree import PyTree, named_leaves
 from episodic_trainer.functions import reading
 
+_ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call.
+
 
 @configurable
 def target_solved(episode: Episode) -> np.ndarray:
@@ -70,7 +72,7 @@ def target_action_histogram(episode: Episode) -> np.ndarray:
     counts = reading.columns(
         reading.agent_info(episode, 'action_histogram'), "agent_info['action_histogram']"
     )
-    if 1 in (counts < 0).tobytes():
+    if np.count_nonzero(counts < _ZERO):
         raise UsageError(
             f"agent_info['action_histogram'] holds {counts.min()}, but it must be visit counts or "
             "probabilities. For logits, use target_agent_info with key='action_histogram'."

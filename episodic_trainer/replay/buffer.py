@@ -164,8 +164,8 @@ class HierarchicalReplayBuffer(Source, Saveable):
         slots = np.concatenate(parts, dtype=np.int64) if len(parts) > 1 else parts[0].astype(np.int64)
         if len(slots) < n_new:  # The later of these rows have evicted the earlier.
             columns = [rows[-len(slots) :] for rows in columns]
-        for column, rows in zip(self._storage.columns, columns, strict=True):
-            column.write(slots, rows)
+        for index, column in enumerate(self._storage.columns):
+            column.write(slots, columns[index])
         self.n_added += n_new
         first = self.n_added - len(slots)
         self._serial[slots] = np.arange(first, self.n_added, dtype=self._serial.dtype)

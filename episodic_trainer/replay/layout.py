@@ -20,7 +20,11 @@ class RowLayout:
         if not all(leaf is None or isinstance(leaf, TensorSignature) for leaf in self._leaves):
             raise UsageError(f'datapoint_signature must be a pytree of TensorSignatures, but it is {tree!r}.')
         self._labels = [self._structure.label('rows', index) for index in range(len(self._leaves))]
-        self.signatures = [leaf for leaf in self._leaves if leaf is not None]
+        self._gaps = [index for index, leaf in enumerate(self._leaves) if leaf is None]
+        self._columns = [
+            (i, leaf, self._labels[i]) for i, leaf in enumerate(self._leaves) if leaf is not None
+        ]
+        self.signatures = [leaf for _, leaf, _ in self._columns]
 
     @classmethod
     def of_rows(cls, rows: PyTree) -> 'RowLayout':
@@ -32,8 +36,7 @@ class RowLayout:
 
     def describe(self) -> dict[str, str]:
         """Returns each column's signature as text, by its name."""
-        pairs = zip(self._labels, self._leaves, strict=True)
-        return {label: str(leaf) for label, leaf in pairs if leaf is not None}
+        return {label: str(leaf) for _, leaf, label in self._columns}
 
     def reorder(self, other: 'RowLayout', columns: list[Any]) -> list[Any]:
         """Takes columns in the order of `other`, which has the same names, and returns them in ours."""
@@ -42,13 +45,14 @@ class RowLayout:
 
     def flatten(self, rows: PyTree) -> list[np.ndarray]:
         """Checks stacked rows, and returns their columns."""
-        columns: list[np.ndarray] = []
-        for index, given in enumerate(self._structure.flatten(rows, 'rows')):
-            leaf, label = self._leaves[index], self._labels[index]
-            if leaf is not None:
-                columns.append(leaf.conform(given, label))
-            elif given is not None:
-                raise UsageError(f'{label} is given, but the rows of this buffer have nothing there.')
+        given, columns = self._structure.flatten(rows, 'rows'), []
+        for index in self._gaps:
+            if given[index] is not None:
+                raise UsageError(
+                    f'{self._labels[index]} is given, but the rows of this buffer have nothing there.'
+                )
+        for index, leaf, label in self._columns:
+            columns.append(leaf.conform(given[index], label))
         if len(set(map(len, columns))) > 1:
             lengths = ', '.join(
                 f'{name} has {len(c)}' for name, c in zip(self.describe(), columns, strict=True)
@@ -56,7 +60,9 @@ class RowLayout:
             raise UsageError(f'Every leaf must have the same number of rows, but {lengths}.')
         return columns
 
-    def unflatten(self, columns: list[np.ndarray]) -> PyTree:
+    def unflatten(self, columns: list[Any]) -> PyTree:
         """Puts columns back into the row's nesting."""
-        remaining = iter(columns)
-        return self._structure.unflatten([leaf and next(remaining) for leaf in self._leaves])
+        leaves = columns.copy()
+        for index in self._gaps:
+            leaves.insert(index, None)
+        return self._structure.unflatten(leaves)

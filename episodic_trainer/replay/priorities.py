@@ -8,8 +8,10 @@ from episodic_trainer.data.errors import check_count, check_range
 from episodic_trainer.replay.queues import SlotQueues
 from episodic_trainer.replay.storage import with_room
 
-_MASS_RANGE = (1e-100, 1e100)  # A leaf of zero priorities is still drawn from, and no sum overflows.
+_MIN_MASS, _MAX_MASS = 1e-100, 1e100  # A leaf of zero priorities is still drawn from, and no sum overflows.
 _WIDTH = 16
+_RUNNING_SUMS = np.tri(_WIDTH)  # Multiplying by this is four times as fast as `cumsum` on short rows.
+_MAX_PRODUCT_ROWS = 1024  # Beyond this, BLAS would wake threads that compete with the training step.
 
 
 class PrioritizedQueues(SlotQueues):
@@ -46,9 +48,11 @@ class PrioritizedQueues(SlotQueues):
 
     def _choose(self, blocks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Returns a cell of each block. A threshold is below its total, so an empty cell is never chosen."""
-        running = self._blocks.take(blocks, 0).cumsum(1)
-        thresholds = rng.random(len(blocks)) * running[:, -1]
-        return (running > thresholds[:, None]).argmax(1)
+        if len(blocks) > _MAX_PRODUCT_ROWS:
+            return np.concatenate([self._choose(half, rng) for half in np.array_split(blocks, 2)])
+        running = _RUNNING_SUMS @ self._blocks.take(blocks, 0).T
+        passed = running <= rng.random(len(blocks)) * running[-1]
+        return np.add.reduce(passed.view(np.uint8), 0, np.uint8).astype(np.int64)
 
     def probabilities(self, leaves: np.ndarray, slots: np.ndarray) -> np.ndarray:
         starts = self.start[leaves]
@@ -72,7 +76,8 @@ class PrioritizedQueues(SlotQueues):
 
     def _weigh(self, slots: np.ndarray) -> np.ndarray:
         with np.errstate(over='ignore'):
-            return (self.priority[slots] ** self._exponent).clip(*_MASS_RANGE)
+            masses = self.priority[slots] ** self._exponent
+        return np.minimum(np.maximum(masses, _MIN_MASS), _MAX_MASS)
 
     def _size_for(self, room: int) -> int:
         n_sums = -(-max(room - _WIDTH, 0) // (_WIDTH - 1))  # Each turns one cell into a block.
@@ -116,6 +121,8 @@ def importance_weights(info: SampleInfo, beta: float) -> np.ndarray:
     """
     weights = (info.table_size * info.probability) ** -beta
     demonstration = info.key < 0
+    if not np.count_nonzero(demonstration):
+        return (weights / weights.max(-1, keepdims=True, initial=0)).astype(np.float32)
     largest = [
         weights.max(-1, keepdims=True, where=rows, initial=0) for rows in (demonstration, ~demonstration)
     ]

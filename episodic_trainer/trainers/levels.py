@@ -40,13 +40,15 @@ def bucket_of(episode: Any, levels: tuple[Level, ...]) -> list[Hashable]:
 def _read(episode: Any, level: Level) -> Any:
     if callable(level):
         return level(episode)
+    if (key := getattr(episode, level, None)) is not None:
+        return bool(key) if level == 'solved' else key
     info = getattr(episode, 'info', None) or {}
-    if getattr(episode, level, None) is None and level in info:
+    if level in info:
         return info[level]
     if level == 'solved':
         return solved(episode)
     if hasattr(episode, level):
-        return getattr(episode, level)
+        return None
     raise UsageError(
         f'The hierarchy level {level!r} is neither an attribute of the episode nor a key of its info, which '
         f'has {list(info)}.{suggestion(level, [*map(str, info), *dir(episode)])}'

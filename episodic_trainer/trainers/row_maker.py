@@ -25,24 +25,28 @@ class EpisodeFunctions:
     """A pytree of functions of an episode, any of which may return a whole subtree."""
 
     def __init__(self, what: str, functions: PyTree) -> None:
-        self.what, self._structure = what, Structure(functions)
-        self.functions = self._structure.flatten(functions)
-        self._labelled = list(zip(self.functions, labels(what, self._structure, self.functions), strict=True))
+        self.what, self.structure = what, Structure(functions)
+        self.functions = self.structure.flatten(functions)
+        self._labelled = list(zip(self.functions, labels(what, self.structure, self.functions), strict=True))
 
     def __call__(self, episode: Any, results: dict[int, Any]) -> PyTree:
         """Returns what they give. `results` holds those of functions that have already seen `episode`."""
+        return self.structure.unflatten(self.each(episode, results))
+
+    def each(self, episode: Any, results: dict[int, Any]) -> list[Any]:
+        """Returns the same as a flat list."""
         given = []
         for function, label in self._labelled:
-            result = results.get(id(function))
-            if result is None and function is not None:
-                result = results[id(function)] = call(function, label, episode)
-            given.append(result)
-        return self._structure.unflatten(given)
+            key = id(function)
+            if key not in results:
+                results[key] = None if function is None else call(function, label, episode)
+            given.append(results[key])
+        return given
 
-    def spread(self, split: Callable[[PyTree, str], list[Any]], results: PyTree) -> list[Any]:
-        """Returns `split(results)`, adding these functions' names to any complaint about the nesting."""
+    def spread(self, given: list[Any], split: Callable[[PyTree, str], list[Any]]) -> list[Any]:
+        """Nests what `each` gave and applies `split`, adding these functions' names to any complaint."""
         try:
-            return split(results, self.what)
+            return split(self.structure.unflatten(given), self.what)
         except UsageError as error:
             names = ', '.join(dict.fromkeys(function_name(each) for each in self.functions if each))
             raise UsageError(f'{error} It comes from {names}; make that and the signature agree.') from None
@@ -108,6 +112,8 @@ class RowMaker:
         self._target_labels = labels('target', heads, _per_leaf(heads, target, 'target'))
         self._mask_labels = labels('mask', heads, self._masks)
         self._weight_labels = labels('weight', heads, heads.broadcast(weight, 'weight', default=None))
+        self._spreads_input = self._input.structure.keys != inputs.keys
+        self._spreads_target = self._target.structure.keys != heads.keys
         self._has_weight, self._has_extras = weight is not None, extras is not None
         if not any(self._target.functions):
             raise UsageError('Every target is None, so there is no loss to train on. Give a head a target.')
@@ -125,10 +131,14 @@ class RowMaker:
         """
         signature = self._signature
         results: dict[int, Any] = {}
-        inputs = self._input.spread(signature.input_structure.flatten, self._input(episode, results))
+        inputs = self._input.each(episode, results)
+        if self._spreads_input:
+            inputs = self._input.spread(inputs, signature.input_structure.flatten)
         for index, label in enumerate(self._input_labels):
             inputs[index] = as_numbers(inputs[index], label)
-        targets = self._target.spread(signature.output_structure.broadcast, self._target(episode, results))
+        targets = self._target.each(episode, results)
+        if self._spreads_target:
+            targets = self._target.spread(targets, signature.output_structure.broadcast)
         masks: list[Any] = [None] * len(targets)
         for index, function in enumerate(self._masks):
             if targets[index] is not None:
@@ -173,12 +183,13 @@ class RowMaker:
 
     def _check(self, rows: Batch, after: str) -> None:
         """Checks flat rows, and puts them in the signature's dtypes."""
-        signature, structure = self._signature, self._signature.output_structure
+        signature = self._signature
         inputs, targets, masks, valid = rows.input, rows.target, rows.mask, rows.valid
         leading = signature.leading_axes(inputs, valid)
         for index, leaf in enumerate(signature.inputs):
             label = self._input_labels[index] + after
-            inputs[index] = leaf.conform(inputs[index], label, signature.input_axes(index, leading))
+            axes = leading if valid is None else signature.input_axes(index, leading)
+            inputs[index] = leaf.conform(inputs[index], label, axes)
             _check_finite(inputs[index], label, 'Mend the data or the function.')
         for index, head in enumerate(signature.heads):
             if targets[index] is None:
@@ -190,6 +201,11 @@ class RowMaker:
             if not all_finite(target):
                 counted = np.where(head.counted(masks[index], valid, target.shape), target, 0)
                 _check_finite(counted, label, 'Mend it, or leave it out with a mask.')
+        if rows.weight is not None or rows.extras is not None:
+            self._check_weight_and_extras(rows, leading, after)
+
+    def _check_weight_and_extras(self, rows: Batch, leading: tuple[int, ...], after: str) -> None:
+        structure, valid = self._signature.output_structure, rows.valid
         if pytree.is_container(rows.weight):
             weights = structure.broadcast(rows.weight, 'weight', default=None)
             rows.weight = structure.unflatten(

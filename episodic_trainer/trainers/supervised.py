@@ -1,6 +1,5 @@
 """The trainer."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -43,7 +42,9 @@ def _in_own_scope(method: Method) -> Method:
 
     @functools.wraps(method)
     def scoped(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with gin.config_scope(self._scope) if self._scope else contextlib.nullcontext():
+        if not self._scope:
+            return method(self, *args, **kwargs)
+        with gin.config_scope(self._scope):
             return method(self, *args, **kwargs)
 
     return cast(Method, scoped)
@@ -245,7 +246,7 @@ class SupervisedTrainer(Saveable):
         if buffer is None:
             return
         try:
-            if additions and len(self._parts.get('demonstrations', ())) and not buffer.n_added:
+            if additions and self._parts.get('demonstrations') and not buffer.n_added:
                 self._parts['demonstrations'].check(additions[0][0])  # The two will be joined into batches.
             add_all(buffer, additions)
         except UsageError as error:

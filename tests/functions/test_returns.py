@@ -95,6 +95,15 @@ def test_a_hundred_thousand_steps(n, discount):
         assert_column(target_lambda_return(episode, discount, 1)[times], expected)
 
 
+@pytest.mark.parametrize('discount', [0, 1e-30, 0.5, 0.99, 1])
+@pytest.mark.parametrize('length', [1, 4, 330, 340, 4096, 4097])
+def test_returns_stay_accurate_however_small_the_discount_of_the_last_reward(length, discount):
+    rewards, expected = np.random.default_rng(0).normal(size=length), [0.0]
+    for reward in rewards[::-1]:
+        expected.append(reward + discount * expected[-1])
+    assert_column(target_return(numbered(rewards), discount), expected[:0:-1])
+
+
 def test_sums_do_not_round_to_float32_on_the_way():
     episode = numbered(np.full(100_000, 0.1, np.float32))
     assert_column(target_return(episode), np.arange(100_000, 0, -1) * 0.1)
