@@ -1,5 +1,6 @@
 """Connecting to Ray: to someone's cluster, or to one of our own that only this machine can reach."""
 
+import atexit
 import contextlib
 import json
 import logging
@@ -25,6 +26,8 @@ _LOOPBACK = ('127.0.0.1', 'localhost', '::1')
 _PRIVATE = {'RAY_USAGE_STATS_ENABLED': '0', 'RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER': '0', 'NO_GCE_CHECK': 'true'}
 _CLIENT_PORT = 10001
 _ANSWER_SECONDS = 5
+_HTTP2_GREETING = b'PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n'
+_HTTP2_SETTINGS = b'\x04'  # The type of the frame with which a server must reply.
 _ADVICE = "Give the HOST:PORT that `ray start --head` printed, or 'local' to start a cluster on this machine."
 
 
@@ -103,6 +106,7 @@ def connect(address: str | None) -> Iterator[ModuleType]:
         if not ray.is_initialized():
             _opened.close()  # Someone may have called ray.shutdown() under us.
             _opened.enter_context(_connection(ray, address))
+            atexit.register(_opened.close)  # A use may never end, and Ray cannot stop once modules are gone.
         _n_users += 1
     try:
         yield ray
@@ -138,6 +142,7 @@ def _join(ray: ModuleType, address: str) -> None:
     constants = ray._private.ray_constants
     settings = {
         'RAY_DISABLE_FAILURE_SIGNAL_HANDLER': True,  # It takes SIGTERM over where Python cannot see it.
+        'NUM_REDIS_GET_RETRIES': 2,  # Something answers, so there is no server to wait for.
         # Otherwise Ray swaps a loopback address for the one that faces the internet.
         'ENABLE_RAY_CLUSTER': constants.ENABLE_RAY_CLUSTER and not is_near,
     }
@@ -154,7 +159,10 @@ def _join(ray: ModuleType, address: str) -> None:
             )
     except (ConnectionError, RuntimeError, ValueError) as error:
         reason = f'{error} {error.__cause__ or ""}'.strip()
-        raise UsageError(f"Cannot join the Ray cluster at '{address}': {reason}") from error
+        raise UsageError(
+            f"Cannot join the Ray cluster at '{address}': {reason}\nThis machine must run one of its nodes "
+            '(`ray start --address`), with the same versions of Ray and Python, and have its token if any.'
+        ) from error
     finally:
         vars(constants).update(before)
 
@@ -165,7 +173,7 @@ def _leave(ray: ModuleType) -> None:
 
 
 def _answering_host(address: str) -> str:
-    """Returns the address's host if it answers. Ray itself would keep trying for minutes."""
+    """Returns the address's host if it answers as a gRPC server. Ray itself would keep trying for minutes."""
     try:
         url = urllib.parse.urlsplit(address if '://' in address else f'//{address}')
         host, port = url.hostname, url.port or (_CLIENT_PORT if url.scheme else None)
@@ -174,7 +182,11 @@ def _answering_host(address: str) -> str:
     if not host or not port:
         raise UsageError(f'{address!r:.80} is not a Ray address. {_ADVICE}')
     try:
-        socket.create_connection((host, port), _ANSWER_SECONDS).close()
+        with socket.create_connection((host, port), _ANSWER_SECONDS) as connection:
+            if not url.scheme and os.environ.get('RAY_USE_TLS', '0').lower() not in ('1', 'true'):
+                connection.sendall(_HTTP2_GREETING)
+                if connection.recv(4, socket.MSG_WAITALL)[3:] != _HTTP2_SETTINGS:
+                    raise OSError("something else listens there, perhaps Ray's dashboard")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"No Ray cluster answers at '{address}' ({error}). {_ADVICE}") from None
     return host

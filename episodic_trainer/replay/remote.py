@@ -67,14 +67,25 @@ class RemoteServer:
                 raise UsageError(f'Ray refused the actor_options: {error}') from None
             link._adopt(ray, actor)
             _started.add(link)
-            if not ray.wait([actor.call.remote('settings', ())], timeout=_START_SECONDS)[0]:
-                raise UsageError(
-                    f'The replay service did not start in {_START_SECONDS} s. Check that a node has what '
-                    f'actor_options asks for. Free now: {ray.available_resources()}.'
-                )
-            link.call('settings')  # It raises what making the buffer did.
+            link._await_start(ray)
             undo.pop_all()
         return link
+
+    def _await_start(self, ray: ModuleType) -> None:
+        try:
+            answer = ray.get(self._actor.call.remote('settings', ()), timeout=_START_SECONDS)
+        except ray.exceptions.GetTimeoutError:
+            raise UsageError(
+                f'The replay service did not start in {_START_SECONDS} s. Check that a node has what '
+                f'actor_options asks for. Free now: {ray.available_resources()}.'
+            ) from None
+        except ray.exceptions.RayError as error:
+            raise UsageError(
+                'The replay service did not start. Check that its node can import episodic_trainer, and '
+                f'any named tuple in the signature. Ray said: {str(error).strip().splitlines()[-1]}'
+            ) from error
+        if isinstance(answer, UsageError):
+            raise answer
 
     @classmethod
     def find(cls, name: str, address: str | None) -> 'RemoteServer':

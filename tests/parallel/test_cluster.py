@@ -1,4 +1,5 @@
 import contextlib
+import http.server
 import ipaddress
 import json
 import os
@@ -146,6 +147,13 @@ def test_an_address_where_nothing_answers_is_refused():
         with pytest.raises(et.UsageError, match=f"No Ray cluster answers at '{address}'"), connect(address):
             pass
     assert not ray.is_initialized()
+
+
+def test_an_address_where_a_web_server_answers_is_refused():
+    with http.server.HTTPServer(('127.0.0.1', 0), http.server.BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(et.UsageError, match='something else'), connect(f'127.0.0.1:{server.server_port}'):
+            pass
 
 
 @pytest.mark.parametrize('address', ['', 'locl', '127.0.0.1:port', '127.0.0.1:99999', 6379])
