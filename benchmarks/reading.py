@@ -190,7 +190,11 @@ def measure_memory(folder: pathlib.Path) -> None:
         print(f'  {name:40}{peaks[0]:12.0f}{peaks[1]:12.0f}{peaks[1] / peaks[0]:8.2f}   {size / 1e6:.0f}')
 
 
-if __name__ == '__main__':
+def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         for part in (compare_with_minari, time_tf_agents, measure_memory):
             part(pathlib.Path(temporary))
+
+
+if __name__ == '__main__':
+    main()

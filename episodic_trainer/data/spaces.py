@@ -11,7 +11,7 @@ from episodic_trainer.data.pytree import PyTree
 
 def subspaces(space: Any) -> dict[Any, Any] | None:
     """Returns the parts of a Dict or Tuple space by key or index, and `None` for any other."""
-    is_nested = space is not None and isinstance(space, gym.spaces.Dict | gym.spaces.Tuple)
+    is_nested = hasattr(space, 'spaces') and isinstance(space, gym.spaces.Dict | gym.spaces.Tuple)
     return pytree.children(space.spaces) if is_nested else None
 
 

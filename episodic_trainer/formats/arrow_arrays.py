@@ -1,5 +1,6 @@
 """Reads Arrow and Parquet files into NumPy arrays, within the limits."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from episodic_trainer.formats import limits, pickles
 _PARQUET_MAGIC = b'PAR1'
 
 
+@functools.cache
 def _import(module: str = 'pyarrow') -> Any:
     return import_extra(module, 'formats', 'Reading Arrow and Parquet')
 

@@ -7,6 +7,7 @@ be told from one that is damaged.
 
 import contextlib
 import functools
+import importlib
 import pathlib
 import struct
 import warnings
@@ -14,7 +15,6 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 
 from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.imports import import_extra
 from episodic_trainer.formats import limits
 
 SUFFIXES = ('.tfrecord', '.tfrecords')
@@ -133,7 +133,7 @@ class Reader:
 
 @functools.cache
 def _checksum() -> Callable[[bytes], int]:
-    crc32c = import_extra('google_crc32c', 'formats', 'The TFRecord format').value
+    crc32c = importlib.import_module('google_crc32c').value
 
     def masked(data: bytes) -> int:
         crc = crc32c(data)
@@ -148,7 +148,7 @@ def _header(length: int) -> bytes:
 
 
 def _is_header(head: bytes) -> bool:
-    # The test for zeros turns most other files away without needing the checksum's package.
+    # The test for zeros turns most other files away without importing the checksum's package.
     return head[6:8] == b'\0\0' and head.startswith(_header(int.from_bytes(head[:8], 'little')))
 
 

@@ -5,13 +5,13 @@ proto2, in which every field knows whether it is set.
 """
 
 import functools
+import importlib
 import math
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.imports import import_extra
 from episodic_trainer.formats import limits
 
 DTYPES = {
@@ -117,7 +117,7 @@ def to_raw(array: np.ndarray) -> bytes:
 
 
 def _protobuf(module: str) -> Any:
-    return import_extra(f'google.protobuf.{module}', 'formats', 'The TFRecord format')
+    return importlib.import_module(f'google.protobuf.{module}')
 
 
 @functools.cache

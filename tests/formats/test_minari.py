@@ -217,3 +217,12 @@ def test_wrong_metadata_is_named(tmp_path, changes, cause):
     edit_metadata(record_plain(tmp_path), **changes)
     with pytest.raises(DataError, match=cause):
         list(read_episodes(tmp_path))
+
+
+def test_a_damaged_episode_stops_reading_only_when_its_turn_comes(copy_sample):
+    folder = copy_sample('minari_arrow_box')
+    (folder / '3' / 'part-0.arrow').write_bytes(b'ARROW1')
+    episodes = read_episodes(folder)
+    assert all(len(next(episodes)) for _ in range(3))
+    with pytest.raises(DataError, match='episode_3: it cannot be read'):
+        next(episodes)

@@ -57,7 +57,7 @@ def open_files(
             with blame(path), _open(path) as arrays:
                 yield from FlatFile(path, arrays, columns, alignment)
 
-    return Dataset(root, 'NumPy (.npz)', read)
+    return Dataset(root, 'NumPy (.npz)', read, max_episode_steps=max_episode_steps)
 
 
 @contextlib.contextmanager
