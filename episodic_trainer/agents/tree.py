@@ -20,7 +20,7 @@ from episodic_trainer.data.pytree import PyTree
 
 
 class Node:
-    """A state. Its lists have an entry for each legal action.
+    """A state. Once it is open, its lists have an entry for each legal action.
 
     Attributes:
         state: The model's.
@@ -28,20 +28,38 @@ class Node:
         player: Who is to move; `None` if there is only one player, or if the state is terminal.
         value: The network's estimate; 0 if the state is terminal.
         actions: The legal actions; none if the episode ends here.
-        priors: The network's probabilities.
+        policy: The network's `[A]` probabilities, until `open` makes the lists below; then empty.
+        priors: Those of the legal actions, scaled to sum to 1.
         visits: How many simulations took each action.
         qualities: Their mean discounted returns.
         children: Where each action leads: a node, a `_Chance`, or `None` if it is untried.
     """
 
-    __slots__ = ('actions', 'children', 'player', 'priors', 'qualities', 'reward', 'state', 'value', 'visits')
+    __slots__ = (
+        'actions',
+        'children',
+        'player',
+        'policy',
+        'priors',
+        'qualities',
+        'reward',
+        'state',
+        'value',
+        'visits',
+    )
 
     def __init__(self, state: Any, reward: float) -> None:
         self.state, self.reward, self.value, self.player = state, reward, 0.0, None
         self.actions: Sequence[int] = ()
+        self.policy: Sequence[float] = ()
 
-    def open(self, actions: Sequence[int], priors: list[float]) -> None:
-        self.actions, self.priors = actions, priors
+    def open(self) -> None:
+        """Makes the lists. Most nodes are never descended from, and so never need them."""
+        actions, policy, self.policy = self.actions, self.policy, ()
+        if len(actions) < len(policy):
+            policy = [policy[action] for action in actions]
+        total = sum(policy)
+        self.priors = [p / total for p in policy] if total else [1 / len(policy)] * len(policy)
         self.visits = [0] * len(actions)
         self.qualities = [0.0] * len(actions)
         self.children: list[Node | _Chance | None] = [None] * len(actions)
@@ -74,7 +92,9 @@ class Tree:
 
     def start(self) -> Generator[Request, PyTree, None]:
         """Evaluates the root."""
-        return self._evaluate(self.root, self._situation.observation, self._situation.info, truncated=False)
+        situation = self._situation
+        yield from self._evaluate(self.root, situation.observation, situation.info, truncated=False)
+        self.root.open()
 
     def simulate(
         self, select: Callable[[Node], int], first: int | None = None
@@ -88,6 +108,8 @@ class Tree:
         node = self.root
         path: list[tuple[Node, int, Node]] = []
         while node.actions:
+            if node.policy:
+                node.open()
             index = select(node) if path or first is None else first
             child, is_new = node.children[index], False
             if type(child) is not Node and (child := self._revisit(node, index)) is None:
@@ -144,11 +166,7 @@ class Tree:
                     'Give that head a softmax activation.'
                 )
         if not truncated:
-            actions = choosing.allowed_actions(legal, self._n_actions)
-            if len(actions) < self._n_actions:
-                policy = [policy[action] for action in actions]
-            total = sum(policy)
-            node.open(actions, [p / total for p in policy] if total else [1 / len(policy)] * len(policy))
+            node.actions, node.policy = choosing.allowed_actions(legal, self._n_actions), policy
 
 
 def _attach(node: Node, index: int, outcome: Outcome) -> tuple[Node, bool]:
