@@ -1,0 +1,41 @@
+"""Targets that describe the rest of a path, for guiding a search."""
+
+import numpy as np
+
+from episodic_trainer.data.config import configurable
+from episodic_trainer.data.episodes import Episode
+from episodic_trainer.data.errors import UsageError, check_range
+from episodic_trainer.functions import reading
+from episodic_trainer.functions.parts import Part, get_part
+
+
+@configurable
+def target_steps_to_go(episode: Episode) -> np.ndarray:
+    """Returns `[T, 1]`: T, T − 1, ..., 1. It is a distance only in a solved episode, so use `mask_solved`."""
+    return np.arange(reading.n_steps(episode), 0, -1, dtype=np.float32)[:, None]
+
+
+@configurable
+def target_occupancy(episode: Episode, discount: float = 0.95, part: Part | None = None) -> np.ndarray:
+    """Returns how soon each element of a 0-or-1 observation is next on: `discount ** steps`, or 0 for never.
+
+    On a board this draws the routes that the pieces will take, which teaches a network far more than the
+    next move alone. Steps count from the next observation.
+
+    Args:
+        episode: The episode.
+        discount: How a route fades.
+        part: A key of a dict observation, or indices on an array's last axis. By default it is the whole.
+    """
+    discount = check_range('discount', discount, 0, 1)
+    following = episode.transition_batch.next_observation
+    rows = np.array(get_part(following, part), np.float32)
+    if rows.min() < 0 or rows.max() > 1:
+        raise UsageError(
+            f'target_occupancy needs observations from 0 to 1, but they range from {rows.min():g} to '
+            f'{rows.max():g}. Choose a part that does.'
+        )
+    rows = rows if rows.ndim > 1 else rows[:, None]
+    for step in range(len(rows) - 2, -1, -1):
+        np.maximum(rows[step], discount * rows[step + 1], out=rows[step])
+    return rows
