@@ -1,6 +1,6 @@
 """OpenSpiel's own MCTSBot is the planner, and this library only the trainer and the predictor.
 
-python examples/open_spiel_mcts.py [--game tic_tac_toe] [--epochs 10]
+Usage: python examples/open_spiel_mcts.py [--game tic_tac_toe] [--epochs 10]
 """
 
 import argparse
