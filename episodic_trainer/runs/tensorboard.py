@@ -6,7 +6,6 @@ and `HParamsPluginData` of TensorBoard.
 
 import contextlib
 import functools
-import numbers
 import pathlib
 import struct
 import time
@@ -84,7 +83,7 @@ def _scalars(wall_time: float, metrics: dict[str, Any]) -> bytes:
     values = [
         _scalar_head(name) + struct.pack('<f', value)
         for name, value in metrics.items()
-        if name != 'epoch' and isinstance(value, float | int | numbers.Real) and abs(value) <= _LARGEST
+        if name != 'epoch' and isinstance(value, float | int) and abs(value) <= _LARGEST
     ]
     return _event(wall_time, metrics['epoch'], _nested(5, *values))
 

@@ -95,6 +95,11 @@ def said(folder):
             'not gin (',
             'After 3 epochs, the validation loss is 3. Its best was 2, at epoch 2.',
         ),
+        (
+            {'eval__return_mean': [1, 2, 3, 4], 'eval__regret': [1, 5, 1, 3]},
+            "Run.best_metric = '-eval/regret'",
+            'After 4 epochs, the evaluation regret is 3. Its best was 1, at epoch 3.',
+        ),
         ({'eval__regret': [5, 1, 3]}, '', 'After 3 epochs, the evaluation regret is 3.'),
         ({'train__loss': [None], 'note': ['text']}, '', 'After 1 epoch, there is no return or loss to show.'),
         ({'train__loss': []}, 'Run.n_epochs = 8', 'No epoch has finished yet.'),

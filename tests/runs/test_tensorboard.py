@@ -92,3 +92,21 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path):
     with pytest.warns(UserWarning, match='goes on without TensorBoard') as warned:
         log(tmp_path, [], [epoch(1), epoch(2)])
     assert len(warned) == 1
+
+
+def test_a_real_run_and_its_resume_give_tensorboard_and_the_report_its_metrics(tmp_path):
+    signature = et.NetworkSignature(et.TensorSignature((1,)), {'value': et.TensorSignature((1,))})
+    episode = et.Episode.from_arrays([[0.0], [1.0], [2.0]], [0, 0], [1.0, 2.0])
+    trainer = et.SupervisedTrainer(signature, target=et.target_reward, n_steps_per_epoch=2, seed=0)
+    network = et.KerasNetwork(signature, jit_compile=False, seed=0)
+    for n_epochs in (2, 3):
+        run = et.Run(
+            trainer, network, None, tmp_path, fill_fn=lambda t: t.add_episode(episode), n_epochs=n_epochs
+        )
+        run.run()
+    losses = [metrics['train/value/loss'] for metrics in run.history]
+    steps, values = zip(*points(load(tmp_path), 'train/value/loss'), strict=True)
+    assert steps == (1, 2, 3) and list(values) == pytest.approx(losses)
+    facts = et.report_facts(tmp_path)
+    assert facts['curves']['train/value/loss']['value'] == losses
+    assert sum(facts['seconds'].values()) == pytest.approx(sum(each['time/epoch'] for each in run.history))

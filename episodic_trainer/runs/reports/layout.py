@@ -11,7 +11,7 @@ from episodic_trainer.runs.reports.words import counted, split_metric
 _GROUPS = ('eval', 'collect', 'train', 'valid')
 _FIRST = ('return', 'solved rate')
 _MINOR = re.compile(
-    r'(eval|collect)/(return_(std|min|max)|length_mean|n_episodes|episodes)|(replay|time)/.*', re.DOTALL
+    r'(eval|collect)/(return_(std|min|max)|length_mean|n_episodes|episodes|steps)|(replay|time)/.*', re.DOTALL
 )
 _MAX_OPEN = 12
 

@@ -1,18 +1,18 @@
 """What a report says about one run."""
 
+import re
 import tokenize
 from typing import Any
-
-import numpy as np
 
 from episodic_trainer.formats.text import read_text
 from episodic_trainer.runs.configs import config_values
 from episodic_trainer.runs.folder import RunFolder
+from episodic_trainer.runs.metrics import score, usual_metric
 from episodic_trainer.runs.reports import totals
 from episodic_trainer.runs.reports.curves import Column, columns, is_number, run_curve
 from episodic_trainer.runs.reports.words import counted, metric_name, number, shortened
 
-_RESULTS = ('eval/return_mean', 'eval/solved_rate', 'collect/return_mean')
+_MORE_IS_BETTER = ('/return_mean', '/solved_rate')
 
 
 def run_facts(folder: RunFolder) -> dict[str, Any]:
@@ -25,12 +25,12 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
     goal = bound['Run.goal'] if isinstance(bound.get('Run.goal'), dict) else {}
     goal = {str(name): value for name, value in goal.items() if is_number(value)}
     is_reached = all(is_number(last.get(name)) and last[name] >= value for name, value in goal.items())
-    facts = {
+    facts: dict[str, Any] = {
         'epochs': last['epoch'],
         'planned_epochs': int(bound['Run.n_epochs']) if is_number(bound.get('Run.n_epochs')) else None,
         'goal': goal,
         'reached_goal': is_reached if goal else None,
-        'result': _result(metrics, goal),
+        'result': _result(metrics, goal, str(bound.get('Run.best_metric') or '')),
         'latest': {name: each.values[-1].item() for name, each in metrics.items() if len(each.values)},
         'seconds': totals.added([totals.seconds(metrics)]),
         'buckets': totals.buckets(last),
@@ -56,28 +56,29 @@ def _hierarchy(bound: dict[str, Any], network: str) -> list[str]:
     return [str(level) for level in (levels if isinstance(levels, list | tuple) else [levels])]
 
 
-def _result(metrics: dict[str, Column], goal: dict[str, float]) -> dict[str, Any] | None:
-    """Describes the metric that tells best how the run did."""
-    names = [name for name, column in metrics.items() if len(column.values)]
-    losses = sorted((name for name in names if name.endswith('/loss')), key=lambda name: name.count('/'))
-    preferred = [
-        *goal,
-        *_RESULTS[:2],
-        *(name for name in names if name.startswith('eval/')),
-        *_RESULTS[2:],
-        *(name for group in ('valid/', 'train/') for name in losses if name.startswith(group)),
+def _result(metrics: dict[str, Column], goal: dict[str, float], best_metric: str) -> dict[str, Any] | None:
+    """Describes the metric that tells best how the run did: the one that its config names, if any."""
+    metrics = {name: column for name, column in metrics.items() if len(column.values)}
+    chosen = [best_metric.removeprefix('-'), *goal]
+    evaluated = ['eval/return_mean', *(name for name in metrics if name.startswith('eval/'))]
+    losses = [
+        name for group in ('valid/', 'train/') for name in metrics if re.fullmatch(f'{group}.*loss', name)
     ]
-    name = next((name for name in preferred if name in names), None)
+    name = next(
+        (each for each in (*chosen, *evaluated, usual_metric(metrics), *losses) if each in metrics), None
+    )
     if name is None:
         return None
-    column = metrics[name]
-    # Nothing says which way a user's own metric is better.
-    pick = np.argmax if name in goal or name in _RESULTS else np.argmin if name in losses else None
-    indices = {'first': 0, 'last': -1} | ({'best': int(pick(column.values))} if pick else {})
-    points = {
-        key: {'epoch': int(column.epochs[i]), 'value': column.values[i].item()} for key, i in indices.items()
-    }
-    return {'metric': name} | points
+    points = [
+        {'epoch': int(epoch), 'value': value}
+        for epoch, value in zip(metrics[name].epochs, metrics[name].values.tolist(), strict=True)
+    ]
+    result = {'metric': name, 'first': points[0], 'last': points[-1]}
+    # Nothing says which way any other metric is better. Of equals, a run keeps the latest.
+    if name in chosen or name in losses or name.endswith(_MORE_IS_BETTER):
+        signed = best_metric if name == chosen[0] else name
+        result['best'] = max(reversed(points), key=lambda point: score(signed, {name: point['value']}) or 0)
+    return result
 
 
 def _summary(facts: dict[str, Any]) -> str:
