@@ -7,7 +7,7 @@ import warnings
 from episodic_trainer.data.archive import Path, replacing
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import DataError, UsageError, check_choice
-from episodic_trainer.inference.exports import FORMATS, GRAPH_FILE, Label, read_export
+from episodic_trainer.inference.exports import FORMATS, GRAPH_FILE, MAX_BYTES, Label, read_export
 from episodic_trainer.inference.predictor import Predictor
 from episodic_trainer.networks.export_formats import CODECS
 from episodic_trainer.networks.snapshots import Snapshot, probe
@@ -32,6 +32,8 @@ def export(snapshot: Snapshot, path: Path, format: str | None) -> None:
     path = pathlib.Path(path).expanduser()
     format = choose_format(path, format)
     file = _destination(path, format)
+    if sum(each.nbytes for each in snapshot.values.values()) >= MAX_BYTES:
+        raise UsageError('The weights take over 2 GiB, which no export holds. Use network.save(path).')
     label, codec = Label.of(format, snapshot.signature), CODECS[format]
     try:
         content = codec.write(snapshot, label)

@@ -5,6 +5,7 @@ from typing import Any
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.signatures import NetworkSignature
 from episodic_trainer.networks.graph import from_json
+from episodic_trainer.networks.lazy import keras
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.recipe import rebuild
 
@@ -30,7 +31,7 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
             )
         options['model_fn'] = lambda _: graph
     saved = {
-        'optimizer': rebuild(recipe['optimizer'] or '"sgd"'),
+        'optimizer': rebuild(recipe['optimizer']) if recipe['optimizer'] else _stand_in(recipe),
         'loss': heads.unflatten(rebuild(text) if text else _placeholder for text in recipe['loss']),
         'loss_weights': heads.unflatten(recipe['loss_weights']),
         'metrics': heads.unflatten([*map(rebuild, texts)] for texts in recipe['metrics']),
@@ -42,9 +43,21 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
     lacking = {'loss': None in recipe['loss'], 'optimizer': recipe['optimizer'] is None}
     network.missing_code = [name for name, lacks in lacking.items() if lacks and name not in options]
     if 'optimizer' in network.missing_code:
-        state = state | {'optimizer': network.get_state()['optimizer']}
+        state = state | {'optimizer': _state_of_stand_in(network.get_state(), state)}
     network.set_state(state)
     return network
+
+
+def _stand_in(recipe: dict[str, Any]) -> Any:
+    """Returns an optimizer that never steps, and only holds the averaged weights for predictors."""
+    return keras.optimizers.SGD(use_ema=bool(recipe.get('averages')))
+
+
+def _state_of_stand_in(fresh: dict[str, Any], saved: dict[str, Any]) -> list[Any]:
+    values = fresh['optimizer']
+    for ours, theirs in zip(fresh['recipe']['averages'], saved['recipe'].get('averages', ()), strict=True):
+        values[ours] = saved['optimizer'][theirs]
+    return values
 
 
 def _placeholder(target: Any, output: Any) -> Any:

@@ -21,7 +21,6 @@ from episodic_trainer.networks.building import Blueprint
 from episodic_trainer.networks.exporting import export
 from episodic_trainer.networks.freezing import Freezer
 from episodic_trainer.networks.graph import to_json
-from episodic_trainer.networks.hardware import dtype_policy_of
 from episodic_trainer.networks.lazy import keras
 from episodic_trainer.networks.measuring import Evaluator, Means
 from episodic_trainer.networks.models import mlp
@@ -30,7 +29,7 @@ from episodic_trainer.networks.optimizers import (
     averaged_weights,
     build_optimizer,
     fixed_rate,
-    restart_averages,
+    moving_averages,
 )
 from episodic_trainer.networks.recipe import describe_training
 from episodic_trainer.networks.rows import Rows, chunk_stream, flatten_batch
@@ -137,7 +136,8 @@ class KerasNetwork(Saveable):
     @params.setter
     def params(self, values: list[np.ndarray]) -> None:
         variables.assign(('params', self._graph.model.weights, values))
-        restart_averages(self.optimizer, self._graph.model)
+        for weight, average in moving_averages(self.optimizer, self._graph.model):
+            average.assign(weight)
 
     def train(self, data_stream: Callable[[], Iterable[Any]], n_steps: int) -> Metrics:
         """Takes a step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics."""
@@ -289,7 +289,6 @@ class KerasNetwork(Saveable):
             'signature': self.signature.__reduce__()[1],
             'recipe': {
                 'architecture': self._architecture,
-                'dtype_policy': dtype_policy_of(self._graph.model),
                 **describe_training(self._objective, self.optimizer),
             },
             'first_rate': self._first_rate,

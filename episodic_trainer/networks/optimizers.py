@@ -61,23 +61,25 @@ def fixed_rate(optimizer: Any) -> float | None:
     return None if callable(rate) else float(rate.numpy())
 
 
-def restart_averages(optimizer: Any, model: Any) -> None:
-    """Sets any moving averages to the present weights."""
-    if (inner := _inner(optimizer)).use_ema:
-        for variable, average in zip(
-            model.trainable_variables, inner._model_variables_moving_average, strict=True
-        ):
-            if average is not None:
-                average.assign(variable)
+def moving_averages(optimizer: Any, model: Any) -> list[tuple[Any, Any]]:
+    """Returns each trainable weight with the variable of its moving average, if the optimizer keeps any."""
+    if not (inner := _inner(optimizer)).use_ema:
+        return []
+    pairs = zip(model.trainable_variables, inner._model_variables_moving_average, strict=True)
+    return [(weight, average) for weight, average in pairs if average is not None]
 
 
 def averaged_weights(optimizer: Any, model: Any) -> dict[int, np.ndarray]:
     """Returns the moving averages of the trainable weights by their `id`; none before the first step."""
-    inner = _inner(optimizer)
-    if not inner.use_ema or not int(inner.iterations.numpy()):
-        return {}
-    pairs = zip(model.trainable_variables, inner._model_variables_moving_average, strict=True)
-    return {id(variable): average.numpy() for variable, average in pairs if average is not None}
+    pairs = moving_averages(optimizer, model) if int(optimizer.iterations.numpy()) else []
+    return {id(weight): average.numpy() for weight, average in pairs}
+
+
+def places_of_averages(optimizer: Any, model: Any) -> list[int]:
+    """Returns where, among `optimizer.variables`, the step counter and the moving averages are."""
+    places = {id(each): place for place, each in enumerate(optimizer.variables)}
+    averages = [average for _, average in moving_averages(optimizer, model)]
+    return [places[id(each)] for each in (_inner(optimizer)._iterations, *averages)] if averages else []
 
 
 def _inner(optimizer: Any) -> Any:

@@ -3,14 +3,18 @@
 import json
 from typing import Any
 
+from episodic_trainer.networks.hardware import dtype_policy_of
 from episodic_trainer.networks.lazy import keras
 from episodic_trainer.networks.objective import Objective
+from episodic_trainer.networks.optimizers import places_of_averages
 
 
 def describe_training(objective: Objective, optimizer: Any) -> dict[str, Any]:
     """Returns JSON for each of Keras's own objects, and `None` for users' code, which is never saved."""
     return {
+        'dtype_policy': dtype_policy_of(objective.graph.model),
         'optimizer': _describe(optimizer),
+        'averages': places_of_averages(optimizer, objective.graph.model),
         'loss': [_describe(loss) for loss in objective.losses],
         'loss_weights': objective.loss_weights,
         'metrics': [[text for text in map(_describe, metrics) if text] for metrics in objective.metrics],

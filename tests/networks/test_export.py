@@ -18,6 +18,7 @@ from episodic_trainer.data import pytree
 S = et.TensorSignature
 Pair = collections.namedtuple('Pair', 'vector choice')
 FILES = {'keras': 'net.keras', 'saved_model': 'net', 'litert': 'net.tflite', 'onnx': 'net.onnx'}
+NOT_FOR_SERVING = ('tensorflow', 'keras', 'tf2onnx', 'onnx', 'gymnasium', 'h5py', 'google_crc32c', 'tqdm')
 SIGNATURE = et.NetworkSignature(
     {'rest': Pair(S((2,), np.float64), S((), np.int64, 3)), 'Board': S((4, 3, 2), np.uint8)},
     {'value': S(()), 'policy': S((3,)), 'more': (S((2, 2)), S((1,)))},
@@ -101,7 +102,7 @@ def plain_calls():
 
 @pytest.mark.parametrize(
     ('names', 'blocked'),
-    [(('net.tflite', 'net.onnx'), ('tensorflow', 'keras', 'tf2onnx', 'onnx')), (('net', 'net.keras'), ())],
+    [(('net.tflite', 'net.onnx'), NOT_FOR_SERVING), (('net', 'net.keras'), ())],
     ids=['without_tensorflow', 'with_tensorflow'],
 )
 def test_each_format_loads_quietly_in_a_fresh_process(network, folder, names, blocked):
@@ -128,11 +129,12 @@ import keras, onnxruntime, tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 session = onnxruntime.InferenceSession('net.onnx', providers=['CPUExecutionProvider'])
 serving = tf.saved_model.load('net').signatures['serving_default']
+dotted = {name.replace('/', '.'): value for name, value in argument.items()}
 result = [
     Interpreter('net.tflite').get_signature_runner()(**argument),
     dict(zip([each.name for each in session.get_outputs()], session.run(None, argument))),
     {k: v.numpy() for k, v in serving(**{k: tf.constant(v) for k, v in argument.items()}).items()},
-    keras.saving.load_model('net.keras').predict_on_batch({k.replace('/', '.'): v for k, v in argument.items()}),
+    keras.saving.load_model('net.keras').predict_on_batch(dotted),
 ]
 """
     inputs, masks = make_rows(SIGNATURE, 5)

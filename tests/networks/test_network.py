@@ -333,6 +333,18 @@ def test_setting_params_reaches_the_averaged_predictor():
     assert optimizer.weight_decay is None  # The user's object is not changed.
 
 
+def test_averaged_weights_are_loaded_even_where_the_optimizer_is_the_users_own():
+    class Own(keras.optimizers.Adam):
+        pass
+
+    network = et.KerasNetwork(SIGNATURE, model_fn=MLP, optimizer=Own(0.1, use_ema=True), jit_compile=False)
+    train(network, make_batches(3))
+    loaded, inputs = network_from_state(network.get_state()), np.ones((1, 5))
+    assert loaded.missing_code == ['optimizer']
+    averaged = network.predictor().predict(inputs)['value']
+    assert loaded.predictor().predict(inputs)['value'] == averaged != network.predict(inputs)['value']
+
+
 def test_a_learning_rate_is_restored_unless_another_was_chosen(tmp_path):
     saved, same, lowered = (
         et.KerasNetwork(SIGNATURE, optimizer=keras.optimizers.SGD(rate)) for rate in (1.0, 1.0, 0.25)
