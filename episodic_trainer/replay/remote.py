@@ -14,7 +14,7 @@ from episodic_trainer.replay.server import HeldBack, ReplayServer
 
 _NAMESPACE = 'episodic_trainer.replay'
 _START_SECONDS = 120
-_MAX_CALLS = 10_000  # In progress at once. Each waiting caller is one.
+_LINE_LENGTH = 128  # Threads for each side's waiting callers. Any more wait in Ray's queue for a thread.
 _OUR_OPTIONS = ('name', 'namespace', 'get_if_exists', 'max_concurrency', 'max_restarts', 'max_task_retries')
 
 _started: set['RemoteServer'] = set()  # Ray ends an actor whose first handle is dropped, despite our copies.
@@ -55,7 +55,7 @@ class RemoteServer:
                 ray.get_runtime_context().get_node_id(), soft=True
             )
             options = {'num_cpus': 0, 'scheduling_strategy': here, 'enable_task_events': False} | options
-            options |= {'name': link.name, 'namespace': _NAMESPACE, 'max_concurrency': _MAX_CALLS}
+            options |= {'name': link.name, 'namespace': _NAMESPACE}
             try:
                 actor = _actor_class(ray).options(max_restarts=0, **options).remote(*arguments)
             except (TypeError, ValueError) as error:
@@ -144,16 +144,17 @@ class RemoteServer:
             actor, deadline = self._current_actor(ray), time.monotonic() + timeout
             answer = self._get(ray, actor.call.remote(method, arguments))
             while isinstance(answer, HeldBack):
-                turn = actor.wait.remote(answer, deadline - time.monotonic())
+                ticket, seconds = secrets.randbits(63), deadline - time.monotonic()
+                wait = actor.wait.options(concurrency_group=answer.side)
                 try:
-                    ticket = self._get(ray, turn)
+                    self._get(ray, wait.remote(answer, ticket, seconds))
                 except LimiterTimeoutError as error:
                     rows = f' {answer.n_rows:,} rows' if answer.n_rows else ''
                     raise LimiterTimeoutError(
                         f'The replay service could not {answer.side}{rows} within {timeout:g} s. {error}'
                     ) from None
                 except (KeyboardInterrupt, SystemExit):
-                    ray.cancel(turn)
+                    actor.call.remote('leave', (ticket,))
                     raise
                 answer = self._get(ray, actor.call.remote(method, arguments, ticket))
             return answer
@@ -191,7 +192,7 @@ class RemoteServer:
 
 @functools.cache
 def _actor_class(ray: ModuleType) -> Any:
-    return ray.remote(ReplayServer)
+    return ray.remote(concurrency_groups={'add': _LINE_LENGTH, 'sample': _LINE_LENGTH})(ReplayServer)
 
 
 def _session(ray: ModuleType) -> tuple[str, str]:

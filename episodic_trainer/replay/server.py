@@ -5,10 +5,11 @@ nothing, and is sent again when its turn comes. So nothing is ever done for a ca
 interrupted or died in the meantime.
 """
 
-import asyncio
+import dataclasses
 import functools
-import itertools
 import math
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,21 +31,24 @@ class HeldBack(NamedTuple):
     n_rows: int
 
 
-class _Place(NamedTuple):
+@dataclasses.dataclass
+class _Place:
     n_rows: int
-    called: asyncio.Event
+    called: threading.Event = dataclasses.field(default_factory=threading.Event)
+    expires: float = math.inf
 
 
 class ReplayServer:
     """A buffer, its limiter, and a line of waiting callers on each side.
 
-    Only `wait` gives way to other calls, so each of the rest sees and leaves a consistent state.
+    Ray runs one `call` at a time, and each `wait` on a thread of its own. An asyncio actor would take 40%
+    longer over a call.
     """
 
     def __init__(self, options: dict[str, Any], limiter: Limiter) -> None:
         self._options, self._limiter = options, limiter
         self._lines: dict[str, dict[int, _Place]] = {'add': {}, 'sample': {}}  # By ticket, first come first.
-        self._tickets = itertools.count()
+        self._lock = threading.Lock()
         self._ticket: int | None = None  # Of the call being carried out.
         # Adding no rows to this checks bucket keys, and touches nothing.
         self._trial_buffer = HierarchicalReplayBuffer(None, 1, options['hierarchy_depth'])
@@ -54,30 +58,32 @@ class ReplayServer:
         """Made in the first call, because an error in a constructor would reach users as a dead actor."""
         return HierarchicalReplayBuffer(**self._options)
 
-    async def call(self, method: str, arguments: tuple[Any, ...], ticket: int | None = None) -> Any:
+    def call(self, method: str, arguments: tuple[Any, ...], ticket: int | None = None) -> Any:
         """Returns what the method returns, or the `UsageError` that it raises, which Ray would wrap."""
-        self._ticket = ticket
-        try:
-            return getattr(self, method)(*arguments)
-        except UsageError as error:
-            return error
-        finally:
-            self._leave(ticket)
+        with self._lock:
+            self._ticket = ticket
+            try:
+                return getattr(self, method)(*arguments)
+            except UsageError as error:
+                return error
+            finally:
+                self.leave(ticket)
 
-    async def wait(self, request: HeldBack, seconds: float) -> int | UsageError:
-        """Returns a ticket with which to repeat the call when its turn has come, or why it has not."""
-        ticket, place = next(self._tickets), _Place(request.n_rows, asyncio.Event())
-        self._lines[request.side][ticket] = place
-        self._call_next()
-        try:
-            async with asyncio.timeout(None if math.isinf(seconds) else seconds):
-                await place.called.wait()
-        except TimeoutError:
-            return LimiterTimeoutError(self._reason(request.side))
-        finally:
-            delay = _TURN_SECONDS if place.called.is_set() else 0
-            asyncio.get_running_loop().call_later(delay, self._leave, ticket)
-        return ticket
+    def wait(self, request: HeldBack, ticket: int, seconds: float) -> UsageError | None:
+        """Returns when it is time to repeat the call with `ticket`, or with the reason why it never was."""
+        place, deadline = _Place(request.n_rows), time.monotonic() + seconds
+        with self._lock:
+            self._lines[request.side][ticket] = place
+        while True:
+            with self._lock:
+                self._call_next()
+                if place.called.is_set():
+                    return None
+                if (left := deadline - time.monotonic()) <= 0:
+                    reason = self._reason(request.side)
+                    self.leave(ticket)
+                    return LimiterTimeoutError(reason)
+            place.called.wait(min(left, _TURN_SECONDS / 4))  # Nothing else tells that a turn has expired.
 
     def _first(self, side: str) -> _Place | None:
         return next(iter(self._lines[side].values()), None)
@@ -93,14 +99,18 @@ class ReplayServer:
         return next(iter(self._lines[side]), self._ticket) == self._ticket and self._allows(side, n_rows)
 
     def _call_next(self) -> None:
-        for side in self._lines:
-            if (place := self._first(side)) and self._allows(side, place.n_rows):
+        for side, line in self._lines.items():
+            while (place := self._first(side)) and place.expires < time.monotonic():
+                del line[next(iter(line))]
+            if place and not place.called.is_set() and self._allows(side, place.n_rows):
+                place.expires = time.monotonic() + _TURN_SECONDS
                 place.called.set()
 
-    def _leave(self, ticket: int | None) -> None:
-        if ticket is not None:
-            for line in self._lines.values():
-                line.pop(ticket, None)
+    def leave(self, ticket: int | None) -> None:
+        """Gives up a place in line, if the ticket has one."""
+        for line in self._lines.values():
+            if ticket in line:
+                line.pop(ticket).called.set()
         self._call_next()
 
     def _reason(self, side: str) -> str:
@@ -109,7 +119,7 @@ class ReplayServer:
         n_others = len(self._lines[side]) - 1
         queue = f'Besides this call, {n_others} waited; the first in line has {first.n_rows:,} rows. '
         if self._allows(side, first.n_rows):
-            return f'{queue}Its turn had only just come. Raise timeout.'
+            return f'{queue}It has been slow to take its turn. Raise timeout.'
         why = self._limiter.why_no_draw if side == 'sample' else self._limiter.why_no_add
         return (queue if n_others else '') + why(first.n_rows, self._buffer.n_added)
 
@@ -168,9 +178,9 @@ class ReplayServer:
     def snapshot(self, max_rows: int, since: int) -> tuple[int, list[Any]]:
         return self._buffer.n_added, list(map(import_ray().put, self._buffer.scan(max_rows, since)))
 
-    def get_state(self) -> Any:
-        # The state shares the rows' memory, and Ray would copy a result only after other calls had begun.
-        return import_ray().put(self._buffer.get_state() | {'limiter': self._limiter.get_state()})
+    def get_state(self) -> dict[str, Any]:
+        """The state shares the rows' memory, which Ray copies before it starts the next call."""
+        return self._buffer.get_state() | {'limiter': self._limiter.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         limiter_state = state.pop('limiter', None)

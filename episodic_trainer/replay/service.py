@@ -215,7 +215,7 @@ class ReplayService(Source, Saveable):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the buffer's state at one instant, read-only, with the limiter's under 'limiter'."""
-        return self._server.fetch(self._server.call('get_state'))
+        return self._server.call('get_state')
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Takes the state of a service or of a plain buffer. Every handle sees the change."""

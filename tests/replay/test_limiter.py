@@ -1,6 +1,7 @@
 """The limiter's rule, and the server's lines, which need no cluster."""
 
-import asyncio
+import concurrent.futures
+import time
 
 import hypothesis
 import hypothesis.strategies as st
@@ -96,40 +97,33 @@ class Line:
     def sample(self, n, ticket=None):
         return self.server.call('sample', (n, 'sample', {'batch_size': n}), ticket)
 
-    async def join(self, request):
-        turn = asyncio.create_task(self.server.wait(request, 60))
-        await asyncio.sleep(0)
+    def join(self, request, ticket):
+        waiting = f'waiting_to_{request.side}'
+        before = self.server.statistics()[waiting]
+        turn = concurrent.futures.ThreadPoolExecutor(1).submit(self.server.wait, request, ticket, 30)
+        while self.server.statistics()[waiting] == before:
+            time.sleep(0.001)
         return turn
 
 
-def test_a_small_request_does_not_overtake_a_large_one():
-    async def play():
-        line = Line()
-        assert await line.sample(20) == HeldBack('sample', 20)
-        turn = await line.join(HeldBack('sample', 20))
-        assert await line.sample(1) == HeldBack('sample', 1)
-        assert [await line.add(8) for _ in range(3)] == [None, None, HeldBack('add', 8)]
-        rows, _ = await line.sample(20, await turn)
-        assert len(rows['x']) == 20 and await line.add(8) is None
-
-    asyncio.run(play())
+def test_a_small_request_does_not_overtake_a_large_one(monkeypatch):
+    monkeypatch.setattr(server_module, '_TURN_SECONDS', 60)
+    line = Line()
+    assert line.sample(20) == HeldBack('sample', 20)
+    turn = line.join(HeldBack('sample', 20), ticket=1)
+    assert line.sample(1) == HeldBack('sample', 1)
+    assert 'first in line has 20 rows' in str(line.server.wait(HeldBack('sample', 1), 2, 0))
+    assert [line.add(8) for _ in range(3)] == [None, None, HeldBack('add', 8)]
+    assert turn.result() is None
+    rows, _ = line.sample(20, ticket=1)
+    assert len(rows['x']) == 20 and line.add(8) is None
 
 
 def test_a_caller_who_never_takes_its_turn_changes_nothing_and_loses_it(monkeypatch):
-    monkeypatch.setattr(server_module, '_TURN_SECONDS', 0.01)
-
-    async def play():
-        line = Line()
-        dead, live = [await line.join(await line.add(n)) for n in (7, 5)]
-        await line.sample(4)
-        await dead
-        assert await line.add(5, await live) is None
-        assert line.server.statistics() == {
-            'rows': 15,
-            'added': 15,
-            'sampled': 4,
-            'waiting_to_add': 0,
-            'waiting_to_sample': 0,
-        }
-
-    asyncio.run(play())
+    monkeypatch.setattr(server_module, '_TURN_SECONDS', 0.05)
+    line = Line()
+    turns = [line.join(line.add(n), ticket=n) for n in (7, 5)]
+    line.sample(4)
+    assert [turn.result() for turn in turns] == [None, None] and line.add(5, ticket=5) is None
+    counts = {'rows': 15, 'added': 15, 'sampled': 4, 'waiting_to_add': 0, 'waiting_to_sample': 0}
+    assert line.server.statistics() == counts
