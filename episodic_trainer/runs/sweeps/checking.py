@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import pathlib
-import re
 import tempfile
 import time
 import warnings
@@ -20,6 +19,7 @@ from episodic_trainer.runs.sweeps.plan import SEED, Plan
 from episodic_trainer.runs.sweeps.processes import Command, Process, count_cores, failure_cause
 from episodic_trainer.runs.sweeps.results import label
 
+_MAX_PLAYED = 100
 _OVERRULE = 'If that is wrong, set Sweep.check_seconds = 0.'
 
 
@@ -97,7 +97,7 @@ class Rehearsal:
         """Raises as soon as the answers show a mistake."""
         unread = {key for config in self._configs for key in config.values} - set(self.proven)
         n_done, all_ran = 0, True
-        for point, config, answer in zip(self.points, self._configs, answers, strict=False):
+        for point, answer in zip(self.points, answers, strict=False):
             name = label(self.plan.entry(point).bindings)
             if 'refusal' in answer:
                 raise UsageError(f'The setting {name} cannot run: {answer["refusal"]}')
@@ -105,7 +105,7 @@ class Rehearsal:
                 all_ran = False
                 warnings.warn(f'A short try of {name} failed: {answer["failure"]}', stacklevel=1)
             if 'metrics' in answer:
-                _check_metric(self.metric, answer['metrics'], config, name)
+                _check_metric(self.metric, answer['metrics'], name)
             unread -= set(answer.get('read', ()))
             n_done += 1
             if n_done == self._n_played:
@@ -126,17 +126,15 @@ def _covering_first(points: list[Point]) -> tuple[list[Point], int]:
     """Moves to the front a few points among which every value occurs, and returns how many those are."""
     rest = {index: {(key, repr(value)) for key, value in each.items()} for index, each in enumerate(points)}
     missing, first = set().union(*rest.values()), list[int]()
-    while missing or not first:
+    while not first or (missing and len(first) < _MAX_PLAYED):
         first.append(max(rest, key=lambda index: len(rest[index] & missing)))
         missing -= rest.pop(first[-1])
     return [points[index] for index in [*first, *rest]], len(first)
 
 
-def _check_metric(metric: str, logged: list[str], config: Config, name: str) -> None:
-    # A short epoch may hold no episode out, and has not met every bucket or every use of time.
-    holds_out = any(key.endswith('.validation_fraction') and value for key, value in config.values.items())
-    later = [re.sub('^train/', 'valid/', each) for each in logged if holds_out] + ['time/save']
-    if metric not in (*logged, *later) and not metric.startswith('replay/'):
+def _check_metric(metric: str, logged: list[str], name: str) -> None:
+    # One short epoch has not met every bucket, nor followed a checkpoint.
+    if metric not in logged and not metric.startswith(('replay/bucket/', 'time/save')):
         raise UsageError(
             f"Sweep.metric is '{metric}', which the setting {name} does not log."
             f'{suggestion(metric, logged)}\nIt logs: {", ".join(logged)}.\n{_OVERRULE}'
@@ -149,7 +147,8 @@ def _check_scopes(unread: set[str], scopes: Collection[str]) -> None:
             if scope not in scopes:
                 raise UsageError(
                     f"Nothing uses the scope '{scope}' of {key}.{suggestion(scope, scopes)} A scope is "
-                    f'opened by a reference, as in @{scope}/PolicyAgent(), or by Experiment.networks.'
+                    f'opened by a reference, as in @{scope}/PolicyAgent(), or by Experiment.networks. '
+                    + _OVERRULE
                 )
 
 

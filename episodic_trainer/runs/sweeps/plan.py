@@ -32,7 +32,7 @@ class Plan:
     Attributes:
         base: What all settings start from. It has no seed.
         first_seed: The seed that it had.
-        path: The folders that loading it added to `sys.path`.
+        path: The folders in which it looks for modules.
         modules: The user's own modules and packages that it imported from there.
     """
 

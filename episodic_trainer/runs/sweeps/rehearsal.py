@@ -50,13 +50,14 @@ def resolve(
             spelt_keys += [name for name, value in loaded.values.items() if value == f'grid key {index}']
     except UsageError as error:
         raise UsageError(re.sub('\n  In --gin_param.*', '', str(error)) + '\n  In Sweep.grid') from None
+    modules = _own_modules()
     own = [key for key in base.values if key.startswith('Sweep.')]
     yield {
         'base': str(_with_absolute_data(Config(loaded.imports, base.without(own).values))),
         'keys': spelt_keys,
         'values': spelt_values,
-        'path': [each for each in sys.path if each not in known],
-        'modules': _own_modules(),
+        'path': [*(each for each in sys.path if each not in known), *map(os.path.dirname, modules)],
+        'modules': modules,
     }
 
 
@@ -115,7 +116,7 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
         run = Experiment().build_run(folder)
         built = True
         if play:
-            answer['metrics'] = list(run.run())
+            answer['metrics'] = _metric_names(run.run())
     except Exception as error:
         message = re.sub(r"\n\s*In call to configurable '.*", '', str(error))
         # So short an epoch can fail where a whole one would not, as when it leaves the buffer empty.
@@ -129,6 +130,13 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
     return answer | {
         'read': [key for key in config.values if re.sub(r'(\w+\.)+(?=\w+\.)', '', key) not in unread]
     }
+
+
+def _metric_names(metrics: dict[str, Any]) -> list[str]:
+    """Includes those of validation, for which so few episodes may have left none."""
+    holds_out = any(key.endswith('.validation_fraction') and bound_value(key) for key in _loaded().values)
+    validation = [re.sub('^train/', 'valid/', name) for name in metrics if holds_out]
+    return list(dict.fromkeys([*metrics, *validation]))
 
 
 def _shorten() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.runs.folder import RunFolder
+from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.sweeps.folder import (
     LOG,
     Entry,
@@ -77,9 +78,13 @@ class Scheduler:
             for entry in self.manifest.entries:
                 self._enter(entry, seed)
         self.say(
-            f'{self._n_trials} trials, of which {len(self._ended)} are done. '
+            f'{self._n_trials} trial{"s" * (self._n_trials > 1)}, {len(self._ended)} done. '
             f'Running up to {self.launcher.slots()} at once.'
         )
+        with Interruption(lambda: False):  # It makes SIGTERM unwind the stack, as Ctrl-C does.
+            self._run_trials()
+
+    def _run_trials(self) -> None:
         try:
             while self._fill_slots():
                 time.sleep(_POLL_SECONDS)

@@ -1,6 +1,7 @@
 """`Sweep`: checks the settings, runs their trials, and ranks them."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import pathlib
@@ -68,12 +69,6 @@ class Sweep:
         progress: Whether to print a line a trial, and the table.
     """
 
-    def __new__(cls, *args: Any, **options: Any) -> 'Sweep':
-        sweep = super().__new__(cls)
-        # Gin builds the objects that a bound grid refers to, but trials need the references themselves.
-        sweep._has_bound_grid = len(args) < 2 and 'grid' not in options and is_bound('Sweep.grid')
-        return sweep
-
     _has_bound_grid: bool
 
     def __init__(
@@ -125,6 +120,13 @@ class Sweep:
         if search != 'grid' or early_stopping:
             import_optuna()
 
+    @functools.wraps(__init__, assigned=())  # For `inspect.signature`.
+    def __new__(cls, *args: Any, **options: Any) -> 'Sweep':
+        sweep = super().__new__(cls)
+        # Gin builds the objects that a bound grid refers to, but trials need the references themselves.
+        sweep._has_bound_grid = len(args) < 2 and 'grid' not in options and is_bound('Sweep.grid')
+        return sweep
+
     @classmethod
     def from_config(
         cls, configs: Path | Sequence[Path], bindings: Iterable[str] = (), **options: Any
@@ -135,7 +137,7 @@ class Sweep:
         macros. The files' other bindings hold for every trial.
         """
         files, bindings = [str(each) for each in as_list(configs)], list(bindings)
-        bound = read_options(files, bindings, list(inspect.signature(cls.__init__).parameters)[1:])
+        bound = read_options(files, bindings, inspect.signature(cls).parameters)
         if not bound and 'grid' not in options:
             raise UsageError(
                 f'{" and ".join(files) or "The config"} describes no sweep. Set Sweep.base and Sweep.grid, '

@@ -33,7 +33,8 @@ def format_table(results: SweepResults) -> str:
             [str(rank), *values, *scores, f'{each.n_completed}/{len(each.trials)}', _unfinished(each)]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ['  '.join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    sides = '>' + '<' * len(names) + '>>><'
+    lines = ['  '.join(map('{:{}{}}'.format, row, sides, widths)).rstrip() for row in rows]
     if hidden := len(results.settings) - len(shown):
         lines.append(f'... and {hidden} more in {CSV}')
     notes = [*_doubts(results), *_failures(results)]

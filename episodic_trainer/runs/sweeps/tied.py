@@ -13,6 +13,12 @@ import threading
 
 
 def _die_at_end_of(pipe: int) -> None:
+    if sys.platform == 'linux':  # The kernel does it, even while C code holds the GIL or Python shuts down.
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
     os.read(pipe, 1)
     if hasattr(os, 'killpg'):
         os.killpg(os.getpid(), signal.SIGKILL)
