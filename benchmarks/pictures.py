@@ -24,7 +24,7 @@ WIDTH, SCALE, MARGIN = 1000, 1.6, 20
 
 # Of a run, one row: the first result and two heads' losses. Of a sweep, the ranking above two results.
 COMPACT = f"""<style>
-h2, .key, details, .curves > :not(#results), main > section:not(#ranking, #results, #losses),
+h2, .key, .time, details, .curves > :not(#results), main > section:not(#ranking, #results, #losses),
 main > #results .card:nth-child(n + 2), #losses .card:nth-last-child(n + 3),
 #results .card:nth-child(n + 3) {{ display: none; }}
 main {{ display: grid; grid-template-columns: 1.7fr 1fr 1fr; gap: 12px; padding: {MARGIN}px; }}

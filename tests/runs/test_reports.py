@@ -175,7 +175,7 @@ def test_time_is_summed_and_buckets_are_those_of_the_last_epoch(tmp_path):
             scored(20, 21, 22),
             True,
             # The t value for 2 degrees of freedom is 4.303, so the margin is 4.303 / √3.
-            'x=2 won, with a mean evaluation return of 21 over 3 seeds (95% interval 18.52 to 23.48). '
+            'x=2 won, with a mean score of 21 over 3 seeds (95% interval 18.52 to 23.48). '
             'No other interval overlaps it, and the next mean is 2.',
         ),
         (scored(1, 2, 3), scored(20, 21, 22), False, 'x=1 won, … next mean is 21.'),
@@ -199,6 +199,8 @@ def test_time_is_summed_and_buckets_are_those_of_the_last_epoch(tmp_path):
 )
 def test_a_sweeps_page_claims_no_more_than_its_seeds_show(tmp_path, first, second, maximize, expected):
     sweep = write_sweep(tmp_path, [({'A.x': '1'}, first), ({'A.x': '2'}, second)], maximize=maximize)
+    better = 'higher' if maximize else 'lower'
+    expected += f' The score is eval/return_mean (last value; {better} is better).'
     assert re.fullmatch('.*'.join(map(re.escape, expected.split(' … '))), said(sweep))
     assert said(sweep).replace('. ', '.') in Page(sweep).find('header')[0]['text'].replace('. ', '.')
 
@@ -214,7 +216,7 @@ def test_the_ranking_draws_seeds_and_intervals_where_its_axis_says(tmp_path):
     assert ends == pytest.approx([18.52, 23.48], abs=0.02) and interval['class'] == 'range'
 
 
-def test_bands_span_the_seeds_that_got_so_far_and_leave_out_failed_ones(tmp_path):
+def test_curves_are_of_the_seeds_that_got_so_far_and_leave_out_failed_ones(tmp_path):
     trials = [
         lines(eval__return_mean=[0, ..., 4, ..., 8], replay__bucket__a=[1, 1, 1, 1, 6]),
         lines(eval__return_mean=[10, ..., 20, 30], replay__bucket__b=[1, 1, 1, 8]),
@@ -229,6 +231,12 @@ def test_bands_span_the_seeds_that_got_so_far_and_leave_out_failed_ones(tmp_path
     page = Page(sweep)
     paths = page.find('line', page.card('evaluation return'))
     assert [(each['class'], each['d'].count('L')) for each in paths] == [('line', 2), ('line fewer', 1)]
+
+
+def test_a_band_is_one_standard_error(tmp_path):
+    [setting] = et.report_facts(write_sweep(tmp_path, [({}, scored(1, 2, 4, 9))]))['settings']
+    curve, error = setting['curves'][RETURN], np.std([1, 2, 4, 9], ddof=1) / 2
+    assert curve['low'] + curve['high'] == pytest.approx([-1, 4 - error, -1, 4 + error])
 
 
 def test_a_large_sweep_ranks_every_setting_and_lists_each_cause_once(tmp_path):

@@ -58,7 +58,7 @@ def run_curve(column: Column) -> Curve:
 
 
 def seeds_curve(seeds: Sequence[Column], max_points: int = MAX_POINTS) -> Curve:
-    """Returns the mean over seeds, with a band from the lowest to the highest, and their count in 'seeds'.
+    """Returns the mean over seeds, with a band of one standard error either way, and their count in 'seeds'.
 
     A seed is interpolated between its own points, so that it does not drop out at an epoch in which only
     another was evaluated. It is never continued past its ends.
@@ -73,7 +73,11 @@ def seeds_curve(seeds: Sequence[Column], max_points: int = MAX_POINTS) -> Curve:
     )  # [seed, epoch]
     counts = np.add.reduceat(~np.ma.getmaskarray(values), starts, axis=1, dtype=int)
     means = np.ma.divide(np.add.reduceat(values.filled(0), starts, axis=1), counts)  # [seed, window]
-    summary = {'value': means.mean(0), 'low': means.min(0), 'high': means.max(0), 'seeds': means.count(0)}
+    mean, count = means.mean(0), means.count(0)
+    # The band can reach the outermost seed but not pass it. Rounding must not leave 1e-17 in place of 0.
+    error = (1 + 1e-12) * means.std(0) / np.sqrt(np.maximum(count - 1, 1))
+    low, high = np.maximum(mean - error, means.min(0)), np.minimum(mean + error, means.max(0))
+    summary = {'value': mean, 'low': low, 'high': high, 'seeds': count}
     return curve | {name: each.tolist() for name, each in summary.items()}
 
 

@@ -7,7 +7,7 @@ from episodic_trainer.runs.folder import RunFolder
 from episodic_trainer.runs.reports import totals
 from episodic_trainer.runs.reports.charts import N_COLOURS
 from episodic_trainer.runs.reports.curves import MAX_POINTS, columns, seeds_curve
-from episodic_trainer.runs.reports.words import counted, metric_name, number, shortened
+from episodic_trainer.runs.reports.words import counted, number, shortened
 from episodic_trainer.runs.sweeps.results import Setting, SweepResults
 
 _SKETCH_POINTS = 60
@@ -21,7 +21,7 @@ def sweep_facts(results: SweepResults) -> dict[str, Any]:
     return {
         'kind': 'sweep',
         'summary': summary,
-        'remark': remark,
+        'remark': f'{remark} The score is {shortened(results.scoring, 160)}.'.lstrip(),
         'best': _name(results.best) if results.best else None,
         'metric': results.metric,
         'maximize': results.maximize,
@@ -89,7 +89,7 @@ def _verdict(results: SweepResults, statuses: collections.Counter) -> tuple[str,
         verb = 'leads so far, with'
     else:
         verb = 'came first, with' if doubt else 'won, with'
-    score = f'a mean {shortened(metric_name(results.metric), 80)} of {number(best.mean)}'
+    score = f'a mean score of {number(best.mean)}'
     interval = '' if best.low is None else f' (95% interval {number(best.low)} to {number(best.high)})'
     summary = f'{_name(best)} {verb} {score} over {counted(best.n_completed, "seed")}{interval}.'
     if not rivals:

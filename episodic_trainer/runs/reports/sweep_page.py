@@ -43,7 +43,7 @@ def sweep_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
         for section in ('results', 'losses', 'more')
     }
     coloured = [setting for setting in settings[: charts.N_COLOURS] if setting['curves']]
-    about = 'Lines are means over seeds, and bands run from the lowest seed to the highest. '
+    about = 'Lines are means over seeds, and bands one standard error either way. '
     about += 'A dotted line lacks some seeds, and failed trials are left out.'
     if len(settings) > charts.N_COLOURS:
         about += f' The best {charts.N_COLOURS} settings are in colour.'
@@ -109,8 +109,7 @@ def _ranking(facts: dict[str, Any]) -> Html:
     }
     head = [tag(f'th.{name}', title) for name, title in titles.items()]
     head.insert(4, tag('th.spread', tag('div', charts.tick_labels(axis) if scores else None)))
-    about = f'By {facts["scoring"] or facts["metric"]}. '
-    about += 'Rings are seeds, and bars the 95% t interval of their mean.'
+    about = 'Rings are seeds, and bars the 95% t interval of their mean.'
     if 'stopped' in facts['trials']:
         about += ' Squares were stopped early, and do not count.'
     if any(0 < each['n_completed'] < len(each['trials']) for each in settings):
