@@ -120,31 +120,28 @@ def adding() -> None:
 
 def add_episodes(levels: tuple[str, ...], capacity: int = 100_000) -> None:
     """Ours starts from the episode, and cpprb from the rows that ours has still to compute and check."""
-    rows, rng = random_rows(FLOATS, 100), np.random.default_rng(0)
     signature = et.NetworkSignature(FLOATS['input'], {name: FLOATS[name] for name in ('value', 'policy')})
+    targets = {
+        'value': functools.partial(et.target_return, discount=0.99),
+        'policy': et.target_action_histogram,
+    }
     trainer = et.SupervisedTrainer(
-        signature,
-        target={
-            'value': functools.partial(et.target_return, discount=0.99),
-            'policy': et.target_action_histogram,
-        },
-        replay_buffer_capacity=capacity,
-        replay_buffer_sampling_hierarchy=levels,
+        signature, target=targets, replay_buffer_capacity=capacity, replay_buffer_sampling_hierarchy=levels
     )
-    steps = rows['input'], rng.integers(4, size=100), rng.normal(size=100)
-    episodes = itertools.cycle(
-        et.Episode.from_arrays(
-            *steps, agent_info={'action_histogram': rows['policy']}, solved=solved, info={'level': level}
-        )
-        for solved, level in itertools.islice(leaf_paths(50), 1000)
-    )
+    rng, played = np.random.default_rng(0), []
+    for solved, level in itertools.islice(leaf_paths(50), 250):
+        steps = rng.random((101, 16), np.float32), rng.integers(4, size=100), rng.normal(size=100)
+        info = {'action_histogram': rng.random((100, 4), np.float32)}
+        played.append(et.Episode.from_arrays(*steps, agent_info=info, solved=solved, info={'level': level}))
+    functions = {'input': et.input_observation, **targets}
+    finished = itertools.cycle([{name: f(each) for name, f in functions.items()} for each in played])
+    episodes, peer = itertools.cycle(played), theirs(FLOATS, capacity)
     for _ in range(2 * capacity // 100):
         trainer.add_episode(next(episodes))
-    peer = theirs(FLOATS, capacity)
     race(
         f'add_episode of 100 steps into a full buffer with the hierarchy {levels}',
         repeated(lambda: trainer.add_episode(next(episodes))),
-        {"cpprb's add of the finished rows": repeated(lambda: peer.add(**rows))},
+        {"cpprb's add of the finished rows": repeated(lambda: peer.add(**next(finished)))},
         ROUNDS,
     )
 

@@ -65,7 +65,7 @@ class Structure:
             default: If given, dicts may leave out keys, whose leaves get this.
             lists: Whether a list can be one option, as it then is unless it pairs with a sequence here.
         """
-        if not isinstance(options, _CONTAINERS):
+        if not is_container(options):
             return [options] * len(self.keys)
         try:
             return self._spec.flatten_up_to(options)

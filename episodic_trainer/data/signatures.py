@@ -71,11 +71,13 @@ class TensorSignature:
             what: Their name in messages.
             leading: The axes expected before `shape`; by default, one of any length.
         """
-        is_ours = type(rows) is np.ndarray and rows.dtype is self.dtype
-        array = rows if is_ours else as_numbers(rows, what)
-        shape = array.shape
-        expected = (shape[:1] if leading is None else leading) + self.shape
-        if shape != expected or (leading is None and not shape):
+        if type(rows) is np.ndarray and rows.dtype is self.dtype and self.n_values is None:
+            shape = rows.shape
+            if shape and shape[1:] == self.shape and (leading is None or leading == shape[:1]):
+                return rows
+        array = as_numbers(rows, what)
+        expected = (array.shape[:1] if leading is None else leading) + self.shape
+        if array.shape != expected or (leading is None and not array.ndim):
             if leading is None and array.ndim == len(self.shape):
                 raise UsageError(
                     f'{what} has shape {array.shape}, but needs a batch axis before {self.shape}.'
@@ -84,7 +86,7 @@ class TensorSignature:
                 f'{what} has shape {array.shape}, but the signature needs {expected}. '
                 'Change one of them to match the other.'
             )
-        if not is_ours and array.dtype != self.dtype:
+        if array.dtype != self.dtype:
             array = self._cast(array, what)
         if self.n_values is not None and array.size and not 0 <= array.min() <= array.max() < self.n_values:
             raise UsageError(

@@ -19,7 +19,7 @@ def scan(a: np.ndarray, b: np.ndarray, last: float = 0.0) -> np.ndarray:
 def discounted_sums(a: np.ndarray, discount: float) -> np.ndarray:
     """Returns what `scan` does when every b is `discount`, without a Python loop where it can."""
     if discount == 1:
-        return np.add.accumulate(a[::-1])[::-1]
+        return np.add.accumulate(a[::-1], 0, np.float64)[::-1]
     powers = _powers(discount)[: len(a)]
     if len(powers) < len(a):
         return scan(a, np.full(len(a), discount))
@@ -95,11 +95,15 @@ def step_factors(episode: Episode, discount: float) -> np.ndarray:
 
 
 def has_constant_factor(episode: Episode) -> bool:
-    """Says whether all the `step_factors` before the last are the discount itself."""
+    """Says whether all the `step_factors` before the last are plainly the discount itself."""
+    steps = episode.transition_batch
+    done = getattr(steps, 'done', None)
     return (
-        getattr(episode.transition_batch, 'discount', None) is None
+        getattr(steps, 'discount', None) is None
         and reading.agent_infos(episode).get('player') is None
-        and not np.count_nonzero(reading.done(episode)[:-1])
+        and type(done) is np.ndarray
+        and done.shape == (len(steps.reward),)
+        and not np.count_nonzero(done[:-1])
     )
 
 

@@ -85,7 +85,8 @@ def _column(values: np.ndarray) -> np.ndarray:
 
 
 def _monte_carlo(episode: Episode, discount: float) -> np.ndarray:
-    rewards = reading.rewards(episode)
+    rewards = reading.field(episode, 'reward')
+    rewards = reading.per_step(rewards, 'reward', len(rewards))
     if recursion.has_constant_factor(episode):
         return recursion.discounted_sums(rewards, check_range('discount', discount, 0, 1))
     return recursion.scan(rewards, recursion.step_factors(episode, discount))

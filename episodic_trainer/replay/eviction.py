@@ -65,7 +65,7 @@ class Oldest(Fullest):
             loser = heapq.heappop(heap)[1]
             slots, n = self._queues.contents(loser.number), min(n_left, loser.count)
             if heap:  # It loses only the rows that are older than any other leaf's.
-                n = bisect.bisect(slots, heap[0][0], hi=n, key=serial.item)  # type: ignore[call-overload]
+                n = bisect.bisect(slots, heap[0][0], hi=n, key=serial.item)
             if n < loser.count:
                 self.note_start(loser, serial.item(slots[n]))
             freed.append(self._queues.pop(loser.number, n))

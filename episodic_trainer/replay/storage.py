@@ -55,8 +55,8 @@ class Column:
 
     def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
         """Stores rows that have the column's own shape and dtype."""
-        records = self._records
-        records.put(slots, np.ndarray(len(rows), records.dtype, np.ascontiguousarray(rows)))
+        if self._row_bytes:
+            self._records.put(slots, rows.ravel().view(self._records.dtype))
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         if self._row_bytes >= _MIN_TOUCHED_ROW_BYTES:

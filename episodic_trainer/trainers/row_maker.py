@@ -154,16 +154,16 @@ class RowMaker:
         """Applies the transform to what `read` gave, and checks the result against the signature."""
         if self._transform is None:
             self._check(rows, '')
-            return self._nested(rows)
+            return self._nest(rows)
         label = f'transform ({function_name(self._transform)})'
-        leaves = pytree.named_leaves(vars(self._nested(rows)))
+        leaves = pytree.named_leaves(vars(self._nest(rows.replace())))
         lengths = {path: np.shape(leaf)[:1] for path, leaf in leaves.items()}
         if len(set(lengths.values())) > 1:
             raise UsageError(
                 f'Every function must return one row a step, but their lengths differ: {lengths}.'
             )
         rows.mask = list(map(_full_mask, self._signature.heads, rows.target, rows.mask, self._mask_labels))
-        rows = call(self._transform, label, self._nested(rows))
+        rows = call(self._transform, label, self._nest(rows))
         if not isinstance(rows, Batch):
             raise UsageError(f'{label} must return a Batch, but it returned {rows!r:.80}.')
         after, heads = f', after {label},', self._signature.output_structure
@@ -174,12 +174,14 @@ class RowMaker:
             valid=None if rows.valid is None else np.asarray(rows.valid, bool),
         )
         self._check(rows, after)
-        return self._nested(rows)
+        return self._nest(rows)
 
-    def _nested(self, rows: Batch) -> Batch:
+    def _nest(self, rows: Batch) -> Batch:
+        """Gives flat rows the signature's nesting, in place."""
         inputs, heads = self._signature.input_structure, self._signature.output_structure
-        nested = inputs.unflatten(rows.input), heads.unflatten(rows.target), heads.unflatten(rows.mask)
-        return Batch(*nested, rows.weight, rows.extras, None, rows.valid)
+        rows.input = inputs.unflatten(rows.input)
+        rows.target, rows.mask = heads.unflatten(rows.target), heads.unflatten(rows.mask)
+        return rows
 
     def _check(self, rows: Batch, after: str) -> None:
         """Checks flat rows, and puts them in the signature's dtypes."""

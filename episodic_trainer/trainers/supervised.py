@@ -219,11 +219,12 @@ class SupervisedTrainer(Saveable):
     @_in_own_scope
     def add_episode(self, episode: Any) -> None:
         """Stores the episode's rows. After an error, the trainer is as it was."""
-        states = [hook.get_state() for hook in self._insertion_hooks]
+        hooks = self._insertion_hooks
+        states = [hook.get_state() for hook in hooks] if hooks else []
         try:
             self._add(episode, self._prepare, None)
         except Exception:
-            for hook, state in zip(self._insertion_hooks, states, strict=True):
+            for hook, state in zip(hooks, states, strict=True):
                 hook.set_state(state)
             raise
         self._counts['episodes'] += 1

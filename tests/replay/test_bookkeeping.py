@@ -127,6 +127,17 @@ def test_rows_are_still_numbered_rightly_after_four_billion(eviction):
     assert held(buffer) == ([0, 1, 3, 4, 5, 6] if eviction == 'fullest' else [1, 2, 3, 4, 5, 6])
 
 
+def test_growing_never_holds_the_rows_twice():
+    buffer, rows = et.UniformReplayBuffer(et.TensorSignature((1000,)), 1000), np.ones((10, 1000), np.float32)
+    tracemalloc.start()
+    for _ in range(100):
+        buffer.add(rows)
+        buffer.sample(1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.1 * 1000 * buffer.row_bytes
+
+
 def test_the_state_copies_no_rows():
     buffer = et.UniformReplayBuffer(et.TensorSignature((1000,)), 1000)
     buffer.add(np.ones((1000, 1000), np.float32))
