@@ -1,7 +1,6 @@
 """From the sums that compiled functions return to a network's metrics."""
 
 import collections
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,8 @@ from episodic_trainer.data import pytree
 from episodic_trainer.data.imports import tf
 from episodic_trainer.data.protocols import Metrics
 from episodic_trainer.inference.predictor import piece_size
+from episodic_trainer.networks.calling import OnArrays, on_arrays
+from episodic_trainer.networks.lazy import Tensor
 from episodic_trainer.networks.objective import Objective
 from episodic_trainer.networks.rows import Rows
 
@@ -37,7 +38,7 @@ class Evaluator:
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        self._traced: dict[str, Any] = {}
+        self._traced: dict[str, OnArrays] = {}
 
     def add(self, rows: Rows, means: Means) -> None:
         """Adds a batch to `means`, weighing it by its rows."""
@@ -47,10 +48,13 @@ class Evaluator:
             values = sums / np.where(counts > 0, counts, 1) * size
             means.add(rows, values, float(penalty) / len(pieces) * size, (counts > 0) * size, size)
 
-    def _measure(self, rows: Rows) -> Any:
+    def _measure(self, rows: Rows) -> list[np.ndarray]:
+        def measure(batch: Rows) -> tuple[Tensor, ...]:
+            sums, counts, penalty, _ = self._objective.measure(batch, training=False)
+            return tf.stack(sums), tf.stack(counts), penalty
+
         specs = pytree.tree_map(lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), rows)
         if (key := str(specs)) not in self._traced:
-            function = tf.function(lambda batch: self._objective.measure(batch, False)[:3], autograph=False)
-            self._traced[key] = function.get_concrete_function(specs)
-        with tf.device(self._objective.graph.device):
-            return self._traced[key](pytree.tree_map(tf.constant, rows))
+            function = tf.function(measure, autograph=False).get_concrete_function(specs)
+            self._traced[key] = on_arrays(function, self._objective.graph.device)
+        return self._traced[key](pytree.leaves(rows))

@@ -18,6 +18,7 @@ from episodic_trainer.data.signatures import NetworkSignature, differences
 from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
 from episodic_trainer.networks import variables
 from episodic_trainer.networks.building import Blueprint
+from episodic_trainer.networks.calling import OnArrays, on_arrays
 from episodic_trainer.networks.exporting import export
 from episodic_trainer.networks.freezing import Freezer
 from episodic_trainer.networks.graph import to_json
@@ -218,16 +219,11 @@ class KerasNetwork(Saveable):
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
         """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
-
-        def run(feed: list[np.ndarray]) -> list[np.ndarray]:
-            with tf.device(self.device):
-                return [tensor.numpy() for tensor in self._forward(*map(tf.constant, feed))]
-
-        return predict_in_pieces(self.signature, run, inputs, masks)
+        return predict_in_pieces(self.signature, self._forward, inputs, masks)
 
     @functools.cached_property
-    def _forward(self) -> Any:
-        return trace_live(self.signature, self._graph.model)
+    def _forward(self) -> OnArrays:
+        return on_arrays(trace_live(self.signature, self._graph.model), self.device)
 
     def predictor(self, *, averaged: bool = True) -> Predictor:
         """Returns a frozen snapshot, with the optimizer's averaged weights if it keeps any and `averaged`."""

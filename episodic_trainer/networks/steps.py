@@ -10,6 +10,7 @@ import optree
 from episodic_trainer.data import pytree
 from episodic_trainer.data.imports import tf
 from episodic_trainer.inference.runtimes import operations_in
+from episodic_trainer.networks.calling import OnArrays, on_arrays
 from episodic_trainer.networks.lazy import Tensor
 from episodic_trainer.networks.objective import Objective
 from episodic_trainer.networks.rows import Rows
@@ -39,7 +40,7 @@ class TrainingLoop:
 
     def __init__(self, objective: Objective, optimizer: Any, jit_compile: bool | None) -> None:
         self._objective, self._optimizer, self._jit_compile = objective, optimizer, jit_compile
-        self._compiled: dict[Any, Any] = {}
+        self._compiled: dict[Any, OnArrays] = {}
         self.n_compilations = 0
 
     def run(self, rows: Any, batch_size: int, capacity: int, with_row_losses: bool) -> tuple[Progress, bool]:
@@ -54,27 +55,26 @@ class TrainingLoop:
             for array in arrays
         ]
         key = (nesting, with_row_losses, *(array.shape for array in arrays))
-        with tf.device(self._objective.graph.device):  # One copy takes the whole chunk to the weights.
-            arguments = [tf.constant(rows.size // batch_size), *map(tf.constant, arrays)]
-            if key in self._compiled:
-                result = self._compiled[key](*arguments)
-            else:
-                self._compiled[key], result = self._compile_and_run(nesting, with_row_losses, arguments)
-        *progress, finite = (tensor.numpy() for tensor in result)
+        arguments = [np.array(rows.size // batch_size, np.int32), *arrays]
+        if key in self._compiled:
+            result = self._compiled[key](arguments)
+        else:
+            self._compiled[key], result = self._compile_and_run(nesting, with_row_losses, arguments)
+        *progress, finite = result
         return Progress(*progress), bool(finite)
 
     def _compile_and_run(
-        self, nesting: Any, with_row_losses: bool, arguments: list[Tensor]
-    ) -> tuple[Any, Any]:
+        self, nesting: Any, with_row_losses: bool, arguments: list[np.ndarray]
+    ) -> tuple[OnArrays, list[np.ndarray]]:
         def loop(n_steps: Tensor, *chunk: Tensor) -> tuple[Tensor, ...]:
             return self._loop(n_steps, nesting.unflatten(chunk), with_row_losses)
 
-        def compile_and_run(jit_compile: bool) -> tuple[Any, Any]:
+        def compile_and_run(jit_compile: bool) -> tuple[OnArrays, list[np.ndarray]]:
             self.n_compilations += 1
-            function = tf.function(loop, jit_compile=jit_compile, autograph=False).get_concrete_function(
-                *arguments
-            )
-            return function, function(*arguments)
+            function = tf.function(loop, jit_compile=jit_compile, autograph=False)
+            specs = [tf.TensorSpec(array.shape, array.dtype) for array in arguments]
+            run = on_arrays(function.get_concrete_function(*specs), self._objective.graph.device)
+            return run, run(arguments)
 
         if self._jit_compile is not None:
             return compile_and_run(self._jit_compile)
