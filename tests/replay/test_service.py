@@ -99,6 +99,12 @@ def test_it_does_exactly_what_a_local_buffer_does(service):
     assert not np.array_equal(*(pickle.loads(pickle.dumps(service)).sample(30)['n'] for _ in range(2)))
 
 
+def test_it_feeds_a_dataset(service):
+    service.add(rows(0, 5), ['a'])
+    data = next(iter(et.replay_dataset(service, 200, prefetch=0))).data
+    assert set(data['n'].numpy()) == set(range(5))
+
+
 def test_mistakes_arrive_as_plain_usage_errors_and_add_nothing(service):
     with pytest.raises(et.UsageError, match='^Cannot sample: the replay buffer is empty') as caught:
         service.sample(1)
