@@ -29,6 +29,7 @@ from episodic_trainer.networks.lazy import keras
 
 HERE = pathlib.Path(__file__).parent
 HEADS = {'value': et.TensorSignature((1,)), 'policy': et.TensorSignature((4,))}
+ROUNDS = 5
 
 
 class Case(NamedTuple):
@@ -38,12 +39,11 @@ class Case(NamedTuple):
     batch_size: int
     n_steps: int
     n_predictions: int
-    rounds: int
 
 
 CASES = {
-    'mlp': Case('MLP 16→64→64', (16,), et.mlp, 64, 1000, 20_000, 7),
-    'conv': Case('5 convolutions of 64 on 10×10×7, dense 128', (10, 10, 7), et.convnet, 32, 100, 1000, 5),
+    'mlp': Case('MLP 16→64→64', (16,), et.mlp, 64, 1000, 20_000),
+    'conv': Case('5 convolutions of 64 on 10×10×7, dense 128', (10, 10, 7), et.convnet, 32, 100, 1000),
 }
 
 
@@ -137,13 +137,13 @@ def compare(case: Case) -> None:
             f'{case.title}, a training step of batch {case.batch_size}',
             (lambda: trainer.train_epoch(network), case.n_steps),
             {name: (epoch, case.n_steps) for name, epoch in epochs.items()},
-            case.rounds,
+            ROUNDS,
         )
     race(
         f'{case.title}, one row',
         repeated(network.predictor().predict, inputs[:1], case.n_predictions),
         {'predict_on_batch': repeated(model.predict_on_batch, inputs[:1], 300)},
-        case.rounds,
+        ROUNDS,
     )
 
 
