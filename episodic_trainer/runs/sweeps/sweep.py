@@ -120,7 +120,7 @@ class Sweep:
         if search != 'grid' or early_stopping:
             import_optuna()
 
-    @functools.wraps(__init__, assigned=())  # For `inspect.signature`.
+    @functools.wraps(__init__, assigned=())  # type: ignore[misc]  # For `inspect.signature`.
     def __new__(cls, *args: Any, **options: Any) -> 'Sweep':
         sweep = super().__new__(cls)
         # Gin builds the objects that a bound grid refers to, but trials need the references themselves.
