@@ -28,8 +28,8 @@ SECTIONS = {
 }
 INTRODUCTION = """# API reference
 
-Everything is `episodic_trainer.NAME`. In gin, `NAME.parameter = value` binds a parameter of any function or class that takes
-options. Each name links to its source, where the docstring describes every argument; so does `help(et.NAME)`.
+Everything is `episodic_trainer.NAME`. In gin, `NAME.parameter = value` binds a parameter of any function or
+class that takes options. Each name links to its source, whose docstring describes every argument.
 
 `python docs/make_api.py` writes this page.
 """

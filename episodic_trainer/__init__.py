@@ -42,7 +42,7 @@ from episodic_trainer.functions.bootstrap import BootstrapTargets
 from episodic_trainer.functions.chaining import chain
 from episodic_trainer.functions.dynamics import target_observation_change
 from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
-from episodic_trainer.functions.hindsight import hindsight, target_occupancy, target_steps_to_go
+from episodic_trainer.functions.hindsight import hindsight
 from episodic_trainer.functions.inputs import (
     input_action,
     input_agent_info,
@@ -58,6 +58,7 @@ from episodic_trainer.functions.masks import (
     mask_one,
     mask_solved,
 )
+from episodic_trainer.functions.paths import target_occupancy, target_steps_to_go
 from episodic_trainer.functions.returns import (
     target_action_return,
     target_advantage,

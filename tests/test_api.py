@@ -9,7 +9,7 @@ import episodic_trainer as et
 
 
 def test_importing_the_package_loads_nothing_slow():
-    slow = {'tensorflow', 'keras', 'gymnasium', 'h5py', 'pyarrow'}
+    slow = {'tensorflow', 'keras', 'gymnasium', 'h5py', 'pyarrow', 'ray', 'optuna', 'onnxruntime', 'scipy'}
     program = f'import sys, episodic_trainer; print({slow} & set(sys.modules))'
     assert subprocess.check_output([sys.executable, '-c', program], text=True).strip() == 'set()'
 
@@ -32,4 +32,11 @@ def test_gin_knows_every_public_function_and_class_that_takes_options():
         for name in unknown
         if inspect.isabstract(getattr(et, name)) or getattr(getattr(et, name), '_is_protocol', False)
     }
-    assert unknown - bases == {'CompressedEpisode', 'HeadActivation', 'Predictor', 'copy_env', 'load_config'}
+    assert unknown - bases - {'read_sweep', 'report_facts', 'write_report'} == {
+        'Callback',
+        'CompressedEpisode',
+        'HeadActivation',
+        'Predictor',
+        'copy_env',
+        'load_config',
+    }

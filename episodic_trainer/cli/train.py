@@ -13,19 +13,24 @@ from typing import Any
 import gin
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
-from episodic_trainer.data.errors import check_count
-from episodic_trainer.runs.configs import load_config, shipped_configs
+from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.runs.configs import is_bound, load_config, shipped_configs
 from episodic_trainer.runs.data_defaults import bind_data_defaults
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.folder import RunFolder
 from episodic_trainer.runs.run import Run
 
 
+def train_configs() -> list[str]:
+    """Returns the names of the shipped configs that describe one run."""
+    return [name for name in shipped_configs() if not name.startswith('sweeps/')]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         'With neither a config nor --data, it trains cartpole. With --data alone, it clones the behaviour in '
         'the data. The same command on the same folder resumes. Shipped configs: '
-        f'{", ".join(shipped_configs())}.'
+        f'{", ".join(train_configs())}.'
     )
     add_run_arguments(parser, workers='processes that play episodes (default: none, so this one does)')
 
@@ -34,11 +39,15 @@ def main(args: argparse.Namespace) -> None:
     started = time.perf_counter()
     configs = [*args.configs, *args.gin_file] or ([] if args.data else ['cartpole'])
     load_config(configs, flag_bindings(args))
+    if is_bound('Sweep.base') or is_bound('Sweep.grid'):
+        raise UsageError(
+            f'The config describes a sweep. Run it with: {_command_name()} sweep {shlex.join(configs)}'
+        )
     # These stay out of config.gin, which must repeat the run on any machine.
     options = {} if args.workers is None else {'workers': check_count('--workers', args.workers, 0)}
     options |= {} if args.ray_address is None else {'ray_address': args.ray_address}
     gin.bind_parameter('Experiment.seed', Experiment().seed)
-    bind_data_defaults()
+    bind_data_defaults(args.output_dir or 'runs/.surveys')
     run = Experiment().build_run(args.output_dir or _default_folder(configs, args.data or []), **options)
     had_epochs = bool(run.folder.checkpoints.files())
     print(f'{"Resuming" if had_epochs else "Training in"} {run.folder.path}', flush=True)

@@ -68,6 +68,7 @@ class LazyModule:
             raise AttributeError(attribute)
         if self._name not in sys.modules:
             os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
+            os.environ.setdefault('TF_FORCE_GPU_ALLOW_GROWTH', 'true')  # So that trials can share a GPU.
             with without_greetings():
                 importlib.import_module(self._name)
         return getattr(importlib.import_module(self._name), attribute)

@@ -49,9 +49,8 @@ def find_config(name: str, beside: pathlib.Path | None = None) -> pathlib.Path:
             if pathlib.Path(name).is_dir()
             else suggestion(bare, shipped)
         )
-        raise UsageError(
-            f"There is no config '{name}'.{hint}\nGive a .gin file, or one of: {', '.join(shipped)}."
-        )
+        alike = ', '.join(each for each in shipped if each.startswith('sweeps/') == bare.startswith('sweeps/'))
+        raise UsageError(f"There is no config '{name}'.{hint}\nGive a .gin file, or one of: {alike}.")
     return shipped[bare]
 
 
@@ -86,7 +85,7 @@ def _parse(text: str, name: str, files: tuple[pathlib.Path, ...]) -> None:
     def include(included: str, *_: Any, **__: Any) -> None:
         _parse_file(find_config(included, files[-1].parent if files else None), files)
 
-    source: Any = io.StringIO(_as_typed(text).rstrip('\x1a') + '\n')
+    source: Any = io.StringIO(as_typed(text).rstrip('\x1a') + '\n')
     source.name = name
     try:
         with _replaced(gin.config, 'parse_config_file', include):
@@ -105,7 +104,7 @@ def _parse(text: str, name: str, files: tuple[pathlib.Path, ...]) -> None:
         raise UsageError(f'{cause}{_hint(cause)}{where}') from None
 
 
-def _as_typed(text: str) -> str:
+def as_typed(text: str) -> str:
     """Undoes a word processor's quotes and spaces, but not inside strings that are quoted properly."""
     pieces = re.split(r"""('[^'\n]*'|"[^"\n]*"|#.*)""", text)
     return ''.join(piece if index % 2 else piece.translate(_TYPOGRAPHY) for index, piece in enumerate(pieces))

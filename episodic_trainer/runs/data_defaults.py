@@ -37,7 +37,7 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
         threshold = gym.spec(dataset.env_id).reward_threshold
         if threshold is not None and not dataset.env_kwargs and not dataset.env_wrappers:
             bind_default('Experiment.solved_threshold', repr(float(threshold)))
-    if experiment.agent is None:
+    if experiment.agent is None and not is_bound('SupervisedTrainer.replay_buffer'):
         bind_default('SupervisedTrainer.replay_buffer_capacity', str(MAX_CAPACITY))
     if not is_bound('SupervisedTrainer.target'):
         bind_default('target_return.discount', str(_DISCOUNT))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.cli.train import train_configs
 from episodic_trainer.runs.progress import Progress
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -209,6 +210,8 @@ def test_a_users_module_adds_a_head_and_a_layer(command, tmp_path):
     ('arguments', 'message'),
     [
         (['train', 'imitate_solved'], '--data'),
+        (['train', 'sweeps/sparse_reward'], 'describes a sweep'),
+        (['train', '--workers', '-1'], '--workers'),
         (['train', '--epochs', '0'], '--epochs'),
         (['train', "--gin_param=Experiment.env='CartPol-v1'"], 'CartPole'),
         (['train', '--gin_param=Experiment.agent=@PUCTAgent'], r'@PolicyAgent()'),
@@ -224,14 +227,21 @@ def test_mistakes_end_with_a_few_lines(command, arguments, message):
     assert len(error.splitlines()) <= 4
 
 
-@pytest.mark.parametrize('folder', ['', 'baselines/'])
-@pytest.mark.parametrize('name', ['q_learning', 'sqil', 'recall', 'awr'])
-def test_the_recipes_start_learning(command, folder, name):
-    printed = command('train', folder + name, '--epochs', 1, '--output_dir', 'run', bind=TINY)
+TRAINED_ELSEWHERE = ('cartpole', 'boxoban', 'imitate_solved', 'connect_four', 'tic_tac_toe', 'world_model')
+
+
+@pytest.mark.parametrize('name', [name for name in train_configs() if name not in TRAINED_ELSEWHERE])
+def test_every_shipped_config_starts_learning(command, name):
+    bind = (
+        (*TINY, 'Experiment.episodes_per_epoch=8', 'Experiment.max_steps=None') if name == 'sokoban' else TINY
+    )
+    printed = command('train', name, '--epochs', 1, '--output_dir', 'run', bind=bind)
     [line] = metrics('run')
-    assert line['replay/episodes'] == line['eval/n_episodes'] == 2
+    assert (line['replay/episodes'], line['eval/n_episodes']) == (8 if name == 'sokoban' else 2, 2)
     assert np.isfinite(line['train/loss'])
-    assert folder or not printed.err  # A baseline leaves its feature's bindings unread.
+    assert (
+        name.startswith('baselines/') or not printed.err
+    )  # A baseline leaves its feature's bindings unread.
 
 
 @pytest.mark.skipif(sys.platform == 'win32', reason='needs a pseudo-terminal')

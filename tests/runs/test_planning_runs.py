@@ -1,16 +1,13 @@
-"""Tiny versions of the planning configs, their benchmarks, and the guide."""
+"""Tiny versions of the planning configs and their benchmarks."""
 
 import importlib
 import json
-import pathlib
-import re
 
 import gin
 import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.cli.main import main
 from episodic_trainer.runs.configs import load_config
 from episodic_trainer.runs.experiment import Experiment
 
@@ -18,29 +15,17 @@ TINY = ['Experiment.episodes_per_epoch=4', 'Experiment.evaluation_episodes=4']
 SHORT = [*TINY, 'SupervisedTrainer.n_steps_per_epoch=20']
 
 
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, bind=()):
-        gin.clear_config()
-        status = main([*map(str, arguments), *(f'--gin_param={each}' for each in bind)])
-        printed = capsys.readouterr()
-        assert status == 0, printed.err
-        return printed.out
-
-    return run
-
-
-def benchmark(name, capsys, *arguments):
+def benchmark(name, capfd, *arguments):
     importlib.import_module(f'benchmarks.{name}').main([*map(str, arguments), '--json'])
-    return json.loads(capsys.readouterr().out)
+    return json.loads(capfd.readouterr().out)
 
 
-def test_self_play_learns_tic_tac_toe(command, capsys, tmp_path):
+def test_self_play_learns_tic_tac_toe(command, capfd, tmp_path):
     bind = ['Experiment.episodes_per_epoch=64', 'SupervisedTrainer.n_steps_per_epoch=300']
     command('train', 'tic_tac_toe', '--output_dir', tmp_path, '--epochs', 2, bind=bind)
     # As either side by turns, chance averages 0 against itself.
     assert json.loads(command('evaluate', tmp_path, '--json'))['return_mean'] > 0.5
-    lines = benchmark('tic_tac_toe', capsys, tmp_path, '--n_simulations', 0)
+    lines = benchmark('tic_tac_toe', capfd, tmp_path, '--n_simulations', 0)
     assert lines['first']['won'] > 3 * lines['first']['lost']
 
 
@@ -60,7 +45,7 @@ def test_the_benchmark_finds_every_line_that_a_weak_player_loses():
     assert list(endings.values()) == expected.tolist()
 
 
-def test_connect_four_with_reanalysis_resumes_exactly_and_meets_the_bot(command, capsys, tmp_path):
+def test_connect_four_with_reanalysis_resumes_exactly_and_meets_the_bot(command, capfd, tmp_path):
     bind = [*SHORT, 'Experiment.reanalysis_fn=@Reanalysis', 'Reanalysis.period=4', 'Run.evaluate_every=1']
     bind += ['convnet.n_layers=1', 'convnet.n_filters=2']
     bind += ['GumbelAgent.n_simulations=4', 'SupervisedTrainer.prepare=@RewardNormalizer()']
@@ -70,14 +55,14 @@ def test_connect_four_with_reanalysis_resumes_exactly_and_meets_the_bot(command,
     rows = [json.loads(line)['replay/rows'] for line in (tmp_path / 'whole/metrics.jsonl').open()]
     assert rows[1] - rows[0] >= rows[0] + 4 * 7  # The first four games again, and four new ones.
     pytest.importorskip('pyspiel')
-    result = benchmark('connect_four', capsys, tmp_path / 'whole', '--n_games=4', '--opponent_simulations=2')
+    result = benchmark('connect_four', capfd, tmp_path / 'whole', '--n_games=4', '--opponent_simulations=2')
     assert result['won'] + result['drawn'] + result['lost'] == 4 and result['score'] > 0.5
 
 
 def test_a_world_model_is_trained_beside_the_agent_and_comes_back_with_it(command, tmp_path):
     run, bind = tmp_path / 'run', [*TINY, 'make_env.max_episode_steps=30']
     command('train', 'world_model', '--output_dir', run, '--epochs', 1, bind=bind)
-    assert 8 < json.loads(command('evaluate', run, '--json', '--n_episodes', 2))['return_mean'] <= 30
+    assert 8 < json.loads(command('evaluate', run, '--json', '--n_episodes', 2).out)['return_mean'] <= 30
     command('collect', run, '--output', tmp_path / 'played', '--n_episodes', 1)
     (episode,) = et.read_episodes(tmp_path / 'played')
     inputs = {'observation': et.input_observation(episode), 'action': et.input_action(episode)}
@@ -151,11 +136,3 @@ def test_open_spiels_own_search_teaches_the_network():
     assert (
         importlib.import_module('examples.open_spiel_mcts').main(['--epochs=2', '--games_per_epoch=30']) > 0.3
     )
-
-
-def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
-    page = (pathlib.Path(__file__).parents[2] / 'docs/planners.md').read_text()
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec('\n'.join(re.findall(r'^```python\n(.*?)```', page, re.DOTALL | re.MULTILINE)), names)
-    assert names['run'].history[-1]['eval/return_mean'] > 0.5

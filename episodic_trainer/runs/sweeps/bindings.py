@@ -11,7 +11,7 @@ from gin import config_parser
 
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.formats.text import read_text
-from episodic_trainer.runs.configs import _as_typed, find_config
+from episodic_trainer.runs.configs import as_typed, find_config
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _read_file(path: pathlib.Path, including: tuple[pathlib.Path, ...]) -> Itera
 def _read(text: str, files: tuple[pathlib.Path, ...]) -> Iterator[Any]:
     file = files[-1] if files else None
     try:
-        statements = list(config_parser.ConfigParser(_as_typed(text) + '\n', _KeepReferences()))
+        statements = list(config_parser.ConfigParser(as_typed(text) + '\n', _KeepReferences()))
     except (SyntaxError, tokenize.TokenError, TypeError) as error:  # The last is for a list as a dict's key.
         line = (
             f', line {error.lineno}: {(error.text or "").strip()}' if isinstance(error, SyntaxError) else ''
