@@ -121,6 +121,11 @@ class HierarchicalReplayBuffer(Source, Saveable):
         with self._lock:
             return {leaf.path: leaf.count for leaf in self._hierarchy.root.leaves()}
 
+    def statistics(self) -> dict[str, int]:
+        """Returns, of one instant, the 'rows' held and those ever 'added'."""
+        with self._lock:
+            return {'rows': len(self), 'added': self.n_added}
+
     def check(self, *additions: PyTree) -> None:
         """Raises what adding these stacks of rows in turn would, and adds none of them."""
         layout = self._layout if self._layout.signatures else RowLayout.of_rows(additions[0])
@@ -134,20 +139,34 @@ class HierarchicalReplayBuffer(Source, Saveable):
             stacked: A pytree of `[N, ...]` arrays.
             buckets: One key for each level, shared by all these rows.
         """
-        if not isinstance(buckets, (list, tuple, np.ndarray)) or len(buckets) != self.hierarchy_depth:
-            raise UsageError(
-                f'buckets must be a list of {self.hierarchy_depth} keys, one for each level, but it is '
-                f'{buckets!r}.'
-            )
-        if not PLAIN_KEYS.issuperset(map(type, buckets)):
-            buckets = [bucket_key(key, f'buckets[{level}]') for level, key in enumerate(buckets)]
+        path = self.check_buckets(buckets)
         with self._lock:
             layout = self._layout if self._layout.signatures else RowLayout.of_rows(stacked)
             columns = layout.flatten(stacked)
             if layout is not self._layout:
                 self._start(layout, self._new_storage(layout))
             if len(columns[0]):
-                self._insert(columns, buckets)
+                self._insert(columns, path)
+
+    def add_all(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> None:
+        """Adds several `(stacked, buckets)` pairs, all or none."""
+        if len(additions) > 1:
+            self.check(*(stacked for stacked, _ in additions))
+            for _, buckets in additions:
+                self.check_buckets(buckets)
+        for stacked, buckets in additions:
+            self.add(stacked, buckets)
+
+    def check_buckets(self, buckets: Sequence[Any]) -> Sequence[Hashable]:
+        """Checks a bucket's keys, and returns them as plain values."""
+        if not isinstance(buckets, (list, tuple, np.ndarray)) or len(buckets) != self.hierarchy_depth:
+            raise UsageError(
+                f'buckets must be a list of {self.hierarchy_depth} keys, one for each level, but it is '
+                f'{buckets!r}.'
+            )
+        if PLAIN_KEYS.issuperset(map(type, buckets)):
+            return buckets
+        return [bucket_key(key, f'buckets[{level}]') for level, key in enumerate(buckets)]
 
     def _insert(self, columns: list[np.ndarray], path: Sequence[Hashable]) -> None:
         n_new, n_held = len(columns[0]), self._hierarchy.root.count
@@ -216,12 +235,19 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
     def scan(self, max_rows: int, since: int = 0) -> Iterator[PyTree]:
         """Yields every row numbered `since` or later once, in cross-sections of at most `max_rows`."""
-        slots = np.flatnonzero(self._serial[: len(self)] >= since)
-        n_parts = -(-len(slots) // max_rows)
-        for part in range(n_parts):
+        return self.snapshot(max_rows, since)[1]
+
+    def snapshot(self, max_rows: int, since: int = 0) -> tuple[int, Iterator[PyTree]]:
+        """Returns `n_added`, and a `scan` of the rows up to it."""
+
+        def read(part: np.ndarray) -> PyTree:
             with self._lock:
-                rows = self._read(slots[part::n_parts])
-            yield rows
+                return self._read(part)
+
+        with self._lock:
+            slots = np.flatnonzero(self._serial[: len(self)] >= since)
+            n_parts = -(-len(slots) // max_rows)
+            return self.n_added, (read(slots[part::n_parts]) for part in range(n_parts))
 
     def save(self, path: Path) -> None:
         with self._lock:

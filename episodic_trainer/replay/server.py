@@ -13,8 +13,6 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from episodic_trainer.data.errors import UsageError
 from episodic_trainer.data.pytree import PyTree, Structure
 from episodic_trainer.parallel.cluster import import_ray
@@ -50,8 +48,6 @@ class ReplayServer:
         self._lines: dict[str, dict[int, _Place]] = {'add': {}, 'sample': {}}  # By ticket, first come first.
         self._lock = threading.Lock()
         self._ticket: int | None = None  # Of the call being carried out.
-        # Adding no rows to this checks bucket keys, and touches nothing.
-        self._trial_buffer = HierarchicalReplayBuffer(None, 1, options['hierarchy_depth'])
 
     @functools.cached_property
     def _buffer(self) -> HierarchicalReplayBuffer:
@@ -136,9 +132,7 @@ class ReplayServer:
         return getattr(self._buffer, method)(*arguments)
 
     def statistics(self) -> dict[str, int]:
-        return {
-            'rows': len(self._buffer),
-            'added': self._buffer.n_added,
+        return self._buffer.statistics() | {
             'sampled': self._limiter.n_sampled,
             'waiting_to_add': len(self._lines['add']),
             'waiting_to_sample': len(self._lines['sample']),
@@ -147,11 +141,10 @@ class ReplayServer:
     def add(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> HeldBack | None:
         buffer = self._buffer
         is_limited = self._limiter.ratio is not None and buffer.n_added >= self._limiter.min_size
-        if is_limited or len(additions) > 1:  # Mistakes must not wait in line, nor leave a part added.
-            buffer.check(*(rows for rows, _ in additions))
-            for _, buckets in additions:
-                self._trial_buffer.add(np.zeros(0), buckets)
         if is_limited:
+            buffer.check(*(rows for rows, _ in additions))  # Mistakes must not wait in line.
+            for _, buckets in additions:
+                buffer.check_buckets(buckets)
             structure = Structure(buffer.datapoint_signature)
             n_rows = sum(
                 next(len(leaf) for leaf in structure.flatten(rows) if leaf is not None)
@@ -160,8 +153,7 @@ class ReplayServer:
             self._limiter.check_add(n_rows, buffer.n_added)
             if n_rows and not self._admits('add', n_rows):
                 return HeldBack('add', n_rows)
-        for rows, buckets in additions:
-            buffer.add(rows, buckets)
+        buffer.add_all(additions)
         return None
 
     def sample(self, n_rows: int, method: str, arguments: dict[str, Any]) -> Any:

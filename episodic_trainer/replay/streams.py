@@ -59,11 +59,14 @@ def _to_tensor(device: str, array: Any) -> Any:
 
 
 def _prefetched(draw: Callable[[], ReplaySample], depth: int) -> Iterator[ReplaySample]:
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+    thread = concurrent.futures.ThreadPoolExecutor(1)
+    try:
         pending = collections.deque(thread.submit(draw) for _ in range(depth))
         while True:
             pending.append(thread.submit(draw))
             yield pending.popleft().result()
+    finally:  # From a service, each queued draw could wait out its timeout.
+        thread.shutdown(cancel_futures=True)
 
 
 @configurable

@@ -37,9 +37,9 @@ def scan_length(row_bytes: int) -> int:
     return 1 + _SCAN_BYTES // (1 + row_bytes)
 
 
-def scan(buffer: HierarchicalReplayBuffer, since: int = 0) -> Iterator[Batch]:
-    """Yields each row numbered `since` or later once, in batches of bounded size."""
-    return (Batch(**rows) for rows in buffer.scan(scan_length(buffer.row_bytes), since))
+def scan(buffer: HierarchicalReplayBuffer) -> Iterator[Batch]:
+    """Yields each row once, in batches of bounded size."""
+    return (Batch(**rows) for rows in buffer.scan(scan_length(buffer.row_bytes)))
 
 
 def with_masks(signature: NetworkSignature, batch: Batch) -> Batch:

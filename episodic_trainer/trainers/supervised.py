@@ -25,9 +25,16 @@ from episodic_trainer.replay.buffer import MAX_CAPACITY, HierarchicalReplayBuffe
 from episodic_trainer.replay.mixing import Mixer
 from episodic_trainer.replay.service import ReplayService
 from episodic_trainer.replay.sources import Source
-from episodic_trainer.trainers.buffers import Buffer, add_all, check_given_buffer, row_counts, unseen_rows
+from episodic_trainer.trainers.buffers import Buffer, check_given_buffer
 from episodic_trainer.trainers.demonstrations import Demonstrations
-from episodic_trainer.trainers.drawing import counted_inputs, draw_prioritized, scan, transformed, with_masks
+from episodic_trainer.trainers.drawing import (
+    counted_inputs,
+    draw_prioritized,
+    scan,
+    scan_length,
+    transformed,
+    with_masks,
+)
 from episodic_trainer.trainers.levels import Level, bucket_of, check_levels, is_held_out
 from episodic_trainer.trainers.row_maker import RowMaker, prepared
 
@@ -207,9 +214,7 @@ class SupervisedTrainer(Saveable):
             raise UsageError(
                 'demonstrations must be Demonstrations(episodes, mixing), or come from sqil or aquadem.'
             )
-        demonstrations.mixing.plan(
-            1, self.batch_size, np.random.default_rng(0)
-        )  # It may refuse the batch size.
+        demonstrations.mixing.plan(1, self.batch_size, np.random.default_rng(0))  # It may refuse that size.
         for episode in demonstrations.episodes:
             self._add(episode, [demonstrations.prepare, *self._prepare], buffer)
         self.source = Mixer(buffer, self.replay_buffer, demonstrations.mixing, seed=self._seed)
@@ -249,7 +254,7 @@ class SupervisedTrainer(Saveable):
         try:
             if additions and self._parts.get('demonstrations') and not buffer.n_added:
                 self._parts['demonstrations'].check(additions[0][0])  # The two will be joined into batches.
-            add_all(buffer, additions)
+            buffer.add_all(additions)
         except UsageError as error:
             if not str(error).startswith('rows'):
                 raise
@@ -352,8 +357,8 @@ class SupervisedTrainer(Saveable):
         demonstrations = (
             scan(self._parts['demonstrations']) if 'demonstrations' in self._parts and not since else ()
         )
-        n_added, unseen = unseen_rows(self.replay_buffer, since)
-        for batch in itertools.chain(unseen, demonstrations):
+        n_added, unseen = self.replay_buffer.snapshot(scan_length(self.replay_buffer.row_bytes), since)
+        for batch in itertools.chain((Batch(**rows) for rows in unseen), demonstrations):
             network.observe_inputs(counted_inputs(batch))
         self._observed[network] = self._counts['observed'] = n_added
 
@@ -369,8 +374,12 @@ class SupervisedTrainer(Saveable):
         """Returns how many episodes and rows have arrived, and where the rows are."""
         buffer = self.replay_buffer
         sizes = buffer.bucket_sizes() if self._levels else {}
-        n_rows, n_added = row_counts(buffer)
-        counts = {'episodes': self._counts['episodes'], 'rows': n_rows, 'evicted': n_added - n_rows}
+        held = buffer.statistics()
+        counts = {
+            'episodes': self._counts['episodes'],
+            'rows': held['rows'],
+            'evicted': held['added'] - held['rows'],
+        }
         if self._validation_fraction:
             counts['validation_rows'] = len(self.validation_buffer)
         if sizes:
