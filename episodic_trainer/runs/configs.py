@@ -49,7 +49,9 @@ def find_config(name: str, beside: pathlib.Path | None = None) -> pathlib.Path:
             if pathlib.Path(name).is_dir()
             else suggestion(bare, shipped)
         )
-        alike = ', '.join(each for each in shipped if each.startswith('sweeps/') == bare.startswith('sweeps/'))
+        alike = ', '.join(
+            each for each in shipped if each.startswith('sweeps/') == bare.startswith('sweeps/')
+        )
         raise UsageError(f"There is no config '{name}'.{hint}\nGive a .gin file, or one of: {alike}.")
     return shipped[bare]
 
