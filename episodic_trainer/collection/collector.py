@@ -10,11 +10,12 @@ from typing import Any
 
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.protocols import Stateful
+from episodic_trainer.data.holders import state_holder
 from episodic_trainer.data.seeding import derived_seed, seeded_globals
 from episodic_trainer.parallel.pool import Pool
 
 _MAX_EMPTY_GROUPS = 1000
+_FIRST_GROUPS = 16
 
 
 @configurable
@@ -38,6 +39,10 @@ class InGroups:
         n_episodes = check_count('n_episodes', self.n_episodes)
         size = min(16, -(-n_episodes // 4)) if self.group_size is None else self.group_size
         vars(self).update(n_episodes=n_episodes, group_size=check_count('group_size', size))
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.play
 
 
 class Collector:
@@ -74,13 +79,17 @@ class Collector:
             return math.ceil(self._n_episodes / (self._function.group_size or 1))
         return None if self._n_episodes or self._n_steps else 1
 
-    def check_workers(self, n_workers: int) -> None:
-        """Refuses a function that workers would get wrong, and points out workers that would be idle."""
-        if isinstance(self._function, Stateful):
+    def check_stateless(self) -> None:
+        """Refuses a function that workers would get wrong."""
+        if state_holder(self._function) is not None:
             raise UsageError(
-                f'{self._name} has state, which each worker would change in a copy of its own. Use no '
-                'workers, or change its attributes from a callback instead.'
+                f'{self._name}, or its agent, has state (get_state and set_state), which each worker would '
+                'change in a copy of its own. Use no workers, or keep the state in a callback that sets its '
+                'attributes.'
             )
+
+    def check_workers(self, n_workers: int) -> None:
+        """Points out workers that would be idle."""
         if self._n_groups is not None and self._n_groups < n_workers:
             fix = (
                 'Lower Experiment.group_size, or collect more.'
@@ -101,24 +110,31 @@ class Collector:
 
     def _episodes(self, submit: Callable[[int], Callable[[], list[Any]]]) -> Iterator[Any]:
         pending: collections.deque[Callable[[], list[Any]]] = collections.deque()
-        n_done = amount = 0
+        n_done = n_empty = amount = 0
         while True:
             for index in range(n_done + len(pending), self._n_groups or self._estimate(n_done, amount)):
                 pending.append(submit(index))
             if not pending:
                 break
             group = pending.popleft()()
-            n_done, amount = n_done + 1, amount + (sum(map(_length, group)) if self._n_steps else len(group))
+            size = sum(map(_length, group)) if self._n_steps else len(group)
+            n_done, n_empty, amount = n_done + 1, 0 if size else n_empty + 1, amount + size
+            if n_empty == _MAX_EMPTY_GROUPS and not self._n_groups:
+                raise UsageError(
+                    f'{self._name} gave nothing in {n_empty} calls in a row, so the budget cannot be met.'
+                )
             yield from group
         self._usual_yield = amount / n_done
 
     def _estimate(self, n_done: int, amount: int) -> int:
         """Returns how many groups to have started, once the first `n_done` have given `amount`."""
-        if not amount and n_done >= _MAX_EMPTY_GROUPS:
-            raise UsageError(f'{self._name} gave nothing in {n_done} calls, so the budget cannot be met.')
-        rest = (self._n_steps or self._n_episodes or 0) - amount
+        budget = self._n_steps or self._n_episodes or 0
+        rest = budget - amount
         if self._usual_yield:  # It counts as much as four groups of this collection.
-            return n_done + math.ceil(rest * (n_done + 4) / (amount + 4 * self._usual_yield))
+            expected = math.ceil(rest * (n_done + 4) / (amount + 4 * self._usual_yield))
+            # Episodes may have grown since, so most of a large budget waits for the first groups.
+            first = max(_FIRST_GROUPS, math.ceil(budget / self._usual_yield / 4))
+            return n_done + min(expected, max(first - n_done, 4 * n_done))
         # With little to go by, a few short groups must not start far too many.
         return n_done + (min(4 * n_done, math.ceil(rest * n_done / amount)) if amount else 1)
 

@@ -39,7 +39,7 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
     @classmethod
     def of_this_process(cls) -> 'UserCode':
         """Takes every imported Python module that is not part of an installed package."""
-        sources = {}
+        sources: dict[str, tuple[str, bytes]] = {}
         for name, module in list(sys.modules.items()):
             path = _own_file(name, module)
             with contextlib.suppress(OSError):
@@ -71,7 +71,8 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
         return self.sources[name][0]
 
     def get_data(self, path: str) -> bytes:
-        return dict(self.sources.values()).get(path) or pathlib.Path(path).read_bytes()
+        contents = dict(self.sources.values())
+        return contents[path] if path in contents else pathlib.Path(path).read_bytes()
 
 
 @dataclasses.dataclass

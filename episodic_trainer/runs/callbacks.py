@@ -1,10 +1,13 @@
 """Hooks into the epoch loop, for logging and for stopping early."""
 
+import collections
 import math
 from typing import TYPE_CHECKING, Any
 
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import UsageError, check_count, check_range
+from episodic_trainer.data.holders import state_holder
+from episodic_trainer.data.protocols import Stateful
 from episodic_trainer.runs.metrics import check_metric, score, warn_if_missing
 
 if TYPE_CHECKING:
@@ -42,6 +45,17 @@ def check_callbacks(callbacks: Any) -> list[Callback]:
             f'{callbacks!r:.80}. In gin: [@EarlyStopping(), @my_function].'
         )
     return [each if isinstance(each, Callback) else _Function(each) for each in callbacks]
+
+
+def stateful_callbacks(callbacks: Any) -> dict[str, Stateful]:
+    """Returns those with state, named by their class, since the list may differ at a resume."""
+    named, counts = {}, collections.Counter[str]()
+    for holder in map(state_holder, callbacks):
+        if holder is not None:
+            kind = type(holder).__name__
+            counts[kind] += 1
+            named[f'callback {kind} {counts[kind]}'] = holder
+    return named
 
 
 @configurable

@@ -17,7 +17,7 @@ from episodic_trainer.data.config import configurable
 from episodic_trainer.data.episodes import Episode
 from episodic_trainer.data.errors import UsageError, check_count
 from episodic_trainer.data.imports import tqdm
-from episodic_trainer.data.protocols import AGENT, Agent, Metrics
+from episodic_trainer.data.protocols import AGENT, Agent, Metrics, Stateful
 from episodic_trainer.data.signatures import STATE, NetworkSignature
 from episodic_trainer.envs.making import make_env
 from episodic_trainer.formats.dataset import Dataset
@@ -170,11 +170,11 @@ class Experiment:
         vars(player).update(data=None, dataset=None, demonstrations_fn=None)
         collect_fn = evaluate_fn = None
         if self.agent is not None:
-            collect_fn = InGroups(
-                player.collect, check_count('episodes_per_epoch', self.episodes_per_epoch), self.group_size
-            )
+            n_episodes = check_count('episodes_per_epoch', self.episodes_per_epoch)
+            collect_fn = self._in_groups(player.collect, n_episodes, self.agent)
         if self.env is not None and check_count('evaluation_episodes', self.evaluation_episodes, 0):
-            evaluate_fn = InGroups(player._play_evaluation, self.evaluation_episodes, self.group_size)
+            agents = self.evaluation_agent, self.opponent
+            evaluate_fn = self._in_groups(player._play_evaluation, self.evaluation_episodes, *agents)
         networks = {name: self.build_network(name=name) for name in self._names}
         trainers = {name: self._build_trainer(name, networks, output_dir) for name in self._names}
         return Run(
@@ -186,6 +186,10 @@ class Experiment:
             fill_fn=self._fill if self._fills else None,
             **self._seed_for('Run') | options,
         )
+
+    def _in_groups(self, play: Callable[..., Any], n_episodes: int, *agents: Agent | None) -> InGroups:
+        stateful = [agent for agent in agents if isinstance(agent, Stateful)]
+        return InGroups(_WithAgents(play, stateful) if stateful else play, n_episodes, self.group_size)
 
     @property
     def _fills(self) -> bool:
@@ -265,6 +269,23 @@ class Experiment:
                     "replay_buffer_directory, or replay_buffer_compression='lz4'; or use fewer episodes with "
                     'Experiment.max_data_episodes.'
                 )
+
+
+class _WithAgents:
+    """A function that plays, whose state is that of its agents."""
+
+    def __init__(self, play: Callable[..., Any], agents: Sequence[Stateful]) -> None:
+        self._play, self._agents = play, agents
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._play(*arguments)
+
+    def get_state(self) -> dict[str, Any]:
+        return {'agents': [agent.get_state() for agent in self._agents]}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        for agent, own in zip(self._agents, state['agents'], strict=True):
+            agent.set_state(own)
 
 
 class _Preparations(Chain):

@@ -6,6 +6,9 @@ import math
 import os
 import pathlib
 import re
+import sys
+import warnings
+import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -24,6 +27,18 @@ _MAY_CHANGE = re.compile(
 """The bindings that decide how long a run goes on and how it is watched, but none of its results."""
 
 
+_LOCKS: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+if sys.platform != 'win32':  # A fork, such as a vector environment's, would hold the lock after its owner.
+    os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _LOCKS])
+
+
+def settings(config: str) -> dict[str, str]:
+    """Returns the bindings of a config that must stay the same throughout a run."""
+    return {
+        key: repr(value) for key, value in config_values(config).items() if not _MAY_CHANGE.fullmatch(key)
+    }
+
+
 class RunFolder:
     """Reads and writes the files of one run."""
 
@@ -36,7 +51,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other processes from writing here. The lock dies with its owner."""
-        if self.metrics.exists() and not self.config.exists():
+        if self.metrics.exists() and not (self.config.exists() or self.checkpoints.files()):
             raise UsageError(
                 f'{self.path} holds a metrics.jsonl that is not from a run. Choose another folder.'
             )
@@ -47,6 +62,7 @@ class RunFolder:
             raise UsageError(
                 f'Cannot keep a run in {self.path}: {error.strerror}. Choose another folder.'
             ) from error
+        _LOCKS.add(lock)
         with lock:
             if not try_lock(lock.fileno()):
                 raise UsageError(
@@ -59,23 +75,17 @@ class RunFolder:
         if not self.config.is_file() or not self.checkpoints.files():
             return ''
         try:
-            saved, new = (
-                {
-                    key: repr(value)
-                    for key, value in config_values(each).items()
-                    if not _MAY_CHANGE.fullmatch(key)
-                }
-                for each in (read_text(self.config), text)
-            )
+            saved = settings(read_text(self.config))
         except SyntaxError as error:
             raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
-        return differences(saved, new)
+        return differences(saved, settings(text))
 
-    def check_config(self, text: str) -> None:
-        if changes := self.config_changes(text):
+    def check_config(self, text: str, saved: dict[str, str] | None) -> None:
+        """Refuses a change from a checkpoint's `settings`, or if it has none, from `config.gin`."""
+        if changes := self.config_changes(text) if saved is None else differences(saved, settings(text)):
             raise UsageError(
                 f'{self.path} holds a run with another config: {changes}.\n'
-                f'Choose a new folder, or continue that run with its own config, {self.config}.'
+                f'Choose a new folder, or continue that run with the config that it wrote to {self.config}.'
             )
 
     def write_config(self, text: str) -> None:
@@ -95,9 +105,18 @@ class RunFolder:
         """Removes all trace of the epochs after `epoch`, and returns the metrics of the others."""
         self.checkpoints.roll_back(epoch)
         kept = [metrics for metrics in self.read_metrics() if metrics['epoch'] <= epoch]
-        with replacing(self.metrics) as file:
-            file.writelines(map(_line, kept))
+        if len(kept) < epoch:
+            warnings.warn(
+                f'{self.metrics} has lost {epoch - len(kept)} of its {epoch} epochs. Training is unaffected, '
+                'but reports, goals and early stopping go by the rest.',
+                stacklevel=1,
+            )
+        self.write_metrics(kept)
         return kept
+
+    def write_metrics(self, epochs: list[dict[str, Any]]) -> None:
+        with replacing(self.metrics) as file:
+            file.writelines(map(_line, epochs))
 
     def append_metrics(self, metrics: dict[str, Any]) -> None:
         with self._appending() as file:

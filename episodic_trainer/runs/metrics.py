@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import numbers
 import time
 import warnings
 from collections.abc import Iterator
@@ -49,7 +50,59 @@ def score(metric: str | None, metrics: dict[str, Any]) -> float | None:
     value = metrics.get(metric.removeprefix('-')) if metric else None
     if metric is None or value is None or not math.isfinite(value):
         return None
-    return -value if metric.startswith('-') or metric.endswith('loss') else value
+    return _sign(metric) * value
+
+
+def _sign(metric: str) -> int:
+    return -1 if metric.startswith('-') or metric.endswith('loss') else 1
+
+
+def check_goal(goal: Any) -> dict[str, float]:
+    """Returns `goal`, which must be a dict of numbers; an empty one for `None`."""
+    if goal is not None and not (
+        isinstance(goal, dict)
+        and all(isinstance(name, str) and isinstance(value, numbers.Real) for name, value in goal.items())
+    ):
+        raise UsageError(
+            f"goal must be a dict of numbers, such as {{'eval/return_mean': 495}}, not {goal!r}."
+        )
+    return goal or {}
+
+
+def meets(goal: dict[str, float], metrics: dict[str, Any]) -> bool:
+    """Says whether every metric of `goal` is at least as good as its value there."""
+    return all(
+        (value := score(name, metrics)) is not None and value >= _sign(name) * wanted
+        for name, wanted in goal.items()
+    )
+
+
+class BestScore:
+    """The best `score` so far of a metric, which is by default the run's `usual_metric`."""
+
+    def __init__(self, metric: str | None) -> None:
+        self.metric = check_metric('best_metric', metric)
+        self._score: float | None = None
+
+    def offer(self, metrics: dict[str, Any]) -> bool:
+        """Takes the next epoch's metrics, and says whether it is now the best."""
+        self.metric = self.metric or usual_metric(metrics)
+        value = score(self.metric, metrics)
+        if value is None or (self._score is not None and value < self._score):
+            return False
+        self._score = value
+        return True
+
+    def get_state(self) -> dict[str, Any]:
+        return {'metric': self.metric, 'score': self._score}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if state['score'] is not None and self.metric not in (None, state['metric']):
+            raise UsageError(
+                f"The run has kept its best network by '{state['metric']}', so best_metric cannot become "
+                f"'{self.metric}'. Leave it as it was, or choose a new folder."
+            )
+        self.metric, self._score = self.metric or state['metric'], state['score']
 
 
 def warn_if_missing(metric: str | None, metrics: dict[str, Any], role: str) -> None:

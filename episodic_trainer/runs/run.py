@@ -1,8 +1,7 @@
 """The epoch loop."""
 
-import concurrent.futures
 import contextlib
-import math
+import copy
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -12,26 +11,19 @@ import gin
 import numpy as np
 
 from episodic_trainer.collection.collector import Collector, InGroups
-from episodic_trainer.collection.playing import summarize
 from episodic_trainer.data.archive import Path
 from episodic_trainer.data.config import configurable
 from episodic_trainer.data.errors import DivergenceError, UsageError, check_count, check_range
-from episodic_trainer.data.protocols import Metrics, Stateful
+from episodic_trainer.data.holders import state_holder
+from episodic_trainer.data.protocols import Metrics
 from episodic_trainer.data.seeding import derived_seed, seeded_globals
-from episodic_trainer.parallel.pool import Pool
-from episodic_trainer.runs.callbacks import Callback, check_callbacks
+from episodic_trainer.runs.callbacks import Callback, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpoints import SavingBudget
 from episodic_trainer.runs.configs import unread_bindings, unwritable_bindings
-from episodic_trainer.runs.folder import RunFolder
+from episodic_trainer.runs.folder import RunFolder, settings
 from episodic_trainer.runs.interruption import Interruption
-from episodic_trainer.runs.metrics import (
-    Stopwatch,
-    check_metric,
-    prefixed,
-    score,
-    usual_metric,
-    warn_if_missing,
-)
+from episodic_trainer.runs.metrics import BestScore, Stopwatch, check_goal, meets, prefixed, warn_if_missing
+from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import Progress
 from episodic_trainer.runs.tensorboard import TensorBoard
 
@@ -51,8 +43,9 @@ class Run:
         n_epochs: The total, including those done before a resume.
         seed: From which each call's seed is derived, and those of `random` and `np.random`.
         fill_fn: `(trainer) -> None`, called once before the first epoch to add stored episodes.
-        evaluate_every: Epochs between evaluations. The first and the last are always evaluated.
-        goal: Ends the run once all these metrics reach these values: `{'eval/return_mean': 495}`.
+        evaluate_every: Epochs between evaluations. Epochs 1 and `n_epochs` are always evaluated.
+        goal: Ends the run once all these metrics reach these values: `{'eval/return_mean': 495}`. A loss,
+            or a name that begins with '-', must fall to its value.
         collect_episodes, collect_steps: A budget for each epoch. `collect_fn` is then called with one
             seed after another until it is met, and workers share those calls.
         workers: How many processes collect. With 0 this one does. It changes no result.
@@ -108,43 +101,34 @@ class Run:
                 f'The trainers are named {list(self._trainers)}, but the networks {list(self._networks)}. '
                 'Give one of each, or two dicts with the same keys.'
             )
-        if not (
-            goal is None
-            or (isinstance(goal, dict) and all(isinstance(v, int | float) for v in goal.values()))
-        ):
-            raise UsageError(
-                f"goal must be a dict of numbers, such as {{'eval/return_mean': 495}}, not {goal!r}."
-            )
-        self._collector = None
+        collector = None
         if collect_fn is not None:
-            self._collector = Collector(collect_fn, 'collect_fn', collect_episodes, collect_steps)
-        self._evaluate_fn, self._fill_fn, self._goal = evaluate_fn, fill_fn, goal or {}
+            collector = Collector(collect_fn, 'collect_fn', collect_episodes, collect_steps)
+        self._player, self._fill_fn, self._goal = Player(collector, evaluate_fn), fill_fn, check_goal(goal)
         self.n_epochs, self._seed = check_count('n_epochs', n_epochs), check_count('seed', seed, 0)
         self._evaluate_every = check_count('evaluate_every', evaluate_every)
         self._n_workers = check_count('workers', workers, 0) or int(asynchronous and ray_address is None)
         self._ray_address, self._is_asynchronous = ray_address, asynchronous
-        self._best_metric = check_metric('best_metric', best_metric)
+        self._best = BestScore(best_metric)
         self._keep = check_count('keep_checkpoints', keep_checkpoints)
         self._checkpoint_share = check_range('checkpoint_share', checkpoint_share, 0, 1)
-        self._callbacks = [
-            *check_callbacks(callbacks),
-            *[TensorBoard()] * tensorboard,
-            *[Progress()] * progress,
-        ]
-        hooks = {'collector': self._collector, 'collect_fn': collect_fn, 'evaluate_fn': evaluate_fn}
-        hooks |= {f'callback {i}': x for i, x in enumerate(x for x in callbacks if isinstance(x, Stateful))}
-        self._hooks = {name: each for name, each in hooks.items() if isinstance(each, Stateful)}
+        self._callbacks = check_callbacks(callbacks)
+        self._displays = ([TensorBoard()] if tensorboard else []) + ([Progress()] if progress else [])
+        hooks = {'collector': collector, 'collect_fn': collect_fn, 'evaluate_fn': evaluate_fn}
+        self._hooks = {name: x for name, each in hooks.items() if (x := state_holder(each)) is not None}
+        self._hooks |= stateful_callbacks(callbacks)
         self.epoch = self._saved_epoch = 0
         self.history: list[dict[str, Any]] = []
-        self.is_stopped = False
+        self.is_stopped = self._has_begun = False
 
     def run(self) -> dict[str, Any]:
         """Runs the epochs that remain, and returns the last one's metrics."""
         interruption = Interruption(lambda: self.epoch > self._saved_epoch)
         with interruption, self.folder.locked(), contextlib.ExitStack() as stack:
             self._start()
-            self._start_workers(stack)
-            for callback in self._callbacks:
+            if (self._n_workers or self._ray_address is not None) and not self._is_over():
+                stack.enter_context(self._player.on_workers(self._n_workers, self._ray_address))
+            for callback in (*self._callbacks, *self._displays):
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)
             first = self.epoch + 1
@@ -152,8 +136,8 @@ class Run:
                 with seeded_globals(derived_seed(self._seed, self.epoch + 1, _GLOBALS)):
                     self._record(self._run_epoch())
                 self._save(is_last=self._is_over() or bool(interruption.signal))
-                if self.epoch == first == 1:
-                    self._check_first_epoch(self.history[-1])
+                if self.epoch == first:
+                    self._point_out_mistakes(self.history[0])
         return self.history[-1] if self.history else {}
 
     def stop(self) -> None:
@@ -163,52 +147,54 @@ class Run:
     @property
     def reached_goal(self) -> bool:
         """Whether the latest epoch meets `goal`."""
-        latest = self.history[-1] if self.history else {}
-        return bool(self._goal) and all(
-            latest.get(name) is not None and latest[name] >= value for name, value in self._goal.items()
-        )
+        return bool(self._goal and self.history) and meets(self._goal, self.history[-1])
 
     @property
     def best_metric(self) -> str | None:
         """The metric that decides which epoch is the best."""
-        return self._best_metric or usual_metric(self.history[0] if self.history else {})
+        return self._best.metric
 
     def _is_over(self) -> bool:
         return self.epoch >= self.n_epochs or self.reached_goal or self.is_stopped
 
+    def _is_evaluated(self, epoch: int) -> bool:
+        return epoch in (1, self.n_epochs) or epoch % self._evaluate_every == 0
+
     def _start(self) -> None:
         self._timed, self._budget = Stopwatch(), SavingBudget(self._checkpoint_share)
         self._predictor: Any = None
-        self._ahead: concurrent.futures.Future[list[Any]] | None = None
         self._unsaved_best: dict[str, Any] | None = None
         if left_out := unwritable_bindings():
             warnings.warn(f'config.gin cannot hold the values of {", ".join(left_out)}.', stacklevel=3)
-        self.folder.check_config(config := gin.config_str())
-        if self.folder.checkpoints.files():
-            self._set_state(self.folder.checkpoints.read())
+        state = self.folder.checkpoints.read() if self.folder.checkpoints.files() else {}
+        self.folder.check_config(config := gin.config_str(), state.get('settings'))
+        if state:
+            self._set_state(state)
+        elif self._has_begun:
+            raise UsageError(
+                f'This run has begun before, and {self.folder.path} has no checkpoint to take its trainer '
+                'and network back to. Make them and the Run anew.'
+            )
         self.folder.write_config(config)
         self.history = self.folder.roll_back(self.epoch)
-        scores = (score(self.best_metric, metrics) for metrics in self.history)
-        self._best_score = max((each for each in scores if each is not None), default=-math.inf)
+        if 'best' not in state:
+            for metrics in self.history:
+                self._best.offer(metrics)
+        if self.history and not (self._is_over() or self._is_evaluated(self.history[-1]['epoch'])):
+            # That epoch is no longer the last, so an unbroken run would not have evaluated it.
+            self.history[-1] = {k: v for k, v in self.history[-1].items() if not k.startswith('eval/')}
+            self.folder.write_metrics(self.history)
+        self._settings, self._has_begun = settings(config), True
         if not self.epoch and self._fill_fn is not None:
             with self._timed('fill'), seeded_globals(derived_seed(self._seed, 0, _GLOBALS)):
                 self._fill_fn(self.trainer)
 
-    def _start_workers(self, stack: contextlib.ExitStack) -> None:
-        self._pool = None
-        if (self._n_workers or self._ray_address is not None) and not self._is_over():
-            # Entered first, so that it is left after the pool has ended the work that it waits for.
-            self._background = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
-            self._pool = stack.enter_context(Pool(self._n_workers, self._ray_address))
-            if self._collector is not None:
-                self._collector.check_workers(self._pool.n_workers)
-
     def _run_epoch(self) -> dict[str, Any]:
         epoch = self.epoch + 1
         metrics: dict[str, Any] = {'epoch': epoch}
-        if self._collector is not None:
+        if self._player.collects:
             with self._timed('collect'):
-                metrics |= prefixed(self._store(self._collect(self._collector, epoch)), 'collect')
+                metrics |= prefixed(self._store(self._collect(epoch)), 'collect')
         self._predictor = None
         for name, trainer in self._trainers.items():
             with self._timed('train'):
@@ -216,23 +202,16 @@ class Run:
             with self._timed('validate'):
                 metrics |= prefixed(trainer.validate(self._networks[name]), 'valid', name)
             metrics |= prefixed(trainer.statistics(), 'replay', name)
-        if self._evaluate_fn is not None and (
-            epoch in (1, self.n_epochs) or epoch % self._evaluate_every == 0
-        ):
+        if self._player.evaluates and self._is_evaluated(epoch):
             with self._timed('evaluate'):
-                metrics |= prefixed(self._evaluate(self._evaluate_fn, epoch), 'eval')
+                seed = derived_seed(self._seed, epoch, _EVALUATION)
+                metrics |= prefixed(self._player.evaluate(self._current_predictor(), seed), 'eval')
         return metrics | prefixed(self._timed.read(), 'time')
 
-    def _collect(self, collector: Collector, epoch: int) -> Iterable[Any]:
-        def start(epoch: int) -> Iterable[Any]:
-            seed = derived_seed(self._seed, epoch, _COLLECTION)
-            return collector.collect(self._current_predictor(), seed, self._pool)
-
-        if not self._is_asynchronous:
-            return start(epoch)
-        episodes = list(start(epoch)) if self._ahead is None else self._ahead.result()
-        self._ahead = self._background.submit(list, start(epoch + 1)) if epoch < self.n_epochs else None
-        return episodes
+    def _collect(self, epoch: int) -> Iterable[Any]:
+        epochs = [epoch, epoch + 1] if self._is_asynchronous and epoch < self.n_epochs else [epoch]
+        seeds = (derived_seed(self._seed, each, _COLLECTION) for each in epochs)
+        return self._player.collect(self._current_predictor(), *seeds)
 
     def _store(self, episodes: Iterable[Any]) -> Metrics:
         facts: dict[str, list[Any]] = {'return_mean': [], 'solved_rate': []}
@@ -258,12 +237,6 @@ class Run:
                 f'Training{which} stopped in epoch {self.epoch + 1}. {error}\n{kept}'
             ) from None
 
-    def _evaluate(self, evaluate_fn: Callable[[Any, int], Metrics] | InGroups, epoch: int) -> Metrics:
-        arguments = self._current_predictor(), derived_seed(self._seed, epoch, _EVALUATION)
-        if isinstance(evaluate_fn, InGroups):
-            return summarize(Collector(evaluate_fn, 'evaluate_fn').collect(*arguments, self._pool))
-        return evaluate_fn(*arguments)
-
     def _current_predictor(self) -> Any:
         if self._predictor is None:
             with self._timed('predictor'):
@@ -275,12 +248,13 @@ class Run:
         self.epoch += 1
         self.history.append(metrics)
         self.folder.append_metrics(metrics)
-        if (value := score(self.best_metric, metrics)) is not None and value >= self._best_score:
+        if self._best.offer(metrics):
             with self._timed('save'):
-                self._best_score = value
                 self._unsaved_best = {'epoch': self.epoch, 'networks': _states(self._networks)}
-        for callback in self._callbacks:
+        for callback in (*self._callbacks, *self._displays):
             callback.on_epoch(self, dict(metrics))
+        if self._callbacks:  # They may have changed the network.
+            self._predictor = None
 
     def _save(self, is_last: bool) -> None:
         with self._timed('save'):
@@ -295,6 +269,8 @@ class Run:
         return {
             'epoch': self.epoch,
             'seed': self._seed,
+            'settings': self._settings,
+            'best': self._best.get_state(),
             'stopped_short_of': self.n_epochs if self.is_stopped else 0,
             'networks': _states(self._networks),
             'trainers': _states(self._trainers),
@@ -309,31 +285,37 @@ class Run:
                 f'{self.folder.path} holds a run with seed {state["seed"]}, not {self._seed}. Give each seed '
                 'a folder of its own.'
             )
-        for key, parts in {
-            'networks': self._networks,
-            'trainers': self._trainers,
-            'hooks': self._hooks,
-        }.items():
-            for name in parts.keys() & state.get(key, {}).keys():
-                parts[name].set_state(state[key][name])
+        if 'best' in state:
+            self._best.set_state(state['best'])
+        hooks = copy.deepcopy(state.get('hooks', {}))  # A file's arrays are read-only.
+        for parts, saved in [
+            (self._networks, state['networks']),
+            (self._trainers, state['trainers']),
+            (self._hooks, hooks),
+        ]:
+            for name in (name for name in parts if name in saved):
+                parts[name].set_state(saved[name])
         self.epoch = self._saved_epoch = state['epoch']
         self.is_stopped = self.n_epochs <= state.get('stopped_short_of', 0)
 
-    def _check_first_epoch(self, metrics: dict[str, Any]) -> None:
-        if unread := unread_bindings(self._pool.reads if self._pool else ()):
+    def _point_out_mistakes(self, metrics: dict[str, Any]) -> None:
+        """Warns of what shows in the first epoch's `metrics`. The goal may be new at a resume."""
+        for name in self._goal if metrics['epoch'] == 1 else ():
+            warn_if_missing(name, metrics, 'The goal')
+        if self.epoch > 1:
+            return
+        warn_if_missing(self.best_metric, metrics, 'best_metric')
+        if unread := unread_bindings(self._player.reads):
             warnings.warn(
                 f'Nothing has read these bindings, so they had no effect: {", ".join(unread)}.', stacklevel=3
             )
         for name, value in metrics.items():  # Without new episodes, this will never change.
-            if self._collector is None and name.startswith('train/') and name.endswith('/loss') and not value:
+            if name.startswith('train/') and name.endswith('/loss') and not (value or self._player.collects):
                 warnings.warn(
                     f'{name} is exactly 0: either every row is masked out, as by mask_solved when no episode '
                     'is solved, or the targets are what the head began with.',
                     stacklevel=3,
                 )
-        for name in self._goal:
-            warn_if_missing(name, metrics, 'The goal')
-        warn_if_missing(self._best_metric, metrics, 'best_metric')
 
 
 def _states(parts: dict[str, Any]) -> dict[str, Any]:

@@ -57,6 +57,12 @@ def test_small_budgets_do_not_favour_short_episodes():
     assert np.mean(lengths) == pytest.approx(5, abs=3 * 4 / len(lengths) ** 0.5)
 
 
+def test_episodes_that_grow_tenfold_do_not_multiply_a_large_budget_by_ten():
+    collector = Collector(lambda length, seed: [range(length)], 'collect_fn', n_steps=2000)
+    steps = [sum(map(len, collector.collect(length, 0, None))) for length in (10, 100, 100, 10)]
+    assert steps == [2000, 5000, 2000, 2000]
+
+
 def test_other_workers_carry_on_past_a_slow_group(pool, tmp_path):
     def play(predictor, seed, indices):
         while indices.start == 0 and len(os.listdir(tmp_path)) < 9:  # It ends only after all the others.
@@ -84,18 +90,19 @@ def test_a_budget_of_episodes_is_met_by_whole_calls():
 
 
 def test_what_cannot_work_is_pointed_out():
-    with pytest.raises(et.UsageError, match='budget cannot be met'):
-        list(Collector(lambda *_: [], 'collect_fn', n_steps=5).collect(None, 0, None))
+    for groups in (iter([]), iter([['ab']])):
+        with pytest.raises(et.UsageError, match='budget cannot be met'):
+            list(Collector(lambda *_, x=groups: next(x, []), 'collect_fn', n_steps=5).collect(None, 0, None))
     with pytest.raises(et.UsageError, match='not both'):
         Collector(list, 'collect_fn', 1, 1)
     with pytest.warns(UserWarning, match='only 1 of the 4 workers. Set collect_episodes'):
         Collector(list, 'collect_fn').check_workers(4)
 
     class Counting(et.RunningMoments):
-        __call__ = list
+        def __call__(self, *_): ...
 
     with pytest.raises(et.UsageError, match='has state'):
-        Collector(Counting(), 'collect_fn').check_workers(1)
+        Collector(et.InGroups(Counting().__call__, 1), 'collect_fn').check_stateless()
 
 
 @pytest.mark.xdist_group('ray')

@@ -45,11 +45,13 @@ def mine(tmp_path_factory):
     (folder / 'pool_models.py').write_text(
         'import gin, keras\n@gin.configurable\ndef my_model(signature): ...'
     )
+    (folder / 'pool_package').mkdir()
+    (folder / 'pool_package/__init__.py').touch()
     sys.path.append(str(folder))
-    gin.parse_config('import pool_module\nimport pool_models')
+    gin.parse_config('import pool_module\nimport pool_models\nimport pool_package')
     sys.path.remove(str(folder))
     with Pool(1) as pool:
-        for path in folder.glob('*.py'):
+        for path in folder.rglob('*.py'):
             path.unlink()
         yield sys.modules['pool_module'], pool
 

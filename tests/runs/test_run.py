@@ -1,5 +1,8 @@
+import concurrent.futures
 import functools
 import json
+import os
+import random
 import signal
 import time
 
@@ -9,6 +12,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.data.seeding import derived_seed
+from episodic_trainer.runs.folder import RunFolder
 
 SIGNATURE = et.NetworkSignature(et.TensorSignature((2,)), {'value': et.TensorSignature((1,))})
 
@@ -43,15 +47,16 @@ def metrics(folder):
 
 
 def test_a_resumed_run_equals_an_unbroken_one_even_past_a_damaged_checkpoint(tmp_path):
-    whole = build(tmp_path / 'whole', 4)
+    whole = build(tmp_path / 'whole', 4, evaluate_every=3)
     whole.run()
     folder = tmp_path / 'resumed'
-    build(folder, 3, checkpoint_share=1).run()
+    for n_epochs in (2, 3):
+        assert 'eval/return_mean' in build(folder, n_epochs, evaluate_every=3).run()
     (folder / 'checkpoints/epoch-000003.ckpt').write_bytes(b'half a file')
     with (folder / 'metrics.jsonl').open('a') as file:
         file.write('{"epoch": 4, "tra')
     with pytest.warns(UserWarning, match='checkpoint before it'):
-        build(folder, 4).run()
+        build(folder, 4, evaluate_every=3).run()
     assert metrics(folder) == metrics(tmp_path / 'whole')
     assert [line['epoch'] for line in metrics(folder)] == [1, 2, 3, 4]
     assert {'train/loss', 'train/value/loss', 'eval/return_mean', 'replay/rows'} <= set(metrics(folder)[0])
@@ -240,3 +245,129 @@ def test_asynchronous_workers_collect_during_training_with_the_network_before(tm
     assert collected(1).read_text() == collected(2).read_text()
     assert float(collected(3).read_text()) == pytest.approx(run.history[0]['eval/return_mean'])
     assert not collected(4).exists()
+
+
+class Counter:
+    """Has state, and serves as an agent or as a callback."""
+
+    def __init__(self):
+        self.count = np.zeros(1)
+
+    def act(self, situation):
+        self.count += 1
+        return int(self.count[0] % 5 < 2), {}
+
+    def __call__(self, run, metrics):
+        self.count += 1
+
+    def get_state(self):
+        return {'count': self.count}
+
+    def set_state(self, state):
+        self.count = state['count']
+
+
+def test_agents_and_callbacks_with_state_or_that_change_the_network_resume_exactly(tmp_path):
+    class Other(Counter):
+        pass
+
+    def shrink(run, metrics):
+        run.network.params = [random.random() * each for each in run.network.params]
+
+    class Noting(Counter):
+        def act(self, situation):
+            answer = yield et.Request(situation.observation)
+            return super().act(situation)[0], {'value': answer}
+
+    def run(folder, n_epochs, *callbacks, **options):
+        experiment = et.Experiment(
+            env='CartPole-v1', agent=Noting(), episodes_per_epoch=1, evaluation_episodes=1
+        )
+        experiment.signature = et.NetworkSignature(et.TensorSignature((4,)), et.TensorSignature((1,)))
+        experiment.evaluation_agent = Counter()
+        experiment.build_run(
+            tmp_path / folder, n_epochs=n_epochs, callbacks=[*callbacks, shrink], **options
+        ).run()
+
+    gin.parse_config('SupervisedTrainer.n_steps_per_epoch = 2\nKerasNetwork.jit_compile = False')
+    gin.bind_parameter('SupervisedTrainer.target', lambda x: x.transition_batch.agent_info['value'] + 1)
+    with pytest.warns(UserWarning, match='config.gin cannot hold'):
+        run('whole', 2)
+        run('resumed', 1, Counter())
+        run('resumed', 2, other := Other(), counter := Counter())
+        with pytest.raises(et.UsageError, match='agent, has state'):
+            run('workers', 1, workers=1)
+    assert metrics(tmp_path / 'resumed') == metrics(tmp_path / 'whole')
+    assert (other.count[0], counter.count[0]) == (1, 2)
+
+
+def test_the_checkpoint_outweighs_a_lost_or_edited_config_and_lost_metrics(tmp_path):
+    trainer, network = parts()
+
+    def run(n_epochs, **options):
+        options |= {'evaluate_fn': scripted([1, 5, 2]), 'n_epochs': n_epochs}
+        return et.Run(trainer, network, collect, tmp_path, **options).run()
+
+    run(2)
+    gin.parse_config('Run.evaluate_every = 7')
+    (tmp_path / 'config.gin').write_text(gin.config_str())
+    with pytest.raises(et.UsageError, match='evaluate_every is 7, not absent'):
+        run(3)
+    gin.clear_config()
+    with pytest.raises(et.UsageError, match="by 'eval/return_mean'"):
+        run(3, best_metric='train/loss')
+    (tmp_path / 'config.gin').unlink()
+    (tmp_path / 'metrics.jsonl').write_text('{"epo')
+    with pytest.warns(UserWarning, match='lost 2 of its 2 epochs'):
+        assert run(3)['epoch'] == 3
+    assert [path.stem for path in tmp_path.glob('checkpoints/best*')] == ['best-000002']
+
+
+def test_running_again_goes_back_to_a_checkpoint_or_is_refused(tmp_path):
+    failures = [1, 2]
+
+    def failing(run, metrics):
+        if failures and failures[0] == run.epoch:
+            raise KeyError(failures.pop(0))
+
+    trainer, network = parts()
+    options = {'callbacks': [failing], 'checkpoint_share': 1, 'n_epochs': 3}
+    run = et.Run(trainer, network, collect, tmp_path, **options)
+    with pytest.raises(KeyError):
+        run.run()
+    with pytest.raises(et.UsageError, match='has begun before'):
+        run.run()
+    run = et.Run(parts()[0], network, collect, tmp_path, **options)
+    with pytest.raises(KeyError):
+        run.run()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        assert thread.submit(run.run).result()['replay/episodes'] == 3
+
+
+def test_a_goal_for_a_loss_is_met_from_above(tmp_path):
+    run = et.Run(None, None, None, tmp_path, goal={'valid/loss': 0.1, '-eval/steps': 20, 'epoch': 2})
+    for loss, steps, epoch, is_met in [
+        (0.5, 9, 2, False),
+        (0.1, 30, 2, False),
+        (0, 9, 1, False),
+        (0.1, 9, 3, True),
+    ]:
+        run.history = [{'valid/loss': loss, 'eval/steps': steps, 'epoch': epoch}]
+        assert run.reached_goal == is_met
+
+
+@pytest.mark.skipif(not hasattr(os, 'fork'), reason='forks')
+def test_a_fork_that_outlives_the_run_does_not_keep_its_lock(tmp_path):
+    reader, writer = os.pipe()
+    with RunFolder(tmp_path).locked():
+        if not (pid := os.fork()):
+            os.write(writer, b'.')
+            time.sleep(600)
+            os._exit(0)
+        os.read(reader, 1)
+    try:
+        with RunFolder(tmp_path).locked(), pytest.raises(et.UsageError, match='Another process'):
+            RunFolder(tmp_path).locked().__enter__()
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)

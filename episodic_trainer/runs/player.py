@@ -1,0 +1,73 @@
+"""Playing a run's episodes and evaluations, in its own process or on workers."""
+
+import concurrent.futures
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from episodic_trainer.collection.collector import Collector, InGroups
+from episodic_trainer.collection.playing import summarize
+from episodic_trainer.data.errors import UsageError
+from episodic_trainer.data.protocols import Metrics
+from episodic_trainer.parallel.pickling import Reads
+from episodic_trainer.parallel.pool import Pool
+
+
+class Player:
+    """Collects and evaluates with the predictor that it is given, and owns the workers.
+
+    Args:
+        collector: Of the episodes to train on, if there are any.
+        evaluate_fn: As `Run`'s.
+    """
+
+    def __init__(
+        self, collector: Collector | None, evaluate_fn: Callable[[Any, int], Metrics] | InGroups | None
+    ) -> None:
+        if not (evaluate_fn is None or callable(evaluate_fn) or isinstance(evaluate_fn, InGroups)):
+            raise UsageError(
+                f'evaluate_fn must be a function of (predictor, seed), but it is {evaluate_fn!r:.80}.'
+            )
+        self.collects, self.evaluates = collector is not None, evaluate_fn is not None
+        self._collector: Any = collector
+        self._evaluator: Any = evaluate_fn
+        if isinstance(evaluate_fn, InGroups):
+            self._evaluator = Collector(evaluate_fn, 'evaluate_fn')
+        self._pool: Pool | None = None
+        self._ahead: concurrent.futures.Future[list[Any]] | None = None
+
+    @contextlib.contextmanager
+    def on_workers(self, n_workers: int, ray_address: str | None) -> Iterator[None]:
+        """Inside it, workers do the playing."""
+        for each in (self._collector, self._evaluator):
+            if isinstance(each, Collector):
+                each.check_stateless()
+        try:
+            # The thread is left last, once the pool has ended the work that it waits for.
+            with concurrent.futures.ThreadPoolExecutor(1) as thread, Pool(n_workers, ray_address) as pool:
+                self._background, self._pool = thread, pool
+                if self.collects:
+                    self._collector.check_workers(pool.n_workers)
+                yield
+        finally:
+            self._pool = self._ahead = None
+
+    @property
+    def reads(self) -> Reads:
+        """The gin bindings that workers have read."""
+        return self._pool.reads if self._pool else set()
+
+    def collect(self, predictor: Any, seed: int, next_seed: int | None = None) -> Iterable[Any]:
+        """Returns an epoch's episodes. Given `next_seed`, it starts on those that the next call returns."""
+        ahead, self._ahead = self._ahead, None
+        episodes = self._collector.collect(predictor, seed, self._pool) if ahead is None else ahead.result()
+        if next_seed is not None:
+            episodes = list(episodes)
+            following = self._collector.collect(predictor, next_seed, self._pool)
+            self._ahead = self._background.submit(list, following)
+        return episodes
+
+    def evaluate(self, predictor: Any, seed: int) -> Metrics:
+        if isinstance(self._evaluator, Collector):
+            return summarize(self._evaluator.collect(predictor, seed, self._pool))
+        return self._evaluator(predictor, seed)
