@@ -21,7 +21,7 @@ _STANDARD_LIBRARY = sysconfig.get_path('stdlib') + os.sep
 
 
 @dataclasses.dataclass
-class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     """Made by `of_this_process`, and then installed in a worker, where it serves imports.
 
     Attributes:

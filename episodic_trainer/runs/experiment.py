@@ -188,7 +188,7 @@ class Experiment:
         )
 
     def _in_groups(self, play: Callable[..., Any], n_episodes: int, *agents: Agent | None) -> InGroups:
-        stateful = [agent for agent in agents if isinstance(agent, Stateful)]
+        stateful: list[Any] = [agent for agent in agents if isinstance(agent, Stateful)]
         return InGroups(_WithAgents(play, stateful) if stateful else play, n_episodes, self.group_size)
 
     @property
