@@ -65,7 +65,8 @@ def test_a_pages_commands_have_real_flags_configs_and_scripts(page):
 
 @pytest.mark.parametrize('page', PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r'\]\((?!http)([^)#]*)#?([^)]*)\)', page.read_text()):
+    prose = re.sub(r'```.*?```|`[^`\n]*`', '', page.read_text(), flags=re.DOTALL)
+    for file, anchor in re.findall(r'\]\((?!http)([^)#]*)#?([^)]*)\)', prose):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:

@@ -24,7 +24,7 @@ def test_self_play_learns_tic_tac_toe(command, capfd, tmp_path):
     bind = ['Experiment.episodes_per_epoch=64', 'SupervisedTrainer.n_steps_per_epoch=300']
     command('train', 'tic_tac_toe', '--output_dir', tmp_path, '--epochs', 2, bind=bind)
     # As either side by turns, chance averages 0 against itself.
-    assert json.loads(command('evaluate', tmp_path, '--json'))['return_mean'] > 0.5
+    assert json.loads(command('evaluate', tmp_path, '--json').out)['return_mean'] > 0.5
     lines = benchmark('tic_tac_toe', capfd, tmp_path, '--n_simulations', 0)
     assert lines['first']['won'] > 3 * lines['first']['lost']
 
