@@ -15,6 +15,7 @@ from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.playing import decide, iter_episodes, play, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
+from episodic_trainer.collection.vector import play_vector
 from episodic_trainer.data.batches import Batch, ReplaySample, SampleInfo
 from episodic_trainer.data.compression import CompressedEpisode
 from episodic_trainer.data.episodes import Episode, Transition
@@ -240,6 +241,7 @@ __all__ = [
     'permute',
     'play',
     'play_match',
+    'play_vector',
     'read_episodes',
     'read_records',
     'read_signature',

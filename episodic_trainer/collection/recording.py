@@ -34,7 +34,7 @@ class Recorder:
         if isinstance(env, gym.vector.VectorEnv):
             raise UsageError(
                 'env_fn returned a vector environment, whose automatic resets would pass for steps. Return a '
-                'single environment, and set n_envs to play several at once.'
+                'single environment and set n_envs to play several at once, or use play_vector.'
             )
         if not all(hasattr(env, name) for name in ('reset', 'step', 'observation_space', 'action_space')):
             raise UsageError(f'env_fn must return a Gymnasium environment, but it returned {env!r:.80}.')
@@ -81,11 +81,11 @@ class Recorder:
         solved = situation.info.get('solved', situation.info.get('is_success'))
         final_agent_info = None if terminated else (yield from ask(agent, situation))[1]
         episode = Episode.from_arrays(
-            _stack(observations, 'The observation'),
-            _stack(actions, 'The action'),
+            stack(observations, 'The observation'),
+            stack(actions, 'The action'),
             rewards,
             terminated=bool(terminated),
-            agent_info=_stack(agent_infos, 'agent_info'),
+            agent_info=stack(agent_infos, 'agent_info'),
             action_space_size=self._n_actions,
             info={'seed': seed},
             final_agent_info=final_agent_info,
@@ -101,11 +101,7 @@ def ask(agent: Agent, situation: Situation) -> Generator[Request, PyTree, Decisi
     decision: Any = agent.act(situation)
     if type(decision) is GeneratorType:
         decision = yield from decision
-    if not isinstance(decision, tuple) or len(decision) != 2 or not isinstance(decision[1], dict):
-        raise UsageError(
-            f'{type(agent).__name__}.act must return (action, agent_info), with a dict that may be empty, '
-            f'but it returned {decision!r:.80}.'
-        )
+    check_decision(decision, f'{type(agent).__name__}.act')
     agent_info = {
         key: pytree.tree_map(np.array, value) if isinstance(value, dict | tuple) else np.array(value)
         for key, value in decision[1].items()
@@ -115,7 +111,17 @@ def ask(agent: Agent, situation: Situation) -> Generator[Request, PyTree, Decisi
     return decision[0], agent_info
 
 
-def _stack(steps: list[PyTree], what: str) -> PyTree:
+def check_decision(decision: Any, source: str, action: str = 'action') -> Decision:
+    """Returns `decision`, which must be one."""
+    if not isinstance(decision, tuple) or len(decision) != 2 or not isinstance(decision[1], dict):
+        raise UsageError(
+            f'{source} must return ({action}, agent_info), with a dict that may be empty, but it returned '
+            f'{decision!r:.80}.'
+        )
+    return decision
+
+
+def stack(steps: list[PyTree], what: str) -> PyTree:
     """Stacks the steps' pytrees on a time axis."""
     try:
         if not pytree.is_container(steps[0]):

@@ -64,7 +64,7 @@ def write_archive(path: Path, kind: str, state: dict[str, Any]) -> None:
     If `path` is a folder, the file goes inside it, as `<kind>.ckpt`.
     """
     arrays: list[np.ndarray] = []
-    manifest = json.dumps({'kind': kind, 'version': VERSION, 'state': _encode(state, arrays)})
+    manifest = json.dumps({'kind': kind, 'version': VERSION, 'state': encode(state, arrays)})
     with replacing(_file(path, kind)) as file, zipfile.ZipFile(file, 'w') as archive:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
         for index, array in enumerate(arrays):
@@ -91,7 +91,7 @@ def read_archive(path: Path, kind: str, part: tuple[str, ...] = ()) -> Any:
             if manifest['kind'] != kind:
                 raise UsageError(f'{path} holds a saved {manifest["kind"]}, not a {kind}.')
             state = functools.reduce(lambda node, key: dict(node['dict'])[key], part, manifest['state'])
-            return _decode(state, functools.partial(_read_array, archive, path))
+            return decode(state, functools.partial(_read_array, archive, path))
     except UsageError:
         raise
     except FileNotFoundError as error:
@@ -121,7 +121,7 @@ def _file(path: Path, kind: str) -> pathlib.Path:
     return path / f'{kind.replace(" ", "_")}.ckpt' if path.is_dir() else path
 
 
-def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
+def encode(node: Any, arrays: list[np.ndarray]) -> Any:
     """Returns `node` as JSON, in which every object is a tag that says what it stands for."""
     if isinstance(node, np.generic):
         node = node.item()
@@ -135,22 +135,23 @@ def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
     if isinstance(node, TensorSignature):
         return {'signature': [node.shape, node.dtype.name, node.n_values]}
     if isinstance(node, dict):
-        return {'dict': [[_encode(key, arrays), _encode(value, arrays)] for key, value in node.items()]}
+        return {'dict': [[encode(key, arrays), encode(value, arrays)] for key, value in node.items()]}
     if isinstance(node, list | tuple):
-        items = [_encode(item, arrays) for item in node]
+        items = [encode(item, arrays) for item in node]
         if hasattr(node, '_fields'):
             return {'namedtuple': [type(node).__name__, node._fields, items]}
         return items if isinstance(node, list) else {'tuple': items}
     raise UsageError(f'Cannot save {node!r}: a state holds only arrays, numbers, strings and containers.')
 
 
-def _decode(node: Any, read_array: Any) -> Any:
+def decode(node: Any, read_array: Any) -> Any:
+    """Undoes `encode`, given a function from an array's number to the array."""
     if isinstance(node, list):
-        return [_decode(item, read_array) for item in node]
+        return [decode(item, read_array) for item in node]
     if not isinstance(node, dict):
         return node
     [(tag, content)] = node.items()
-    content = _decode(content, read_array)
+    content = decode(content, read_array)
     builders = {
         'array': read_array,
         'bytes': bytes.fromhex,

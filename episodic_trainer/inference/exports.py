@@ -6,7 +6,7 @@ import pathlib
 import re
 from typing import NamedTuple
 
-from episodic_trainer.data.archive import _decode, _encode
+from episodic_trainer.data.archive import decode, encode
 from episodic_trainer.data.errors import DataError
 from episodic_trainer.data.signatures import NetworkSignature
 
@@ -69,7 +69,7 @@ class Label:
 
     def to_text(self) -> str:
         """Returns one line of JSON."""
-        fields = vars(self) | {'signature': _encode(self.signature.__reduce__()[1], [])}
+        fields = vars(self) | {'signature': encode(self.signature.__reduce__()[1], [])}
         return json.dumps({'episodic_trainer_export': VERSION, **fields}) + '\n'
 
 
@@ -89,7 +89,7 @@ def read_export(path: pathlib.Path) -> tuple[Label, bytes]:
     try:
         fields = json.loads(found[0])
         if (version := fields.pop('episodic_trainer_export')) == VERSION:
-            label = Label(**fields | {'signature': NetworkSignature(*_decode(fields['signature'], None))})
+            label = Label(**fields | {'signature': NetworkSignature(*decode(fields['signature'], None))})
             if not re.match(FORMATS[label.format].beginning, content, re.DOTALL):
                 raise ValueError(f'it does not begin like a file of the format {label.format!r}')
             return label, content

@@ -203,7 +203,8 @@ class Experiment:
             if self.demonstrations_fn is not None:
                 options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))
             elif self._fills and not any(
-                is_bound(scoped(f'SupervisedTrainer.replay_buffer_{x}')) for x in ('directory', 'compression')
+                is_bound(scoped(f'SupervisedTrainer.replay_buffer{x}'))
+                for x in ('', '_directory', '_compression')
             ):
                 options |= {
                     'replay_buffer_directory': f'{output_dir}/replay' + (name and f'-{name}'),

@@ -185,11 +185,18 @@ def test_data_beyond_the_capacity_is_never_dropped_in_silence(command):
     )
 
 
+def test_data_goes_into_a_buffer_that_the_config_gives(command):
+    bind = ['SupervisedTrainer.replay_buffer=@UniformReplayBuffer()', 'UniformReplayBuffer.capacity=9999']
+    bind += ['UniformReplayBuffer.datapoint_signature=None', 'Experiment.evaluation_episodes=0', *QUICK]
+    command('train', '--data', SAMPLES[0], '--epochs', 1, '--output_dir', 'run', bind=bind)
+    assert metrics('run')[0]['replay/rows'] > 0
+
+
 def test_a_users_module_adds_a_head_and_a_layer(command, tmp_path):
     (tmp_path / 'my_heads.py').write_text(
         'import gin, keras, episodic_trainer as et\n'
         '@gin.configurable\n'
-        'def target_angle(episode): return episode.transition_batch.observation[:, 2:3]\n'
+        'def target_tilt(episode): return episode.transition_batch.observation[:, 2:3]\n'
         '@gin.configurable\n'
         'def my_model(signature):\n'
         '    inputs = et.make_inputs(signature.input)\n'
@@ -198,7 +205,7 @@ def test_a_users_module_adds_a_head_and_a_layer(command, tmp_path):
     )
     (tmp_path / 'mine.gin').write_text(
         "import my_heads\nExperiment.env = 'CartPole-v1'\nExperiment.agent = @RandomAgent()\n"
-        "SupervisedTrainer.target = {'angle': @target_angle, 'policy': "
+        "SupervisedTrainer.target = {'angle': @target_tilt, 'policy': "
         '@target_action}\nKerasNetwork.model_fn = @my_model\n'
     )
     command('train', '--gin_file', 'mine.gin', '--epochs', 1, bind=TINY)

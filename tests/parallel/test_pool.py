@@ -43,7 +43,7 @@ def mine(tmp_path_factory):
     folder = tmp_path_factory.mktemp('code')
     (folder / 'pool_module.py').write_text(MODULE)
     (folder / 'pool_models.py').write_text(
-        'import gin, keras\n@gin.configurable\ndef my_model(signature): ...'
+        'import gin, keras\n@gin.configurable\ndef pooled_model(signature): ...'
     )
     (folder / 'pool_package').mkdir()
     (folder / 'pool_package/__init__.py').touch()
@@ -91,7 +91,7 @@ def test_references_scopes_macros_and_constants_reach_workers(mine):
 
 
 def test_workers_get_the_users_environments_but_not_their_models(mine):
-    gin.parse_config('KerasNetwork.model_fn = @my_model')
+    gin.parse_config('KerasNetwork.model_fn = @pooled_model')
     gin.bind_parameter('KerasNetwork.optimizer', sys.modules['keras'].optimizers.Adam())
 
     def look():

@@ -7,7 +7,7 @@ from typing import Any
 from episodic_trainer.formats.text import read_text
 from episodic_trainer.runs.configs import config_values
 from episodic_trainer.runs.folder import RunFolder
-from episodic_trainer.runs.metrics import score, usual_metric
+from episodic_trainer.runs.metrics import meets, score, usual_metric
 from episodic_trainer.runs.reports import totals
 from episodic_trainer.runs.reports.curves import Column, columns, is_number, run_curve
 from episodic_trainer.runs.reports.words import counted, metric_name, number, shortened
@@ -24,7 +24,7 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
     bound = _bindings(config)
     goal = bound['Run.goal'] if isinstance(bound.get('Run.goal'), dict) else {}
     goal = {str(name): value for name, value in goal.items() if is_number(value)}
-    is_reached = all(is_number(last.get(name)) and last[name] >= value for name, value in goal.items())
+    is_reached = meets(goal, {name: value for name, value in last.items() if is_number(value)})
     facts: dict[str, Any] = {
         'epochs': last['epoch'],
         'planned_epochs': int(bound['Run.n_epochs']) if is_number(bound.get('Run.n_epochs')) else None,
