@@ -45,6 +45,8 @@ FORMATS = {
 _KNOWN = f'The formats that can be read are: {", ".join(each.title for each in FORMATS.values())}.'
 _DATA_NAME = re.compile(r'\.(h5|hdf5|npz|csv|tsv|jsonl|ndjson|parquet|arrow|tfrecords?)\b', re.IGNORECASE)
 _PROSE_NAME = re.compile(r'^(readme|licen[cs]e|notice)\b|\.(md|rst|html|py|ipynb|gin|log)$', re.IGNORECASE)
+_RESULTS = {'metrics.jsonl': 'config.gin', 'results.csv': 'sweep.json'}
+"""Each table that this library writes, and the file beside it that shows it to be ours."""
 
 
 def reader(format: str) -> ModuleType:
@@ -105,7 +107,7 @@ def _find(entry: str, format: str | None) -> dict[pathlib.Path, str]:
         if not (name := format or detect(path)):
             raise DataError(f'{path} is damaged, or is not an episode file. {_KNOWN}')
         return {path: name}
-    files = [file for root in _roots(entry) for file in walk(root) if not _PROSE_NAME.search(file.name)]
+    files = [file for root in _roots(entry) for file in walk(root) if _may_be_data(file)]
     detected = {file: detect(file) for file in files}
     chosen = _choose(detected, format)
     if not chosen:
@@ -116,6 +118,12 @@ def _find(entry: str, format: str | None) -> dict[pathlib.Path, str]:
         )
     _report_left_out([file for file in files if file not in chosen], chosen)
     return chosen
+
+
+def _may_be_data(file: pathlib.Path) -> bool:
+    """Rules out prose, and the tables of our own runs and sweeps, which `--data .` would come upon."""
+    marker = _RESULTS.get(file.name)
+    return not _PROSE_NAME.search(file.name) and not (marker and file.with_name(marker).is_file())
 
 
 def _roots(entry: str) -> list[pathlib.Path]:
