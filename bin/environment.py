@@ -63,9 +63,11 @@ def install(extra: str) -> None:
         if _succeeds(PYTHON, __file__, 'check', extra):
             return
 
-        def run(*command: object) -> None:
+        def run(*command: object, stdout: int | None = None) -> None:
             # A child inherits the lock, so it stays held if this process is killed and pip carries on.
-            subprocess.run(list(map(str, command)), check=True, cwd=ROOT, pass_fds=[lock.fileno()])
+            subprocess.run(
+                list(map(str, command)), stdout=stdout, check=True, cwd=ROOT, pass_fds=[lock.fileno()]
+            )
 
         print(f'Setting up {VENV}. This takes a few minutes, once.', flush=True)
         if not _succeeds(PYTHON, '-c', f'import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})'):
@@ -75,7 +77,7 @@ def install(extra: str) -> None:
         (VENV / UNFINISHED).touch()
         _forget_half_installed()
         if not any(VENV.glob('lib/python*/site-packages/pip-*.dist-info')):
-            run(PYTHON, '-m', 'ensurepip', '--default-pip')
+            run(PYTHON, '-m', 'ensurepip', '--default-pip', stdout=subprocess.DEVNULL)
         options = ['--quiet', '--disable-pip-version-check', '--constraint', 'constraints.txt']
         run(PYTHON, '-m', 'pip', 'install', *options, '--editable', f'.[{extra}]')
         # pip compiles every package but an editable one. Python itself may not be allowed to.

@@ -1,10 +1,12 @@
 """`export`: writes a run's network for other programs."""
 
 import argparse
+import importlib.util
 import pathlib
 
+from episodic_trainer.data.errors import UsageError
 from episodic_trainer.inference.exports import FORMATS, Label
-from episodic_trainer.inference.runtimes import feed_signatures
+from episodic_trainer.inference.runtimes import feed_signatures, import_onnx
 from episodic_trainer.networks.exporting import choose_format
 from episodic_trainer.runs.reopening import reopen_network
 
@@ -20,7 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    if args.format is None and args.output is None:
+        raise UsageError(f'Say what to write, with --format {"|".join(FORMATS)}.')
     format = choose_format(pathlib.Path(args.output or ''), args.format)
+    if format == 'onnx' and importlib.util.find_spec('tf2onnx') is None:
+        import_onnx('tf2onnx', 'Exporting to ONNX')  # It fails now, before TensorFlow has been waited for.
     network = reopen_network(args.run, args.network, args.gin_param, best=args.best)
     name = (args.network or 'network') + ('_best' if args.best else '') + FORMATS[format].suffix
     path = args.output or pathlib.Path(args.run, 'exports', name)

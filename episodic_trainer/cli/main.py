@@ -6,15 +6,11 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
-
-import gin
 
 import episodic_trainer
 from episodic_trainer.cli import collect, convert, evaluate, export, inspect, report, sweep, train
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.imports import tqdm
-from episodic_trainer.formats.text import printable
+from episodic_trainer.cli.messages import WarningPrinter, error_message, from_users_code, is_unfilled_call
+from episodic_trainer.data.errors import UsageError, suggestion
 from episodic_trainer.runs.configs import load_config
 
 _COMMANDS = {
@@ -27,17 +23,15 @@ _COMMANDS = {
     'inspect': (inspect, 'Describe episode files, and point out anything suspicious.'),
     'convert': (convert, 'Write episode files again in another format.'),
 }
-_GIN_CONTEXT = re.compile(
-    r"\n\s*(In call to configurable '(\w+)'|Gin had values bound|Caller supplied|Caller had).*"
-)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser('episodic-trainer', description='Trains Keras networks from episodes.')
     parser.add_argument('--version', action='version', version=f'%(prog)s {episodic_trainer.__version__}')
-    commands = parser.add_subparsers(dest='command', metavar='COMMAND', required=True)
+    commands = parser.add_subparsers(title='commands', dest='command', metavar='COMMAND', required=True)
     for name, (module, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(parser=command)
         module.add_arguments(command)
         command.add_argument(
             '--gin_param',
@@ -50,14 +44,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Takes `--output-dir` for `--output_dir`, and answers an unknown flag with its command's usage."""
+    spelt = [re.sub(r'^--\w[\w-]*', lambda flag: '--' + flag[0][2:].replace('-', '_'), x) for x in arguments]
+    args, unknown = _parser().parse_known_args(spelt)
+    if unknown:
+        flags = re.findall(r'--\w+', args.parser.format_usage())
+        hint = suggestion(unknown[0].partition('=')[0], flags) if unknown[0].startswith('-') else ''
+        advice = " Any other setting is a binding: --gin_param 'Name.parameter = value'."
+        args.parser.error(f'unrecognized arguments: {" ".join(unknown)}.{hint or advice}')
+    return args
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status: 2 after a user's mistake, and 130 if interrupted."""
-    args = _parser().parse_args(arguments)
+    args = _parse(sys.argv[1:] if arguments is None else arguments)
     module = _COMMANDS[args.command][0]
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _WarningPrinter()
+            warnings.showwarning = WarningPrinter()
             if module in (inspect, convert):  # The others have configs to read first.
                 load_config((), args.gin_param)
             module.main(args)
@@ -65,37 +71,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         resume = ' The same command resumes from the last checkpoint.' if module in (train, sweep) else ''
         print(f'\nInterrupted.{resume}', file=sys.stderr)
         return 130
-    except (UsageError, TypeError) as error:
-        if isinstance(error, TypeError) and 'No values supplied by Gin' not in str(error):
+    except Exception as error:
+        if not isinstance(error, UsageError) and not is_unfilled_call(error):
+            error.__traceback__ = from_users_code(error.__traceback__)
             raise
-        print(_printable(f'Error: {_plain(error)}'), file=sys.stderr)
+        print(error_message(error), file=sys.stderr)
         return 2
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
-
-
-def _plain(error: Exception) -> str:
-    """Returns the message without gin's trail of calls, but naming the innermost if it has bindings."""
-    text = str(error)
-    names = [name for _, name in _GIN_CONTEXT.findall(text) if name]
-    text = _GIN_CONTEXT.sub('', text)
-    is_suspect = names and names[0] not in text and f'{names[0]}.' in gin.config_str()
-    return f'{text}\n  Check the bindings of {names[0]}.' if is_suspect else text
-
-
-def _printable(message: str) -> str:
-    """Keeps text that came from a file from controlling the terminal."""
-    return '\n'.join(map(printable, message.split('\n')))
-
-
-class _WarningPrinter:
-    """Prints each distinct warning once, as a plain line that does not tear a progress bar."""
-
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-
-    def __call__(self, message: Any, *_: Any, **__: Any) -> None:
-        if str(message) not in self._seen:
-            self._seen.add(str(message))
-            tqdm.tqdm.write(_printable(f'Warning: {message}'), file=sys.stderr)

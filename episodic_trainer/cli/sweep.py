@@ -4,6 +4,7 @@ import argparse
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
 from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.parallel.cluster import import_ray
 from episodic_trainer.runs.configs import shipped_configs
 from episodic_trainer.runs.sweeps.bindings import written_bindings
 from episodic_trainer.runs.sweeps.sweep import Sweep
@@ -29,6 +30,8 @@ def main(args: argparse.Namespace) -> None:
             raise UsageError(f'--seed is the first of a count of seeds, but Sweep.seeds lists them: {seeds}.')
     if args.workers is not None:
         check_count('--workers', args.workers)
+    if args.ray_address is not None:
+        import_ray()  # A missing extra is told before the settings are checked, which is slow.
     flags = {name: getattr(args, name) for name in ('output_dir', 'workers', 'ray_address')}
     Sweep.from_config(configs, bindings, **{k: v for k, v in flags.items() if v is not None}).run()
 

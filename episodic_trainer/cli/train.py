@@ -14,6 +14,7 @@ import gin
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
 from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.parallel.cluster import import_ray
 from episodic_trainer.runs.configs import is_bound, load_config, shipped_configs
 from episodic_trainer.runs.data_defaults import bind_data_defaults
 from episodic_trainer.runs.experiment import Experiment
@@ -45,12 +46,15 @@ def main(args: argparse.Namespace) -> None:
         )
     # These stay out of config.gin, which must repeat the run on any machine.
     options = {} if args.workers is None else {'workers': check_count('--workers', args.workers, 0)}
-    options |= {} if args.ray_address is None else {'ray_address': args.ray_address}
+    if args.ray_address is not None:
+        import_ray()  # A missing extra is told before anything slow.
+        options['ray_address'] = args.ray_address
     gin.bind_parameter('Experiment.seed', Experiment().seed)
     bind_data_defaults(args.output_dir or 'runs/.surveys')
-    run = Experiment().build_run(args.output_dir or _default_folder(configs, args.data or []), **options)
-    had_epochs = bool(run.folder.checkpoints.files())
-    print(f'{"Resuming" if had_epochs else "Training in"} {run.folder.path}', flush=True)
+    folder = RunFolder(args.output_dir or _default_folder(configs, args.data or []))
+    # Said first, because building the run imports TensorFlow, which takes seconds.
+    print(f'{"Resuming" if folder.checkpoints.files() else "Training in"} {folder.path}', flush=True)
+    run = Experiment().build_run(folder.path, **options)
     run.run()
     print(_closing_lines(run, time.perf_counter() - started))
 
@@ -83,7 +87,7 @@ def _closing_lines(run: Run, seconds: float) -> str:
     steps = [
         f'{program} report {folder}',
         f'{program} train {folder}/config.gin --output_dir {folder} --epochs {2 * run.epoch}',
-        f'In Python: et.load_network({str(run.folder.path)!r}).predict(observations)',
+        f'In Python: et.load_network({str(run.folder.path)!r}).predictor().predict(observations)',
     ]
     if 'eval/return_mean' in last:
         steps.insert(0, f'{program} evaluate {folder} --n_episodes 100')

@@ -12,6 +12,7 @@ import pathlib
 import re
 import sys
 import tokenize
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -44,10 +45,19 @@ def find_config(name: str, beside: pathlib.Path | None = None) -> pathlib.Path:
             return path
     shipped, bare = shipped_configs(), name.removeprefix('configs/').removesuffix('.gin')
     if bare not in shipped:
+        if '=' in name:
+            raise UsageError(f'There is no config {name!r}. Quote each binding, after its own --gin_param.')
+        if pathlib.Path(name, 'sweep.json').is_file():
+            raise UsageError(
+                f"{name} is a sweep's folder. Once it has ended, train {pathlib.Path(name, 'best.gin')}."
+            )
+        if (saved := pathlib.Path(name, 'config.gin')).is_file():
+            raise UsageError(f"{name} is a run's folder. To resume it, give: {saved} --output_dir {name}")
+        nearby = [path.name for path in (beside or pathlib.Path()).glob('*.gin')]
         hint = (
             ' To train on episode files, use --data.'
             if pathlib.Path(name).is_dir()
-            else suggestion(bare, shipped)
+            else suggestion(bare, shipped) or suggestion(name, nearby)
         )
         alike = ', '.join(
             each for each in shipped if each.startswith('sweeps/') == bare.startswith('sweeps/')
@@ -95,15 +105,43 @@ def _parse(text: str, name: str, files: tuple[pathlib.Path, ...]) -> None:
     except UsageError as error:
         raise UsageError(str(error).partition('\n  In file')[0]) from None
     except (SyntaxError, tokenize.TokenError) as error:
-        line = f', line {error.lineno}: {(error.text or "").strip()}' if getattr(error, 'lineno', 0) else ''  # type: ignore[union-attr]
+        raise UsageError(_syntax_message(error, text, name, files)) from None
+    except KeyError as error:
+        if not (clash := re.search(r"Ambiguous selector '(.*?)', matches (\[.*?\])", str(error))):
+            raise
         raise UsageError(
-            f'{name}{line if files else ""}\n{error.args[0]}\nA binding is Name.parameter = value. Put text '
-            'in quotes, write a function as @name, and give numbers without arithmetic.'
+            f"'{clash[1]}' is the name of each of {clash[2]}. Rename yours, or write one of those in full."
+            f'\n  In {name}'
         ) from None
     except (ValueError, ImportError) as error:
+        if isinstance(error, ValueError) and _is_from_a_module(error):
+            raise
         cause, _, place = str(error).partition('\n')
         where = f'\n{place}' if files else f'\n  In {name}'
         raise UsageError(f'{cause}{_hint(cause)}{where}') from None
+
+
+def _is_from_a_module(error: Exception) -> bool:
+    """Says whether an imported module raised the error, so that its traceback is what the user needs."""
+    return any(frame.f_code.co_name == '<module>' for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _syntax_message(error: Exception, text: str, name: str, files: tuple[pathlib.Path, ...]) -> str:
+    cause = re.sub(r'malformed node or string.*\s*', '', error.args[0])
+    file, line = name, ''
+    if isinstance(error, SyntaxError) and error.lineno:
+        file, line = error.filename or name, f', line {error.lineno}: {(error.text or "").strip():.200}'
+    if file != name and file.endswith('.py'):
+        return f'{file}{line}\n{cause}\n  Imported by {name}'
+    advice = (
+        'A binding is Name.parameter = value. Put text in quotes, write a function as @name, and give '
+        'numbers without arithmetic.'
+    )
+    if files and files[-1].suffix != '.gin':
+        advice = 'If this is no gin config: episode files go after --data, and a config imports modules.'
+    elif not files and (bare := re.fullmatch(r'([\w./]+)\s*=\s*([A-Za-z_/~.][^\'"]*)', text)):
+        advice += f'\nThe shell removes one pair of quotes, so text needs two: "{bare[1]}=\'{bare[2]}\'"'
+    return f'{name}{line if files else ""}\n{cause}\n{advice}'
 
 
 def as_typed(text: str) -> str:
@@ -121,7 +159,10 @@ def _hint(message: str) -> str:
         return suggestion(quoted[1], [*parameters.args, *parameters.kwonlyargs])
     if message.startswith('No configurable matching'):
         names = [selector.rpartition('.')[2] for selector, _ in registry.items()]
-        return suggestion(quoted[0], names) or " For a function of your own, add 'import its_module'."
+        return (
+            f'{suggestion(quoted[0], names)}\n  A function of your own needs @gin.configurable above it, and '
+            "'import its_module' in the config."
+        )
     return ''
 
 

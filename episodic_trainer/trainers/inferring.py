@@ -46,6 +46,7 @@ def infer_signature(
     inputs = structure.unflatten(TensorSignature(leaf.shape, leaf.dtype, size) for leaf, size in sized)
 
     heads = Structure(targets)
+    heads.broadcast(mask_mode, 'mask_mode', default='loss')  # So that gin blames this function's binding.
     outputs, targets = heads.broadcast(output, 'output', default=None), heads.flatten(targets)
     for index, (given, seen) in enumerate(zip(outputs, targets, strict=True)):
         if isinstance(given, TensorSignature):

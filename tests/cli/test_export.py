@@ -39,7 +39,7 @@ def test_it_exports_the_latest_or_the_best_of_a_named_network(command, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ('arguments', 'message'), [(['nowhere', '--format', 'onnx'], 'nowhere'), (['run'], 'Give a format')]
+    ('arguments', 'message'), [(['nowhere', '--format', 'onnx'], 'nowhere'), (['run'], '--format keras|')]
 )
 def test_a_mistake_is_named(command, arguments, message):
     assert message in command('export', *arguments, status=2).err

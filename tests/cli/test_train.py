@@ -262,8 +262,10 @@ def test_a_terminal_gets_a_bar_with_the_return_and_the_losses(monkeypatch):
         progress.on_start(run)
         progress.on_epoch(run, {'eval/return_mean': 12.5, 'train/loss': 3.0, 'train/value/loss': 0.25})
         progress.on_end(run)
-        terminal.flush()
-        shown = os.read(reader, 9999).decode()
+        print('end', file=terminal, flush=True)
+        shown = ''
+        while 'end' not in shown:  # A terminal hands its text over in pieces.
+            shown += os.read(reader, 9999).decode()
     os.close(reader)
     assert 'epoch 1/2' in shown
     assert 'return 12.5  loss 3  value 0.25' in shown

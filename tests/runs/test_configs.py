@@ -33,6 +33,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, content):
         ('Adam.learning_rat = 3', "Did you mean 'learning_rate'"),
         ('mlp.hiden_sizes = [3]', "Did you mean 'hidden_sizes'"),
         ('SupervisedTrainer.target = @target_retrun', "Did you mean 'target_return'"),
+        ('SupervisedTrainer.target = @target_unknown', 'needs @gin.configurable'),
         ('mlp.activation = tanh', r'(?s)line 2.*in quotes'),
         ('mlp.hidden_sizes = (3, 4', 'A binding is'),
         ('mlp.dropout = %rate', 'never sets it'),

@@ -278,9 +278,10 @@ def _check_complete(layout: Layout, names: Sequence[str], given: dict[str, Any])
     for role in ('observation', 'action', 'reward'):
         if not any(path[0] == role for path in layout) and not (role == 'reward' and role in given):
             without = " Without rewards, set columns={'reward': None}." if role == 'reward' else ''
+            example = "['a name', 'another']" if role == 'observation' else "'its name'"
             raise DataError(
                 f'nothing is named as the {role}.{suggestion(role, names)} {_listed(names)} '
-                f"Rename one, or map it with columns={{'{role}': 'its name'}}.{without}"
+                f"Rename one, or map it with columns={{'{role}': {example}}}.{without}"
             )
     now, following = (
         {path[1:] for path in layout if path[0] == role} for role in ('observation', 'next_observation')

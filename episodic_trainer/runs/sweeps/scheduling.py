@@ -77,10 +77,10 @@ class Scheduler:
         for seed in self.manifest.seeds:
             for entry in self.manifest.entries:
                 self._enter(entry, seed)
-        self.say(
-            f'{self._n_trials} trial{"s" * (self._n_trials > 1)}, {len(self._ended)} done. '
-            f'Running up to {self.launcher.slots()} at once.'
-        )
+        self.say(f'{self._n_trials} trial{"s" * (self._n_trials > 1)}, {len(self._ended)} done.')
+        if len(self._ended) < self._n_trials:
+            logs = self.folder.path / 'trials/*/*/train.log'
+            self.say(f'Running up to {self.launcher.slots()} at once. Their epochs are logged in {logs}.')
         with Interruption(lambda: False):  # It makes SIGTERM unwind the stack, as Ctrl-C does.
             self._run_trials()
 

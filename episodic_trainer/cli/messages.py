@@ -1,0 +1,83 @@
+"""What the command line makes of errors and warnings."""
+
+import pathlib
+import re
+import site
+import sys
+import sysconfig
+from types import TracebackType
+from typing import Any
+
+import gin
+
+from episodic_trainer.data.errors import DataError
+from episodic_trainer.data.imports import tqdm
+from episodic_trainer.formats.text import printable
+
+_GIN_CONTEXT = re.compile(
+    r"\n\s*(In call to configurable '(\w+)'|Gin had values bound|Caller supplied|Caller had).*"
+)
+_READER_OPTION = re.compile(
+    r"\b(columns|shapes|decimal|closing_row|action_offset|reward_offset)=(\{.*?\}|'.'|\w+)"
+)
+
+
+def is_unfilled_call(error: Exception) -> bool:
+    """Says whether gin called something without an argument that it needs."""
+    return isinstance(error, TypeError) and 'No values supplied by Gin' in str(error)
+
+
+def error_message(error: Exception) -> str:
+    """Returns the message without gin's trail of calls, and with what to change in terms of bindings."""
+    names = [name for _, name in _GIN_CONTEXT.findall(str(error)) if name]
+    text = _GIN_CONTEXT.sub('', str(error))
+    if isinstance(error, DataError):
+        text += _option_advice(text)
+    elif is_unfilled_call(error) and names and re.search(r"Gin or caller for arguments: \['episode'", text):
+        text += f'\n  A function of episodes takes no parentheses: write @{names[0]}.'
+    if names and _is_suspect(names[0], text):
+        text += f'\n  Check the bindings of {names[0]}.'
+    return _printable(f'Error: {text}')
+
+
+def _is_suspect(innermost: str, text: str) -> bool:
+    """Says whether the innermost call has bindings, and the message blames no bound function already."""
+    config = gin.config_str()
+    blamed = any(re.search(rf'[@./]{name}\b', config) for name in re.findall(r' \(([A-Za-z_]\w+)\)', text))
+    return innermost not in text and f'{innermost}.' in config and not blamed
+
+
+def _option_advice(text: str) -> str:
+    """Spells as a flag the option that a reader's message gives as a Python argument."""
+    option = _READER_OPTION.search(text)
+    return f'\n  As a flag: --gin_param "open_dataset.{option[1]}={option[2]}"' if option else ''
+
+
+def from_users_code(traceback: TracebackType | None) -> TracebackType | None:
+    """Drops the frames that lead up to the user's own code. A traceback with none of it stays whole."""
+    packages = [*site.getsitepackages(), site.getusersitepackages()]
+    libraries = [str(pathlib.Path(__file__).parents[1]), sysconfig.get_path('stdlib'), *packages]
+    rest = traceback
+    while rest is not None:
+        file = pathlib.Path(rest.tb_frame.f_code.co_filename)
+        if file.is_file() and not any(map(file.is_relative_to, libraries)):
+            return rest
+        rest = rest.tb_next
+    return traceback
+
+
+def _printable(message: str) -> str:
+    """Keeps text that came from a file from controlling the terminal."""
+    return '\n'.join(map(printable, message.split('\n')))
+
+
+class WarningPrinter:
+    """Prints each distinct warning once, as a plain line that does not tear a progress bar."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def __call__(self, message: Any, *_: Any, **__: Any) -> None:
+        if str(message) not in self._seen:
+            self._seen.add(str(message))
+            tqdm.tqdm.write(_printable(f'Warning: {message}{_option_advice(str(message))}'), file=sys.stderr)
