@@ -39,10 +39,7 @@ class InGroups:
         n_episodes = check_count('n_episodes', self.n_episodes)
         size = min(16, -(-n_episodes // 4)) if self.group_size is None else self.group_size
         vars(self).update(n_episodes=n_episodes, group_size=check_count('group_size', size))
-
-    @property
-    def __wrapped__(self) -> Any:
-        return self.play
+        vars(self)['__wrapped__'] = self.play  # So that `state_holder` finds its state.
 
 
 class Collector:

@@ -1,5 +1,6 @@
 """Showing a run's progress: a bar on a terminal, and a line an epoch anywhere else."""
 
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +22,20 @@ def headline(metrics: dict[str, Any]) -> str:
     return '  '.join(f'{name} {value:.4g}' for name, value in shown.items() if value is not None)
 
 
+def _has_room_for_a_bar() -> bool:
+    """Some terminals report no width, and there a bar would show nothing."""
+    try:
+        return sys.stderr.isatty() and os.get_terminal_size(sys.stderr.fileno()).columns > 0
+    except OSError:
+        return False
+
+
 class Progress(Callback):
     """Shows the headline of each epoch."""
 
     def on_start(self, run: 'Run') -> None:
         self._bar = None
-        if run.epoch < run.n_epochs and sys.stderr.isatty():
+        if run.epoch < run.n_epochs and _has_room_for_a_bar():
             layout = 'epoch {n}/{total} {bar:12} {elapsed}<{remaining}  {desc}'
             self._bar = tqdm.tqdm(
                 total=run.n_epochs, initial=run.epoch, bar_format=layout, dynamic_ncols=True
