@@ -14,13 +14,13 @@ REQUIREMENTS = [
     'cloudpickle>=3.0',
     'gin-config>=0.5',
     'gymnasium>=1.3',
-    'google-crc32c>=1.5',
+    'google-crc32c>=1.7.1',
     'h5py>=3.11',
-    'keras>=3.12',
+    'keras>=3.16',
     'numpy>=2.0',
     'optree>=0.14',
-    'protobuf>=5.28.3',
-    'tensorflow>=2.20',
+    'protobuf>=6.31.1',
+    'tensorflow>=2.21',
     'tqdm>=4.66',
 ]
 FORMATS = ['lz4>=4.3.2', 'msgpack>=1.0.5', 'pillow>=10.0', 'pyarrow>=16.0']

@@ -29,14 +29,19 @@ class InGroups:
         play: `(predictor, seed, indices) -> episodes`, one for each index of a `range`.
         n_episodes: How many to play, unless the run has a budget of its own.
         group_size: The episodes in one call of `play`. By default a quarter of them, and at most 16.
+        n_to_confirm: If set, an evaluation that meets the run's goal is done again with this many episodes.
+            The others can then be short.
     """
 
     play: Callable[[Any, int, range], Iterable[Any]]
     n_episodes: int
     group_size: int | None = None
+    n_to_confirm: int | None = None
 
     def __post_init__(self) -> None:
         n_episodes = check_count('n_episodes', self.n_episodes)
+        if self.n_to_confirm is not None:
+            check_count('n_to_confirm', self.n_to_confirm)
         size = min(16, -(-n_episodes // 4)) if self.group_size is None else self.group_size
         vars(self).update(n_episodes=n_episodes, group_size=check_count('group_size', size))
         vars(self)['__wrapped__'] = self.play  # So that `state_holder` finds its state.

@@ -24,10 +24,11 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
     heads = signature.output_structure
     if 'model_fn' not in options:
         if (graph := from_json(recipe['architecture'])) is None:
+            newer = ' It may also be from a newer Keras than this one.' if recipe['architecture'] else ''
             raise NeedsModelFn(
                 'The saved model has layers of your own, and a checkpoint holds no code. Pass the model_fn '
                 '(and normalize_inputs) that built it, or register its layers with '
-                'keras.saving.register_keras_serializable.'
+                f'keras.saving.register_keras_serializable.{newer}'
             )
         options['model_fn'] = lambda _: graph
     saved = {

@@ -14,7 +14,7 @@ from episodic_trainer.data.archive import read_archive, write_archive
 from episodic_trainer.data.errors import DataError
 
 KIND = 'checkpoint'
-_FREE_SECONDS = 0.5
+_FREE_SECONDS = 0.25
 _ASSUMED_BYTES_PER_SECOND = 5e8
 
 
@@ -47,7 +47,7 @@ class Checkpoints:
             is_run = (self._run_dir / 'config.gin').exists()
             raise DataError(
                 f'{self._run_dir} {"has no checkpoint yet" if is_run else "is not a run folder"}. Give the '
-                'output folder of a run that has finished an epoch.'
+                "output folder of a run that has finished an epoch. A sweep's are in its trials/ID/seed-N."
             )
         if best:
             if (path := self._best_until(epoch_of(files[0]))) is None:

@@ -48,6 +48,7 @@ class Experiment:
         evaluation_agent: Plays the evaluations. By default the network alone does, greedily.
         opponent: In a game for two, whom the evaluations are played against, on each side by turns.
         evaluation_episodes: How many in each; 0 for none.
+        confirmation_episodes: If set, an evaluation that meets `Run.goal` is done again with this many.
         group_size: The episodes in one job for a worker. By default a quarter of them, and at most 16.
         n_envs: The most episodes of a group that are played at once, sharing network calls.
         data: Stored episodes: paths, or a function that returns episodes. They go into the buffer first.
@@ -71,6 +72,7 @@ class Experiment:
     evaluation_agent: Agent | None = None
     opponent: Agent | None = None
     evaluation_episodes: int = 20
+    confirmation_episodes: int | None = None
     group_size: int | None = None
     n_envs: int = 32
     data: str | Sequence[str] | Callable[[], Iterable[Episode]] | None = None
@@ -175,6 +177,7 @@ class Experiment:
         if self.env is not None and check_count('evaluation_episodes', self.evaluation_episodes, 0):
             agents = self.evaluation_agent, self.opponent
             evaluate_fn = self._in_groups(player._play_evaluation, self.evaluation_episodes, *agents)
+            evaluate_fn = dataclasses.replace(evaluate_fn, n_to_confirm=self.confirmation_episodes)
         networks = {name: self.build_network(name=name) for name in self._names}
         trainers = {name: self._build_trainer(name, networks, output_dir) for name in self._names}
         return Run(

@@ -31,8 +31,11 @@ class Player:
         self.collects, self.evaluates = collector is not None, evaluate_fn is not None
         self._collector: Any = collector
         self._evaluator: Any = evaluate_fn
+        self._confirmer: Collector | None = None
         if isinstance(evaluate_fn, InGroups):
             self._evaluator = Collector(evaluate_fn, 'evaluate_fn')
+            if (n_episodes := evaluate_fn.n_to_confirm) is not None:
+                self._confirmer = Collector(InGroups(evaluate_fn.play, n_episodes, None), 'evaluate_fn')
         self._pool: Pool | None = None
         self._ahead: concurrent.futures.Future[list[Any]] | None = None
 
@@ -67,7 +70,11 @@ class Player:
             self._ahead = self._background.submit(list, following)
         return episodes
 
-    def evaluate(self, predictor: Any, seed: int) -> Metrics:
-        if isinstance(self._evaluator, Collector):
-            return summarize(self._evaluator.collect(predictor, seed, self._pool))
-        return self._evaluator(predictor, seed)
+    def evaluate(self, predictor: Any, seed: int, meets_goal: Callable[[Metrics], bool]) -> Metrics:
+        """Returns an evaluation, or the longer one that checks it if it `meets_goal`."""
+        if not isinstance(self._evaluator, Collector):
+            return self._evaluator(predictor, seed)
+        result = summarize(self._evaluator.collect(predictor, seed, self._pool))
+        if self._confirmer is not None and meets_goal(result):
+            result = summarize(self._confirmer.collect(predictor, seed, self._pool))
+        return result

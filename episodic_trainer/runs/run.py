@@ -204,14 +204,20 @@ class Run:
             metrics |= prefixed(trainer.statistics(), 'replay', name)
         if self._player.evaluates and self._is_evaluated(epoch):
             with self._timed('evaluate'):
-                seed = derived_seed(self._seed, epoch, _EVALUATION)
-                metrics |= prefixed(self._player.evaluate(self._current_predictor(), seed), 'eval')
+                metrics |= prefixed(self._evaluate(epoch, metrics), 'eval')
         return metrics | prefixed(self._timed.read(), 'time')
 
     def _collect(self, epoch: int) -> Iterable[Any]:
         epochs = [epoch, epoch + 1] if self._is_asynchronous and epoch < self.n_epochs else [epoch]
         seeds = (derived_seed(self._seed, each, _COLLECTION) for each in epochs)
         return self._player.collect(self._current_predictor(), *seeds)
+
+    def _evaluate(self, epoch: int, metrics: dict[str, Any]) -> Metrics:
+        def meets_goal(result: Metrics) -> bool:
+            return bool(self._goal) and meets(self._goal, metrics | prefixed(result, 'eval'))
+
+        seed = derived_seed(self._seed, epoch, _EVALUATION)
+        return self._player.evaluate(self._current_predictor(), seed, meets_goal)
 
     def _store(self, episodes: Iterable[Any]) -> Metrics:
         facts: dict[str, list[Any]] = {'return_mean': [], 'solved_rate': []}

@@ -371,3 +371,16 @@ def test_a_fork_that_outlives_the_run_does_not_keep_its_lock(tmp_path):
     finally:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
+
+
+def test_only_an_evaluation_that_meets_the_goal_is_confirmed_on_more_episodes(tmp_path):
+    returns = [[0] * 6, [9, 9, 0, 0, 0, 0], [9, 9, 9, 9, 9, 3]]
+    by_seed = {derived_seed(0, epoch, 1): each for epoch, each in enumerate(returns, 1)}
+
+    def play(predictor, seed, indices):
+        return [et.Episode.from_arrays([0], [0], [by_seed[seed][index]]) for index in indices]
+
+    options = {'evaluate_fn': et.InGroups(play, 2, n_to_confirm=6), 'goal': {'eval/return_mean': 8}}
+    et.Run(*parts(), collect, tmp_path, **options).run()
+    logged = [(line['eval/n_episodes'], line['eval/return_mean']) for line in metrics(tmp_path)]
+    assert logged == [(2, 0), (6, 3), (6, 8)]
