@@ -68,5 +68,5 @@ if __name__ == '__main__':
         package_data={'': ['py.typed', '*.css', '*.js'], 'episodic_trainer.configs': ['**/*.gin']},
         install_requires=REQUIREMENTS,
         extras_require=EXTRAS,
-        entry_points={'console_scripts': ['episodic-trainer = episodic_trainer.cli.main:main']},
+        entry_points={'console_scripts': ['episodic-trainer = episodic_trainer.cli.main:program']},
     )

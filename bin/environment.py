@@ -78,10 +78,17 @@ def install(extra: str) -> None:
         _forget_half_installed()
         if not any(VENV.glob('lib/python*/site-packages/pip-*.dist-info')):
             run(PYTHON, '-m', 'ensurepip', '--default-pip', stdout=subprocess.DEVNULL)
-        options = ['--quiet', '--disable-pip-version-check', '--constraint', 'constraints.txt']
+        options = [
+            '--quiet',
+            '--disable-pip-version-check',
+            '--no-compile',
+            '--constraint',
+            'constraints.txt',
+        ]
         run(PYTHON, '-m', 'pip', 'install', *options, '--editable', f'.[{extra}]')
-        # pip compiles every package but an editable one. Python itself may not be allowed to.
-        _succeeds(PYTHON, '-m', 'compileall', '-q', ROOT / 'episodic_trainer')
+        # Python itself may not be allowed to compile. pip would use one core, and leave this package out.
+        folders = [ROOT / 'episodic_trainer', *VENV.glob('lib/python*/site-packages')]
+        _succeeds(PYTHON, '-m', 'compileall', '-q', '-j0', '-x', r'-packages/.*/(tests|ray/rllib)/', *folders)
         (VENV / UNFINISHED).unlink()
 
 

@@ -1,5 +1,5 @@
 """`python -m episodic_trainer`."""
 
-from episodic_trainer.cli.main import main
+from episodic_trainer.cli.main import program
 
-raise SystemExit(main())
+raise SystemExit(program())

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import gin
@@ -9,6 +10,7 @@ from episodic_trainer.cli.main import main
 pytest_plugins = ['tests.ray_cluster']
 
 os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
+gc.set_threshold(50_000)  # Tracing makes so many objects that collecting them often takes much of the time.
 
 hypothesis.settings.register_profile(
     'seeded',

@@ -1,6 +1,7 @@
 """The `episodic-trainer` command: picks the subcommand, and turns mistakes into short messages."""
 
 import argparse
+import gc
 import re
 import signal
 import sys
@@ -54,6 +55,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         advice = " Any other setting is a binding: --gin_param 'Name.parameter = value'."
         args.parser.error(f'unrecognized arguments: {" ".join(unknown)}.{hint or advice}')
     return args
+
+
+def program() -> int:
+    """Is `main` for a process that ends with it."""
+    status = main()
+    gc.collect()
+    gc.freeze()  # Otherwise Python spends over a second on its way out, taking TensorFlow's modules apart.
+    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
