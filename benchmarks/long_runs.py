@@ -29,6 +29,8 @@ def memory() -> None:
             'make_env.max_episode_steps = 50',
             'SupervisedTrainer.n_steps_per_epoch = 100',
             'SupervisedTrainer.replay_buffer_capacity = 3000',
+            'Run.n_epochs = 1000',
+            'Run.goal = None',
         ],
     )
     sizes = {}
@@ -39,7 +41,7 @@ def memory() -> None:
             sizes[run.epoch] = np.array([each.memory_info().rss / 1e6 for each in processes])
 
     with tempfile.TemporaryDirectory() as folder:
-        options = {'n_epochs': 1000, 'goal': None, 'workers': 2, 'callbacks': [weigh], 'progress': False}
+        options = {'workers': 2, 'callbacks': [weigh], 'progress': False}
         et.Experiment().build_run(folder, **options).run()
     gin.clear_config()
     print('Resident MB of the run and its workers')
@@ -49,7 +51,7 @@ def memory() -> None:
         )
 
 
-def checkpoints(seconds: float = 180) -> None:
+def checkpoints(seconds: float = 430) -> None:
     """Trains on a full buffer of 2 GB of frames, of which each epoch replaces some."""
     shape, n_rows = (32, 32, 4), 2 * 10**9 // 4096
     frames = np.random.default_rng(0).integers(256, size=(1001, *shape), dtype=np.uint8)

@@ -15,7 +15,7 @@ from episodic_trainer.data.errors import DataError
 
 KIND = 'checkpoint'
 _FREE_SECONDS = 0.25
-_ASSUMED_BYTES_PER_SECOND = 5e8
+_ASSUMED_BYTES_PER_SECOND = 2.5e8  # Until a save has been timed.
 
 
 def is_checkpoint(path: pathlib.Path, prefix: str = 'epoch|best') -> bool:
