@@ -64,9 +64,12 @@ def test_a_run_on_ray_equals_one_in_this_process(tmp_path, ray_cluster):
 def test_stored_runs_keep_opening(stored, tmp_path):
     """Never change these folders. Add one whenever a format changes."""
     expected = np.load(stored / 'expected.npz')
-    outputs = et.load_network(stored).predict(expected['observations'])
-    for head in ('policy', 'value'):
-        np.testing.assert_allclose(outputs[head], expected[head], rtol=1e-4, atol=1e-5)
+    for model in [et.load_network(stored), *map(et.load_predictor, stored.glob('exports/*'))]:
+        outputs = model.predict(expected['observations'])
+        for head in ('policy', 'value'):
+            np.testing.assert_allclose(outputs[head], expected[head], rtol=1e-4, atol=1e-5)
+    for path in stored.glob('checkpoints/*'):
+        assert et.load_network(path).n_steps == 16 * int(path.stem[-1])
 
     folder = shutil.copytree(stored, tmp_path / 'run')
     et.load_config([str(folder / 'config.gin')])
