@@ -1,17 +1,15 @@
 """What the command line makes of errors and warnings."""
 
-import pathlib
+import os
 import re
-import site
 import sys
-import sysconfig
 from types import TracebackType
 from typing import Any
 
 import gin
 
 from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.imports import tqdm
+from episodic_trainer.data.imports import is_users_code, tqdm
 from episodic_trainer.formats.text import printable
 
 _GIN_CONTEXT = re.compile(
@@ -55,12 +53,10 @@ def _option_advice(text: str) -> str:
 
 def from_users_code(traceback: TracebackType | None) -> TracebackType | None:
     """Drops the frames that lead up to the user's own code. A traceback with none of it stays whole."""
-    packages = [*site.getsitepackages(), site.getusersitepackages()]
-    libraries = [str(pathlib.Path(__file__).parents[1]), sysconfig.get_path('stdlib'), *packages]
     rest = traceback
     while rest is not None:
-        file = pathlib.Path(rest.tb_frame.f_code.co_filename)
-        if file.is_file() and not any(map(file.is_relative_to, libraries)):
+        file = rest.tb_frame.f_code.co_filename
+        if os.path.isfile(file) and is_users_code(file):
             return rest
         rest = rest.tb_next
     return traceback

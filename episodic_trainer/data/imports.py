@@ -8,6 +8,7 @@ import pathlib
 import re
 import shlex
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -34,6 +35,14 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the package '{module.partition('.')[0]}', which cannot be imported ({error}). "
             f'Run: {shlex.quote(sys.executable)} -m pip install {project}[{extra}]"'
         ) from error
+
+
+def is_users_code(path: str) -> bool:
+    """Says whether a file or folder lies outside Python, the installed packages and this one."""
+    if re.search(r'[/\\](site|dist)-packages[/\\]', path):
+        return False
+    libraries = (sysconfig.get_path('stdlib'), pathlib.Path(__file__).parents[1])
+    return not any(map(pathlib.Path(path).is_relative_to, libraries))
 
 
 _GREETING = re.compile(rb'WARNING: All log messages before absl|[IW]0000 |INFO: Created TensorFlow Lite')

@@ -9,15 +9,13 @@ import importlib.util
 import os
 import pathlib
 import sys
-import sysconfig
 import types
 from typing import Any
 
-from episodic_trainer.data.imports import gym
+from episodic_trainer.data.imports import gym, is_users_code
 from episodic_trainer.parallel.pickling import Deferred, imported_by_configs
 
 _TENSORFLOW = ('tensorflow', 'keras')
-_STANDARD_LIBRARY = sysconfig.get_path('stdlib') + os.sep
 
 
 @dataclasses.dataclass
@@ -91,8 +89,7 @@ def _own_file(name: str, module: Any) -> str:
     path = getattr(module, '__dict__', {}).get('__file__')
     if not isinstance(path, str) or name.partition('.')[0] in ('__main__', '__mp_main__', 'episodic_trainer'):
         return ''
-    is_installed = '-packages' + os.sep in path or path.startswith(_STANDARD_LIBRARY)
-    return path if path.endswith('.py') and not is_installed else ''
+    return path if path.endswith('.py') and is_users_code(path) else ''
 
 
 def _needs_tensorflow(module: types.ModuleType, own: dict[str, Any], seen: set[str]) -> bool:

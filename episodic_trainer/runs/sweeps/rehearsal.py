@@ -17,6 +17,7 @@ from typing import Any
 import gin
 
 from episodic_trainer.data.errors import DivergenceError, UsageError
+from episodic_trainer.data.imports import is_users_code
 from episodic_trainer.runs.configs import bound_value, load_config, unread_bindings
 from episodic_trainer.runs.data_defaults import bind_data_defaults
 from episodic_trainer.runs.experiment import Experiment
@@ -29,7 +30,12 @@ _CAPS = {
     'Run.n_epochs': 1,
     'SupervisedTrainer.n_steps_per_epoch': 2,
 }
-_CAPS_IF_SET = {'Run.collect_episodes': 4, 'Run.collect_steps': 100, 'Run.workers': 0}
+_CAPS_IF_SET = {
+    'Experiment.confirmation_episodes': 2,
+    'Run.collect_episodes': 4,
+    'Run.collect_steps': 100,
+    'Run.workers': 0,
+}
 
 
 def resolve(
@@ -80,14 +86,13 @@ def _with_absolute_data(config: Config) -> Config:
 
 def _own_modules() -> list[str]:
     """Returns the files and folders of the imported top-level modules that are not installed."""
-    installed = tuple(os.path.join(each, '') for each in (sys.prefix, sys.base_prefix))
     paths = []
     for name, module in list(sys.modules.items()):
         spec = getattr(module, '__dict__', {}).get('__spec__')
         if spec is None or '.' in name or name != spec.name or name == 'episodic_trainer':
             continue
         for path in spec.submodule_search_locations or [spec.origin] * spec.has_location:
-            if not path.startswith(installed) and not re.search('(site|dist)-packages', path):
+            if is_users_code(path):
                 paths.append(os.path.abspath(path))
     return paths
 
