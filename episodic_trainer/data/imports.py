@@ -41,7 +41,7 @@ def is_users_code(path: str) -> bool:
     """Says whether a file or folder lies outside Python, the installed packages and this one."""
     if re.search(r'[/\\](site|dist)-packages[/\\]', path):
         return False
-    libraries = (sysconfig.get_path('stdlib'), pathlib.Path(__file__).parents[1])
+    libraries = (sysconfig.get_path('stdlib'), str(pathlib.Path(__file__).parents[1]))
     return not any(map(pathlib.Path(path).is_relative_to, libraries))
 
 
