@@ -88,7 +88,7 @@ def install(extra: str) -> None:
         run(PYTHON, '-m', 'pip', 'install', *options, '--editable', f'.[{extra}]')
         # Python itself may not be allowed to compile. pip would use one core, and leave this package out.
         folders = [ROOT / 'episodic_trainer', *VENV.glob('lib/python*/site-packages')]
-        _succeeds(PYTHON, '-m', 'compileall', '-q', '-j0', '-x', r'-packages/.*/(tests|ray/rllib)/', *folders)
+        _succeeds(PYTHON, '-m', 'compileall', '-q', '-j0', '-x', r'site-packages/.+/(tests|rllib)/', *folders)
         (VENV / UNFINISHED).unlink()
 
 

@@ -113,6 +113,7 @@ def test_a_failed_install_is_completed_once_by_two_commands_started_together(tmp
     assert [json.loads(output)[0] for output in outputs] == [str(checkout / '.venv')] * 2
     assert ''.join(errors).count('Setting up') == 1
     assert (packages / 'needed.py').exists()
+    assert any(packages.glob('__pycache__/needed.*.pyc'))
     assert (packages / 'users_own.py').exists()
 
 
