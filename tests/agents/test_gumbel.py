@@ -62,3 +62,24 @@ def test_a_prior_of_zero_and_the_scale_of_the_rewards_do_no_harm():
 
     assert histogram(1).argmax() == 2
     np.testing.assert_allclose(histogram(1e-3), histogram(1e3), rtol=1e-4)
+
+
+class Fork(Counter):
+    """Forces the first move, then observes the second for ever. Nothing is ever earned."""
+
+    def __init__(self):
+        super().__init__(info=lambda time: {'action_mask': np.array([True, time > 0, time > 0])})
+        self.moves = []
+
+    def step(self, action):
+        self.moves = [*self.moves, action]
+        second = self.moves[1] if len(self.moves) > 1 else -1
+        return np.array([second], np.float32), 0.0, False, False, self.info(1)
+
+
+def test_below_the_root_visits_are_shared_as_the_policy_is():
+    # With equal values the improved policy is the prior. Each simulation shows the network one new state.
+    network, env = constant_network({'value': [0], 'policy': [0.5, 0.3, 0.2]}), Fork()
+    et.decide(et.GumbelAgent(n_simulations=101), env, *env.reset(), network)
+    second_moves = [int(inputs[0, 0]) for inputs, _ in network.calls[2:]]
+    assert np.bincount(second_moves).tolist() == [50, 30, 20]

@@ -111,6 +111,26 @@ def test_normalisation_counts_neither_padding_nor_burn_in(numbered):
     assert network.n_observed_inputs == 9
 
 
+@pytest.mark.parametrize('mask', [None, et.mask_one])
+def test_the_loss_counts_neither_padding_nor_burn_in(numbered, mask):
+    transform = functools.partial(et.windows, length=4, burn_in=2)
+    trainer = et.SupervisedTrainer(SCALAR, target=et.target_reward, mask=mask, transform=transform)
+    trainer.add_episode(numbered(1, 9))
+    [rows] = trainer.replay_buffer.scan(100)
+    each_step_once = np.mean((10.0 * np.arange(1, 10)) ** 2)
+    assert frozen().train(lambda: [et.Batch(**rows)], 1)['loss'] == pytest.approx(each_step_once)
+
+
+def test_each_epoch_draws_rows_of_its_own(numbered):
+    trainer = et.SupervisedTrainer(SCALAR, batch_size=100, n_steps_per_epoch=1, seed=0)
+    trainer.add_episode(numbered(0, 1000))
+    recorder = PlainNetwork()
+    for _ in range(30):
+        trainer.train_epoch(recorder)
+    seen = np.unique([batch.input for batch in recorder.batches])
+    assert len(seen) == pytest.approx(1000 * (1 - 0.999**3000), abs=25)
+
+
 def test_priorities_become_the_rows_own_losses(numbered):
     trainer = et.SupervisedTrainer(
         SCALAR,
