@@ -24,9 +24,9 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 
 import episodic_trainer as et  # noqa: E402
-from episodic_trainer.data.errors import check_count  # noqa: E402
-from episodic_trainer.envs.sokoban import SokobanEnv  # noqa: E402
-from episodic_trainer.runs.reopening import reopen_run  # noqa: E402
+from episodic_trainer.core.errors import check_count  # noqa: E402
+from episodic_trainer.envs.sokoban.env import SokobanEnv  # noqa: E402
+from episodic_trainer.runs.saved_run import reopen_run  # noqa: E402
 
 SCOPE = 'evaluation'
 

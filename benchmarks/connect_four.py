@@ -10,7 +10,7 @@ import json
 import numpy as np
 
 import episodic_trainer as et
-from episodic_trainer.data.imports import import_extra
+from episodic_trainer.support.imports import import_extra
 
 
 class RolloutBot:

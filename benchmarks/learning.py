@@ -20,8 +20,8 @@ from typing import NamedTuple
 import gin
 
 from episodic_trainer.cli import main as cli
-from episodic_trainer.data.imports import tf
-from episodic_trainer.runs.configs import shipped_configs
+from episodic_trainer.config.files import shipped_configs
+from episodic_trainer.support.imports import tf
 
 CONFIGS = ('q_learning', 'sqil', 'recall', 'awr')
 

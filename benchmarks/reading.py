@@ -25,9 +25,9 @@ import pyarrow.parquet
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.formats.reading import read_episodes
-from episodic_trainer.formats.writing import write_episodes
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.formats.read import read_episodes
+from episodic_trainer.formats.write import write_episodes
 
 VECTOR = gym.spaces.Box(-np.inf, np.inf, (16,), np.float32)
 IMAGE = gym.spaces.Box(0, 255, (84, 84, 3), np.uint8)
@@ -36,7 +36,7 @@ WIDE = gym.spaces.Box(-np.inf, np.inf, (64,), np.float32)
 # A child's own high-water mark. On Linux `ru_maxrss` would include its parent's.
 MEASURE_MEMORY = """
 import pathlib, resource, sys
-from episodic_trainer.formats.reading import read_episodes
+from episodic_trainer.formats.read import read_episodes
 for episode in read_episodes(sys.argv[1]):
     pass
 status = pathlib.Path('/proc/self/status')

@@ -25,7 +25,7 @@ import numpy as np
 from timing import Work, race
 
 import episodic_trainer as et
-from episodic_trainer.networks.lazy import keras
+from episodic_trainer.networks.lazy_keras import keras
 
 HERE = pathlib.Path(__file__).parent
 HEADS = {'value': et.TensorSignature((1,)), 'policy': et.TensorSignature((4,))}

@@ -13,13 +13,17 @@ import episodic_trainer as et
 
 PAGE = pathlib.Path(__file__).with_name('api.md')
 SECTIONS = {
-    'data': 'Data',
+    'core': 'Data',
+    'support': 'Compression',
     'trainers': 'Training',
     'functions': 'Functions',
     'networks': 'Networks',
     'inference': 'Predictors',
     'replay': 'Replay',
-    'runs': 'Runs, sweeps and reports',
+    'runs': 'Runs',
+    'config': 'Configs',
+    'sweeps': 'Sweeps',
+    'reports': 'Reports',
     'collection': 'Collection',
     'parallel': 'Workers',
     'agents': 'Agents',

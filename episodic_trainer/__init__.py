@@ -1,46 +1,47 @@
 """Trains Keras networks from episodes. This is the whole public API; importing it loads no TensorFlow."""
 
+import sys
 from typing import Any
 
-from episodic_trainer.agents.best_first import BestFirstAgent
-from episodic_trainer.agents.copying import copy_env
-from episodic_trainer.agents.gumbel import GumbelAgent
-from episodic_trainer.agents.learned_model import LearnedModel
-from episodic_trainer.agents.models import EnvModel, Model, Outcome
+from episodic_trainer.agents.baselines import BalancingAgent, RandomAgent
 from episodic_trainer.agents.policy import PolicyAgent
-from episodic_trainer.agents.puct import PUCTAgent
-from episodic_trainer.agents.shooting import ShootingAgent
-from episodic_trainer.agents.simple import BalancingAgent, RandomAgent
+from episodic_trainer.agents.search.best_first import BestFirstAgent
+from episodic_trainer.agents.search.gumbel import GumbelAgent
+from episodic_trainer.agents.search.puct import PUCTAgent
+from episodic_trainer.agents.search.shooting import ShootingAgent
+from episodic_trainer.agents.simulators.env_copies import copy_env
+from episodic_trainer.agents.simulators.learned_model import LearnedModel
+from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.matches import play_match
-from episodic_trainer.collection.playing import decide, iter_episodes, play, summarize
+from episodic_trainer.collection.play import decide, iter_episodes, play, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.collection.vector import play_vector
-from episodic_trainer.data.batches import Batch, ReplaySample, SampleInfo
-from episodic_trainer.data.compression import CompressedEpisode
-from episodic_trainer.data.episodes import Episode, Transition
-from episodic_trainer.data.errors import DataError, DivergenceError, UsageError
-from episodic_trainer.data.protocols import Agent, Request, Situation
-from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
-from episodic_trainer.data.statistics import RunningMoments
-from episodic_trainer.envs.games import in_a_row_env, open_spiel_env
-from episodic_trainer.envs.making import make_env, sokoban_from_files
-from episodic_trainer.envs.sokoban_files import read_sokoban_levels
-from episodic_trainer.envs.sokoban_generator import generate_sokoban_level
+from episodic_trainer.config.files import load_config
+from episodic_trainer.core.batches import Batch, ReplaySample, SampleInfo
+from episodic_trainer.core.episodes import Episode, Transition
+from episodic_trainer.core.errors import DataError, DivergenceError, UsageError
+from episodic_trainer.core.moments import RunningMoments
+from episodic_trainer.core.protocols import Agent, Request, Situation
+from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.envs.games.factories import in_a_row_env, open_spiel_env
+from episodic_trainer.envs.make import make_env, sokoban_from_files
+from episodic_trainer.envs.sokoban.generator import generate_sokoban_level
+from episodic_trainer.envs.sokoban.level_files import read_sokoban_levels
 from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.formats.reading import open_dataset, read_episodes
+from episodic_trainer.formats.read import open_dataset, read_episodes
 from episodic_trainer.formats.summary import summarize_dataset
-from episodic_trainer.formats.tfrecord_observer import (
+from episodic_trainer.formats.tfrecord.observer import (
     TFRecordObserver,
     read_records,
     read_signature,
     records_dataset,
 )
-from episodic_trainer.formats.writing import write_episodes
+from episodic_trainer.formats.write import write_episodes
 from episodic_trainer.functions.array_maps import flip, negate, permute, rotate
 from episodic_trainer.functions.bootstrap import BootstrapTargets
-from episodic_trainer.functions.chaining import chain
+from episodic_trainer.functions.chain import chain
 from episodic_trainer.functions.dynamics import target_observation_change
 from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
 from episodic_trainer.functions.hindsight import hindsight
@@ -69,7 +70,6 @@ from episodic_trainer.functions.returns import (
     weight_advantage,
 )
 from episodic_trainer.functions.rewrites import RewardNormalizer, floor_rewards, replace_rewards, snap_actions
-from episodic_trainer.functions.sequences import flatten_sequences, windows
 from episodic_trainer.functions.symmetries import RandomSymmetry, Symmetry, add_symmetries, square_symmetries
 from episodic_trainer.functions.targets import (
     target_action,
@@ -90,40 +90,42 @@ from episodic_trainer.functions.transitions import (
     n_step_transitions,
     sarsa_transitions,
 )
+from episodic_trainer.functions.windows import flatten_sequences, windows
 from episodic_trainer.inference.predictor import Predictor
-from episodic_trainer.networks import keras_names as _keras_names
-from episodic_trainer.networks.activations import (
+from episodic_trainer.networks import gin_names as _keras_names
+from episodic_trainer.networks.export.export_files import load_predictor
+from episodic_trainer.networks.heads.activations import (
     ActionCandidates,
     CategoricalValue,
     Gaussian,
     HeadActivation,
     Standardized,
 )
-from episodic_trainer.networks.exporting import load_predictor
-from episodic_trainer.networks.heads import make_inputs, make_output_heads
-from episodic_trainer.networks.lazy import own_layers as _layers
-from episodic_trainer.networks.models import convnet, ensemble, mlp, recurrent, resnet
+from episodic_trainer.networks.heads.output_heads import make_inputs, make_output_heads
+from episodic_trainer.networks.lazy_keras import own_layers as _layers
+from episodic_trainer.networks.models.architectures import convnet, ensemble, mlp, recurrent, resnet
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.parallel.worker import WorkerError
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer, UniformReplayBuffer
-from episodic_trainer.replay.limiter import LimiterTimeoutError
-from episodic_trainer.replay.mixing import AdversarialSample, FixedRatio, Interleaved, Mixer, WholeBatches
+from episodic_trainer.replay.mixer import AdversarialSample, FixedRatio, Interleaved, Mixer, WholeBatches
 from episodic_trainer.replay.priorities import LinearSchedule, importance_weights
-from episodic_trainer.replay.remote import ServiceGoneError
-from episodic_trainer.replay.service import ReplayService
+from episodic_trainer.replay.service.actor import ServiceGoneError
+from episodic_trainer.replay.service.client import ReplayService
+from episodic_trainer.replay.service.limiter import LimiterTimeoutError
 from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
+from episodic_trainer.reports import report_facts, write_report
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping
-from episodic_trainer.runs.configs import load_config
 from episodic_trainer.runs.experiment import Experiment
-from episodic_trainer.runs.loading import load_network
-from episodic_trainer.runs.reports import report_facts, write_report
 from episodic_trainer.runs.run import Run
-from episodic_trainer.runs.sweeps.results import SweepResults, read_sweep
-from episodic_trainer.runs.sweeps.sweep import Sweep
+from episodic_trainer.runs.saved_networks import load_network
 from episodic_trainer.runs.tensorboard import TensorBoard
+from episodic_trainer.support.compression import CompressedEpisode
+from episodic_trainer.support.old_paths import OldPathFinder as _OldPathFinder
+from episodic_trainer.sweeps.results import SweepResults, read_sweep
+from episodic_trainer.sweeps.sweep import Sweep
 from episodic_trainer.trainers.demonstrations import Demonstrations, aquadem, sqil
-from episodic_trainer.trainers.inferring import infer_signature
+from episodic_trainer.trainers.infer_signature import infer_signature
 from episodic_trainer.trainers.supervised import SupervisedTrainer
 
 __version__ = '0.1.0'
@@ -289,6 +291,7 @@ __all__ = [
 ]
 
 _keras_names.register_keras_names()
+sys.meta_path.append(_OldPathFinder())
 
 
 def __getattr__(name: str) -> Any:

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.batches import Batch
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.imports import gym
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import STATE, HeadSignature, NetworkSignature, TensorSignature
-from episodic_trainer.envs.making import make_env
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import STATE, HeadSignature, NetworkSignature, TensorSignature
+from episodic_trainer.envs.make import make_env
 from episodic_trainer.envs.spaces import map_space, space_signature
+from episodic_trainer.support.imports import gym
 
 
 @configurable

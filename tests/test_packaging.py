@@ -11,7 +11,7 @@ import sysconfig
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.runs.configs import shipped_configs
+from episodic_trainer.config.files import shipped_configs
 
 ROOT = pathlib.Path(__file__).parents[1]
 QUICK = [

@@ -2,8 +2,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.testing import fake_batch, fake_episode
 
 SIGNATURE = NetworkSignature(

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodic_trainer.agents import choosing
-from episodic_trainer.agents.simple import random_action
-from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import DivergenceError, UsageError, check_range
-from episodic_trainer.data.imports import gym
-from episodic_trainer.data.protocols import Decision, Request, Situation
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import STATE, NetworkSignature
+from episodic_trainer.agents import choices
+from episodic_trainer.agents.baselines import random_action
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_range
+from episodic_trainer.core.protocols import Decision, Request, Situation
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import STATE, NetworkSignature
+from episodic_trainer.support.imports import gym
 
 
 class _Setup(NamedTuple):
@@ -59,7 +59,7 @@ class PolicyAgent:
             memory['policy_setup'] = self._set_up(situation.env.action_space, signature)
         setup: _Setup = memory['policy_setup']
         discrete = setup.kind == 'Discrete'
-        legal = choosing.legal_mask(situation.info, int(setup.space.n)) if discrete else None
+        legal = choices.legal_mask(situation.info, int(setup.space.n)) if discrete else None
 
         agent_info: dict[str, PyTree] = {}
         if signature is None:
@@ -72,7 +72,7 @@ class PolicyAgent:
                     memory[STATE] = zeros
                 agent_info[STATE] = memory[STATE]
                 input = {'observation': input, STATE: memory[STATE]}
-            outputs = yield Request(input, choosing.head_masks(signature, legal))
+            outputs = yield Request(input, choices.head_masks(signature, legal))
             if setup.recurrent:
                 memory[STATE] = pytree.tree_map(np.array, outputs[STATE])
             structure = signature.output_structure
@@ -86,13 +86,13 @@ class PolicyAgent:
         output, rng = heads[setup.head], situation.rng
         if discrete:
             n_actions = len(output)
-            allowed, scores = choosing.allowed_actions(legal, n_actions), output.tolist()
+            allowed, scores = choices.allowed_actions(legal, n_actions), output.tolist()
             chances = self._chances([scores[action] for action in allowed], setup.head)
             if self._epsilon:
                 chances = [(1 - self._epsilon) * p + self._epsilon / len(allowed) for p in chances]
-            agent_info['action_histogram'] = choosing.per_action(chances, allowed, n_actions)
+            agent_info['action_histogram'] = choices.per_action(chances, allowed, n_actions)
             agent_info['legal_actions'] = np.ones(n_actions, bool) if legal is None else legal
-            return allowed[choosing.draw(chances, rng)], agent_info
+            return allowed[choices.draw(chances, rng)], agent_info
         if self._epsilon and rng.random() < self._epsilon:
             return random_action(situation), agent_info
         choose = self._continuous_action if setup.kind == 'Box' else self._factored_action
@@ -102,7 +102,7 @@ class PolicyAgent:
         kind, shapes = _head_shapes(space)
         if signature is None:
             return _Setup(space, kind, 'policy', recurrent=False)
-        head = signature.heads[choosing.find_head(signature, self._head_path(signature), 'PolicyAgent')]
+        head = signature.heads[choices.find_head(signature, self._head_path(signature), 'PolicyAgent')]
         if head.output.shape not in shapes:
             raise UsageError(
                 f'To act in {space}, PolicyAgent needs a head of shape {" or ".join(map(str, shapes))}, but '
@@ -132,22 +132,22 @@ class PolicyAgent:
             raise _diverged(head, scores)
         if self._temperature and head == 'qualities':
             top = max(scores)
-            return choosing.sharpen([math.exp((q - top) / self._temperature) for q in scores], 1.0)
+            return choices.sharpen([math.exp((q - top) / self._temperature) for q in scores], 1.0)
         if self._temperature and min(scores) < 0:
             raise UsageError(
                 f"PolicyAgent samples from probabilities, but head '{head}' gave {scores}. Give the head a "
                 "softmax activation, name it 'qualities' if it holds action values, or set temperature=0."
             )
-        return choosing.sharpen(scores, self._temperature)
+        return choices.sharpen(scores, self._temperature)
 
     def _factored_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
         space = setup.space
         if setup.kind == 'MultiBinary':
-            choices = [[1 - p, p] for p in np.clip(output, 0, 1).ravel().tolist()]
+            parts = [[1 - p, p] for p in np.clip(output, 0, 1).ravel().tolist()]
         else:
             rows = output.reshape(space.nvec.size, -1).tolist()
-            choices = [row[:size] for row, size in zip(rows, space.nvec.flat, strict=True)]
-        drawn = [choosing.draw(self._chances(scores, setup.head), rng) for scores in choices]
+            parts = [row[:size] for row, size in zip(rows, space.nvec.flat, strict=True)]
+        drawn = [choices.draw(self._chances(scores, setup.head), rng) for scores in parts]
         return np.array(drawn, space.dtype).reshape(space.shape)
 
     def _continuous_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:

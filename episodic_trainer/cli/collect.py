@@ -5,10 +5,10 @@ import os
 import warnings
 
 from episodic_trainer.cli.output import add_output_arguments, write_output
-from episodic_trainer.runs.configs import load_config
+from episodic_trainer.config.files import load_config
 from episodic_trainer.runs.experiment import Experiment
-from episodic_trainer.runs.recording import recording
-from episodic_trainer.runs.reopening import reopen_run
+from episodic_trainer.runs.played_dataset import recording
+from episodic_trainer.runs.saved_run import reopen_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

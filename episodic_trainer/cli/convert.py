@@ -3,7 +3,7 @@
 import argparse
 
 from episodic_trainer.cli.output import add_output_arguments, write_output
-from episodic_trainer.formats.reading import open_dataset
+from episodic_trainer.formats.read import open_dataset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

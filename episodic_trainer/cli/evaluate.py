@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from episodic_trainer.data.errors import check_count
-from episodic_trainer.runs.reopening import reopen_run
+from episodic_trainer.core.errors import check_count
+from episodic_trainer.runs.saved_run import reopen_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,11 +4,11 @@ import argparse
 import importlib.util
 import pathlib
 
-from episodic_trainer.data.errors import UsageError
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.inference.exports import FORMATS, Label
 from episodic_trainer.inference.runtimes import feed_signatures, import_onnx
-from episodic_trainer.networks.exporting import choose_format
-from episodic_trainer.runs.reopening import reopen_network
+from episodic_trainer.networks.export.export_files import choose_format
+from episodic_trainer.runs.saved_run import reopen_network
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import glob
 import os
 
-from episodic_trainer.data.errors import check_count
+from episodic_trainer.core.errors import check_count
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, *, workers: str) -> None:

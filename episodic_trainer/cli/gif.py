@@ -10,10 +10,10 @@ import gin
 import gymnasium
 import numpy as np
 
-from episodic_trainer.data.archive import Path
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.imports import import_extra
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.support.archive import Path
+from episodic_trainer.support.imports import import_extra
 
 MAX_FRAMES = 2000
 _PAUSE_MS = 800

@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from episodic_trainer.data.imports import tqdm
-from episodic_trainer.formats.reading import open_dataset
+from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.formats.summary import reader_findings, summarize_dataset
-from episodic_trainer.formats.text import printable
+from episodic_trainer.support.imports import tqdm
+from episodic_trainer.support.text import printable
 
 _BAR_WIDTH = 40
 _MAX_ACTION_ROWS = 20

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import episodic_trainer
 from episodic_trainer.cli import collect, convert, evaluate, export, inspect, report, sweep, train
 from episodic_trainer.cli.messages import WarningPrinter, error_message, from_users_code, is_unfilled_call
-from episodic_trainer.data.errors import UsageError, suggestion
-from episodic_trainer.runs.configs import load_config
+from episodic_trainer.config.files import load_config
+from episodic_trainer.core.errors import UsageError, suggestion
 
 _COMMANDS = {
     'train': (train, 'Train from a config, from episode files, or from both.'),

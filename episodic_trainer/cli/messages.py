@@ -8,9 +8,9 @@ from typing import Any
 
 import gin
 
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.imports import is_users_code, tqdm
-from episodic_trainer.formats.text import printable
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.support.imports import is_users_code, tqdm
+from episodic_trainer.support.text import printable
 
 _GIN_CONTEXT = re.compile(
     r"\n\s*(In call to configurable '(\w+)'|Gin had values bound|Caller supplied|Caller had).*"

@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Iterable, Iterator
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.imports import tqdm
+from episodic_trainer.core.episodes import Episode
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.formats.writing import WRITERS, write_episodes
+from episodic_trainer.formats.write import WRITERS, write_episodes
+from episodic_trainer.support.imports import tqdm
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from episodic_trainer.formats.text import printable
-from episodic_trainer.runs.reports.writing import report_facts, write_page
+from episodic_trainer.reports.report import report_facts, write_page
+from episodic_trainer.support.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,13 +13,13 @@ from typing import Any
 import gin
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
-from episodic_trainer.data.errors import UsageError, check_count
+from episodic_trainer.config.files import is_bound, load_config, shipped_configs
+from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.parallel.cluster import import_ray
-from episodic_trainer.runs.configs import is_bound, load_config, shipped_configs
-from episodic_trainer.runs.data_defaults import bind_data_defaults
+from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.experiment import Experiment
-from episodic_trainer.runs.folder import RunFolder
 from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.run_folder import RunFolder
 
 
 def train_configs() -> list[str]:

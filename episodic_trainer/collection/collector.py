@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.holders import state_holder
-from episodic_trainer.data.seeding import derived_seed, seeded_globals
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.hooks import state_holder
 from episodic_trainer.parallel.pool import Pool
+from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
 _MAX_EMPTY_GROUPS = 1000
 _FIRST_GROUPS = 16

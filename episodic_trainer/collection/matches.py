@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.collection.playing import EnvFn, check_agent, iter_episodes
-from episodic_trainer.collection.recording import ask
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.protocols import Agent, Decision, Request, Situation
-from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.collection.play import EnvFn, check_agent, iter_episodes
+from episodic_trainer.collection.rollout import ask
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.protocols import Agent, Decision, Request, Situation
+from episodic_trainer.core.pytree import PyTree
 
 
 @configurable

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.collection import playing
-from episodic_trainer.collection.answering import Answerer
-from episodic_trainer.collection.recording import Recorder, Script
-from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count, check_range
-from episodic_trainer.data.protocols import Agent, Request
-from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.collection import play
+from episodic_trainer.collection.requests import Answerer
+from episodic_trainer.collection.rollout import Recorder, Script
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.protocols import Agent, Request
+from episodic_trainer.core.pytree import PyTree
 
 
 @configurable
@@ -39,7 +39,7 @@ class Reanalysis:
 
     def __init__(
         self,
-        env_fn: playing.EnvFn | str,
+        env_fn: play.EnvFn | str,
         agent: Agent,
         network: Any,
         *,
@@ -49,7 +49,7 @@ class Reanalysis:
         n_envs: int = 32,
         seed: int = 0,
     ) -> None:
-        self._env_fn, self._agent = playing.check_env_fn(env_fn), playing.check_agent(agent, 'agent')
+        self._env_fn, self._agent = play.check_env_fn(env_fn), play.check_agent(agent, 'agent')
         self._network = network
         self._ratio, self._period = check_range('ratio', ratio, high=1e6), check_count('period', period)
         self._capacity = check_count('capacity', capacity, minimum=self._period + 1)
@@ -72,8 +72,8 @@ class Reanalysis:
             functools.partial(self._refresh, index, ends[index], child)
             for index, child in zip(rng.choice(n_old, count, count > n_old), rng.spawn(count), strict=True)
         ]
-        pool, answerer = playing.Pool(self._env_fn, None, None), Answerer(_frozen(self._network))
-        return [episode, *playing.interleave(pool, answerer, jobs, self._n_envs, ())]
+        pool, answerer = play.Pool(self._env_fn, None, None), Answerer(_frozen(self._network))
+        return [episode, *play.interleave(pool, answerer, jobs, self._n_envs, ())]
 
     def _keep(self, episode: Episode) -> None:
         seed = episode.info.get('seed')

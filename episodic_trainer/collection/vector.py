@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.collection.recording import check_decision, stack
-from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.imports import gym
-from episodic_trainer.data.protocols import Decision
-from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.collection.rollout import check_decision, stack
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.protocols import Decision
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.support.imports import gym
 
 
 @dataclasses.dataclass

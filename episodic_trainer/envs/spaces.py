@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.imports import gym
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import TensorSignature
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.support.imports import gym
 
 
 @configurable

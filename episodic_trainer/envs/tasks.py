@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from episodic_trainer.data.errors import check_count
+from episodic_trainer.core.errors import check_count
 
 
 class RecallEnv(gymnasium.Env):

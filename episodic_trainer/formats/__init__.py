@@ -1,4 +1,4 @@
-"""Episode files. `reading` and `writing` are the way in, and `finding` lists the formats.
+"""Episode files. `read` and `write` are the way in, and `discovery` lists the formats.
 
-A format has a folder of its own, or a module if it is small. The other modules decode what several share.
+Each format has a folder. `io`, `rows` and `tfrecord` decode what several share.
 """

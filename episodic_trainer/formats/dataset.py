@@ -7,8 +7,8 @@ import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.pytree import PyTree
 
 
 @dataclasses.dataclass

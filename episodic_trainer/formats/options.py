@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from episodic_trainer.data.errors import UsageError, suggestion
+from episodic_trainer.core.errors import UsageError, suggestion
 
 
 def option_names(function: Callable[..., Any]) -> list[str]:

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.spaces import leaf_spaces, space_bounds
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs.space_trees import leaf_spaces, space_bounds
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.formats.rows.cutting import differing_rows
+from episodic_trainer.formats.rows.cutter import differing_rows
 
 N_BINS = 10
 _MAX_EXAMPLES = 5

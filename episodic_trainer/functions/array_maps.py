@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError
 
 LAYOUTS = ('grid', 'planes', 'flat', 'moves')
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.batches import Batch
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError, check_choice, check_count, check_range
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import HeadSignature
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import HeadSignature
 
 _KINDS = ('value', 'max', 'double', 'soft', 'sarsa')
 _EXTRAS = ('return', 'discount', 'next_observation', 'known')

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.functions import reading
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.functions import episode_fields
 from episodic_trainer.functions.targets import target_next_observation
 
 
@@ -16,9 +16,9 @@ def target_observation_change(episode: Episode) -> PyTree:
 
     Where the final observation was not recorded the last row is NaN, as in `target_next_observation`.
     """
-    present = reading.map_arrays(
-        lambda rows: reading.columns(rows, 'observation'),
-        reading.field(episode, 'observation'),
+    present = episode_fields.map_arrays(
+        lambda rows: episode_fields.columns(rows, 'observation'),
+        episode_fields.field(episode, 'observation'),
         'observation',
     )
     return pytree.tree_map(np.subtract, target_next_observation(episode), present)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count, check_range
-from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.pytree import PyTree
 
 
 @configurable

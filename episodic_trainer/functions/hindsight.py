@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_range
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.functions import reading
-from episodic_trainer.functions.parts import Part, get_part, with_part
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_range
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.functions import episode_fields
+from episodic_trainer.functions.observation_parts import Part, get_part, with_part
 
 
 @configurable
@@ -43,7 +43,7 @@ def hindsight(
             for each step, under the true goal and again under the new one. Its steps are unrelated states,
             fit only for `target_solved`, so mask the other heads with `mask_solved`.
     """
-    solved, observations = reading.solved(episode), episode.observations()
+    solved, observations = episode_fields.solved(episode), episode.observations()
     reached, wanted = (get_part(observations, part) for part in (achieved, goal))
     if reached.shape != wanted.shape:
         raise UsageError(
@@ -79,9 +79,11 @@ def _matches(rows: np.ndarray, row: np.ndarray) -> np.ndarray:
 
 
 def _dead_ends(episode: Episode, share: float) -> PyTree:
-    present = reading.agent_info(episode, 'has_dead_end', 'play with BestFirstAgent, or leave dead_ends at 0')
+    present = episode_fields.agent_info(
+        episode, 'has_dead_end', 'play with BestFirstAgent, or leave dead_ends at 0'
+    )
     chosen = np.flatnonzero(present)[: math.ceil(share * len(episode))]
-    return pytree.take(reading.agent_info(episode, 'dead_end'), chosen)
+    return pytree.take(episode_fields.agent_info(episode, 'dead_end'), chosen)
 
 
 def _shared_info(episode: Episode) -> dict[str, Any]:
@@ -96,7 +98,7 @@ def _unsolved(observations: PyTree, count: int, like: Episode) -> Episode:
         actions,
         np.zeros(count),
         terminated=False,
-        agent_info={'legal_actions': np.ones((count, reading.action_count(like, None)), bool)},
+        agent_info={'legal_actions': np.ones((count, episode_fields.action_count(like, None)), bool)},
         solved=False,
         action_space_size=like.action_space_size,
         info=_shared_info(like),

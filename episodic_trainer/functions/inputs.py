@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.pytree import PyTree, named_leaves
-from episodic_trainer.data.signatures import STATE, as_numbers
-from episodic_trainer.functions import reading
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.pytree import PyTree, named_leaves
+from episodic_trainer.core.signatures import STATE, as_numbers
+from episodic_trainer.functions import episode_fields
 
 
 @configurable
 def input_observation(episode: Episode) -> PyTree:
     """Returns each step's observation, with the nesting and dtypes that it was recorded in."""
-    return reading.field(episode, 'observation')
+    return episode_fields.field(episode, 'observation')
 
 
 @configurable
 def input_numeric_observation(episode: Episode) -> dict[str, np.ndarray]:
     """Returns the observation's numeric leaves in a flat dict by path, leaving out text."""
-    leaves = named_leaves(reading.field(episode, 'observation'))
+    leaves = named_leaves(episode_fields.field(episode, 'observation'))
     return {path: leaf for path, leaf in leaves.items() if np.asarray(leaf).dtype.kind in 'biuf'}
 
 
@@ -33,11 +33,11 @@ def input_action(episode: Episode, n_actions: int | None = None) -> PyTree:
     """
 
     def encode(action: np.ndarray) -> np.ndarray:
-        if reading.is_continuous(episode, action, n_actions):
+        if episode_fields.is_continuous(episode, action, n_actions):
             return action
-        return reading.one_hot(action, reading.action_count(episode, n_actions))
+        return episode_fields.one_hot(action, episode_fields.action_count(episode, n_actions))
 
-    return reading.map_arrays(encode, reading.field(episode, 'action'), 'action')
+    return episode_fields.map_arrays(encode, episode_fields.field(episode, 'action'), 'action')
 
 
 @configurable
@@ -49,11 +49,13 @@ def input_state(episode: Episode, size: int, stored: bool = True) -> np.ndarray:
         size: The width of the state.
         stored: False gives zeros instead, for episodes that no recurrent agent played.
     """
-    shape = (reading.n_steps(episode), check_count('size', size))
+    shape = (episode_fields.n_steps(episode), check_count('size', size))
     if not stored:
         return np.zeros(shape, np.float32)
     what = f'agent_info[{STATE!r}]'
-    state = as_numbers(reading.agent_info(episode, STATE, 'pass stored=False to start from zeros'), what)
+    state = as_numbers(
+        episode_fields.agent_info(episode, STATE, 'pass stored=False to start from zeros'), what
+    )
     if state.shape != shape:
         raise UsageError(
             f'{what} has shape {state.shape}, but size={size} needs {shape}. Give the size of the state '
@@ -65,4 +67,4 @@ def input_state(episode: Episode, size: int, stored: bool = True) -> np.ndarray:
 @configurable
 def input_agent_info(episode: Episode, key: str) -> PyTree:
     """Returns `agent_info[key]` as it was recorded."""
-    return reading.agent_info(episode, key)
+    return episode_fields.agent_info(episode, key)

@@ -5,10 +5,10 @@ Each gives float32, with 1 for "train on it" (or "legal") and 0 for "leave it ou
 
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.signatures import as_numbers
-from episodic_trainer.functions import reading
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.signatures import as_numbers
+from episodic_trainer.functions import episode_fields
 
 
 @configurable
@@ -33,25 +33,27 @@ def mask_action_taken(episode: Episode, target: np.ndarray, n_actions: int | Non
     unknown = n_actions is None and getattr(episode, 'action_space_size', None) is None
     if unknown and len(shape) == 2 and shape[1] > 1:
         n_actions = shape[1]
-    return reading.one_hot(reading.field(episode, 'action'), reading.action_count(episode, n_actions))
+    return episode_fields.one_hot(
+        episode_fields.field(episode, 'action'), episode_fields.action_count(episode, n_actions)
+    )
 
 
 @configurable
 def mask_legal_actions(episode: Episode, target: np.ndarray) -> np.ndarray:
     """Returns `[T, A]`: 1 where `agent_info['legal_actions']` is not 0."""
-    legal = reading.agent_info(episode, 'legal_actions', 'use mask_one if every action is legal')
+    legal = episode_fields.agent_info(episode, 'legal_actions', 'use mask_one if every action is legal')
     return (as_numbers(legal, "agent_info['legal_actions']") != 0).astype(np.float32)
 
 
 @configurable
 def mask_solved(episode: Episode, target: np.ndarray) -> np.ndarray:
     """Returns ones shaped like the target if the episode is solved, and otherwise zeros."""
-    return np.full(np.shape(target), reading.solved(episode), np.float32)
+    return np.full(np.shape(target), episode_fields.solved(episode), np.float32)
 
 
 @configurable
 def mask_has_next_observation(episode: Episode, target: np.ndarray) -> np.ndarray:
     """Returns ones shaped like the target, but zeros on the last step if nothing was recorded after it."""
     mask = np.ones(np.shape(target), np.float32)
-    mask[-1:] = reading.has_final_observation(episode)
+    mask[-1:] = episode_fields.has_final_observation(episode)
     return mask

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_range
-from episodic_trainer.functions import reading
-from episodic_trainer.functions.parts import Part, get_part
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_range
+from episodic_trainer.functions import episode_fields
+from episodic_trainer.functions.observation_parts import Part, get_part
 
 
 @configurable
 def target_steps_to_go(episode: Episode) -> np.ndarray:
     """Returns `[T, 1]`: T, T − 1, ..., 1. It is a distance only in a solved episode, so use `mask_solved`."""
-    return np.arange(reading.n_steps(episode), 0, -1, dtype=np.float32)[:, None]
+    return np.arange(episode_fields.n_steps(episode), 0, -1, dtype=np.float32)[:, None]
 
 
 @configurable

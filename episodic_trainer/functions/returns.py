@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count, check_range
-from episodic_trainer.functions import reading, recursion
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.functions import episode_fields, multistep
 
 
 @configurable
@@ -25,10 +25,10 @@ def target_return(episode: Episode, discount: float = 1.0) -> np.ndarray:
 def target_n_step_return(episode: Episode, n: int = 1, discount: float = 1.0) -> np.ndarray:
     """Returns `[T, 1]`: the next n discounted rewards (fewer at the end), plus the value after them."""
     n = check_count('n', n)
-    if n >= reading.n_steps(episode) and reading.terminated(episode):
+    if n >= episode_fields.n_steps(episode) and episode_fields.terminated(episode):
         return _column(_monte_carlo(episode, discount))
     rewards, factors, values = _bootstrapped_terms(episode, discount)
-    sums, factors, ends = recursion.unroll(rewards, factors, n)
+    sums, factors, ends = multistep.unroll(rewards, factors, n)
     return _column(sums + factors * values[ends])
 
 
@@ -58,8 +58,10 @@ def target_action_return(
         return_fn: Gives the `[T, 1]` or `[T]` returns.
         n_actions: A; by default `episode.action_space_size`.
     """
-    returns = reading.per_step(return_fn(episode), 'The result of return_fn', reading.n_steps(episode))
-    return np.repeat(_column(returns), reading.action_count(episode, n_actions), axis=1)
+    returns = episode_fields.per_step(
+        return_fn(episode), 'The result of return_fn', episode_fields.n_steps(episode)
+    )
+    return np.repeat(_column(returns), episode_fields.action_count(episode, n_actions), axis=1)
 
 
 @configurable
@@ -85,30 +87,30 @@ def _column(values: np.ndarray) -> np.ndarray:
 
 
 def _monte_carlo(episode: Episode, discount: float) -> np.ndarray:
-    rewards = reading.field(episode, 'reward')
-    rewards = reading.per_step(rewards, 'reward', len(rewards))
-    if recursion.has_constant_factor(episode):
-        return recursion.discounted_sums(rewards, check_range('discount', discount, 0, 1))
-    return recursion.scan(rewards, recursion.step_factors(episode, discount))
+    rewards = episode_fields.field(episode, 'reward')
+    rewards = episode_fields.per_step(rewards, 'reward', len(rewards))
+    if multistep.has_constant_factor(episode):
+        return multistep.discounted_sums(rewards, check_range('discount', discount, 0, 1))
+    return multistep.scan(rewards, multistep.step_factors(episode, discount))
 
 
 def _lambda_returns(episode: Episode, discount: float, lambda_: float) -> tuple[np.ndarray, np.ndarray]:
     """Returns the `[T]` λ-returns and the `[T]` recorded values."""
     lambda_ = check_range('lambda_', lambda_, 0, 1)
     rewards, factors, values = _bootstrapped_terms(episode, discount)
-    returns = recursion.scan(rewards + (1 - lambda_) * factors * values[1:], lambda_ * factors, values[-1])
+    returns = multistep.scan(rewards + (1 - lambda_) * factors * values[1:], lambda_ * factors, values[-1])
     return returns, values[:-1]
 
 
 def _bootstrapped_terms(episode: Episode, discount: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns `[T]` rewards, `[T]` factors and `[T + 1]` values, with the episode's ending worked in."""
-    rewards, factors = reading.rewards(episode), recursion.step_factors(episode, discount)
-    recorded = reading.agent_info(episode, 'value', 'use target_return, which needs no values')
+    rewards, factors = episode_fields.rewards(episode), multistep.step_factors(episode, discount)
+    recorded = episode_fields.agent_info(episode, 'value', 'use target_return, which needs no values')
     values = np.zeros(len(rewards) + 1)
-    values[:-1] = reading.per_step(recorded, "agent_info['value']", len(rewards))
-    if not reading.terminated(episode):
-        if reading.final_info(episode, 'value') is not None and recursion.knows_final_mover(episode):
-            values[-1] = recursion.final_number(episode, 'value')
+    values[:-1] = episode_fields.per_step(recorded, "agent_info['value']", len(rewards))
+    if not episode_fields.terminated(episode):
+        if episode_fields.final_info(episode, 'value') is not None and multistep.knows_final_mover(episode):
+            values[-1] = multistep.final_number(episode, 'value')
         else:
             rewards[-1:], factors[-1:] = values[-2:-1], 0
     return rewards, factors, values

@@ -6,27 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_choice, check_range
-from episodic_trainer.data.protocols import Predicts
-from episodic_trainer.data.signatures import as_numbers
-from episodic_trainer.data.statistics import RunningMoments
-from episodic_trainer.functions import reading, recursion
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_choice, check_range
+from episodic_trainer.core.moments import RunningMoments
+from episodic_trainer.core.protocols import Predicts
+from episodic_trainer.core.signatures import as_numbers
+from episodic_trainer.functions import episode_fields, multistep
 
 
 @configurable
 def replace_rewards(episode: Episode, value: float) -> Episode:
     """Returns the episode with every reward set to `value`, as SQIL needs."""
-    return _with_rewards(episode, np.full(reading.n_steps(episode), check_range('value', value, -np.inf)))
+    return _with_rewards(
+        episode, np.full(episode_fields.n_steps(episode), check_range('value', value, -np.inf))
+    )
 
 
 @configurable
 def floor_rewards(episode: Episode, minimum: float) -> Episode:
     """Returns the episode with every reward raised to at least `minimum`."""
     minimum = check_range('minimum', minimum, -np.inf)
-    return _with_rewards(episode, np.maximum(reading.rewards(episode), minimum))
+    return _with_rewards(episode, np.maximum(episode_fields.rewards(episode), minimum))
 
 
 @configurable
@@ -41,10 +43,10 @@ def snap_actions(episode: Episode, predictor: Predicts, head: str | None = None)
     Returns:
         An episode with `[T]` integer actions, whose `action_space_size` is K.
     """
-    actions = as_numbers(reading.field(episode, 'action'), 'action')
+    actions = as_numbers(episode_fields.field(episode, 'action'), 'action')
     if actions.dtype.kind != 'f':
         return episode
-    outputs = pytree.named_leaves(predictor.predict(reading.field(episode, 'observation')))
+    outputs = pytree.named_leaves(predictor.predict(episode_fields.field(episode, 'observation')))
     if head is None and len(outputs) == 1:
         head = next(iter(outputs))
     candidates = np.asarray(outputs[check_choice('head', head, outputs)], np.float64)
@@ -60,7 +62,7 @@ def snap_actions(episode: Episode, predictor: Predicts, head: str | None = None)
     if not np.isfinite(distances).all():
         raise UsageError('The actions or their candidates hold NaN or infinity, so none is the nearest.')
     changes: dict[str, Any] = {'action_space_size': count}
-    if reading.final_info(episode, 'action') is not None:
+    if episode_fields.final_info(episode, 'action') is not None:
         # It is still continuous, and would be read as an index.
         changes['final_agent_info'] = {**(episode.final_agent_info or {}), 'action': None}
     steps = _replace(episode.transition_batch, action=distances.argmin(axis=1))
@@ -93,10 +95,10 @@ class RewardNormalizer:
         return deviation if deviation > 1e-6 * size else size or 1.0
 
     def __call__(self, episode: Episode) -> Episode:
-        rewards = reading.rewards(episode)
+        rewards = episode_fields.rewards(episode)
         if not np.isfinite(rewards).all():
             raise UsageError('The episode has a reward that is NaN or infinite, so it cannot be normalised.')
-        self._moments.update(recursion.scan(rewards[::-1], np.full(len(rewards), self._discount)))
+        self._moments.update(multistep.scan(rewards[::-1], np.full(len(rewards), self._discount)))
         return _with_rewards(episode, np.clip(rewards / self.scale, -self._clip, self._clip))
 
     def get_state(self) -> dict[str, Any]:

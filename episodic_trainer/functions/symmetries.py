@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.batches import Batch
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError, check_choice, check_count
-from episodic_trainer.data.pytree import PyTree, Structure
-from episodic_trainer.data.signatures import STATE
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.errors import UsageError, check_choice, check_count
+from episodic_trainer.core.pytree import PyTree, Structure
+from episodic_trainer.core.signatures import STATE
 from episodic_trainer.functions.array_maps import DIRECTIONS, LAYOUTS, move_square
 
 ArrayMap: TypeAlias = Callable[[np.ndarray], np.ndarray]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_choice
-from episodic_trainer.data.pytree import PyTree, named_leaves
-from episodic_trainer.functions import reading
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_choice
+from episodic_trainer.core.pytree import PyTree, named_leaves
+from episodic_trainer.functions import episode_fields
 
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call.
 
@@ -14,7 +14,7 @@ _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call.
 @configurable
 def target_solved(episode: Episode) -> np.ndarray:
     """Returns `[T, 1]`: 1 on every step of a solved episode, and otherwise 0."""
-    return np.full((reading.n_steps(episode), 1), reading.solved(episode), np.float32)
+    return np.full((episode_fields.n_steps(episode), 1), episode_fields.solved(episode), np.float32)
 
 
 @configurable
@@ -40,14 +40,14 @@ def target_action(episode: Episode, one_hot: bool = True, n_actions: int | None 
     """
 
     def encode(action: np.ndarray) -> np.ndarray:
-        if reading.is_continuous(episode, action, n_actions):
-            return reading.columns(action, 'action')
+        if episode_fields.is_continuous(episode, action, n_actions):
+            return episode_fields.columns(action, 'action')
         if one_hot:
-            return reading.one_hot(action, reading.action_count(episode, n_actions))
+            return episode_fields.one_hot(action, episode_fields.action_count(episode, n_actions))
         size = getattr(episode, 'action_space_size', None) if n_actions is None else n_actions
-        return reading.labels(action[:, 0] if action.shape[1:] == (1,) else action, size)
+        return episode_fields.labels(action[:, 0] if action.shape[1:] == (1,) else action, size)
 
-    return reading.map_arrays(encode, reading.field(episode, 'action'), 'action')
+    return episode_fields.map_arrays(encode, episode_fields.field(episode, 'action'), 'action')
 
 
 @configurable
@@ -59,18 +59,18 @@ def target_action_part(episode: Episode, path: str = '', n_values: int | None = 
         path: The leaf's, such as 'arm/0'; '' for an action that is one array.
         n_values: For discrete values, however many a step has, how many each can take.
     """
-    parts = named_leaves(reading.field(episode, 'action'))
+    parts = named_leaves(episode_fields.field(episode, 'action'))
     part = np.asarray(parts[check_choice('path', path, parts)])
     if n_values is None:
-        return reading.columns(part, 'action')
-    return reading.one_hot(part.ravel(), n_values).reshape(*part.shape, n_values)
+        return episode_fields.columns(part, 'action')
+    return episode_fields.one_hot(part.ravel(), n_values).reshape(*part.shape, n_values)
 
 
 @configurable
 def target_action_histogram(episode: Episode) -> np.ndarray:
     """Returns `[T, A]`: `agent_info['action_histogram']` scaled to sum to 1. Rows of zeros stay zero."""
-    counts = reading.columns(
-        reading.agent_info(episode, 'action_histogram'), "agent_info['action_histogram']"
+    counts = episode_fields.columns(
+        episode_fields.agent_info(episode, 'action_histogram'), "agent_info['action_histogram']"
     )
     if np.count_nonzero(counts < _ZERO):
         raise UsageError(
@@ -90,26 +90,26 @@ def target_next_observation(episode: Episode) -> PyTree:
     Where the final observation was not recorded the last row is NaN, which the trainer refuses
     unless `mask_has_next_observation` leaves it out.
     """
-    if reading.has_final_observation(episode):
+    if episode_fields.has_final_observation(episode):
         return _as_columns(episode.transition_batch.next_observation, 'next_observation')
 
     def shift(rows: np.ndarray) -> np.ndarray:
-        rows = reading.columns(rows, 'observation')
+        rows = episode_fields.columns(rows, 'observation')
         return np.concatenate([rows[1:], np.full_like(rows[:1], np.nan)])
 
-    return reading.map_arrays(shift, reading.field(episode, 'observation'), 'observation')
+    return episode_fields.map_arrays(shift, episode_fields.field(episode, 'observation'), 'observation')
 
 
 @configurable
 def target_reward(episode: Episode) -> np.ndarray:
     """Returns `[T, 1]`: each step's reward."""
-    return reading.columns(reading.field(episode, 'reward'), 'reward')
+    return episode_fields.columns(episode_fields.field(episode, 'reward'), 'reward')
 
 
 @configurable
 def target_done(episode: Episode) -> np.ndarray:
     """Returns `[T, 1]`: 1 where the environment ended the episode. A time limit gives 0."""
-    return reading.columns(reading.done(episode), 'done')
+    return episode_fields.columns(episode_fields.done(episode), 'done')
 
 
 @configurable
@@ -119,8 +119,8 @@ def target_agent_info(episode: Episode, key: str) -> PyTree:
 
 
 def _recorded(episode: Episode, key: str) -> PyTree:
-    return _as_columns(reading.agent_info(episode, key), f'agent_info[{key!r}]')
+    return _as_columns(episode_fields.agent_info(episode, key), f'agent_info[{key!r}]')
 
 
 def _as_columns(tree: PyTree, what: str) -> PyTree:
-    return reading.map_arrays(lambda rows: reading.columns(rows, what), tree, what)
+    return episode_fields.map_arrays(lambda rows: episode_fields.columns(rows, what), tree, what)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.pytree import PyTree, tree_map
-from episodic_trainer.functions import reading, recursion
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.pytree import PyTree, tree_map
+from episodic_trainer.functions import episode_fields, multistep
 
 
 class NStepTransition(NamedTuple):
@@ -55,7 +55,7 @@ def n_step_transitions(episode: Episode, n: int = 1, discount: float = 1.0) -> N
 @configurable
 def sarsa_transitions(episode: Episode, n: int = 1, discount: float = 1.0) -> SarsaTransition:
     """Like `n_step_transitions`. A truncated episode's last row needs `final_agent_info['action']`."""
-    rows = _look_ahead(episode, n, discount, {'action': reading.field(episode, 'action')})
+    rows = _look_ahead(episode, n, discount, {'action': episode_fields.field(episode, 'action')})
     return SarsaTransition(*_known_rows(episode, rows))
 
 
@@ -72,10 +72,10 @@ def bootstrap_extras(
         `action_space_size`, if that is set.
     """
     wanted = {}
-    if (legal := reading.agent_infos(episode).get('legal_actions')) is not None:
+    if (legal := episode_fields.agent_infos(episode).get('legal_actions')) is not None:
         wanted['legal_actions'] = legal
     if next_action:
-        wanted['action'] = reading.field(episode, 'action')
+        wanted['action'] = episode_fields.field(episode, 'action')
     rows = _look_ahead(episode, n, discount, wanted)
     if legal is None and (size := getattr(episode, 'action_space_size', None)):
         # Stored episodes often lack what agents record, and their rows must mix with the agents'.
@@ -85,20 +85,20 @@ def bootstrap_extras(
 
 def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyTree]) -> dict[str, PyTree]:
     """Returns `bootstrap_extras`. `wanted` holds `[T, ...]` entries that `final_agent_info` may continue."""
-    rewards, factors = reading.rewards(episode), recursion.step_factors(episode, discount)
-    terminated, has_final = reading.terminated(episode), reading.has_final_observation(episode)
-    finals = {key: reading.final_info(episode, key) for key in wanted}
+    rewards, factors = episode_fields.rewards(episode), multistep.step_factors(episode, discount)
+    terminated, has_final = episode_fields.terminated(episode), episode_fields.has_final_observation(episode)
+    finals = {key: episode_fields.final_info(episode, key) for key in wanted}
     continues = (
         not terminated
         and has_final
-        and recursion.knows_final_mover(episode)
+        and multistep.knows_final_mover(episode)
         and all(final is not None for final in finals.values())
     )
     length = len(rewards)
     reach = length if terminated or continues else length - 1
     # A step beyond reach changes nothing, so the windows that include it stop before it.
     rewards[reach:], factors[reach:] = 0, 1
-    sums, factors, ends = recursion.unroll(rewards, factors, check_count('n', n))
+    sums, factors, ends = multistep.unroll(rewards, factors, check_count('n', n))
     # After termination the discount is 0, and the last step stands in for what was not recorded.
     within = np.minimum(ends, length - 1)
     source, index = (
@@ -107,7 +107,7 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
     rows = {
         'return': sums.astype(np.float32),
         'discount': factors.astype(np.float32),
-        'next_observation': _take(reading.field(episode, source), index, source),
+        'next_observation': _take(episode_fields.field(episode, source), index, source),
         'known': np.arange(length) < reach,
     }
     for key, steps in wanted.items():
@@ -118,7 +118,7 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
 
 
 def _take(tree: PyTree, index: np.ndarray | slice, what: str) -> PyTree:
-    return reading.map_arrays(lambda rows: rows[index], tree, what)
+    return episode_fields.map_arrays(lambda rows: rows[index], tree, what)
 
 
 def _fill(tree: PyTree, where: np.ndarray, row: PyTree, what: str) -> None:
@@ -134,5 +134,5 @@ def _fill(tree: PyTree, where: np.ndarray, row: PyTree, what: str) -> None:
 def _known_rows(episode: Episode, rows: dict[str, PyTree]) -> list[PyTree]:
     """Returns the fields of a transition, in order, without the row that is not known."""
     known = slice(int(rows.pop('known').sum()))
-    steps = {name: reading.field(episode, name) for name in ('observation', 'action')}
+    steps = {name: episode_fields.field(episode, name) for name in ('observation', 'action')}
     return [_take(tree, known, name) for name, tree in (steps | rows).items()]

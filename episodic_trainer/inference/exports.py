@@ -6,9 +6,9 @@ import pathlib
 import re
 from typing import NamedTuple
 
-from episodic_trainer.data.archive import decode, encode
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.signatures import NetworkSignature
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.support.archive import decode, encode
 
 VERSION = 1
 LABEL_KEY = 'episodic_trainer'

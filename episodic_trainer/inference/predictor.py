@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import NetworkSignature
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.inference.runtimes import Program
 
 _MAX_ROWS = 4096

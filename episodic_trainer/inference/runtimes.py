@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.imports import import_extra, tf, without_greetings
-from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.support.imports import import_extra, tf, without_greetings
 
 # TensorFlow marks as stateful all the operations that reach outside a graph, but for a few.
 _HARMLESS_STATE = re.compile(r'Assert|Case|If|While|StatefulPartitionedCall|Random[A-Z]\w*|Multinomial')

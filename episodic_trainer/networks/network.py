@@ -7,25 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.archive import Path, Saveable
-from episodic_trainer.data.batches import Batch
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import DivergenceError, UsageError, check_count
-from episodic_trainer.data.imports import tf
-from episodic_trainer.data.protocols import Metrics
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import NetworkSignature, differences
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_count
+from episodic_trainer.core.protocols import Metrics
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import NetworkSignature, differences
 from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
-from episodic_trainer.networks import variables
-from episodic_trainer.networks.building import Blueprint
-from episodic_trainer.networks.calling import OnArrays, on_arrays
-from episodic_trainer.networks.exporting import export
-from episodic_trainer.networks.freezing import Freezer
-from episodic_trainer.networks.graph import to_json
-from episodic_trainer.networks.lazy import keras
-from episodic_trainer.networks.measuring import Evaluator, Means
-from episodic_trainer.networks.models import mlp
-from episodic_trainer.networks.objective import Objective
+from episodic_trainer.networks.backends import variables
+from episodic_trainer.networks.backends.tensorflow.calls import OnArrays, on_arrays
+from episodic_trainer.networks.backends.tensorflow.snapshots import Snapshot, trace_live
+from episodic_trainer.networks.backends.tensorflow.training_loop import Progress, TrainingLoop
+from episodic_trainer.networks.export.export_files import export
+from episodic_trainer.networks.export.freezer import Freezer
+from episodic_trainer.networks.lazy_keras import keras
+from episodic_trainer.networks.models.architectures import mlp
+from episodic_trainer.networks.models.builder import Blueprint
+from episodic_trainer.networks.models.graph import to_json
+from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream, flatten_batch
+from episodic_trainer.networks.objective.metric_sums import Evaluator, Means
+from episodic_trainer.networks.objective.objective import Objective
 from episodic_trainer.networks.optimizers import (
     averaged_weights,
     build_optimizer,
@@ -33,9 +34,8 @@ from episodic_trainer.networks.optimizers import (
     moving_averages,
 )
 from episodic_trainer.networks.recipe import describe_training
-from episodic_trainer.networks.rows import Rows, chunk_stream, flatten_batch
-from episodic_trainer.networks.snapshots import Snapshot, trace_live
-from episodic_trainer.networks.steps import Progress, TrainingLoop
+from episodic_trainer.support.archive import Path, Saveable
+from episodic_trainer.support.imports import tf
 
 
 @configurable

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.errors import UsageError, check_range, suggestion
-from episodic_trainer.networks.hardware import device_of, dtype_policy_of
-from episodic_trainer.networks.lazy import keras
+from episodic_trainer.core.errors import UsageError, check_range, suggestion
+from episodic_trainer.networks.backends.tensorflow.hardware import device_of, dtype_policy_of
+from episodic_trainer.networks.lazy_keras import keras
 
 
 def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:

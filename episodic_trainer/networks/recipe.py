@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from episodic_trainer.networks.hardware import dtype_policy_of
-from episodic_trainer.networks.lazy import keras
-from episodic_trainer.networks.objective import Objective
+from episodic_trainer.networks.backends.tensorflow.hardware import dtype_policy_of
+from episodic_trainer.networks.lazy_keras import keras
+from episodic_trainer.networks.objective.objective import Objective
 from episodic_trainer.networks.optimizers import places_of_averages
 
 

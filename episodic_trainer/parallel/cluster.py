@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.imports import import_extra
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.support.imports import import_extra
 
 _PACKAGE = pathlib.Path(__file__).resolve().parents[1]
 _IS_INSTALLED = _PACKAGE.parent.name in ('site-packages', 'dist-packages')

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import gin
 
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.parallel.pickling import Reads, dumps, load_bindings, read_bindings
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.parallel.transfer import Reads, dumps, load_bindings, read_bindings
 
 
 class WorkerError(RuntimeError):

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.archive import Path, Saveable
-from episodic_trainer.data.batches import ReplaySample, SampleInfo
-from episodic_trainer.data.compression import lz4_block
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError, check_choice, check_count, check_range
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import differences
-from episodic_trainer.replay.buckets import PLAIN_KEYS, BucketPath, Hierarchy, bucket_key
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.batches import ReplaySample, SampleInfo
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import differences
 from episodic_trainer.replay.eviction import EVICTIONS
-from episodic_trainer.replay.layout import RowLayout
+from episodic_trainer.replay.hierarchy import PLAIN_KEYS, BucketPath, Hierarchy, bucket_key
 from episodic_trainer.replay.priorities import PrioritizedQueues
 from episodic_trainer.replay.queues import SlotQueues
+from episodic_trainer.replay.row_layout import RowLayout
 from episodic_trainer.replay.sources import Source, flat_priorities
 from episodic_trainer.replay.storage import Storage, with_room
+from episodic_trainer.support.archive import Path, Saveable
+from episodic_trainer.support.compression import lz4_block
 
 MAX_CAPACITY = 2**31 - 1
 """A key is a slot number in its low 32 bits, under 31 bits of the row's serial number."""

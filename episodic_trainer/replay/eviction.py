@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from episodic_trainer.replay.buckets import Bucket, Hierarchy, Losses
+from episodic_trainer.replay.hierarchy import Bucket, Hierarchy, Losses
 from episodic_trainer.replay.queues import SlotQueues
 
 

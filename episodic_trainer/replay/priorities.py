@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from episodic_trainer.data.batches import SampleInfo
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import check_count, check_range
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.batches import SampleInfo
+from episodic_trainer.core.errors import check_count, check_range
 from episodic_trainer.replay.queues import SlotQueues
 from episodic_trainer.replay.storage import with_room
 

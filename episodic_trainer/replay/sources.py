@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.batches import ReplaySample, SampleInfo
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.pytree import PyTree
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import ReplaySample, SampleInfo
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.pytree import PyTree
 
 
 class Source(abc.ABC):

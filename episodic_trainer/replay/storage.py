@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.compression import lz4_block
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.locks import try_lock
-from episodic_trainer.data.signatures import TensorSignature
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.support.compression import lz4_block
+from episodic_trainer.support.locks import try_lock
 
 _MIN_COMPRESSED_ROW_BYTES = 256  # A smaller row would not pay for the bytes object that holds it.
 _BLOCK_BYTES = 1 << 24

@@ -9,12 +9,12 @@ from typing import Any
 
 import optree
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.batches import ReplaySample, SampleInfo
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import check_count
-from episodic_trainer.data.imports import tf
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import ReplaySample, SampleInfo
+from episodic_trainer.core.errors import check_count
 from episodic_trainer.replay.sources import Source
+from episodic_trainer.support.imports import tf
 
 
 @configurable

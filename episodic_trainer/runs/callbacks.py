@@ -4,10 +4,10 @@ import collections
 import math
 from typing import TYPE_CHECKING, Any
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError, check_count, check_range
-from episodic_trainer.data.holders import state_holder
-from episodic_trainer.data.protocols import Stateful
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.hooks import state_holder
+from episodic_trainer.core.protocols import Stateful
 from episodic_trainer.runs.metrics import check_metric, score, warn_if_missing
 
 if TYPE_CHECKING:

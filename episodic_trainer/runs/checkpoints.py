@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.archive import read_archive, write_archive
-from episodic_trainer.data.errors import DataError
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.support.archive import read_archive, write_archive
 
 KIND = 'checkpoint'
 _FREE_SECONDS = 0.25

@@ -11,26 +11,26 @@ from typing import Any
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.matches import play_match
-from episodic_trainer.collection.playing import iter_episodes, summarize
-from episodic_trainer.data.archive import Path
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.imports import tqdm
-from episodic_trainer.data.protocols import AGENT, Agent, Metrics, Stateful
-from episodic_trainer.data.signatures import STATE, NetworkSignature
-from episodic_trainer.envs.making import make_env
+from episodic_trainer.collection.play import iter_episodes, summarize
+from episodic_trainer.config.files import bound_value, is_bound
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.config.scopes import check_names, scope, scoped
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.protocols import AGENT, Agent, Metrics, Stateful
+from episodic_trainer.core.signatures import STATE, NetworkSignature
+from episodic_trainer.envs.make import make_env
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.formats.reading import open_dataset
-from episodic_trainer.functions.chaining import Chain
+from episodic_trainer.formats.read import open_dataset
+from episodic_trainer.functions.chain import Chain
 from episodic_trainer.functions.inputs import input_observation, input_state
 from episodic_trainer.functions.targets import target_solved
 from episodic_trainer.networks.network import KerasNetwork
-from episodic_trainer.runs.configs import bound_value, is_bound
 from episodic_trainer.runs.run import Run
-from episodic_trainer.runs.scopes import check_names, scope, scoped
+from episodic_trainer.support.archive import Path
+from episodic_trainer.support.imports import tqdm
 from episodic_trainer.trainers.demonstrations import Demonstrations
-from episodic_trainer.trainers.inferring import infer_signature
+from episodic_trainer.trainers.infer_signature import infer_signature
 from episodic_trainer.trainers.row_maker import prepared
 from episodic_trainer.trainers.supervised import SupervisedTrainer
 

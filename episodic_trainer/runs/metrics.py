@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.errors import UsageError, suggestion
-from episodic_trainer.data.protocols import AGENT, Metrics
+from episodic_trainer.core.errors import UsageError, suggestion
+from episodic_trainer.core.protocols import AGENT, Metrics
 
 _USUAL_METRICS = (
     'eval/return_mean',

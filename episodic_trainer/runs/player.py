@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from episodic_trainer.collection.collector import Collector, InGroups
-from episodic_trainer.collection.playing import summarize
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.protocols import Metrics
-from episodic_trainer.parallel.pickling import Reads
+from episodic_trainer.collection.play import summarize
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.parallel.pool import Pool
+from episodic_trainer.parallel.transfer import Reads
 
 
 class Player:

@@ -4,8 +4,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from episodic_trainer.data.imports import tqdm
 from episodic_trainer.runs.callbacks import Callback
+from episodic_trainer.support.imports import tqdm
 
 if TYPE_CHECKING:
     from episodic_trainer.runs.run import Run

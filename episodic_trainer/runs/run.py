@@ -11,21 +11,21 @@ import gin
 import numpy as np
 
 from episodic_trainer.collection.collector import Collector, InGroups
-from episodic_trainer.data.archive import Path
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import DivergenceError, UsageError, check_count, check_range
-from episodic_trainer.data.holders import state_holder
-from episodic_trainer.data.protocols import Metrics
-from episodic_trainer.data.seeding import derived_seed, seeded_globals
+from episodic_trainer.config.files import unread_bindings, unwritable_bindings
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range
+from episodic_trainer.core.hooks import state_holder
+from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.runs.callbacks import Callback, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpoints import SavingBudget
-from episodic_trainer.runs.configs import unread_bindings, unwritable_bindings
-from episodic_trainer.runs.folder import RunFolder, settings
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.metrics import BestScore, Stopwatch, check_goal, meets, prefixed, warn_if_missing
 from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import Progress
+from episodic_trainer.runs.run_folder import RunFolder, settings
 from episodic_trainer.runs.tensorboard import TensorBoard
+from episodic_trainer.support.archive import Path
+from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
 _COLLECTION, _EVALUATION, _GLOBALS = range(3)
 

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 import gin
 import numpy as np
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.formats import tfrecord
+from episodic_trainer.config.files import config_values
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.formats.tfrecord import record_files
 from episodic_trainer.runs.callbacks import Callback
-from episodic_trainer.runs.configs import config_values
 
 if TYPE_CHECKING:
     from episodic_trainer.runs.run import Run
@@ -56,12 +56,12 @@ class TensorBoard(Callback):
             folder.mkdir(exist_ok=True)
             for old in folder.glob(_FILE.format('*')):
                 old.unlink()
-            self._path.write_bytes(tfrecord.frame(events))
+            self._path.write_bytes(record_files.frame(events))
 
     def on_epoch(self, run: 'Run', metrics: dict[str, Any]) -> None:
         if self._path is not None:
             with self._giving_up_on_errors(), self._path.open('ab') as file:
-                file.write(tfrecord.frame([_scalars(time.time(), metrics)]))
+                file.write(record_files.frame([_scalars(time.time(), metrics)]))
 
     @contextlib.contextmanager
     def _giving_up_on_errors(self) -> Iterator[None]:

@@ -2,9 +2,9 @@
 
 from typing import Any, TypeAlias
 
-from episodic_trainer.data.errors import UsageError
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
-from episodic_trainer.replay.service import ReplayService
+from episodic_trainer.replay.service.client import ReplayService
 
 Buffer: TypeAlias = HierarchicalReplayBuffer | ReplayService
 

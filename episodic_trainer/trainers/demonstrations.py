@@ -4,12 +4,12 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.protocols import Predicts
-from episodic_trainer.functions.chaining import chain
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.protocols import Predicts
+from episodic_trainer.functions.chain import chain
 from episodic_trainer.functions.rewrites import floor_rewards, replace_rewards, snap_actions
-from episodic_trainer.replay.mixing import Interleaved, Mixing, WholeBatches
+from episodic_trainer.replay.mixer import Interleaved, Mixing, WholeBatches
 
 
 @configurable

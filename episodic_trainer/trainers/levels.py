@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.batches import Batch
-from episodic_trainer.data.errors import UsageError, function_name, suggestion
-from episodic_trainer.functions.reading import solved
-from episodic_trainer.replay.buckets import PLAIN_KEYS, bucket_key
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.errors import UsageError, function_name, suggestion
+from episodic_trainer.functions.episode_fields import solved
+from episodic_trainer.replay.hierarchy import PLAIN_KEYS, bucket_key
 
 Level: TypeAlias = str | Callable[[Any], Hashable]
 """An attribute of the episode, a key of its `info`, or a function of it."""

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 import optree
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.batches import Batch
-from episodic_trainer.data.compression import CompressedEpisode
-from episodic_trainer.data.errors import UsageError, function_name
-from episodic_trainer.data.pytree import PyTree, Structure
-from episodic_trainer.data.signatures import (
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.errors import UsageError, function_name
+from episodic_trainer.core.pytree import PyTree, Structure
+from episodic_trainer.core.signatures import (
     HeadSignature,
     NetworkSignature,
     all_finite,
     as_numbers,
     conform_weight,
 )
-from episodic_trainer.functions.reading import is_plain_list
+from episodic_trainer.functions.episode_fields import is_plain_list
+from episodic_trainer.support.compression import CompressedEpisode
 
 
 class EpisodeFunctions:

@@ -11,23 +11,25 @@ from typing import Any, TypeVar, cast
 import gin
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.archive import Path, Saveable
-from episodic_trainer.data.batches import Batch, chunk_length
-from episodic_trainer.data.config import configurable
-from episodic_trainer.data.errors import UsageError, check_count, check_range
-from episodic_trainer.data.protocols import ChunkNetwork, Metrics, Network, Stateful
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import NetworkSignature, differences
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import Batch, chunk_length
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.protocols import ChunkNetwork, Metrics, Network, Stateful
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import NetworkSignature, differences
 from episodic_trainer.functions.inputs import input_observation
 from episodic_trainer.functions.targets import target_solved
 from episodic_trainer.replay.buffer import MAX_CAPACITY, HierarchicalReplayBuffer
-from episodic_trainer.replay.mixing import Mixer
-from episodic_trainer.replay.service import ReplayService
+from episodic_trainer.replay.mixer import Mixer
+from episodic_trainer.replay.service.client import ReplayService
 from episodic_trainer.replay.sources import Source
+from episodic_trainer.support.archive import Path, Saveable
 from episodic_trainer.trainers.buffers import Buffer, check_given_buffer
 from episodic_trainer.trainers.demonstrations import Demonstrations
-from episodic_trainer.trainers.drawing import (
+from episodic_trainer.trainers.levels import Level, bucket_of, check_levels, is_held_out
+from episodic_trainer.trainers.row_maker import RowMaker, prepared
+from episodic_trainer.trainers.sampler import (
     counted_inputs,
     draw_prioritized,
     scan,
@@ -35,8 +37,6 @@ from episodic_trainer.trainers.drawing import (
     transformed,
     with_masks,
 )
-from episodic_trainer.trainers.levels import Level, bucket_of, check_levels, is_held_out
-from episodic_trainer.trainers.row_maker import RowMaker, prepared
 
 Method = TypeVar('Method', bound=Callable[..., Any])
 

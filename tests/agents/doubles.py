@@ -3,8 +3,8 @@
 import gymnasium as gym
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.core import pytree
+from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 
 
 class FunctionNetwork:

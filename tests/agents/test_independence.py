@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.data import pytree
-from episodic_trainer.envs import sokoban_files
+from episodic_trainer.core import pytree
+from episodic_trainer.envs.sokoban import level_files
 
 LEVELS = '#####\n#@$.#\n#####\n\n######\n#@ $.#\n#    #\n######\n\n#####\n#$@.#\n#####\n'
 ENVS = {
@@ -83,4 +83,4 @@ class Copied:
 
 
 def test_a_level_file_is_parsed_once_for_all_environments():
-    assert sokoban_files.shared_levels('levels.xsb') is ENVS['levels']().unwrapped._levels
+    assert level_files.shared_levels('levels.xsb') is ENVS['levels']().unwrapped._levels

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from episodic_trainer.agents.policy import PolicyAgent
-from episodic_trainer.collection.playing import play, summarize
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.collection.play import play, summarize
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from tests.agents.doubles import Counter, FunctionNetwork, constant_network
 
 

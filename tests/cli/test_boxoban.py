@@ -8,7 +8,7 @@ import pytest
 
 import episodic_trainer as et
 from benchmarks import boxoban, curves
-from episodic_trainer.envs.sokoban_levels import as_text
+from episodic_trainer.envs.sokoban.level_arrays import as_text
 
 LEVELS = [et.generate_sokoban_level(np.random.default_rng(seed), (6, 6), 2) for seed in range(6)]
 

@@ -4,8 +4,8 @@ import pathlib
 import pytest
 
 from episodic_trainer.cli import convert
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.formats.reading import open_dataset
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.formats.read import open_dataset
 
 SAMPLE = pathlib.Path(__file__).parents[1] / 'formats' / 'samples' / 'minari_hdf5_box'
 

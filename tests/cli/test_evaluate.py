@@ -7,7 +7,7 @@ from PIL import Image, ImageSequence
 
 import episodic_trainer as et
 from episodic_trainer.cli import gif
-from episodic_trainer.envs.sokoban import SokobanEnv
+from episodic_trainer.envs.sokoban.env import SokobanEnv
 
 
 def frames(path):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.runs.report_samples import lines, write_run, write_sweep
+from tests.reports.report_samples import lines, write_run, write_sweep
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.runs.folder import RunFolder
-from tests.runs.sweeps.helpers import (
+from episodic_trainer.runs.run_folder import RunFolder
+from tests.sweeps.helpers import (
     TINY,
     is_gone,
     start_sweep,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.data.archive import read_archive, write_archive
+from episodic_trainer.support.archive import read_archive, write_archive
 from tests.agents.doubles import constant_network
 
 AGENT = et.GumbelAgent(n_simulations=2, discount=0.5)

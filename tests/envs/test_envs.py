@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.signatures import TensorSignature
-from episodic_trainer.envs.making import is_registered, make_env
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.envs.make import is_registered, make_env
 from episodic_trainer.envs.spaces import space_signature
 
 

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.episodes import Episode
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
 
 
 @pytest.fixture(scope='session')

@@ -10,10 +10,10 @@ import warnings
 import numpy as np
 import pytest
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats.reading import read_episodes
-from episodic_trainer.formats.writing import write_episodes
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.read import read_episodes
+from episodic_trainer.formats.write import write_episodes
 
 NAMES = sorted(path.parent.name for path in pathlib.Path(__file__).parent.glob('samples/*/truth.json'))
 INTERLEAVED = ('rllib_json_compressed', 'rllib_parquet_compressed')

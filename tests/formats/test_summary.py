@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from episodic_trainer.data.episodes import Episode
+from episodic_trainer.core.episodes import Episode
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.summary import summarize_dataset
 

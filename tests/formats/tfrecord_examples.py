@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from episodic_trainer.formats import tfrecord
+from episodic_trainer.formats.tfrecord import record_files
 
 
 def _varint(number):
@@ -27,5 +27,5 @@ def write_examples(path, examples):
     entries = [
         [_field(1, _field(1, k.encode()) + _field(2, _feature(v))) for k, v in e.items()] for e in examples
     ]
-    path.write_bytes(tfrecord.frame(_field(1, b''.join(each)) for each in entries))
+    path.write_bytes(record_files.frame(_field(1, b''.join(each)) for each in entries))
     return path

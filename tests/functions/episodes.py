@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from episodic_trainer.data.episodes import Episode
+from episodic_trainer.core.episodes import Episode
 
 
 def numbered(rewards, *, final=True, first=0, **options):

@@ -4,8 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
 from episodic_trainer.functions.masks import mask_action_taken
 from episodic_trainer.functions.returns import target_return
@@ -30,7 +30,7 @@ def test_the_draw_depends_on_the_seed_and_the_content_alone():
 
     assert draw(first=1) != draw() != draw(seed=1)
     program = (
-        'import numpy as np; from episodic_trainer.data.episodes import Episode;'
+        'import numpy as np; from episodic_trainer.core.episodes import Episode;'
         'from episodic_trainer.functions.ensembles import mask_bootstrap;'
         'episode = Episode.from_arrays(np.arange(21), 100 + np.arange(20), [1] * 20);'
         'print(mask_bootstrap(episode, np.zeros((20, 3))).tolist())'

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.envs.sokoban import SokobanEnv
+from episodic_trainer.envs.sokoban.env import SokobanEnv
 
 
 def walk(places, solved=False, **agent_info):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from episodic_trainer.data.errors import UsageError
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.functions.returns import (
     target_action_return,
     target_advantage,

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from episodic_trainer.data.batches import Batch
-from episodic_trainer.data.errors import UsageError
+from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.functions.array_maps import flip, negate, permute, rotate
-from episodic_trainer.functions.sequences import windows
 from episodic_trainer.functions.symmetries import RandomSymmetry, Symmetry, add_symmetries, square_symmetries
+from episodic_trainer.functions.windows import windows
 
 MIRROR = Symmetry(flip, {'policy': flip})
 CYCLE = functools.partial(permute, order=[1, 2, 0])

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.functions import inputs, masks, returns, rewrites, targets, transitions
 
 OBSERVATIONS = np.array([[0, 1], [2, 3], [4, 5]], np.uint8)

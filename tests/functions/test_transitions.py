@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.functions.transitions import bootstrap_extras, n_step_transitions, sarsa_transitions
 from tests.functions import episodes as slow
 from tests.functions.episodes import episodes, fractions, numbered

@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 import episodic_trainer as et
-from episodic_trainer.networks import keras_names
-from episodic_trainer.networks.loading import network_from_state
+from episodic_trainer.networks import gin_names
+from episodic_trainer.networks.saved_network import network_from_state
 
 SIGNATURE = et.NetworkSignature(
     et.TensorSignature((5,)),
@@ -293,7 +293,7 @@ def test_keras_objects_bind_from_gin():
 
 
 def test_the_parameters_listed_for_gin_are_those_of_keras():
-    for module, classes in keras_names.PARAMETERS.items():
+    for module, classes in gin_names.PARAMETERS.items():
         for name, parameters in classes.items():
             actual = inspect.signature(
                 functools.reduce(getattr, [*module.split('.'), name], keras)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.runs.configs import load_config
+from episodic_trainer.config.files import load_config
 from episodic_trainer.runs.experiment import Experiment
 
 TINY = ['Experiment.episodes_per_epoch=4', 'Experiment.evaluation_episodes=4']

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.data.seeding import derived_seed
-from episodic_trainer.runs.folder import RunFolder
+from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.support.seeds import derived_seed
 
 SIGNATURE = et.NetworkSignature(et.TensorSignature((2,)), {'value': et.TensorSignature((1,))})
 

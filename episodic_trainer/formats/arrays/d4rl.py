@@ -4,15 +4,15 @@ import pathlib
 import warnings
 from collections.abc import Iterator
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.formats import hdf5
+from episodic_trainer.core.episodes import Episode
 from episodic_trainer.formats.arrays import hdf5_arrays
 from episodic_trainer.formats.arrays.flat import FlatFile
-from episodic_trainer.formats.blame import blame
 from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.io import hdf5
+from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.rows import conventions
 from episodic_trainer.formats.rows.columns import Columns, roles_in
-from episodic_trainer.formats.rows.cutting import Alignment
+from episodic_trainer.formats.rows.cutter import Alignment
 
 
 def detect(path: pathlib.Path) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats import limits
-from episodic_trainer.formats.rows import conventions, grouping
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.rows import conventions, interleaved
 from episodic_trainer.formats.rows.columns import (
     FLAG_ROLES,
     NESTED_ROLES,
@@ -22,7 +22,7 @@ from episodic_trainer.formats.rows.columns import (
     resolve,
     used_names,
 )
-from episodic_trainer.formats.rows.cutting import Alignment, Cutter, Rows
+from episodic_trainer.formats.rows.cutter import Alignment, Cutter, Rows
 
 BLOCK_BYTES = 4 << 20
 _MAX_BLOCK_BYTES = 256 << 20
@@ -95,15 +95,17 @@ class FlatFile:
         if is_apart:
             return self._with_final_observations(cutter, blocks)
         if 'episode' in roles and (last := self._interleaving()):
-            blocks = grouping.regroup(blocks, last, self._path)
+            blocks = interleaved.regroup(blocks, last, self._path)
         return cutter.episodes(blocks)
 
     def _interleaving(self) -> dict[object, int] | None:
-        order = grouping.IdOrder()
+        order = interleaved.IdOrder()
         for block in self._blocks({'episode'}):
             order.update(block['episode'])
         return (
-            None if order.rises else grouping.last_rows(rows['episode'] for rows in self._blocks({'episode'}))
+            None
+            if order.rises
+            else interleaved.last_rows(rows['episode'] for rows in self._blocks({'episode'}))
         )
 
     def _with_final_observations(self, cutter: Cutter, blocks: Iterable[Rows]) -> Iterator[Episode]:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats import limits
+from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.arrays.flat import Array
-from episodic_trainer.formats.hdf5 import h5py, stored_elsewhere
+from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.io.hdf5 import h5py, stored_elsewhere
 
 _MAX_COMPRESSION = 10_000  # Deflate reaches about 1,000 on zeros.
 

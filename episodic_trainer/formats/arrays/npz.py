@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats import limits
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.arrays.flat import Array, FlatFile
-from episodic_trainer.formats.blame import blame
 from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.rows import conventions
 from episodic_trainer.formats.rows.columns import Columns
-from episodic_trainer.formats.rows.cutting import Alignment
+from episodic_trainer.formats.rows.cutter import Alignment
 
 
 def detect(path: pathlib.Path) -> bool:

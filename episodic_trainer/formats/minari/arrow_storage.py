@@ -7,10 +7,11 @@ import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from episodic_trainer.data import pytree
-from episodic_trainer.formats import arrow_arrays, finding
-from episodic_trainer.formats.json_files import read_json
-from episodic_trainer.formats.minari.decoding import DERIVED_ATTRIBUTES
+from episodic_trainer.core import pytree
+from episodic_trainer.formats import discovery
+from episodic_trainer.formats.io import arrow_arrays
+from episodic_trainer.formats.io.json_files import read_json
+from episodic_trainer.formats.minari.episode_decoder import DERIVED_ATTRIBUTES
 
 _AHEAD_EPISODES, _AHEAD_BYTES = 64, 1 << 20
 
@@ -54,7 +55,9 @@ def _load_episodes(root: pathlib.Path, numbers: list[int]) -> dict[int, dict[str
 
 def _read_table(folder: str) -> Any:
     """Returns an episode's rows, or `None` if none were written."""
-    parts = sorted((name for name in os.listdir(folder) if name.startswith('part-')), key=finding.natural_key)
+    parts = sorted(
+        (name for name in os.listdir(folder) if name.startswith('part-')), key=discovery.natural_key
+    )
     return arrow_arrays.read_tables([os.path.join(folder, part) for part in parts]) if parts else None
 
 

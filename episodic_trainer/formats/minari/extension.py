@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError, UsageError
-from episodic_trainer.formats import limits
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.formats.io import limits
 
 NAME = 'episodic_trainer'
 """Its key in the dataset's metadata and in each episode."""

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import h5py
 
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats import limits
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.io import limits
 
 _REFERENCE = struct.Struct('<IQI')  # The value's length, its collection's address, and its index there.
 _COLLECTION = struct.Struct('<5s3xQ')  # The signature with the version, and the size.

@@ -13,11 +13,11 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats import limits
-from episodic_trainer.formats.hdf5 import open_file, stored_elsewhere
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.io.hdf5 import open_file, stored_elsewhere
 from episodic_trainer.formats.minari import hdf5_heap
-from episodic_trainer.formats.minari.decoding import DERIVED_ATTRIBUTES
+from episodic_trainer.formats.minari.episode_decoder import DERIVED_ATTRIBUTES
 
 _EPISODE = re.compile(rb'episode_(\d{1,18})')
 _LAST, _PREVIOUS = 'episodic_trainer_last', b'episodic_trainer_previous'

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.formats.blame import blame
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.dataset import Dataset, chain
-from episodic_trainer.formats.hdf5 import is_hdf5
-from episodic_trainer.formats.json_files import read_json, read_text
+from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.hdf5 import is_hdf5
+from episodic_trainer.formats.io.json_files import read_json, read_text
 from episodic_trainer.formats.minari import arrow_storage, extension
-from episodic_trainer.formats.minari.decoding import check_complete, decode_episode
-from episodic_trainer.formats.minari.spaces import parse_space
+from episodic_trainer.formats.minari.episode_decoder import check_complete, decode_episode
+from episodic_trainer.formats.minari.space_json import parse_space
 
 METADATA = 'metadata.json'
 MAIN_DATA = 'main_data.hdf5'

@@ -11,17 +11,17 @@ from typing import Any
 import h5py
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.data.imports import gym
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import differences
-from episodic_trainer.formats import hdf5
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import differences
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.io import hdf5
 from episodic_trainer.formats.minari import extension, hdf5_storage
 from episodic_trainer.formats.minari.reader import MAIN_DATA, METADATA
-from episodic_trainer.formats.minari.spaces import describe_space, infer_space
+from episodic_trainer.formats.minari.space_json import describe_space, infer_space
+from episodic_trainer.support.imports import gym
 
 _MINARI_VERSION = '0.5.0'
 """The oldest release with this layout. Minari refuses datasets from releases newer than itself."""

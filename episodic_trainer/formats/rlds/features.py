@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.formats import example, images, limits
-from episodic_trainer.formats import tfrecord_protos as protos
-from episodic_trainer.formats.example import Values
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.formats.io import images, limits
+from episodic_trainer.formats.tfrecord import example, protos
+from episodic_trainer.formats.tfrecord.example import Values
 
 _KINDS = (
     'featuresDict', 'sequence', 'tensor', 'image', 'video', 'text', 'classLabel', 'audio', 'boundingBox',

@@ -14,16 +14,18 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError, UsageError, suggestion
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.formats import example, finding, json_files, tfrecord
-from episodic_trainer.formats.blame import blame
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError, UsageError, suggestion
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.formats import discovery
 from episodic_trainer.formats.dataset import Dataset, chain
-from episodic_trainer.formats.example import Values
+from episodic_trainer.formats.io import json_files
+from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.rlds.features import Feature, NoArrayError, parse_features
 from episodic_trainer.formats.tf_agents import specs
+from episodic_trainer.formats.tfrecord import example, record_files
+from episodic_trainer.formats.tfrecord.example import Values
 
 FEATURES, INFO = 'features.json', 'dataset_info.json'
 
@@ -37,7 +39,7 @@ def detect(path: pathlib.Path) -> bool:
     """Says whether `path` is a shard or a JSON sidecar of a TFDS dataset that has steps."""
     if path.name in (FEATURES, INFO):
         return _has_steps(path.parent / FEATURES)
-    head = tfrecord.peek(path, 1)
+    head = record_files.peek(path, 1)
     return head == b'\n' and _root(path) is not None and not specs.find(path)
 
 
@@ -96,7 +98,7 @@ def _open(
         ]
         patterns = [_pattern(template) for template in dict.fromkeys([*templates, _DEFAULT_TEMPLATE])]
     splits = collections.defaultdict(list)
-    for shard in shards or [file for file in finding.walk(root) if tfrecord.peek(file, 1) == b'\n']:
+    for shard in shards or [file for file in discovery.walk(root) if record_files.peek(file, 1) == b'\n']:
         matches = (pattern.search(shard.absolute().as_posix()) for pattern in patterns)
         match = next(filter(None, matches), None)
         splits[(match and match.groupdict().get('split')) or 'train'].append(shard)
@@ -159,7 +161,7 @@ def _check_steps(steps: PyTree) -> None:
 def _read(shards: dict[pathlib.Path, int], features: PyTree, keep_last_action: bool) -> Iterator[Episode]:
     decoder = _Decoder(features, keep_last_action)
     for shard, expected in shards.items():
-        reader = tfrecord.Reader(shard)
+        reader = record_files.Reader(shard)
         for index, record in enumerate(reader):
             with blame(shard, f'episode {index}'):
                 episode = decoder.episode(example.parse(record))

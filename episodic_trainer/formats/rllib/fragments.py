@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.formats.rllib import decoding
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.formats.rllib import column_codecs
 
 _IDENTITY = ('eps_id', 'agent_id', 'agent_index', 'module_id')
 _STEP = ('obs', 'new_obs', 'actions', 'rewards', 't')
@@ -52,7 +52,7 @@ def from_columns(columns: dict[str, Any], policy_id: str | None = None) -> Itera
     """Cuts a batch with a row for each step."""
     if missing := [name for name in ('obs', 'actions', 'rewards') if name not in columns]:
         raise DataError(f'It lacks the column {missing[0]!r}; its columns are {list(columns)!r:.300}.')
-    steps = {name: decoding.decode_column(columns[name], name) for name in _STEP if name in columns}
+    steps = {name: column_codecs.decode_column(columns[name], name) for name in _STEP if name in columns}
     length = len(steps['rewards'])
     batch = _checked(Fragment((), {**steps, **_flags(columns, length)}, _policy_outputs(columns, length)))
     ids = {name: list(_plain(columns[name])) for name in _IDENTITY if name in columns}
@@ -84,7 +84,7 @@ def from_state(state: dict[str, Any]) -> Iterator[Fragment]:
 
     def column(buffer: dict[str, Any], name: str) -> PyTree:
         data = buffer['data']
-        rows = decoding.stack(data, name) if not buffer['finalized'] else data
+        rows = column_codecs.stack(data, name) if not buffer['finalized'] else data
         return pytree.take(rows, slice(int(buffer['lookback']), None))
 
     if not (length := len(state['rewards']['data']) - int(state['rewards']['lookback'])):
@@ -115,13 +115,15 @@ def from_state(state: dict[str, Any]) -> Iterator[Fragment]:
 
 def _plain(column: Any) -> Any:
     """Returns ids as Python's own values. They are too large to pass through floats."""
-    if decoding.is_pickle(column):
-        column = decoding.decode_column(column, 'ids')
+    if column_codecs.is_pickle(column):
+        column = column_codecs.decode_column(column, 'ids')
     return column.tolist() if isinstance(column, np.ndarray) else column
 
 
 def _flags(columns: dict[str, Any], length: int) -> dict[str, np.ndarray]:
-    flags = {name: decoding.decode_column(columns[name], name) != 0 for name in _FLAGS if name in columns}
+    flags = {
+        name: column_codecs.decode_column(columns[name], name) != 0 for name in _FLAGS if name in columns
+    }
     if 'terminateds' in flags:
         return {
             'terminateds': flags['terminateds'],
@@ -141,9 +143,9 @@ def _policy_outputs(columns: dict[str, Any], length: int) -> dict[str, PyTree]:
     for name, stored in columns.items():
         if name not in _IDENTITY + _STEP + _FLAGS + _BOOKKEEPING:
             try:
-                rows = decoding.decode_column(stored, name)
+                rows = column_codecs.decode_column(stored, name)
             except DataError:
-                if decoding.is_pickle(stored):
+                if column_codecs.is_pickle(stored):
                     raise
                 continue  # Users add columns of any kind, and text is of no use in training.
             if _has_rows(rows, length):

@@ -6,15 +6,15 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError
-from episodic_trainer.formats import arrow_arrays, json_files
-from episodic_trainer.formats.blame import blame
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.formats.dataset import Dataset, common_path
-from episodic_trainer.formats.rllib import decoding, fragments
-from episodic_trainer.formats.rllib.batches import read_batches, without_repeats
+from episodic_trainer.formats.io import arrow_arrays, json_files
+from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.rllib import column_codecs, fragments
+from episodic_trainer.formats.rllib.batch_files import read_batches, without_repeats
 from episodic_trainer.formats.rllib.fragments import Fragment
-from episodic_trainer.formats.rllib.joining import Joiner
+from episodic_trainer.formats.rllib.joiner import Joiner
 
 _HEAD_CHARACTERS = 1 << 16
 _JSON_LINE = re.compile(r'^[ \t]*[{\[]', re.MULTILINE)
@@ -77,6 +77,6 @@ def _fragments(batch: dict[str, Any]) -> Iterator[Fragment]:
             yield from fragments.from_columns(columns, policy_id)
     elif list(batch) == ['item']:
         for item in batch['item']:
-            yield from fragments.from_state(decoding.load_state(item))
+            yield from fragments.from_state(column_codecs.load_state(item))
     else:
         yield from fragments.from_columns(batch)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from episodic_trainer.data.errors import DataError, UsageError, suggestion
-from episodic_trainer.formats import limits
+from episodic_trainer.core.errors import DataError, UsageError, suggestion
+from episodic_trainer.formats.io import limits
 
 Path: TypeAlias = tuple[str, ...]
 """A role, followed by dict keys."""

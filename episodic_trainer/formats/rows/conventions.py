@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from episodic_trainer.data.errors import DataError
+from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.rows.columns import Columns, Layout, Path, spelling
-from episodic_trainer.formats.rows.cutting import Alignment, Rows
+from episodic_trainer.formats.rows.cutter import Alignment, Rows
 
 
 def report_no_borders(what: object, *, is_alone: bool) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.imports import LazyModule
-from episodic_trainer.formats import arrow_arrays, limits
+from episodic_trainer.formats.io import arrow_arrays, limits
+from episodic_trainer.support.imports import LazyModule
 
 pa: Any = LazyModule('pyarrow')
 pc: Any = LazyModule('pyarrow.compute')

@@ -6,20 +6,20 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError, UsageError, check_choice
-from episodic_trainer.data.imports import import_extra
-from episodic_trainer.formats import arrow_arrays
-from episodic_trainer.formats.blame import blame
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError, UsageError, check_choice
 from episodic_trainer.formats.dataset import Dataset, common_path
-from episodic_trainer.formats.rows import conventions, grouping
+from episodic_trainer.formats.io import arrow_arrays
+from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.rows import conventions, interleaved
 from episodic_trainer.formats.rows.columns import Columns, has_borders, resolve, roles_in
-from episodic_trainer.formats.rows.cutting import Alignment, Cutter, Rows, ended
-from episodic_trainer.formats.tables import sniffing
-from episodic_trainer.formats.tables.joining import ids_rise, join_files
-from episodic_trainer.formats.tables.sources import Delimited, JsonLines, Source
-from episodic_trainer.formats.tables.surveying import survey_files
+from episodic_trainer.formats.rows.cutter import Alignment, Cutter, Rows, ended
+from episodic_trainer.formats.tables import sniffer
+from episodic_trainer.formats.tables.file_kinds import Delimited, JsonLines, Source
+from episodic_trainer.formats.tables.first_pass import survey_files
+from episodic_trainer.formats.tables.shared_episodes import ids_rise, join_files
 from episodic_trainer.formats.tables.table_file import TableFile
+from episodic_trainer.support.imports import import_extra
 
 _LINE_BITS = 40  # A value of 'row' holds the line in these bits, and the index of the file above them.
 
@@ -27,7 +27,7 @@ _LINE_BITS = 40  # A value of 'row' holds the line in these bits, and the index 
 def detect(path: pathlib.Path) -> bool:
     """Says whether `path` is Parquet, or text with names above rows of numbers, or lines of JSON objects."""
     try:
-        return arrow_arrays.is_parquet(path) or sniffing.open_source(path) is not None
+        return arrow_arrays.is_parquet(path) or sniffer.open_source(path) is not None
     except Exception:  # Damaged gzip, for one.
         return False
 
@@ -87,10 +87,10 @@ def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[So
     sources = []
     for path in paths:
         with blame(path):
-            source = sniffing.open_source(path)
+            source = sniffer.open_source(path)
         if source is None or (isinstance(source, Delimited) and not source.has_header):
             raise DataError(
-                f'{path} has no header above rows of numbers in its first {sniffing.MAX_TITLE_LINES} '
+                f'{path} has no header above rows of numbers in its first {sniffer.MAX_TITLE_LINES} '
                 'lines. Name its columns in a line such as: episode,observation_0,action,reward,terminated'
             )
         sources.append(source)
@@ -123,8 +123,10 @@ def _episodes(files: list[TableFile], columns: Columns | None, alignment: Alignm
 
     path, layout = files[0].source.path, files[0].layout
     blocks = conventions.watch_flags(rows(), layout, columns, alignment, path)
-    if not ids_rise(files) and (last := grouping.last_rows(each['episode'] for each in rows(('episode',)))):
-        blocks = grouping.regroup(blocks, last, path)
+    if not ids_rise(files) and (
+        last := interleaved.last_rows(each['episode'] for each in rows(('episode',)))
+    ):
+        blocks = interleaved.regroup(blocks, last, path)
     cutter, source = Cutter(alignment, where), files[-1].source
     if source.cut_at is None:
         yield from cutter.episodes(blocks)

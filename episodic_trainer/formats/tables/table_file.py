@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.errors import DataError
+from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.rows.columns import FLAG_ROLES, NESTED_ROLES, Layout, Path, nest, used_names
-from episodic_trainer.formats.rows.cutting import Rows
-from episodic_trainer.formats.rows.grouping import IdOrder
+from episodic_trainer.formats.rows.cutter import Rows
+from episodic_trainer.formats.rows.interleaved import IdOrder
 from episodic_trainer.formats.tables import cells
 from episodic_trainer.formats.tables.cells import CellError, Numbers, pa
-from episodic_trainer.formats.tables.sources import Block, Delimited, Parquet, Source
+from episodic_trainer.formats.tables.file_kinds import Block, Delimited, Parquet, Source
 
 _OPTIONAL_ROLES = ('agent_info', 'time')
 """Columns that are left out if they turn out not to hold numbers."""

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError, check_count
-from episodic_trainer.data.imports import gym
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.spaces import dtype_bounds
-from episodic_trainer.formats import tfrecord
-from episodic_trainer.formats.blame import blame
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError, check_count
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs.space_trees import dtype_bounds
 from episodic_trainer.formats.dataset import Dataset, chain, common_path
+from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.tf_agents import specs
 from episodic_trainer.formats.tf_agents.steps import FIRST, MID, Columns, Layout, Stream
+from episodic_trainer.formats.tfrecord import record_files
+from episodic_trainer.support.imports import gym
 
 ENV_FACTS = ('env_id', 'env_kwargs', 'env_wrappers', 'max_episode_steps', 'reward_threshold')
 """The attributes of `Dataset` that our writer keeps in the spec's facts."""
@@ -31,11 +31,11 @@ _SAMPLE_RECORDS, _SAMPLE_BYTES = 1024, 16 << 20
 def detect(path: pathlib.Path) -> bool:
     """Says whether `path` is a data file with a spec, such a spec, or steps that have lost theirs."""
     spec = specs.find(path)
-    if spec is not None and tfrecord.peek(spec, 1) is not None:
+    if spec is not None and record_files.peek(spec, 1) is not None:
         return True
-    if (head := tfrecord.peek(path)) is None:
+    if (head := record_files.peek(path)) is None:
         data = specs.data_file(path)
-        return data != path and tfrecord.peek(data, 1) is not None
+        return data != path and record_files.peek(data, 1) is not None
     return spec is not None or path.suffix == specs.SUFFIX or bool(_STEP_KEY.search(head))
 
 
@@ -108,7 +108,7 @@ def _read(shards: list[_Shard], n_envs: int | None) -> Iterator[Episode]:
     streams: list[Stream] = []
     previous, turn = None, 0
     for shard in shards:
-        layout, reader = shard.layout, tfrecord.Reader(shard.path)
+        layout, reader = shard.layout, record_files.Reader(shard.path)
         sample, batches = _look_ahead(layout.spec.read(reader))
         if sample and not (
             streams and _continues(previous, shard, sample[0][layout.step_type][: len(streams)])

@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.errors import DataError, UsageError
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import TensorSignature, signature_leaves
-from episodic_trainer.formats import example, limits, tfrecord
-from episodic_trainer.formats import tfrecord_protos as protos
-from episodic_trainer.formats.blame import blame
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import TensorSignature, signature_leaves
+from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.tfrecord import example, protos, record_files
 
 SUFFIX = '.spec'
 VERSION = 1
@@ -61,9 +61,9 @@ class Spec:
     def encode(self, columns: dict[str, np.ndarray]) -> bytes:
         """Returns conforming `[N, ...]` columns as N framed records."""
         stored = {name: columns[name].astype(leaf.dtype, copy=False) for name, leaf in self._stored.items()}
-        return tfrecord.frame(example.encode_rows(stored))
+        return record_files.frame(example.encode_rows(stored))
 
-    def read(self, reader: tfrecord.Reader) -> Iterator[dict[str, np.ndarray]]:
+    def read(self, reader: record_files.Reader) -> Iterator[dict[str, np.ndarray]]:
         """Yields a file's records in runs, as `[N, ...]` columns."""
         for first, records in reader.batches():
             try:
@@ -91,7 +91,7 @@ class Spec:
             'facts': self.facts,
         }
         value = protos.message('StructuredValue')(**fields).SerializeToString()
-        return tfrecord.frame([value, json.dumps(notes).encode()])
+        return record_files.frame([value, json.dumps(notes).encode()])
 
     def _decode(self, records: list[bytes]) -> dict[str, np.ndarray]:
         stored = example.decode_rows(records, self._stored)
@@ -125,7 +125,7 @@ def load(path: pathlib.Path) -> Spec:
             'Put that file beside it; the spec of another shard of the same recording will do.'
         )
     with blame(file):
-        reader = tfrecord.Reader(file)
+        reader = record_files.Reader(file)
         records = list(itertools.islice(reader, 3))
         if not records or reader.is_cut_off:
             raise DataError('it is empty or cut off. Copy it again.')

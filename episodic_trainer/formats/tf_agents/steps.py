@@ -11,11 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import DataError
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.formats import limits
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.tf_agents.specs import Spec, plain
 
 FIRST, MID, LAST = range(3)

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.data import pytree
-from episodic_trainer.data.episodes import Episode
-from episodic_trainer.data.errors import UsageError, check_count
-from episodic_trainer.data.imports import gym
-from episodic_trainer.data.pytree import PyTree
-from episodic_trainer.data.signatures import TensorSignature
-from episodic_trainer.data.spaces import leaf_spaces, space_bounds
-from episodic_trainer.formats import tfrecord
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.envs.space_trees import leaf_spaces, space_bounds
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.tf_agents.reader import ENV_FACTS
 from episodic_trainer.formats.tf_agents.specs import Spec, sidecar
 from episodic_trainer.formats.tf_agents.steps import FIRST, HAS_NEXT_OBSERVATION, LAST, MID, Columns
-from episodic_trainer.formats.tfrecord_observer import create
+from episodic_trainer.formats.tfrecord import record_files
+from episodic_trainer.formats.tfrecord.observer import create
+from episodic_trainer.support.imports import gym
 
 # TF-Agents' own types, field for field.
 Trajectory = collections.namedtuple(
@@ -55,7 +55,7 @@ def write(
         source: Gives the bounds of observations and actions, and the environment.
     """
     path = pathlib.Path(path)
-    if path.suffix.lower() not in tfrecord.SUFFIXES:
+    if path.suffix.lower() not in record_files.SUFFIXES:
         path = path / 'episodes.tfrecord'
     size = None if episodes_per_shard is None else check_count('episodes_per_shard', episodes_per_shard)
     if size and (old := next(path.parent.glob(f'{glob.escape(path.stem)}_[0-9]*-[0-9]*{path.suffix}'), None)):

@@ -1,0 +1,62 @@
+"""Agents that need no network: a baseline, and a source of demonstrations."""
+
+import copy
+
+import numpy as np
+
+from episodic_trainer.agents.choices import allowed_actions, legal_mask, per_action
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError, check_range
+from episodic_trainer.core.protocols import Decision, Situation
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.support.imports import gym
+
+
+def random_action(situation: Situation) -> PyTree:
+    """Samples the action space with the episode's own randomness, leaving the environment's alone."""
+    if 'sampled_space' not in situation.memory:
+        space = situation.memory['sampled_space'] = copy.deepcopy(situation.env.action_space)
+        space.seed(int(situation.rng.integers(2**31)))
+    return situation.memory['sampled_space'].sample()
+
+
+@configurable
+class RandomAgent:
+    """Takes random legal actions, in any action space.
+
+    With discrete actions it records 'action_histogram' and 'legal_actions', both `[A]`.
+    """
+
+    def act(self, situation: Situation) -> Decision:
+        space = situation.env.action_space
+        if not isinstance(space, gym.spaces.Discrete):
+            return random_action(situation), {}
+        n_actions = int(space.n)
+        allowed = allowed_actions(legal_mask(situation.info, n_actions), n_actions)
+        histogram = per_action([1 / len(allowed)] * len(allowed), allowed, n_actions)
+        action = allowed[int(situation.rng.random() * len(allowed))]
+        return action, {'action_histogram': histogram, 'legal_actions': histogram > 0}
+
+
+@configurable
+class BalancingAgent:
+    """A linear controller that keeps CartPole's pole up and its cart near the middle.
+
+    It records 'action_histogram' and 'legal_actions', both `[2]`.
+
+    Args:
+        epsilon: The chance of a random action in place of the controller's.
+    """
+
+    def __init__(self, *, epsilon: float = 0.0) -> None:
+        self._epsilon = check_range('epsilon', epsilon, high=1)
+
+    def act(self, situation: Situation) -> Decision:
+        if np.shape(situation.observation) != (4,) or getattr(situation.env.action_space, 'n', None) != 2:
+            raise UsageError(f'BalancingAgent plays only CartPole, not {situation.env}. Use another agent.')
+        position, velocity, angle, spin = situation.observation.tolist()
+        push_right = 0.1 * position + 0.3 * velocity + 4 * angle + spin > 0
+        chance = 1 - self._epsilon / 2 if push_right else self._epsilon / 2
+        histogram = np.array([1 - chance, chance], np.float32)
+        action = int(situation.rng.random() < chance)
+        return action, {'action_histogram': histogram, 'legal_actions': np.ones(2, bool)}

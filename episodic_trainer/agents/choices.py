@@ -1,0 +1,133 @@
+"""What the agents share: legal moves, players, reading heads, and drawing an action."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.core.errors import UsageError, suggestion
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import NetworkSignature
+
+
+def legal_mask(info: dict[str, Any], n_actions: int) -> np.ndarray | None:
+    """Returns the `[A]` booleans that an environment's info gives as legal moves, if it gives any."""
+    key = 'action_mask' if 'action_mask' in info else 'legal_actions'
+    if info.get(key) is None:
+        return None
+    given = np.asarray(info[key])
+    if given.dtype == bool and given.shape == (n_actions,):
+        return given
+    legal = given.astype(bool)
+    if given.shape != (n_actions,) or (legal != given).any():
+        raise UsageError(
+            f"info['{key}'] must be a mask with a 0 or 1 for each of the {n_actions} actions, not a list of "
+            f'actions, but it is {given.tolist()}.'
+        )
+    return legal
+
+
+def allowed_actions(legal: np.ndarray | None, n_actions: int) -> Sequence[int]:
+    """Returns the indices of the legal moves, of which there must be at least one."""
+    if legal is None:
+        return range(n_actions)
+    allowed = legal.nonzero()[0].tolist()
+    if not allowed:
+        raise UsageError(
+            "The environment's info allows no action, but the episode has not terminated. "
+            'Terminate it there, or allow a move that passes.'
+        )
+    return allowed
+
+
+def find_head(signature: NetworkSignature, path: str, agent: str) -> int:
+    """Returns the place of a head among `signature.heads`."""
+    paths = signature.output_structure.paths
+    if path not in paths:
+        actual = 'one unnamed head' if paths == [''] else f'the heads {paths}'
+        raise UsageError(
+            f"{agent} needs a head named '{path}', but the network has {actual}.{suggestion(path, paths)}"
+        )
+    return paths.index(path)
+
+
+def check_head(signature: NetworkSignature, path: str, shapes: list[tuple[int, ...]], agent: str) -> None:
+    """Refuses a network whose head `path` is missing, or has none of the `shapes`."""
+    shape = signature.heads[find_head(signature, path, agent)].output.shape
+    if shape not in shapes:
+        raise UsageError(f"{agent} needs head '{path}' to have shape {shapes[0]}, not {shape}.")
+
+
+def mover(info: dict[str, Any], seen: set[Any]) -> Any:
+    """Returns the player to move, or `None`. A search keeps those it has `seen`, who must be at most two."""
+    player = info.get('player')
+    if isinstance(player, np.ndarray):
+        player = player.item()
+    if player not in seen:
+        seen.add(player)
+        if len(seen) > 2 or (len(seen) == 2 and None in seen):
+            raise UsageError(
+                f"info['player'] takes the values {sorted(seen, key=str)}, but planning needs one player, or "
+                'two of zero sum who are named at every step.'
+            )
+    return player
+
+
+def head_masks(signature: NetworkSignature, legal: np.ndarray | None) -> PyTree:
+    """Returns a request's masks: `legal` for each 'legal' head that has an element per action."""
+    if legal is None:
+        return None
+    masks = [
+        legal if head.mask_mode == 'legal' and head.output.shape == legal.shape else None
+        for head in signature.heads
+    ]
+    return signature.output_structure.unflatten(masks) if any(m is not None for m in masks) else None
+
+
+def sharpen(weights: Sequence[float], temperature: float) -> list[float]:
+    """Returns probabilities in proportion to `weights ** (1 / temperature)`; at 0 the largest share it."""
+    top = max(weights)
+    if temperature == 0 or top == 0:
+        powers = [float(weight == top) for weight in weights]
+    else:
+        powers = [math.pow(weight / top, 1 / temperature) for weight in weights]
+    total = sum(powers)
+    return [power / total for power in powers]
+
+
+def draw(probabilities: Sequence[float], rng: np.random.Generator) -> int:
+    """Returns a random index, never one of probability 0. For a short list it far outruns `rng.choice`."""
+    remaining, last = rng.random(), 0
+    for index, probability in enumerate(probabilities):
+        if probability > 0:
+            remaining, last = remaining - probability, index
+            if remaining < 0:
+                break
+    return last
+
+
+def per_action(values: Sequence[float], allowed: Sequence[int], n_actions: int) -> np.ndarray:
+    """Returns `[A]` float32 with `values` at the `allowed` actions and 0 elsewhere."""
+    if len(allowed) == n_actions:
+        return np.array(values, np.float32)
+    spread = np.zeros(n_actions, np.float32)
+    spread[list(allowed)] = values
+    return spread
+
+
+def explore(action: PyTree, allowed: Sequence[PyTree], epsilon: float, rng: np.random.Generator) -> PyTree:
+    """Returns `action`, or with probability `epsilon` any of those `allowed`."""
+    return allowed[int(rng.random() * len(allowed))] if epsilon and rng.random() < epsilon else action
+
+
+def search_info(
+    value: float, qualities: list[float], histogram: list[float], allowed: Sequence[int], n_actions: int
+) -> dict[str, PyTree]:
+    """Returns a planner's `agent_info`, from lists that follow the `allowed` actions."""
+    return {
+        'value': np.float32(value),
+        'qualities': per_action(qualities, allowed, n_actions),
+        'action_histogram': per_action(histogram, allowed, n_actions),
+        'legal_actions': per_action([1] * len(allowed), allowed, n_actions) > 0,
+    }

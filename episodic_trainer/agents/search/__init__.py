@@ -1,0 +1,1 @@
+"""Agents that plan: tree search, best-first search and random shooting."""

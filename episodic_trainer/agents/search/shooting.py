@@ -1,0 +1,144 @@
+"""Random shooting: try random sequences of actions, and take the first step of the best."""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from episodic_trainer.agents import choices
+from episodic_trainer.agents.baselines import random_action
+from episodic_trainer.agents.simulators.model import Model, Outcome, check_model
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.protocols import Decision, Request, Situation
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.support.imports import gym
+
+_Sampler: TypeAlias = Callable[[list[dict[str, Any]]], Sequence[PyTree]]
+"""Returns a random action for each of some states, given their infos."""
+
+
+@configurable
+class ShootingAgent:
+    """Plans each move by rollouts of uniformly random legal actions, in any action space.
+
+    A rollout that does not terminate ends with the head 'value', if the network has one. With `Discrete`
+    actions the rollouts are shared evenly among the first moves, and it records 'value' (the best
+    quality), 'qualities', 'action_histogram' (all on the best) and 'legal_actions'. With others it takes
+    the first action of the best rollout, and records that rollout's return as 'value'.
+
+    Args:
+        n_rollouts: Rollouts for each move. With `Discrete` actions, at least one for each legal move.
+        horizon: The most steps in a rollout.
+        discount: Should be the one that the value head is trained with.
+        aggregate: A discrete move's quality is the 'mean' or the 'max' of its rollouts' returns. 'max'
+            counts on luck and on a helpful opponent, so it suits deterministic tasks for one player.
+        epsilon: The chance of playing a uniformly random legal move instead. What is recorded is the same.
+        model: What to plan with; by default the environment.
+    """
+
+    def __init__(
+        self,
+        *,
+        n_rollouts: int = 32,
+        horizon: int = 10,
+        discount: float = 0.99,
+        aggregate: str = 'mean',
+        epsilon: float = 0.0,
+        model: Model | None = None,
+    ) -> None:
+        self._n_rollouts = check_count('n_rollouts', n_rollouts)
+        self._horizon = check_count('horizon', horizon)
+        self._discount = check_range('discount', discount, high=1)
+        self._takes_mean = check_choice('aggregate', aggregate, ('mean', 'max')) == 'mean'
+        self._epsilon = check_range('epsilon', epsilon, high=1)
+        self._model = check_model(model)
+
+    def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
+        space, rng, sample = situation.env.action_space, situation.rng, _sampler(situation)
+        if not isinstance(space, gym.spaces.Discrete):
+            firsts = sample([situation.info] * self._n_rollouts)
+            returns = yield from self._roll_out(situation, firsts, sample)
+            action = choices.explore(firsts[returns.index(max(returns))], firsts, self._epsilon, rng)
+            return action, {'value': np.float32(max(returns))}
+
+        n_actions = int(space.n)
+        allowed = choices.allowed_actions(choices.legal_mask(situation.info, n_actions), n_actions)
+        firsts = list(allowed) * max(1, self._n_rollouts // len(allowed))
+        returns = yield from self._roll_out(situation, firsts, sample)
+        by_move = [returns[index :: len(allowed)] for index in range(len(allowed))]
+        qualities = [sum(each) / len(each) if self._takes_mean else max(each) for each in by_move]
+        value, chances = max(qualities), choices.sharpen(qualities, 0.0)
+        action = choices.explore(allowed[choices.draw(chances, rng)], allowed, self._epsilon, rng)
+        return action, choices.search_info(value, qualities, chances, allowed, n_actions)
+
+    def _roll_out(
+        self, situation: Situation, actions: Sequence[PyTree], sample: _Sampler
+    ) -> Generator[Request, PyTree, list[float]]:
+        """Returns the return of a rollout from each first action. They step together, to share calls."""
+        players: set[Any] = set()
+        us = choices.mover(situation.info, players)
+        returns, signs = [0.0] * len(actions), [1.0] * len(actions)  # -1 while the opponent is to move.
+        running, states = list(range(len(actions))), [self._model.start(situation)] * len(actions)
+        unfinished: list[tuple[int, float, Outcome]] = []
+        weight = 1.0
+        for steps_left in reversed(range(self._horizon)):
+            outcomes = yield from self._model.step(situation, states, actions)
+            stepped, running, states, infos = running, [], [], []
+            for index, outcome in zip(stepped, outcomes, strict=True):
+                returns[index] += weight * signs[index] * outcome.reward
+                if outcome.terminated:
+                    continue
+                if us is not None:
+                    signs[index] = 1.0 if choices.mover(outcome.info, players) == us else -1.0
+                if outcome.truncated or not steps_left:
+                    unfinished.append((index, weight * self._discount * signs[index], outcome))
+                else:
+                    running.append(index)
+                    states.append(outcome.state)
+                    infos.append(outcome.info)
+            if not running:
+                break
+            actions, weight = sample(infos), weight * self._discount
+        values = yield from _values(situation, [outcome.observation for _, _, outcome in unfinished])
+        for (index, factor, _), value in zip(unfinished, values, strict=True):
+            returns[index] += factor * value
+        if not math.isfinite(sum(returns)):
+            raise DivergenceError(
+                'ShootingAgent cannot plan with returns of NaN or infinity. Check the observations and '
+                'rewards, or train with a lower learning rate.'
+            )
+        return returns
+
+
+def _values(situation: Situation, observations: list[PyTree]) -> Generator[Request, PyTree, list[float]]:
+    signature = situation.signature
+    if not observations or signature is None or 'value' not in signature.output_structure.paths:
+        return [0.0] * len(observations)
+    if signature.is_recurrent:
+        raise UsageError('ShootingAgent cannot plan with a recurrent network. Use PolicyAgent.')
+    choices.check_head(signature, 'value', [(1,), ()], 'ShootingAgent')
+    inputs = signature.input_structure
+    leaves = zip(*(inputs.flatten(each, 'The observation') for each in observations), strict=True)
+    outputs = yield Request(inputs.unflatten(map(np.array, leaves)), batched=True)
+    return outputs['value'].ravel().tolist()
+
+
+def _sampler(situation: Situation) -> _Sampler:
+    space, rng = situation.env.action_space, situation.rng
+
+    def discrete(infos: list[dict[str, Any]]) -> list[int]:
+        n, draws = int(space.n), rng.random(len(infos)).tolist()
+        if not any(infos):
+            return [int(draw * n) for draw in draws]
+        options = [choices.allowed_actions(choices.legal_mask(info, n), n) for info in infos]
+        return [allowed[int(draw * len(allowed))] for allowed, draw in zip(options, draws, strict=True)]
+
+    if isinstance(space, gym.spaces.Discrete):
+        return discrete
+    if isinstance(space, gym.spaces.Box) and space.dtype.kind == 'f' and space.is_bounded():
+        return lambda infos: list(
+            rng.uniform(space.low, space.high, (len(infos), *space.shape)).astype(space.dtype)
+        )
+    return lambda infos: [random_action(situation) for _ in infos]

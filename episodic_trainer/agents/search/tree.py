@@ -1,0 +1,197 @@
+"""The search tree that PUCT and Gumbel search share. They differ only in which action they try next.
+
+A search handles one node at a time, where NumPy's overhead would outweigh its work, so the tree keeps
+its statistics in lists of floats. Every value is from the side of the player to move at its node.
+"""
+
+import math
+import pickle
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.agents import choices
+from episodic_trainer.agents.simulators.model import Model, Outcome
+from episodic_trainer.core.errors import DivergenceError, UsageError
+from episodic_trainer.core.protocols import Request, Situation
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.support.imports import gym
+
+
+class Node:
+    """A state. Once it is open, its lists have an entry for each legal action.
+
+    Attributes:
+        state: The model's.
+        reward: What the step into this state earned for the player who took it.
+        player: Who is to move; `None` if there is only one player, or if the state is terminal.
+        value: The network's estimate; 0 if the state is terminal.
+        actions: The legal actions; none if the episode ends here.
+        policy: The network's `[A]` probabilities, until `open` makes the lists below; then empty.
+        priors: Those of the legal actions, scaled to sum to 1.
+        visits: How many simulations took each action.
+        qualities: Their mean discounted returns.
+        children: Where each action leads: a node, a `_Chance`, or `None` if it is untried.
+    """
+
+    __slots__ = (
+        'actions',
+        'children',
+        'player',
+        'policy',
+        'priors',
+        'qualities',
+        'reward',
+        'state',
+        'value',
+        'visits',
+    )
+
+    def __init__(self, state: Any, reward: float) -> None:
+        self.state, self.reward, self.value, self.player = state, reward, 0.0, None
+        self.actions: Sequence[int] = ()
+        self.policy: Sequence[float] = ()
+
+    def open(self) -> None:
+        """Makes the lists. Most nodes are never descended from, and so never need them."""
+        actions, policy, self.policy = self.actions, self.policy, ()
+        if len(actions) < len(policy):
+            policy = [policy[action] for action in actions]
+        total = sum(policy)
+        self.priors = [p / total for p in policy] if total else [1 / len(policy)] * len(policy)
+        self.visits = [0] * len(actions)
+        self.qualities = [0.0] * len(actions)
+        self.children: list[Node | _Chance | None] = [None] * len(actions)
+
+
+class _Chance:
+    """The outcomes seen of an action whose step drew random numbers: each once, and as often as drawn."""
+
+    def __init__(self) -> None:
+        self.distinct: dict[bytes, Node] = {}
+        self.drawn: list[Node] = []
+
+
+class Tree:
+    """The search for one move: `yield from tree.start()`, then `yield from tree.simulate(...)` repeatedly.
+
+    Attributes:
+        root: The present state.
+        low, high: The extremes of all qualities so far.
+    """
+
+    def __init__(self, situation: Situation, model: Model, discount: float, agent: str) -> None:
+        if 'tree_actions' not in situation.memory:
+            situation.memory['tree_actions'] = _count_actions(situation, agent)
+        self._n_actions: int = situation.memory['tree_actions']
+        self._situation, self._model, self._discount, self._agent = situation, model, discount, agent
+        self._players: set[Any] = set()
+        self.root = Node(model.start(situation), reward=0.0)
+        self.low, self.high = math.inf, -math.inf
+
+    def start(self) -> Generator[Request, PyTree, None]:
+        """Evaluates the root."""
+        situation = self._situation
+        yield from self._evaluate(self.root, situation.observation, situation.info, truncated=False)
+        self.root.open()
+
+    def simulate(
+        self, select: Callable[[Node], int], first: int | None = None
+    ) -> Generator[Request, PyTree, None]:
+        """Descends to a new or final state, and credits the actions on the way with its value.
+
+        Args:
+            select: Returns the index of the action to take at a node.
+            first: The index to take at the root, if it is not for `select` to say.
+        """
+        node = self.root
+        path: list[tuple[Node, int, Node]] = []
+        while node.actions:
+            if node.policy:
+                node.open()
+            index = select(node) if path or first is None else first
+            child, is_new = node.children[index], False
+            if type(child) is not Node and (child := self._revisit(node, index)) is None:
+                (outcome,) = yield from self._model.step(self._situation, [node.state], [node.actions[index]])
+                child, is_new = _attach(node, index, outcome)
+            path.append((node, index, child))
+            node = child
+            if is_new:
+                if not outcome.terminated:
+                    yield from self._evaluate(node, outcome.observation, outcome.info, outcome.truncated)
+                break
+        return_, discount = node.value, self._discount
+        for node, index, child in reversed(path):
+            return_ = child.reward + discount * (return_ if child.player == node.player else -return_)
+            node.visits[index] += 1
+            quality = node.qualities[index] + (return_ - node.qualities[index]) / node.visits[index]
+            node.qualities[index] = quality
+            if quality < self.low:
+                self.low = quality
+            if quality > self.high:
+                self.high = quality
+
+    def agent_info(self, value: float, qualities: list[float], histogram: list[float]) -> dict[str, PyTree]:
+        """Returns what the target functions read, from lists that follow the root's actions."""
+        return choices.search_info(value, qualities, histogram, self.root.actions, self._n_actions)
+
+    def _revisit(self, node: Node, index: int) -> Node | None:
+        """Where outcomes seldom repeat, most visits must go to known ones, or the tree would never deepen."""
+        chance = node.children[index]
+        if isinstance(chance, _Chance) and len(chance.distinct) ** 2 > 4 * node.visits[index]:
+            return chance.drawn[int(self._situation.rng.random() * len(chance.drawn))]
+        return None
+
+    def _evaluate(
+        self, node: Node, observation: PyTree, info: dict[str, Any], truncated: bool
+    ) -> Generator[Request, PyTree, None]:
+        """Gives a state that is not terminal its value and, unless time is up, its actions."""
+        node.player = choices.mover(info, self._players)
+        signature = self._situation.signature
+        legal = choices.legal_mask(info, self._n_actions) if info else None
+        if signature is None:
+            policy = [1.0] * self._n_actions
+        else:
+            outputs = yield Request(observation, choices.head_masks(signature, legal))
+            node.value, policy = outputs['value'].item(), outputs['policy'].tolist()
+            if not math.isfinite(node.value + sum(policy)):
+                raise DivergenceError(
+                    f'{self._agent} cannot plan with the value {node.value} and the policy {policy}. Check '
+                    'the observations for NaN and infinity, or train with a lower learning rate.'
+                )
+            if min(policy) < 0:
+                raise UsageError(
+                    f"{self._agent} needs probabilities from head 'policy', but got {policy}. "
+                    'Give that head a softmax activation.'
+                )
+        if not truncated:
+            node.actions, node.policy = choices.allowed_actions(legal, self._n_actions), policy
+
+
+def _attach(node: Node, index: int, outcome: Outcome) -> tuple[Node, bool]:
+    """Returns the child that stands for an outcome of an action, and whether it is new."""
+    new, chance = Node(outcome.state, outcome.reward), node.children[index]
+    if chance is None and not outcome.random:
+        node.children[index] = new
+        return new, True
+    if not isinstance(chance, _Chance):
+        chance = node.children[index] = _Chance()
+    rules = [np.asarray(outcome.info.get(key)).tolist() for key in ('player', 'action_mask', 'legal_actions')]
+    key = pickle.dumps((outcome.observation, outcome.reward, outcome.terminated, rules))
+    child = chance.distinct.setdefault(key, new)
+    chance.drawn.append(child)
+    return child, child is new
+
+
+def _count_actions(situation: Situation, agent: str) -> int:
+    """Returns the number of actions, having checked that a tree search suits them and the network."""
+    space, signature = situation.env.action_space, situation.signature
+    if not isinstance(space, gym.spaces.Discrete):
+        raise UsageError(f'{agent} needs Discrete actions, but they are {space}. Use ShootingAgent.')
+    if signature is not None:
+        if signature.is_recurrent:
+            raise UsageError(f'{agent} cannot plan with a recurrent network. Use PolicyAgent.')
+        choices.check_head(signature, 'value', [(1,), ()], agent)
+        choices.check_head(signature, 'policy', [(int(space.n),)], agent)
+    return int(space.n)

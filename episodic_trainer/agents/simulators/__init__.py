@@ -1,0 +1,1 @@
+"""What planners imagine the future with: copies of the environment, or a learned model."""

@@ -1,0 +1,253 @@
+"""Playing many episodes at once, so that their questions to the network share one call."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from episodic_trainer.collection.requests import Answerer
+from episodic_trainer.collection.rollout import Recorder, ask
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.protocols import Agent, Decision, Metrics, Predicts, Request, Situation
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs.make import make_env
+
+EnvFn: TypeAlias = Callable[[], Any]
+Observer: TypeAlias = Callable[[Episode], Any]
+Job: TypeAlias = Callable[[Recorder, Answerer], Generator[Request, PyTree, Episode]]
+
+
+@configurable
+def play(
+    env_fn: EnvFn | str,
+    agent: Agent,
+    predictor: Predicts | dict[str, Predicts] | None = None,
+    *,
+    seed: int = 0,
+    n_episodes: int = 1,
+    n_envs: int = 16,
+    solved_threshold: float | None = None,
+    max_steps: int | None = None,
+    observers: Sequence[Observer] = (),
+) -> list[Episode]:
+    """Plays episodes and returns them. Episode i's randomness depends on `seed` and i alone.
+
+    Args:
+        env_fn: Returns a new Gymnasium environment each time it is called. An id will do too.
+        agent: Chooses the actions.
+        predictor: Answers the agent's requests: a predictor or a network, or a dict of them in which
+            the agent's own is named 'agent'.
+        seed: Seeds the environments and the agent.
+        n_episodes: How many to play.
+        n_envs: How many to play at once, and so how many requests share a call of `predictor`.
+        solved_threshold: The return from which an episode is solved; by default the environment's
+            `reward_threshold`. A 'solved' or 'is_success' in the last step's info comes before both.
+        max_steps: Truncates episodes. With neither this nor a time limit, they are cut off after
+            100,000 steps, with a warning.
+        observers: Each is called with every episode, in order.
+    """
+    n_episodes = check_count('n_episodes', n_episodes)
+    options = n_envs, solved_threshold, max_steps, observers
+    return list(_start(env_fn, agent, predictor, seed, 0, n_episodes, *options))
+
+
+@configurable
+def iter_episodes(
+    env_fn: EnvFn | str,
+    agent: Agent,
+    predictor: Predicts | dict[str, Predicts] | None = None,
+    *,
+    seed: int = 0,
+    n_episodes: int | None = None,
+    first_episode: int = 0,
+    n_envs: int = 16,
+    solved_threshold: float | None = None,
+    max_steps: int | None = None,
+    observers: Sequence[Observer] = (),
+) -> Generator[Episode, None, None]:
+    """Yields the episodes of `play` lazily, and without end if `n_episodes` is `None`.
+
+    They come in the order in which they began, so stopping early does not favour short ones. Closing
+    the generator closes the environments. With `first_episode`, it begins that far into the seed's episodes.
+    """
+    options = n_envs, solved_threshold, max_steps, observers
+    return _start(env_fn, agent, predictor, seed, first_episode, n_episodes, *options)
+
+
+@configurable
+def summarize(episodes: Iterable[Episode]) -> Metrics:
+    """Returns the episodes' statistics.
+
+    They are 'return_mean', 'return_std', 'return_min', 'return_max', 'length_mean', 'n_episodes' and,
+    if every episode says whether it is solved, 'solved_rate'.
+    """
+    rows = [(episode.return_, len(episode), episode.solved) for episode in episodes]
+    if not rows:
+        raise UsageError('There are no episodes to summarize.')
+    returns, lengths, solved = zip(*rows, strict=True)
+    return {
+        'return_mean': float(np.mean(returns)),
+        'return_std': float(np.std(returns)),
+        'return_min': float(min(returns)),
+        'return_max': float(max(returns)),
+        'length_mean': float(np.mean(lengths)),
+        **({} if None in solved else {'solved_rate': float(np.mean(solved))}),
+        'n_episodes': len(rows),
+    }
+
+
+@configurable
+def decide(
+    agent: Agent,
+    env: Any,
+    observation: PyTree,
+    info: dict[str, Any],
+    predictor: Predicts | dict[str, Predicts] | None = None,
+    *,
+    seed: int = 0,
+) -> Decision:
+    """Returns one `(action, agent_info)`, for a loop of your own. The agent remembers nothing between calls.
+
+    Args:
+        agent, predictor: As in `play`.
+        env: The environment, which is left as it is.
+        observation, info: What its latest `reset` or `step` returned.
+        seed: Of the agent's randomness.
+    """
+    answerer, rng = Answerer(predictor), np.random.default_rng(check_count('seed', seed, 0))
+    situation = Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
+    thinking, answer = ask(check_agent(agent, 'agent'), situation), None
+    while True:
+        try:
+            request = thinking.send(answer)
+        except StopIteration as stop:
+            return stop.value
+        (answer,) = answerer.answer([request])
+
+
+def check_env_fn(env_fn: EnvFn | str) -> EnvFn:
+    """Returns a function that makes the environment."""
+    if isinstance(env_fn, str):
+        return functools.partial(make_env, env_fn)
+    if not callable(env_fn):
+        raise UsageError(
+            f'env_fn must be an id or a function that makes an environment, but it is {env_fn!r:.80}. '
+            'In gin, write @make_env without parentheses.'
+        )
+    return env_fn
+
+
+def check_agent(agent: Agent, name: str) -> Agent:
+    """Returns `agent`, which must be one."""
+    if isinstance(agent, type) or not hasattr(agent, 'act'):
+        raise UsageError(
+            f'{name} must be an object with an act method, such as PolicyAgent(), but it is {agent!r:.80}. '
+            'In gin, write @PolicyAgent() with parentheses.'
+        )
+    return agent
+
+
+def _start(
+    env_fn: EnvFn | str,
+    agent: Agent,
+    predictor: Predicts | dict[str, Predicts] | None,
+    seed: int,
+    first_episode: int,
+    n_episodes: int | None,
+    n_envs: int,
+    solved_threshold: float | None,
+    max_steps: int | None,
+    observers: Sequence[Observer],
+) -> Generator[Episode, None, None]:
+    """Checks the arguments now, which a generator would do only when it is first read."""
+    env_fn, agent = check_env_fn(env_fn), check_agent(agent, 'agent')
+    if not isinstance(observers, list | tuple) or not all(map(callable, observers)):
+        raise UsageError(f'observers must be a list of functions of an episode, but it is {observers!r:.80}.')
+    if solved_threshold is not None:
+        solved_threshold = check_range('solved_threshold', solved_threshold, low=-np.inf)
+    if max_steps is not None:
+        max_steps = check_count('max_steps', max_steps)
+    seed = check_count('seed', seed, minimum=0)
+    indices = itertools.islice(
+        itertools.count(check_count('first_episode', first_episode, 0)),
+        None if n_episodes is None else check_count('n_episodes', n_episodes),
+    )
+    rngs = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,))) for index in indices)
+    jobs = (functools.partial(_record, agent, rng) for rng in rngs)
+    pool = Pool(env_fn, solved_threshold, max_steps)
+    return interleave(pool, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
+
+
+def _record(
+    agent: Agent, rng: np.random.Generator, recorder: Recorder, answerer: Answerer
+) -> Generator[Request, PyTree, Episode]:
+    return recorder.record(agent, rng, answerer)
+
+
+class Pool(contextlib.ExitStack):
+    """Makes environments as they are needed, and closes them all in the end."""
+
+    def __init__(self, env_fn: EnvFn, solved_threshold: float | None, max_steps: int | None) -> None:
+        super().__init__()
+        self._env_fn, self._options = env_fn, (solved_threshold, max_steps)
+        self._made: set[int] = set()
+        self.idle: list[Recorder] = []
+
+    def take(self) -> Recorder:
+        if self.idle:
+            return self.idle.pop()
+        env = self._env_fn()
+        identity = id(getattr(env, 'unwrapped', env))
+        if identity in self._made:
+            raise UsageError(
+                'env_fn returned the same environment twice, so episodes would overwrite each other. '
+                'Make a new one in each call, or set n_envs=1.'
+            )
+        self._made.add(identity)
+        if hasattr(env, 'close'):
+            self.callback(env.close)
+        return Recorder(env, *self._options)
+
+
+def interleave(
+    pool: Pool,
+    answerer: Answerer,
+    jobs: Iterable[Job],
+    n_envs: int,
+    observers: Sequence[Observer],
+) -> Generator[Episode, None, None]:
+    """Plays an episode for each of `jobs`, up to `n_envs` at once, and yields them in order."""
+    unstarted = enumerate(jobs)
+    running: dict[int, tuple[Generator[Request, PyTree, Episode], Recorder]] = {}
+    requests: dict[int, Request] = {}
+    finished: dict[int, Episode] = {}
+    n_yielded = 0
+    with pool:
+        while True:
+            answers: Iterable[tuple[int, PyTree]]
+            if len(running) < n_envs and (start := next(unstarted, None)):
+                index, recorder = start[0], pool.take()
+                running[index] = start[1](recorder, answerer), recorder
+                answers = [(index, None)]
+            elif running:
+                answers = zip(list(requests), answerer.answer(list(requests.values())), strict=True)
+            else:
+                return
+            for index, answer in answers:
+                try:
+                    requests[index] = running[index][0].send(answer)
+                except StopIteration as stop:
+                    finished[index] = stop.value
+                    pool.idle.append(running.pop(index)[1])
+                    requests.pop(index, None)
+            while n_yielded in finished:
+                episode = finished.pop(n_yielded)
+                n_yielded += 1
+                for observer in observers:
+                    observer(episode)
+                yield episode

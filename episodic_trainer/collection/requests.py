@@ -1,0 +1,148 @@
+"""Answering many agents' requests with one call of each network."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.core.errors import UsageError, suggestion
+from episodic_trainer.core.protocols import AGENT, Predicts, Request
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import HeadSignature
+
+
+class Answerer:
+    """Routes requests to a predictor, or to a dict of them.
+
+    Attributes:
+        signature: That of the network which answers requests that name none, if there is one.
+        signatures: Those of the named networks.
+    """
+
+    def __init__(self, predictor: Predicts | dict[str, Predicts] | None) -> None:
+        named: dict[Any, Predicts] = predictor if isinstance(predictor, dict) else {}
+        default = named.get(AGENT) if isinstance(predictor, dict) else predictor
+        if len(named) == 1 and default is None:
+            (default,) = named.values()
+        everyone = named | ({} if default is None else {None: default})
+        for each in everyone.values():
+            if not (hasattr(each, 'predict') and hasattr(each, 'signature')):
+                raise UsageError(f'predictor must have predict and signature, but it is {each!r:.80}.')
+        if named and default is None:
+            raise UsageError(
+                f"Of the predictors {list(named)}, none is named '{AGENT}', so it is unclear which one the "
+                'agent acts on. Give that one this name.'
+            )
+        self._batchers = {name: _Batcher(each) for name, each in everyone.items()}
+        self.signature = None if default is None else default.signature
+        self.signatures = {name: each.signature for name, each in named.items()}
+
+    def answer(self, requests: Sequence[Request]) -> Iterable[PyTree]:
+        """Returns the outputs for each request."""
+        for request in requests:
+            if not isinstance(request, Request):
+                raise UsageError(
+                    f'An agent may yield only Request(input, masks), but it yielded {request!r:.80}.'
+                )
+        names = [request.network for request in requests]
+        if names.count(names[0]) == len(names):
+            return self._batcher(names[0]).answer(requests)
+        answers = {
+            name: iter(self._batcher(name).answer([each for each in requests if each.network == name]))
+            for name in dict.fromkeys(names)
+        }
+        return [next(answers[name]) for name in names]
+
+    def _batcher(self, name: str | None) -> '_Batcher':
+        if name in self._batchers:
+            return self._batchers[name]
+        if not self._batchers:
+            raise UsageError('The agent asked the network, but no predictor was given to answer it.')
+        given = f'the predictors are {list(self.signatures)}' if self.signatures else 'it has no name'
+        raise UsageError(
+            f"The agent asked the network '{name}', but {given}. Give a dict of predictors with that key."
+            + suggestion(str(name), self.signatures)
+        )
+
+
+class _Batcher:
+    """Joins requests into one batch for a predictor, and splits its outputs."""
+
+    def __init__(self, predictor: Predicts) -> None:
+        self._predictor, signature = predictor, predictor.signature
+        self._inputs, self._outputs = signature.input_structure, signature.output_structure
+        self._heads = signature.heads
+        is_flat = isinstance(signature.output, dict) and all(len(keys) == 1 for keys in self._outputs.keys)
+        self._names = dict.fromkeys(keys[0] for keys in self._outputs.keys).keys() if is_flat else None
+
+    def answer(self, requests: Sequence[Request]) -> Iterable[PyTree]:
+        flatten, what = self._inputs.flatten, "The agent's input to the network"
+        rows = [flatten(request.input, what) for request in requests]
+        sizes = None  # Otherwise the rows of each request, or None for one without a batch axis.
+        if any(request.batched for request in requests):
+            sizes = [
+                _size(row[0]) if each.batched else None for each, row in zip(requests, rows, strict=True)
+            ]
+        batch = self._inputs.unflatten([_join(column, sizes, what) for column in zip(*rows, strict=True)])
+        masks = None
+        if any(request.masks is not None for request in requests):
+            masks = self._join_masks([request.masks for request in requests], sizes)
+        outputs = self._outputs.flatten(self._predictor.predict(batch, masks), "The network's outputs")
+        if sizes is not None:
+            starts = itertools.accumulate((1 if size is None else size for size in sizes), initial=0)
+            places = [at if n is None else slice(at, at + n) for at, n in zip(starts, sizes, strict=False)]
+            outputs = [[output[place] for place in places] for output in outputs]
+        return map(self._outputs.unflatten, zip(*outputs, strict=True))
+
+    def _join_masks(self, given: list[PyTree], sizes: list[int | None] | None) -> PyTree:
+        names, what = self._names, "The agent's masks"
+        rows = [
+            [*map(masks.get, names)]  # A tenth of the cost of the general way.
+            if names and type(masks) is dict and masks.keys() <= names
+            else self._outputs.broadcast(masks, what, default=None)
+            for masks in given
+        ]
+        joined = [
+            _join_mask(head, column, sizes, what)
+            for head, column in zip(self._heads, zip(*rows, strict=True), strict=True)
+        ]
+        if names:  # The form for which a predictor has its fast path.
+            return {name: mask for name, mask in zip(names, joined, strict=True) if mask is not None}
+        return self._outputs.unflatten(joined)
+
+
+def _join_mask(
+    head: HeadSignature, masks: Sequence[Any], sizes: list[int | None] | None, what: str
+) -> np.ndarray | None:
+    missing = [mask is None for mask in masks]
+    if all(missing):
+        return None
+    if any(missing):
+        masks = [
+            head.neutral_mask(() if size is None else (size,)) if mask is None else mask
+            for mask, size in zip(masks, sizes or [None] * len(masks), strict=True)
+        ]
+    return _join(masks, sizes, what)
+
+
+def _size(leaf: Any) -> int:
+    try:
+        return len(leaf)
+    except TypeError:
+        raise UsageError(f'A Request with batched=True needs a batch axis, but holds {leaf!r:.80}.') from None
+
+
+def _join(leaves: Sequence[Any], sizes: list[int | None] | None, what: str) -> np.ndarray:
+    if sizes is not None:
+        leaves = [[leaf] if size is None else leaf for leaf, size in zip(leaves, sizes, strict=True)]
+        for leaf, size in zip(leaves, sizes, strict=True):
+            if size is not None and _size(leaf) != size:
+                raise UsageError(f'{what} must have {size} rows like the first input, but has {len(leaf)}.')
+    try:
+        return np.array(leaves) if sizes is None else np.concatenate(leaves)
+    except ValueError as error:
+        raise UsageError(
+            f'{what} must have one shape in all requests, apart from the batch axis of those with '
+            f'batched=True ({error}).'
+        ) from error

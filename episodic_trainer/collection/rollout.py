@@ -1,0 +1,133 @@
+"""Playing one episode, as a coroutine that pauses whenever the agent asks the network."""
+
+import warnings
+from collections.abc import Generator, Sequence
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from episodic_trainer.collection.requests import Answerer
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.protocols import Agent, Decision, Request, Situation
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs import spaces
+from episodic_trainer.support.imports import gym
+
+STEP_LIMIT = 100_000
+"""Where an episode is cut off, with a warning, if nothing else limits it."""
+
+
+class Script(NamedTuple):
+    """An episode to repeat: the seed of its reset, and the actions to take whatever the agent chooses."""
+
+    seed: int
+    actions: Sequence[PyTree]
+
+
+class Recorder:
+    """Plays episodes in one environment, one after another."""
+
+    def __init__(self, env: Any, solved_threshold: float | None, max_steps: int | None) -> None:
+        if isinstance(env, gym.vector.VectorEnv):
+            raise UsageError(
+                'env_fn returned a vector environment, whose automatic resets would pass for steps. Return a '
+                'single environment and set n_envs to play several at once, or use play_vector.'
+            )
+        if not all(hasattr(env, name) for name in ('reset', 'step', 'observation_space', 'action_space')):
+            raise UsageError(f'env_fn must return a Gymnasium environment, but it returned {env!r:.80}.')
+        spaces.map_space(spaces.check_starts_at_zero, env.action_space)
+        self._env = env
+        self._copy_observation = spaces.element_copier(env.observation_space)
+        self._copy_action = spaces.element_copier(env.action_space)
+        self._n_actions = (
+            int(env.action_space.n) if isinstance(env.action_space, gym.spaces.Discrete) else None
+        )
+        spec = getattr(env, 'spec', None)
+        self._threshold = (
+            getattr(spec, 'reward_threshold', None) if solved_threshold is None else solved_threshold
+        )
+        self._limit = max_steps or getattr(spec, 'max_episode_steps', None)
+
+    def record(
+        self, agent: Agent, rng: np.random.Generator, answerer: Answerer, script: Script | None = None
+    ) -> Generator[Request, PyTree, Episode]:
+        """Plays an episode, all of whose randomness comes from `rng`."""
+        env, limit = self._env, len(script.actions) if script else self._limit
+        seed = script.seed if script else int(rng.integers(2**31))
+        observation, info = env.reset(seed=seed)
+        observations = [self._copy_observation(observation)]
+        actions, agent_infos = [], []
+        rewards: list[float] = []
+        situation = Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
+        terminated = truncated = False
+        while not (terminated or truncated or len(rewards) == (limit or STEP_LIMIT)):
+            action, agent_info = yield from ask(agent, situation)
+            if script:
+                action = script.actions[len(rewards)]
+            actions.append(self._copy_action(action))
+            agent_infos.append(agent_info)
+            situation.observation, reward, terminated, truncated, situation.info = env.step(action)
+            observations.append(self._copy_observation(situation.observation))
+            rewards.append(float(reward))
+        if not (terminated or truncated or limit):
+            warnings.warn(
+                f'An episode was cut off after {STEP_LIMIT:,} steps, because the environment has no time '
+                'limit. Set max_episode_steps in make_env, or max_steps in play.',
+                stacklevel=1,
+            )
+        solved = situation.info.get('solved', situation.info.get('is_success'))
+        final_agent_info = None if terminated else (yield from ask(agent, situation))[1]
+        episode = Episode.from_arrays(
+            stack(observations, 'The observation'),
+            stack(actions, 'The action'),
+            rewards,
+            terminated=bool(terminated),
+            agent_info=stack(agent_infos, 'agent_info'),
+            action_space_size=self._n_actions,
+            info={'seed': seed},
+            final_agent_info=final_agent_info,
+        )
+        if solved is None and self._threshold is not None:
+            solved = episode.return_ >= self._threshold  # type: ignore[operator]
+        episode.solved = None if solved is None else bool(solved)
+        return episode
+
+
+def ask(agent: Agent, situation: Situation) -> Generator[Request, PyTree, Decision]:
+    """Returns the agent's action, and a copy of its `agent_info` with the player who moves."""
+    decision: Any = agent.act(situation)
+    if type(decision) is GeneratorType:
+        decision = yield from decision
+    check_decision(decision, f'{type(agent).__name__}.act')
+    agent_info = {
+        key: pytree.tree_map(np.array, value) if isinstance(value, dict | tuple) else np.array(value)
+        for key, value in decision[1].items()
+    }
+    if 'player' in situation.info:
+        agent_info.setdefault('player', np.array(situation.info['player']))
+    return decision[0], agent_info
+
+
+def check_decision(decision: Any, source: str, action: str = 'action') -> Decision:
+    """Returns `decision`, which must be one."""
+    if not isinstance(decision, tuple) or len(decision) != 2 or not isinstance(decision[1], dict):
+        raise UsageError(
+            f'{source} must return ({action}, agent_info), with a dict that may be empty, but it returned '
+            f'{decision!r:.80}.'
+        )
+    return decision
+
+
+def stack(steps: list[PyTree], what: str) -> PyTree:
+    """Stacks the steps' pytrees on a time axis."""
+    try:
+        if not pytree.is_container(steps[0]):
+            return np.array(steps)
+        structure = pytree.Structure(steps[0])
+        rows = [structure.flatten(step, what) for step in steps]
+        return structure.unflatten(map(np.array, zip(*rows, strict=True)))
+    except ValueError as error:
+        raise UsageError(f'{what} must have the same keys and shapes at every step: {error}') from error

@@ -1,0 +1,1 @@
+"""Gin configs: the only package that imports gin."""

@@ -1,0 +1,1 @@
+"""What every other layer shares: pytrees, signatures, episodes, batches, hooks and protocols."""

@@ -1,0 +1,333 @@
+"""The shapes and dtypes that a trainer and a network agree on."""
+
+import dataclasses
+import functools
+import itertools
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import UsageError, check_choice, check_count
+from episodic_trainer.core.pytree import PyTree, Structure
+
+MASK_MODES = ('loss', 'legal', 'add')
+
+STATE = 'state'
+"""The key under which a recurrent network takes its state, and under which it returns the next."""
+
+
+@configurable
+@dataclasses.dataclass(frozen=True, init=False)
+class TensorSignature:
+    """The shape of one row, without the batch axis, and its dtype.
+
+    Attributes:
+        shape: For example `(84, 84, 4)`, or `()` for a scalar.
+        dtype: A NumPy dtype: boolean, integer or floating.
+        n_values: Marks integers as discrete values from 0 to `n_values - 1`, which the built-in
+            models encode one-hot. Without it they are read as quantities.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    n_values: int | None
+
+    def __init__(self, shape: Any, dtype: Any = np.float32, n_values: int | None = None) -> None:
+        if not isinstance(shape, tuple | list) or not all(
+            isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape
+        ):
+            raise UsageError(
+                f'A shape is a tuple of sizes without the batch axis, like (4,), but got {shape!r}.'
+            )
+        try:
+            dtype = np.dtype(getattr(dtype, 'as_numpy_dtype', dtype))
+        except TypeError as error:
+            raise UsageError(f"{dtype!r} is not a dtype; use a name such as 'float32' or 'uint8'.") from error
+        if dtype.kind not in ('biuf' if n_values is None else 'iu'):
+            needed = 'boolean, integer or floating' if n_values is None else 'an integer one to have n_values'
+            raise UsageError(f'A dtype must be {needed}, but got {dtype}.')
+        object.__setattr__(self, 'shape', tuple(map(int, shape)))
+        object.__setattr__(self, 'dtype', np.dtype(dtype.name))  # Native, and NumPy's own instance.
+        object.__setattr__(self, 'n_values', None if n_values is None else check_count('n_values', n_values))
+
+    def __str__(self) -> str:
+        return f'{self.dtype}{list(self.shape)}' + (f' of {self.n_values} values' if self.n_values else '')
+
+    @classmethod
+    def of_rows(cls, rows: Any) -> 'TensorSignature':
+        """Returns the signature of one row of the stacked array `rows`."""
+        rows = np.asarray(rows)
+        return cls(rows.shape[1:], rows.dtype)
+
+    def conform(self, rows: Any, what: str, leading: tuple[int, ...] | None = None) -> np.ndarray:
+        """Returns `rows` in this dtype, refusing any change of shape or of value beyond float rounding.
+
+        Args:
+            rows: Stacked rows. The result may share their memory.
+            what: Their name in messages.
+            leading: The axes expected before `shape`; by default, one of any length.
+        """
+        if type(rows) is np.ndarray and rows.dtype is self.dtype and self.n_values is None:
+            shape = rows.shape
+            if shape and shape[1:] == self.shape and (leading is None or leading == shape[:1]):
+                return rows
+        array = as_numbers(rows, what)
+        expected = (array.shape[:1] if leading is None else leading) + self.shape
+        if array.shape != expected or (leading is None and not array.ndim):
+            if leading is None and array.ndim == len(self.shape):
+                raise UsageError(
+                    f'{what} has shape {array.shape}, but needs a batch axis before {self.shape}.'
+                )
+            raise UsageError(
+                f'{what} has shape {array.shape}, but the signature needs {expected}. '
+                'Change one of them to match the other.'
+            )
+        if array.dtype != self.dtype:
+            array = self._cast(array, what)
+        if self.n_values is not None and array.size and not 0 <= array.min() <= array.max() < self.n_values:
+            raise UsageError(
+                f'{what} holds values from {array.min()} to {array.max()}, but the signature allows only '
+                f'0 to {self.n_values - 1}. Raise its n_values.'
+            )
+        return array
+
+    def _cast(self, array: np.ndarray, what: str) -> np.ndarray:
+        with np.errstate(invalid='ignore', over='ignore'):
+            cast = array.astype(self.dtype)
+        lost = np.isinf(cast) & ~np.isinf(array) if self.dtype.kind == 'f' else cast != array
+        if lost.any():
+            raise UsageError(
+                f'{what} holds {array[lost][0]} ({array.dtype}), which the {self.dtype} of its signature '
+                'cannot store. Convert the values, or give the signature a wider dtype.'
+            )
+        return cast
+
+
+def as_numbers(value: Any, what: str) -> np.ndarray:
+    """Returns `value` as an array of numbers, or explains why it is not one."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise UsageError(f'{what} has rows of different shapes; pad them to one.') from error
+    if array.dtype.kind not in 'biuf':
+        actual = f'a dict with the keys {list(value)}' if isinstance(value, dict) else f'{value!r:.80}'
+        raise UsageError(f'{what} should be an array of numbers, but it is {actual}.')
+    return array
+
+
+def all_finite(array: np.ndarray) -> bool:
+    """Says whether `array` is free of NaN and infinity."""
+    # For an episode's worth of numbers, searching the bytes takes a third of the time of `.all()`.
+    return array.dtype.kind != 'f' or 0 not in np.isfinite(array).tobytes()
+
+
+def conform_weight(weight: Any, what: str, leading: tuple[int, ...], valid: np.ndarray | None) -> np.ndarray:
+    """Returns row weights as float32: one for each row, or for each step of a window."""
+    array = as_numbers(weight, what)
+    allowed = [leading[:1]] if valid is None else [leading[:1], valid.shape]
+    if array.shape not in allowed and array.shape[-1:] == (1,):
+        array = array[..., 0]
+    if array.shape not in allowed:
+        raise UsageError(
+            f'{what} has shape {np.shape(weight)}, but a weight is one number a row: {allowed[-1]}.'
+        )
+    if not all_finite(array):
+        raise UsageError(f'{what} holds NaN or infinity, but a weight must be finite.')
+    return array.astype(np.float32, copy=False)
+
+
+def signature_leaves(tree: PyTree, what: str) -> tuple[Structure, list[TensorSignature]]:
+    """Takes apart a pytree of `TensorSignature`s, checking that it is one."""
+    structure = Structure(tree)
+    leaves = structure.flatten(tree)
+    if not leaves or not all(isinstance(leaf, TensorSignature) for leaf in leaves):
+        raise UsageError(f'{what} must be a TensorSignature or a pytree of them, but it is {tree!r}.')
+    if len(set(structure.paths)) < len(leaves):
+        raise UsageError(
+            f"Two leaves of {what} have the same path: {structure.paths}. Rename one without '/'."
+        )
+    return structure, leaves
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSignature:
+    """Everything that a `NetworkSignature` says about one head."""
+
+    path: str
+    output: TensorSignature
+    target: TensorSignature
+    mask_mode: str
+
+    @functools.cached_property
+    def mask(self) -> TensorSignature:
+        """A 'loss' mask is shaped like the target, and the other two like the output."""
+        shape = self.target.shape if self.mask_mode == 'loss' else self.output.shape
+        return TensorSignature(shape, bool if self.mask_mode == 'legal' else np.float32)
+
+    def __str__(self) -> str:
+        return f"head '{self.path}'" if self.path else 'the head'
+
+    def neutral_mask(self, leading: tuple[int, ...]) -> np.ndarray:
+        """Returns the mask that changes nothing."""
+        return np.full(leading + self.mask.shape, self.mask_mode != 'add', self.mask.dtype)
+
+    def counted(
+        self, mask: np.ndarray | None, valid: np.ndarray | None, shape: tuple[int, ...]
+    ) -> np.ndarray:
+        """Returns which elements of stacked targets of this `shape` enter the loss."""
+        counted = np.ones(shape, bool)
+        for factor in (valid, None if self.mask_mode == 'add' else mask):
+            if factor is not None:
+                shared = _shared_axes(factor.shape, shape)
+                by_row = factor.any(axis=tuple(range(shared, factor.ndim)))
+                counted &= by_row.reshape(shape[:shared] + (1,) * (len(shape) - shared))
+        return counted
+
+    def conform_mask(self, mask: Any, what: str, leading: tuple[int, ...]) -> np.ndarray:
+        """Returns `mask` as `self.mask` rows. It may be shaped like the output, the target or the rows."""
+        array = as_numbers(mask, what)
+        if not all_finite(array):
+            raise UsageError(f'{what} holds NaN or infinity, but a mask must be finite.')
+        if self.mask_mode == 'legal':
+            array = array.astype(bool, copy=False)
+        elif self.mask_mode == 'loss' and array.size and array.min() < 0:
+            raise UsageError(f"{what} holds {array.min()}, but a 'loss' mask cannot be negative.")
+        expected = leading + self.mask.shape
+        if array.shape != expected and array.shape in (
+            leading,
+            leading + self.target.shape,
+            leading + self.output.shape,
+        ):
+            array = _regroup(array, expected, what)
+        return self.mask.conform(array, what, leading)
+
+
+def _shared_axes(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    """Returns the length of the common beginning of two shapes."""
+    return len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
+
+
+def _regroup(mask: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
+    """Gives `mask` another shape, provided that it is constant along the axes that differ."""
+    shared = _shared_axes(mask.shape, shape)
+    rows = mask.reshape(*shape[:shared], int(np.prod(mask.shape[shared:])))
+    if (rows != rows[..., :1]).any():
+        raise UsageError(
+            f'{what} has shape {mask.shape} and varies within a row, so it cannot stand for the {shape} that '
+            "this head needs. To rule out single elements, use mask_mode='legal' and the output's shape."
+        )
+    return np.broadcast_to(rows[..., 0].reshape(shape[:shared] + (1,) * (len(shape) - shared)), shape)
+
+
+@configurable
+class NetworkSignature:
+    """What a network takes and gives, and what each head's mask means.
+
+    Attributes:
+        input: A pytree of `TensorSignature`s.
+        output: Another, with a leaf for each head.
+        mask_mode: 'loss', 'legal' or 'add' for each head. A dict may leave out the 'loss' heads.
+        target: What each head is trained on, where that differs from its output (integer labels, or
+            the action for a Gaussian policy). A dict may leave out the other heads.
+        inputs: The leaves of `input`, in the order of `input_structure`.
+        heads: A `HeadSignature` for each head, in the order of `output_structure`.
+    """
+
+    def __init__(
+        self, input: PyTree, output: PyTree, mask_mode: PyTree = 'loss', target: PyTree = None
+    ) -> None:
+        self.input, self.output = input, output
+        self.input_structure, self.inputs = signature_leaves(input, 'input')
+        self.output_structure, outputs = signature_leaves(output, 'output')
+        structure = self.output_structure
+        modes = structure.broadcast(mask_mode, 'mask_mode', default='loss')
+        for index, mode in enumerate(modes):
+            check_choice(structure.label('mask_mode', index), mode, MASK_MODES)
+        given = structure.broadcast(target, 'target', default=None)
+        targets = [own if other is None else other for own, other in zip(outputs, given, strict=True)]
+        if any(map(pytree.is_container, targets)):
+            raise UsageError(f'target must have one TensorSignature for each head, but it is {target!r}.')
+        self.mask_mode, self.target = structure.unflatten(modes), structure.unflatten(targets)
+        signature_leaves(self.target, 'target')
+        self.heads = [
+            HeadSignature(*row) for row in zip(structure.paths, outputs, targets, modes, strict=True)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NetworkSignature, (self.input, self.output, self.mask_mode, self.target)
+
+    def __repr__(self) -> str:
+        return 'NetworkSignature(input={!r}, output={!r}, mask_mode={!r}, target={!r})'.format(
+            *self.__reduce__()[1]
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NetworkSignature) and self.describe() == other.describe()
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.describe().items()))
+
+    def describe(self) -> dict[str, str]:
+        """Returns a line of text for each input and head, keyed by its name."""
+        lines = {self.input_structure.label('input', i): str(leaf) for i, leaf in enumerate(self.inputs)}
+        for index, head in enumerate(self.heads):
+            trained_on = '' if head.target == head.output else f', target {head.target}'
+            lines[self.output_structure.label('output', index)] = (
+                f'{head.output}{trained_on}, {head.mask_mode!r} mask'
+            )
+        return lines
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the network carries a state: both its input and its output have the key 'state'."""
+        return all(isinstance(tree, dict) and STATE in tree for tree in (self.input, self.output))
+
+    def leading_axes(self, inputs: list[Any], valid: np.ndarray | None) -> tuple[int, ...]:
+        """Returns the axes that a batch has before the signature's: `(B,)`, or `(B, L)` for windows of steps.
+
+        A signature that has a time axis of its own takes windows as its ordinary rows.
+        """
+        if valid is None:
+            return np.shape(inputs[0])[:1] or (1,)
+        ranks = [np.ndim(rows) - len(leaf.shape) for rows, leaf in zip(inputs, self.inputs, strict=True)]
+        return valid.shape if valid.ndim == 2 and 2 in ranks else valid.shape[:1] or (1,)
+
+    def input_axes(self, index: int, leading: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the leading axes of one input leaf. A window holds only its first state."""
+        return leading[:1] if self.input_structure.keys[index] == (STATE,) else leading
+
+    def flatten_inputs(self, inputs: PyTree) -> list[np.ndarray]:
+        """Checks a batch of inputs, and returns its leaves in their dtypes."""
+        structure = self.input_structure
+        arrays: list[np.ndarray] = []
+        for index, (leaf, rows) in enumerate(
+            zip(self.inputs, structure.flatten(inputs, 'inputs'), strict=True)
+        ):
+            leading = arrays[0].shape[:1] if arrays else None
+            arrays.append(leaf.conform(rows, structure.label('inputs', index), leading))
+        return arrays
+
+    def flatten_masks(self, masks: PyTree, size: int) -> list[np.ndarray]:
+        """Checks masks for `size` rows, and returns those that change outputs ('legal' and 'add')."""
+        structure = self.output_structure
+        given = structure.broadcast(masks, 'masks', default=None)
+        return [
+            head.neutral_mask((size,))
+            if mask is None
+            else head.conform_mask(mask, structure.label('masks', i), (size,))
+            for i, (head, mask) in enumerate(zip(self.heads, given, strict=True))
+            if head.mask_mode != 'loss'
+        ]
+
+
+def differences(expected: dict[str, str], actual: dict[str, str]) -> str:
+    """Lists the entries in which two descriptions differ; '' if there are none."""
+    return '; '.join(
+        f'{name} is {actual.get(name, "absent")}, not {expected.get(name, "absent")}'
+        for name in {**expected, **actual}
+        if expected.get(name) != actual.get(name)
+    )

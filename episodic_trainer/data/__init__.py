@@ -1,1 +1,0 @@
-"""What every other layer shares: pytrees, signatures, episodes, batches and saved state."""

@@ -1,0 +1,94 @@
+"""Gymnasium environments by id."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError, check_count, suggestion
+from episodic_trainer.support.imports import gym
+
+# Entry points are named rather than imported, because defining an environment imports Gymnasium.
+_TASKS = {
+    'episodic_trainer/Recall-v0': {
+        'entry_point': 'episodic_trainer.envs.tasks:RecallEnv',
+        'reward_threshold': 0.95,
+    },
+    'episodic_trainer/Sokoban-v0': {
+        'entry_point': 'episodic_trainer.envs.sokoban:SokobanEnv',
+        'max_episode_steps': 200,
+    },
+}
+
+
+def _registry() -> dict[str, Any]:
+    """Returns Gymnasium's registry, with this package's tasks in it."""
+    for id, options in _TASKS.items():
+        if id not in gym.registry:
+            gym.register(id, **options)
+    return gym.registry
+
+
+def is_registered(id: Any) -> bool:
+    """Says whether `id` is in Gymnasium's registry. It imports nothing that `id` names."""
+    return isinstance(id, str) and id in _registry()
+
+
+@configurable
+def make_env(
+    id: str,
+    *,
+    max_episode_steps: int | None = None,
+    kwargs: dict[str, Any] | None = None,
+    render_mode: str | None = None,
+) -> Any:
+    """Returns a new Gymnasium environment.
+
+    Args:
+        id: For example 'CartPole-v1'. With 'module:Name-v0', the module is imported first, so check
+            an id that comes from a data file with `is_registered`.
+        max_episode_steps: A time limit in place of the registered one.
+        kwargs: Arguments of the environment's constructor.
+        render_mode: For example 'rgb_array'.
+    """
+    if not isinstance(id, str):
+        raise UsageError(f"An environment id is a string such as 'CartPole-v1', but got {id!r}.")
+    registry = _registry()
+    options = dict(kwargs or {})
+    if max_episode_steps is not None:
+        options['max_episode_steps'] = check_count('max_episode_steps', max_episode_steps)
+    if render_mode is not None:
+        options['render_mode'] = render_mode
+    try:
+        return gym.make(id, **options)
+    except gym.error.DeprecatedEnv as error:
+        raise UsageError(f"The environment '{id}' is no longer available. {error}") from error
+    except (gym.error.DependencyNotInstalled, ImportError) as error:
+        raise UsageError(f"The environment '{id}' needs a package that is missing: {error}") from error
+    except gym.error.UnregisteredEnv as error:
+        raise UsageError(
+            f"No environment '{id}' is registered with Gymnasium.{suggestion(id, registry)} "
+            "If a package provides it, name that too, as in 'ale_py:ALE/Pong-v5'."
+        ) from error
+    except gym.error.Error as error:
+        raise UsageError(f"The environment '{id}' cannot be made: {error}") from error
+    except TypeError as error:
+        if not options:
+            raise
+        raise UsageError(f"The environment '{id}' does not take {options}: {error}") from error
+
+
+@configurable
+def sokoban_from_files(
+    levels: str | Sequence[str] | None = None,
+    *,
+    shape: Sequence[int] | None = None,
+    max_episode_steps: int | None = None,
+) -> Any:
+    """Returns Sokoban on the levels in files, for `Experiment.env`. The arguments are `SokobanEnv`'s."""
+    if levels is None:
+        raise UsageError(
+            'This config needs Sokoban levels. Name a file or a folder of them, as in '
+            '--gin_param "sokoban_from_files.levels=\'boxoban-levels/unfiltered/train\'".'
+        )
+    options = {'levels': levels, 'shape': shape}
+    return make_env('episodic_trainer/Sokoban-v0', max_episode_steps=max_episode_steps, kwargs=options)

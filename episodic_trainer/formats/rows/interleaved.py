@@ -1,0 +1,99 @@
+"""Brings together the rows of episodes that are interleaved, as a vector environment logs them."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.rows.cutter import Rows, size_in_bytes
+
+
+class IdOrder:
+    """Watches episode ids go by. If they only ever rise, none comes back, and none need be remembered.
+
+    Attributes:
+        rises: Whether they have so far.
+        first: The first id.
+        last: The latest.
+    """
+
+    def __init__(self) -> None:
+        self.rises = True
+        self.first: Any = None
+        self.last: Any = None
+
+    def update(self, ids: np.ndarray) -> None:
+        for id_ in ids[_run_ends(ids)].tolist():
+            if self.first is None:
+                self.first = id_
+            elif id_rank(id_) < id_rank(self.last):
+                self.rises = False
+            self.last = id_
+
+
+def last_rows(id_blocks: Iterable[np.ndarray]) -> dict[Any, int] | None:
+    """Returns the index of each episode's last row, or `None` if every episode's rows are together."""
+    last: dict[Any, int] = {}
+    offset, previous, is_interleaved = 0, None, False
+    for ids in id_blocks:
+        ends = _run_ends(ids)
+        for id_, end in zip(ids[ends].tolist(), ends.tolist(), strict=True):
+            is_interleaved |= id_ != previous and id_ in last
+            last[id_], previous = offset + end, id_
+        offset += len(ids)
+    return last if is_interleaved else None
+
+
+def regroup(blocks: Iterable[Rows], last: dict[Any, int], what: object) -> Iterator[Rows]:
+    """Yields the same rows, episode by episode in the order of their ids, each as soon as it is whole.
+
+    Args:
+        blocks: Rows with the role 'episode'.
+        last: What `last_rows` says about them.
+        what: Their file, for messages.
+    """
+    waiting = collections.deque(sorted(last, key=id_rank))
+    held: dict[Any, list[Rows]] = collections.defaultdict(list)
+    offset = held_bytes = 0
+    for block in blocks:
+        if not len(block['row']):
+            continue
+        if not offset and not block.keys() & {'step', 'time', 'start', 'terminated', 'truncated', 'end'}:
+            raise DataError(
+                f'{what}: an episode id comes back after other ids. With no step column and no end flags, '
+                'interleaved episodes cannot be told from a reused id. Add either, or make the ids unique.'
+            )
+        for id_, indices in rows_by_id(block['episode']):
+            held[id_].append(pytree.take(block, indices))
+        offset += len(block['row'])
+        held_bytes += size_in_bytes(block)
+        while waiting and last[waiting[0]] < offset:
+            for piece in held.pop(waiting.popleft()):
+                held_bytes -= size_in_bytes(piece)
+                yield piece
+        if held_bytes > limits.MAX_DECOMPRESSED_BYTES:
+            raise DataError(
+                f'{what}: the episodes are so interleaved that over {limits.MAX_DECOMPRESSED_BYTES:,} '
+                'bytes of rows would have to wait in memory. Sort the rows by episode.'
+            )
+
+
+def rows_by_id(ids: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    """Yields each distinct one of at least one id, with its indices in order."""
+    order = np.argsort(ids, kind='stable')
+    for indices in np.split(order, _run_ends(ids[order])[:-1] + 1):
+        yield ids.item(indices[0]), indices
+
+
+def _run_ends(ids: np.ndarray) -> np.ndarray:
+    """Returns the index of the last id in each run of equal ones."""
+    return np.flatnonzero(np.append(ids[1:] != ids[:-1], len(ids) > 0))
+
+
+def id_rank(id_: Any) -> Any:
+    """Orders 'ep9' before 'ep10'."""
+    return (len(id_), id_) if isinstance(id_, str | bytes) else id_

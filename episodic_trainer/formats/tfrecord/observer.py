@@ -1,0 +1,145 @@
+"""Records any pytree of arrays as TFRecords that describe themselves, and reads them back."""
+
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import as_numbers
+from episodic_trainer.formats import discovery
+from episodic_trainer.formats.tf_agents import specs
+from episodic_trainer.formats.tf_agents.specs import Spec
+from episodic_trainer.formats.tfrecord import record_files
+from episodic_trainer.support.imports import tf
+
+
+@configurable
+class TFRecordObserver:
+    """Writes one `tf.train.Example` per record, and their signature to `<path>.spec`, as TF-Agents does.
+
+        with TFRecordObserver('pairs.tfrecord', (observation, observation, TensorSignature(()))) as observer:
+            observer((start, goal, distance))
+
+    Attributes:
+        path: The data file.
+        signature: A pytree of `TensorSignature`s: what one record holds.
+        n_records: How many have been written.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], signature: PyTree, *, overwrite: bool = False) -> None:
+        self.path, self.signature, self.n_records = pathlib.Path(path).expanduser(), signature, 0
+        self._spec = Spec(signature)
+        self._labels = [self._spec.structure.label('record', i) for i in range(len(self._spec.leaves))]
+        self._file = create(self.path, self._spec, overwrite)
+
+    def __call__(self, record: PyTree) -> None:
+        """The same as `write`."""
+        self.write(record)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def write(self, record: PyTree) -> None:
+        """Writes one record, or N if every leaf has a leading axis of N. If any is wrong, none is written."""
+        if self._file.closed:
+            raise UsageError(f'The observer for {self.path} is closed. Write before closing it.')
+        spec = self._spec
+        arrays = list(map(as_numbers, spec.structure.flatten(record, 'record'), self._labels))
+        leading = arrays[0].shape[:1] if arrays[0].ndim == len(spec.leaves[0].shape) + 1 else ()
+        columns = {}
+        for (path, leaf), array, label in zip(spec.columns.items(), arrays, self._labels, strict=True):
+            rows = leaf.conform(array, label, leading)
+            columns[path] = rows if leading else rows[np.newaxis]
+        self._file.write(spec.encode(columns))
+        self.n_records += leading[0] if leading else 1
+
+    def flush(self) -> None:
+        """Makes all records so far visible to readers, and safe from the death of this process."""
+        if not self._file.closed:
+            self._file.flush()
+
+    def close(self) -> None:
+        """Finishes the file. Closing again does nothing."""
+        self._file.close()
+
+
+def create(path: pathlib.Path, spec: Spec, overwrite: bool = False) -> BinaryIO:
+    """Writes the sidecar of a new data file, and returns that file, open for writing."""
+    content, sidecar = spec.serialize(), specs.sidecar(path)
+    for each in (path, sidecar):
+        if not overwrite and os.path.lexists(each):
+            raise UsageError(f'{each} already exists. Choose another path, or pass overwrite=True.')
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open('wb' if overwrite else 'xb').close()
+        sidecar.write_bytes(content)
+        return path.open('ab')
+    except OSError as error:
+        raise UsageError(f'{path} cannot be written ({error}). Choose another place.') from error
+
+
+@configurable
+def read_signature(path: discovery.Paths) -> PyTree:
+    """Returns the pytree of `TensorSignature`s of the records at `path`: a file, a folder or a glob."""
+    return _open(path)[1].signature
+
+
+@configurable
+def read_records(path: discovery.Paths) -> Iterator[PyTree]:
+    """Lazily yields the records that a `TFRecordObserver`, ours or TF-Agents', wrote, as NumPy pytrees.
+
+    Args:
+        path: A file, or a folder, glob or list of files with one signature.
+    """
+    files, spec = _open(path)
+    return (
+        spec.structure.unflatten(row) for batch in _batches(files, spec) for row in zip(*batch, strict=True)
+    )
+
+
+@configurable
+def records_dataset(path: discovery.Paths) -> Any:
+    """Returns the records of `read_records` as a `tf.data.Dataset`, in which lists become tuples."""
+    files, spec = _open(path)
+    nesting = pytree.Structure(_without_lists(spec.signature))
+    flat = tuple(tf.TensorSpec((None, *leaf.shape), leaf.dtype) for leaf in spec.leaves)
+    batches = tf.data.Dataset.from_generator(lambda: _batches(files, spec), output_signature=flat)
+    nest = tf.autograph.experimental.do_not_convert(lambda *leaves: nesting.unflatten(leaves))
+    return batches.map(nest).unbatch()
+
+
+def _open(path: discovery.Paths) -> tuple[list[pathlib.Path], Spec]:
+    if isinstance(path, str | os.PathLike) and os.path.isfile(file := os.path.expanduser(path)):
+        found = [pathlib.Path(file)]  # It may hold no record yet, which `find_files` refuses.
+    else:
+        found = discovery.find_files(path, 'tf_agents')['tf_agents']
+    files = list(dict.fromkeys(map(specs.data_file, found)))
+    spec = specs.load(files[0])
+    for other in files[1:]:
+        if specs.load(other).signature != spec.signature:
+            raise DataError(f'{other} and {files[0]} hold records of different signatures. Read them apart.')
+    return files, spec
+
+
+def _batches(files: list[pathlib.Path], spec: Spec) -> Iterator[tuple[np.ndarray, ...]]:
+    for file in files:
+        reader = record_files.Reader(file)
+        for columns in spec.read(reader):
+            yield tuple(columns[path] for path in spec.structure.paths)
+        reader.warn_if_cut_off('records')
+
+
+def _without_lists(tree: PyTree) -> PyTree:
+    """`tf.data` would read a list as one tensor."""
+    if isinstance(tree, dict):
+        return {key: _without_lists(child) for key, child in tree.items()}
+    return getattr(tree, '_make', tuple)(map(_without_lists, tree)) if pytree.is_container(tree) else tree

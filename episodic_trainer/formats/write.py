@@ -1,0 +1,163 @@
+"""Writes episodes in any writable format, without ever putting existing data at risk."""
+
+import functools
+import importlib
+import itertools
+import os
+import pathlib
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_choice
+from episodic_trainer.formats import discovery
+from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.options import check_options, option_names
+from episodic_trainer.formats.tfrecord import record_files
+
+WRITERS: dict[str, tuple[str, dict[str, Any]]] = {
+    'minari': ('minari.writer', {}),
+    'tf_agents': ('tf_agents.writer', {'transitions': False}),
+    'tf_agents_transitions': ('tf_agents.writer', {'transitions': True}),
+}
+"""For each format, the module whose `write(episodes, path, *, source, ...)` makes it, and fixed options."""
+
+_READ_ONLY_SUFFIXES = ('.csv', '.tsv', '.json', '.jsonl', '.parquet', '.arrow', '.npz', '.h5', '.hdf5', '.gz')
+_MINARI_FILE = re.compile(r'(data/)?(main_data\.hdf5|\.?metadata\.json|\d+/(metadata\.json|part-\d+\.\w+))')
+
+
+@configurable
+def write_episodes(
+    episodes: Iterable[Episode],
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    overwrite: bool = False,
+    source: Dataset | None = None,
+    **options: Any,
+) -> int:
+    """Saves episodes as they arrive, and returns their number.
+
+    If recording to a new path is interrupted, the whole episodes so far stay there. A dataset that
+    replaces another, or is converted from the files of `source`, appears only once it is complete.
+
+    Args:
+        episodes: At least one.
+        path: Where the dataset goes.
+        format: 'minari', 'tf_agents' or 'tf_agents_transitions'. The default is 'tf_agents' for a
+            path that ends in '.tfrecord', and 'minari' for any other.
+        overwrite: Whether to replace a dataset that is already there.
+        source: Gives the spaces and the environment to record. It defaults to `episodes` if that is a
+            `Dataset`.
+        **options: Those of the format's writer, such as `episodes_per_shard` for TF-Agents.
+    """
+    path = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
+    if source is None and isinstance(episodes, Dataset):
+        source = episodes
+    if format is None:
+        if path.suffix.lower() in _READ_ONLY_SUFFIXES:
+            raise UsageError(
+                f'{path.suffix} files can be read, but not written. End the path in .tfrecord for TF-Agents '
+                'records, or give it no suffix for a Minari folder.'
+            )
+        format = 'tf_agents' if path.suffix.lower() in record_files.SUFFIXES else 'minari'
+    write = _writer(format, source, options)
+    try:
+        existing = _find_existing(path)
+        inputs = source.files if source else ()
+        for each in existing:
+            _check_apart(each, inputs)
+            _check_replaceable(each, overwrite)
+        remaining = iter(episodes)
+        if (first := next(remaining, None)) is None:
+            raise UsageError(f'There are no episodes to write to {path}.')
+        episodes = itertools.chain([first], remaining)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not inputs and all(map(_is_empty_folder, existing)):
+            return write(episodes, path)
+        return _replace(existing, path, functools.partial(write, episodes))
+    except OSError as error:
+        raise UsageError(f'{path} cannot be written ({error}). Choose another place.') from error
+
+
+def _writer(format: str, source: Dataset | None, options: dict[str, Any]) -> Callable[..., int]:
+    module, fixed = WRITERS[check_choice('format', format, WRITERS)]
+    write = importlib.import_module(f'{__package__}.{module}').write
+    known = [name for name in option_names(write) if name not in (*fixed, 'source')]
+    check_options(f"The '{format}' format", options, known)
+    return functools.partial(write, source=source, **fixed, **options)
+
+
+def _find_existing(path: pathlib.Path) -> list[pathlib.Path]:
+    """Returns what an earlier write to `path` may have made: `path`, shards beside it, and sidecars."""
+    shards = r'(_\d+-\d+)?' if path.suffix.lower() in record_files.SUFFIXES else ''
+    pattern = re.compile(rf'{re.escape(path.stem)}{shards}{re.escape(path.suffix)}(\.spec)?')
+    beside = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
+    others = [each for each in beside if each != path and pattern.fullmatch(each.name)]
+    return [path, *others] if os.path.lexists(path) else others
+
+
+def _check_apart(output: pathlib.Path, inputs: Iterable[pathlib.Path]) -> None:
+    output = output.resolve()
+    for file in map(pathlib.Path.resolve, inputs):
+        is_part = file.name == 'metadata.json' and output.is_relative_to(file.parent)
+        if is_part or file.is_relative_to(output):
+            raise UsageError(f'Writing to {output} would replace the input {file}. Choose another output.')
+
+
+def _is_empty_folder(path: pathlib.Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+def _check_replaceable(path: pathlib.Path, overwrite: bool) -> None:
+    if _is_empty_folder(path):
+        return
+    if not overwrite:
+        raise UsageError(
+            f'{path} already exists. Choose another path, or replace it with --overwrite (overwrite=True).'
+        )
+    if path.is_dir() and (stray := _find_stray(path)):
+        raise UsageError(
+            f'{path} is not just one dataset, since it holds {stray}, so it is not replaced. Choose another '
+            'path, or remove the folder yourself.'
+        )
+
+
+def _find_stray(folder: pathlib.Path) -> pathlib.Path | None:
+    """Returns a file beneath `folder` that is not part of one dataset of the kinds that are written here."""
+    for file in folder.rglob('*'):
+        name = file.relative_to(folder).as_posix()
+        if file.is_file() and not _MINARI_FILE.fullmatch(name) and file.name != '.DS_Store':
+            is_shard = file.parent == folder and (
+                not file.stat().st_size or discovery.detect(file) == 'tf_agents'
+            )
+            if not is_shard:
+                return file
+    # Minari's names are common ones, so their content must agree.
+    return next((file for file in folder.rglob('metadata.json') if discovery.detect(file) != 'minari'), None)
+
+
+def _replace(existing: list[pathlib.Path], path: pathlib.Path, write: Callable[[pathlib.Path], int]) -> int:
+    """Writes beside `path`, and then swaps the result for the `existing` files."""
+    aside = pathlib.Path(tempfile.mkdtemp(prefix=f'.{path.name}.', dir=path.parent))
+    new, old = aside / 'new', aside / 'old'
+    new.mkdir()
+    old.mkdir()
+    moved = []
+    try:
+        count = write(new / path.name)
+        moves = [(each, old / each.name) for each in existing]
+        for origin, target in moves + [(each, path.parent / each.name) for each in new.iterdir()]:
+            origin.rename(target)
+            moved.append((origin, target))
+    except BaseException:
+        for origin, target in reversed(moved):
+            target.rename(origin)
+        shutil.rmtree(aside)
+        raise
+    shutil.rmtree(aside)
+    return count

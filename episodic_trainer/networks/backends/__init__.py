@@ -1,0 +1,1 @@
+"""What runs a model and its objective on a framework."""

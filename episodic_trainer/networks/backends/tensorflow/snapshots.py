@@ -1,0 +1,91 @@
+"""A model's forward pass as a TensorFlow function, on its live weights or on a copy of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.inference.runtimes import feed_signatures
+from episodic_trainer.networks.backends.tensorflow.hardware import HOST, in_float32, overriding
+from episodic_trainer.networks.lazy_keras import Tensor
+from episodic_trainer.networks.objective.objective import neutral_mask
+from episodic_trainer.support.imports import tf
+
+Values = dict[int, np.ndarray]
+"""A value for each of a model's variables, by its `id`."""
+
+
+def trace(signature: NetworkSignature, function: Any) -> Any:
+    """Returns the concrete function of `function(*feed)`, for any batch size."""
+    leaves = feed_signatures(signature)
+    specs = [tf.TensorSpec((None, *leaf.shape), leaf.dtype, f'input_{i}') for i, leaf in enumerate(leaves)]
+    return tf.function(lambda *feed: function(*feed), autograph=False).get_concrete_function(*specs)
+
+
+def trace_live(signature: NetworkSignature, model: Any) -> Any:
+    """Returns a forward pass that reads the model's weights as they are at each call."""
+    with in_float32(model):
+        return trace(
+            signature, lambda *feed: pytree.leaves(model(_arguments(signature, feed), training=False))
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A model with fixed weights. Whatever it was trained on, it computes in float32 and needs no GPU."""
+
+    signature: NetworkSignature
+    model: Any
+    values: Values
+
+    def __call__(self, *feed: Tensor) -> list[Tensor]:
+        model = self.model
+        state = [
+            [tf.constant(self.values[id(each)]) for each in variables]
+            for variables in (model.trainable_variables, model.non_trainable_variables)
+        ]
+        with in_float32(model), overriding(model, 'use_cudnn', False):
+            outputs, _ = model.stateless_call(*state, _arguments(self.signature, feed), training=False)
+        return pytree.leaves(outputs)
+
+    def with_values(self, values: Values) -> 'Snapshot':
+        """Returns a snapshot in which some variables have other values."""
+        return dataclasses.replace(self, values=self.values | values)
+
+    def trace(self) -> Any:
+        """Returns a concrete function that holds the weights as constants."""
+        return trace(self.signature, self)
+
+    def is_matched_by(self, session: Any) -> bool:
+        """Says whether a conversion of this snapshot gives its outputs on some random rows."""
+        feed = probe(self.signature)
+        with tf.device(HOST):  # A GPU rounds the factors of matrix products.
+            expected = [each.numpy() for each in self(*map(tf.constant, feed))]
+        return all(
+            ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-3, 1e-4)
+            for ours, theirs in zip(session.run(feed), expected, strict=True)
+        )
+
+
+def probe(signature: NetworkSignature) -> list[np.ndarray]:
+    """Returns a few rows that any model of this signature takes."""
+    rng = np.random.default_rng(0)
+    return [
+        (rng.random((3, *leaf.shape)) * (1 if leaf.dtype.kind == 'f' else min(leaf.n_values or 2, 2)))
+        .astype(np.float32 if leaf.dtype.kind == 'f' else int)
+        .astype(leaf.dtype)
+        for leaf in feed_signatures(signature)
+    ]
+
+
+def _arguments(signature: NetworkSignature, feed: Sequence[Tensor]) -> list[Tensor]:
+    """Completes the input leaves and the masks that change outputs with neutral 'loss' masks."""
+    n_inputs, size = len(signature.inputs), tf.shape(feed[0])[:1]
+    given = iter(feed[n_inputs:])
+    masks = [
+        neutral_mask(head, size) if head.mask_mode == 'loss' else next(given) for head in signature.heads
+    ]
+    return [*feed[:n_inputs], *masks]

@@ -1,0 +1,1 @@
+"""Networks as predictors, and as files for other programs."""

@@ -1,0 +1,84 @@
+"""From a traced forward pass to the programs of LiteRT, TensorFlow and ONNX Runtime."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.inference.runtimes import GraphProgram, LiteRTProgram, import_onnx
+from episodic_trainer.support.imports import tf, without_greetings
+
+_ONNX_OPSET = 17
+
+
+def to_litert(function: Any) -> LiteRTProgram:
+    """Converts with LiteRT's own operations only, so that running needs no TensorFlow."""
+    with _quiet():  # Without a trackable object, the converter keeps the order of inputs and outputs.
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        return LiteRTProgram(converter.convert())
+
+
+def to_graph(function: Any) -> GraphProgram:
+    """Returns the function's graph, with any variables that it reads as constants."""
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    frozen = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=True)
+    definition = frozen.graph.as_graph_def(add_shapes=True)
+    for node in definition.node:
+        node.device = ''  # Whoever runs it may have other devices.
+    inputs, outputs = ([tensor.name for tensor in tensors] for tensors in (frozen.inputs, frozen.outputs))
+    return GraphProgram(definition.SerializeToString(), inputs, outputs)
+
+
+def to_onnx(function: Any, input_names: list[str], output_names: list[str]) -> Any:
+    """Returns an `onnx.ModelProto` whose tensors have these names."""
+    with _quiet():
+        tf2onnx = import_onnx('tf2onnx', 'Exporting to ONNX')
+        graph = to_graph(function)
+        model, _ = tf2onnx.convert.from_graph_def(
+            tf.compat.v1.GraphDef.FromString(graph.content),
+            input_names=graph.inputs,
+            output_names=graph.outputs,
+            opset=_ONNX_OPSET,
+            custom_op_handlers={'Erfc': (_erfc, [])},
+            tensors_to_rename=dict(
+                zip([*graph.inputs, *graph.outputs], [*input_names, *output_names], strict=True)
+            ),
+        )
+    for tensor in (*model.graph.input, *model.graph.output):
+        tensor.type.tensor_type.shape.dim[0].dim_param = 'batch'
+    return model
+
+
+def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
+    """Writes `1 - erf(x)` for the operation behind GELU, which tf2onnx lacks."""
+    one = graph.make_const(f'{name}/one', np.ones((), np.float32))
+    erf = graph.make_node('Erf', [node.input[0]])
+    node.type = 'Sub'
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The converters print, log and warn of their own insides. What fails is raised, or fails to run."""
+    previous = logging.root.manager.disable
+    logging.disable()
+    try:
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action='ignore'),
+            without_greetings(),
+            open(os.devnull, 'wb') as nowhere,
+        ):
+            if sys.__stderr__ is not None:  # For their C++ parts. `without_greetings` puts it back.
+                os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        logging.disable(previous)

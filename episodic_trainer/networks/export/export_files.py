@@ -1,0 +1,106 @@
+"""Writing a network for other programs, and reading such a file as a `Predictor`."""
+
+import os
+import pathlib
+import warnings
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import DataError, UsageError, check_choice
+from episodic_trainer.inference.exports import FORMATS, GRAPH_FILE, MAX_BYTES, Label, read_export
+from episodic_trainer.inference.predictor import Predictor
+from episodic_trainer.networks.backends.tensorflow.snapshots import Snapshot, probe
+from episodic_trainer.networks.export.file_formats import CODECS
+from episodic_trainer.support.archive import Path, replacing
+
+
+def choose_format(path: pathlib.Path, format: str | None) -> str:
+    """Returns `format`, or else the one that the path's suffix stands for."""
+    by_suffix = {each.suffix: name for name, each in FORMATS.items() if each.suffix}
+    implied = by_suffix.get(path.suffix.lower())
+    if format is None and implied is None:
+        raise UsageError(
+            f'Give a format ({", ".join(FORMATS)}), or a path that ends in {" or ".join(by_suffix)}.'
+        )
+    format = check_choice('format', implied if format is None else format, FORMATS)
+    if implied not in (None, format):
+        raise UsageError(f'{path} is named like the format {implied!r}, not {format!r}. Change one of them.')
+    return format
+
+
+def export(snapshot: Snapshot, path: Path, format: str | None) -> None:
+    """Converts, runs the result against the snapshot, and only then writes it."""
+    path = pathlib.Path(path).expanduser()
+    format = choose_format(path, format)
+    file = _destination(path, format)
+    if sum(each.nbytes for each in snapshot.values.values()) >= MAX_BYTES:
+        raise UsageError('The weights take over 2 GiB, which no export holds. Use network.save(path).')
+    label, codec = Label.of(format, snapshot.signature), CODECS[format]
+    try:
+        content = codec.write(snapshot, label)
+        is_matched = snapshot.is_matched_by(codec.read(content, label).start())
+    except UsageError:
+        raise
+    except Exception as error:  # The converters and the runtimes raise many kinds.
+        raise UsageError(
+            f'This model cannot be exported as {format!r}: {_reason(error)}\nTry another format.'
+        ) from error
+    if not is_matched:
+        warnings.warn(
+            f"On random inputs, the outputs of {path} differ from the network's by more than 0.1%. Unless "
+            'the model draws random numbers, compare them on your own data, or try another format.',
+            stacklevel=3,
+        )
+    with replacing(file) as stream:
+        stream.write(content)
+
+
+def _destination(path: pathlib.Path, format: str) -> pathlib.Path:
+    """Returns the file to write, provided that nothing but an earlier export is lost by that."""
+    is_folder = format == 'saved_model'
+    try:
+        if os.path.lexists(path):
+            if path.is_dir() != is_folder:
+                raise DataError
+            if _holds_anything(path):
+                read_export(path)
+    except (DataError, OSError):
+        raise UsageError(
+            f'{path} already exists, and is not an earlier export in this format, so it is not replaced. '
+            'Choose another path, or remove it yourself.'
+        ) from None
+    return path / GRAPH_FILE if is_folder else path
+
+
+def _holds_anything(path: pathlib.Path) -> bool:
+    if path.is_dir():  # A hidden file, such as the rest of an interrupted write, does not claim a folder.
+        return any(not each.name.startswith('.') for each in path.iterdir())
+    return not path.is_file() or path.stat().st_size > 0
+
+
+@configurable
+def load_predictor(path: Path) -> Predictor:
+    """Returns an exported network, with the `predict` that it had. It runs no code from the file.
+
+    LiteRT and ONNX files need only their own runtime, and no TensorFlow.
+    """
+    path = pathlib.Path(path).expanduser()
+    label, content = read_export(path)
+    try:
+        program = CODECS[label.format].read(content, label)
+        program.start().run(probe(label.signature))
+    except UsageError:
+        raise
+    except ImportError as error:
+        package = 'ai-edge-litert' if label.format == 'litert' else 'tensorflow'
+        raise UsageError(
+            f'{path} needs a package that is missing ({error}). Run: pip install {package}'
+        ) from error
+    except Exception as error:  # The runtimes raise many kinds.
+        raise DataError(f'{path} is damaged, or cannot run here: {_reason(error)}') from error
+    return Predictor(label.signature, program)
+
+
+def _reason(error: Exception) -> str:
+    """Shortens a converter's pages to the line that most likely names the cause."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return next((line for line in lines if line.startswith(('TF Select ops', 'Custom ops'))), lines[0])[:300]

@@ -1,0 +1,132 @@
+"""Each exported format: how a snapshot becomes its bytes, and how those become a program again."""
+
+import pathlib
+import tempfile
+import zipfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from episodic_trainer.inference.exports import LABEL_KEY, SERVING, Label
+from episodic_trainer.inference.runtimes import (
+    GraphProgram,
+    LiteRTProgram,
+    OnnxProgram,
+    Program,
+    feed_signatures,
+)
+from episodic_trainer.networks.backends.tensorflow.hardware import HOST, default_dtype_policy, overriding
+from episodic_trainer.networks.backends.tensorflow.snapshots import Snapshot, trace
+from episodic_trainer.networks.export.converters import to_graph, to_litert, to_onnx
+from episodic_trainer.networks.export.plain_model import plain_model
+from episodic_trainer.networks.lazy_keras import keras, own_layers
+from episodic_trainer.support.imports import tf
+
+
+def _write_keras(snapshot: Snapshot, label: Label) -> bytes:
+    with tempfile.TemporaryDirectory() as folder, tf.device(HOST), default_dtype_policy('float32'):
+        path = pathlib.Path(folder, 'model.keras')
+        plain_model(snapshot, label).save(path)
+        with zipfile.ZipFile(path, 'a') as archive:
+            archive.writestr(zipfile.ZipInfo(f'{LABEL_KEY}.json'), label.to_text())
+        return path.read_bytes()
+
+
+def _read_keras(content: bytes, label: Label) -> Program:
+    own_layers.AddMask  # noqa: B018  (Importing them registers them.)
+    with tempfile.TemporaryDirectory() as folder, tf.device(HOST), default_dtype_policy('float32'):
+        path = pathlib.Path(folder, 'model.keras')
+        path.write_bytes(content)
+        model = keras.saving.load_model(path, compile=False, safe_mode=True)
+
+    def forward(*feed: Any) -> list[Any]:
+        outputs = model(dict(zip(label.inputs, feed, strict=True)), training=False)
+        return [outputs[name] for name in label.outputs]
+
+    with overriding(model, 'use_cudnn', False):
+        return to_graph(trace(label.signature, forward)).checked()
+
+
+def _write_saved_model(snapshot: Snapshot, label: Label) -> bytes:
+    """Builds it by hand, because `tf.saved_model.save` changes names that are not Python identifiers."""
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    program, saved = to_graph(snapshot.trace()), SavedModel(saved_model_schema_version=1)
+    meta = saved.meta_graphs.add()
+    meta.meta_info_def.tags.append(tf.saved_model.SERVING)
+    meta.meta_info_def.tensorflow_version = tf.version.VERSION
+    meta.graph_def.ParseFromString(program.content)
+    meta.collection_def[LABEL_KEY].bytes_list.value.append(label.to_text().encode())
+    serving = meta.signature_def[SERVING]
+    serving.method_name = tf.saved_model.PREDICT_METHOD_NAME
+    heads = [(head.output.shape, np.float32) for head in label.signature.heads]
+    feed = [(leaf.shape, leaf.dtype) for leaf in feed_signatures(label.signature)]
+    for infos, *columns in (
+        (serving.inputs, label.inputs, program.inputs, feed),
+        (serving.outputs, label.outputs, program.outputs, heads),
+    ):
+        for name, tensor, (shape, dtype) in zip(*columns, strict=True):
+            infos[name].name, infos[name].dtype = tensor, tf.as_dtype(dtype).as_datatype_enum
+            infos[name].tensor_shape.CopyFrom(tf.TensorShape((None, *shape)).as_proto())
+    return saved.SerializeToString(deterministic=True)
+
+
+def _read_saved_model(content: bytes, label: Label) -> Program:
+    tf.Graph  # noqa: B018  (This imports TensorFlow quietly.)
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    [meta] = SavedModel.FromString(content).meta_graphs
+    serving = meta.signature_def[SERVING]
+    return GraphProgram(
+        meta.graph_def.SerializeToString(),
+        [serving.inputs[name].name for name in label.inputs],
+        [serving.outputs[name].name for name in label.outputs],
+    ).checked()
+
+
+def _write_litert(snapshot: Snapshot, label: Label) -> bytes:
+    from tensorflow.lite.python import schema_py_generated as schema
+    from tensorflow.lite.tools import flatbuffer_utils
+
+    with overriding(snapshot.model, 'unroll', True):  # LiteRT has no loop for a batch of any size.
+        model = flatbuffer_utils.read_model_from_bytearray(to_litert(snapshot.trace()).content)
+    graph = model.subgraphs[0]
+
+    def named(names: list[str], indices: Any) -> list[Any]:
+        pairs = list(zip(names, map(int, indices), strict=True))
+        for name, index in pairs:
+            graph.tensors[index].name = name
+        return [_filled(schema.TensorMapT(), name=name, tensorIndex=index) for name, index in pairs]
+
+    inputs, outputs = named(label.inputs, graph.inputs), named(label.outputs, graph.outputs)
+    model.signatureDefs = [
+        _filled(schema.SignatureDefT(), signatureKey=SERVING, inputs=inputs, outputs=outputs)
+    ]
+    model.metadata.append(_filled(schema.MetadataT(), name=LABEL_KEY, buffer=len(model.buffers)))
+    model.buffers.append(_filled(schema.BufferT(), data=np.frombuffer(label.to_text().encode(), np.uint8)))
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def _filled(table: Any, **fields: Any) -> Any:
+    vars(table).update(fields)
+    return table
+
+
+def _write_onnx(snapshot: Snapshot, label: Label) -> bytes:
+    model = to_onnx(snapshot.trace(), label.inputs, label.outputs)
+    model.metadata_props.add(key=LABEL_KEY, value=label.to_text())
+    return model.SerializeToString()
+
+
+class Codec(NamedTuple):
+    write: Callable[[Snapshot, Label], bytes]
+    read: Callable[[bytes, Label], Program]
+
+
+CODECS = {
+    'keras': Codec(_write_keras, _read_keras),
+    'saved_model': Codec(_write_saved_model, _read_saved_model),
+    'litert': Codec(_write_litert, lambda content, _: LiteRTProgram(content)),
+    'onnx': Codec(_write_onnx, lambda content, label: OnnxProgram(content, label.inputs, label.outputs)),
+}

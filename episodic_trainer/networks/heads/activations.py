@@ -1,0 +1,285 @@
+"""Kinds of head: how a head's logits become its output, and the loss that goes with that."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError, check_count, check_range, suggestion
+from episodic_trainer.core.signatures import HeadSignature, TensorSignature
+from episodic_trainer.networks.lazy_keras import Tensor, keras
+from episodic_trainer.support.imports import tf
+
+
+class HeadActivation:
+    """The base of what `output_activation` accepts. On its own: a linear output and squared error.
+
+    A subclass keeps its constructor's arguments as attributes of the same names and keeps nothing
+    else, which is how it is saved.
+    """
+
+    _by_name: ClassVar[dict[str, type['HeadActivation']]] = {}
+    limits_targets: ClassVar[bool] = False  # Whether `check_targets` has anything to check.
+
+    def __init_subclass__(cls) -> None:
+        HeadActivation._by_name[cls.__name__] = cls
+
+    def get_config(self) -> dict[str, Any]:
+        return {'kind': type(self).__name__, 'options': dict(vars(self))}
+
+    @staticmethod
+    def from_config(config: dict[str, Any]) -> 'HeadActivation':
+        kind = (
+            HeadActivation if config['kind'] == 'HeadActivation' else HeadActivation._by_name[config['kind']]
+        )
+        return kind(**config['options'])
+
+    def output_signature(self, target: TensorSignature) -> TensorSignature:
+        """Returns the output of a head that is trained on `target`."""
+        return TensorSignature(target.shape)
+
+    def logits_shape(self, head: HeadSignature) -> tuple[int, ...]:
+        """Returns the shape of one row's logits."""
+        return head.output.shape
+
+    def check(self, head: HeadSignature) -> None:
+        """Refuses a head that this cannot serve."""
+        if self.logits_shape(head) != head.output.shape and head.mask_mode != 'loss':
+            raise UsageError(
+                f"{type(self).__name__} works only with mask_mode='loss', but {head} has another."
+            )
+
+    def check_targets(self, head: HeadSignature, targets: np.ndarray) -> None:
+        """Refuses unmasked targets that `loss` would misread."""
+
+    def prepare(self, dense: Tensor) -> Tensor:
+        """Maps the Dense layer's symbolic output to logits, before the mask."""
+        return dense
+
+    def activate(self, logits: Tensor) -> Tensor:
+        """Maps masked logits to the output. Written with `keras.ops`, it can be exported to Keras too."""
+        return logits
+
+    def loss(self, target: Tensor, logits: Tensor) -> Tensor:
+        """Returns a loss for each element of the target, or for each of its rows."""
+        if target.shape[1:] != logits.shape[1:]:
+            raise UsageError(
+                f'squared error cannot compare a target {target.shape[1:]} with an output {logits.shape[1:]}'
+            )
+        return tf.square(self.activate(logits) - target)
+
+
+class Elementwise(HeadActivation):
+    """Any Keras activation, by name or as a function, with squared error."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def get_config(self) -> dict[str, Any]:
+        name = keras.activations.serialize(keras.activations.get(self.function))
+        return {'kind': 'Elementwise', 'options': {'function': name}}
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return keras.activations.get(self.function)(logits)
+
+
+class Sigmoid(HeadActivation):
+    """Independent probabilities, with binary cross-entropy."""
+
+    limits_targets = True
+
+    def check_targets(self, head: HeadSignature, targets: np.ndarray) -> None:
+        if targets.size and (targets.min() < 0 or targets.max() > 1):
+            raise UsageError(
+                f'The targets of {head} range from {targets.min():g} to {targets.max():g}, but binary '
+                'cross-entropy needs them from 0 to 1. Scale them, or use another activation or loss.'
+            )
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return keras.activations.sigmoid(logits)
+
+    def loss(self, target: Tensor, logits: Tensor) -> Tensor:
+        return tf.nn.sigmoid_cross_entropy_with_logits(target, logits)
+
+
+class Softmax(HeadActivation):
+    """A distribution over the last axis, with cross-entropy to a distribution or to an integer label."""
+
+    def check(self, head: HeadSignature) -> None:
+        if head.output.shape[-1:] in ((), (1,)):
+            raise UsageError(
+                f'A softmax over the shape {head.output.shape} of {head} is always 1. Give output_activation '
+                "for each head, as in {'policy': 'softmax'}, or use 'sigmoid'."
+            )
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return keras.activations.softmax(logits)
+
+    def loss(self, target: Tensor, logits: Tensor) -> Tensor:
+        return -tf.reduce_sum(as_distribution(target, logits) * tf.nn.log_softmax(logits), -1)
+
+
+def has_labels(head: HeadSignature) -> bool:
+    """Says whether the head's target is an index into the last axis of its output."""
+    rows = head.output.shape[:-1]
+    return head.target.shape != head.output.shape and head.target.shape in (rows, (*rows, 1))
+
+
+def check_labels(head: HeadSignature, labels: np.ndarray) -> None:
+    """Refuses labels that index nothing, which XLA would pass over in silence."""
+    wrong = ~np.isin(labels, np.arange(head.output.shape[-1]))
+    if wrong.any():
+        raise UsageError(
+            f'A label of {head} is {labels[wrong][0]}, but labels are whole numbers from 0 to '
+            f'{head.output.shape[-1] - 1}. Mask missing labels out.'
+        )
+
+
+def as_distribution(target: Tensor, output: Tensor) -> Tensor:
+    """Returns `target` shaped like `output`, making labels one-hot."""
+    if target.shape[1:] == output.shape[1:]:
+        return target
+    return tf.one_hot(tf.reshape(tf.cast(target, tf.int32), (-1, *output.shape[1:-1])), output.shape[-1])
+
+
+@configurable
+class Standardized(HeadActivation):
+    """A linear head for targets far from unit scale. It predicts in the target's own units.
+
+    The output is `mean + std * dense`, and the loss is `((output - target) / std) ** 2`, so the head
+    learns as fast as the others and does not swamp them. `mean` and `std` may be per element.
+    """
+
+    def __init__(self, mean: Any = 0.0, std: Any = 1.0) -> None:
+        self.mean, self.std = np.asarray(mean, float).tolist(), np.asarray(std, float).tolist()
+        if not (np.isfinite(mean).all() and np.isfinite(std).all() and np.min(std) > 0):
+            raise UsageError(
+                f'Standardized needs a finite mean and a positive std, but got {mean} and {std}.'
+            )
+
+    def prepare(self, dense: Tensor) -> Tensor:
+        # The minimum changes nothing. It stops LiteRT's converter from folding the scale into the weights,
+        # after which every predictor would need a conversion of its own.
+        return keras.layers.Rescaling(self.std, self.mean, dtype='float32')(keras.ops.minimum(dense, 1e30))
+
+    def loss(self, target: Tensor, logits: Tensor) -> Tensor:
+        return super().loss(target, logits) / np.square(self.std, dtype=np.float32)
+
+
+@configurable
+class CategoricalValue(HeadActivation):
+    """Predicts a number as the mean of a distribution over bins, and learns it by cross-entropy.
+
+    Args:
+        low, high: The first and last bin. Targets beyond them are clipped.
+        n_bins: The number of evenly spaced bins.
+        sigma: With 0, the target's mass goes to its two neighbouring bins (two-hot). Otherwise it is
+            spread by a normal distribution of this many bin widths (HL-Gauss; 0.75 is usual).
+    """
+
+    def __init__(self, low: float, high: float, n_bins: int = 51, sigma: float = 0.0) -> None:
+        self.low, self.high = check_range('low', low, -math.inf), check_range('high', high, -math.inf)
+        self.n_bins, self.sigma = check_count('n_bins', n_bins, 2), check_range('sigma', sigma)
+        if not -math.inf < low < high < math.inf:
+            raise UsageError(f'CategoricalValue needs low < high, but got {low} and {high}.')
+
+    def logits_shape(self, head: HeadSignature) -> tuple[int, ...]:
+        return (*head.output.shape, self.n_bins)
+
+    def activate(self, logits: Tensor) -> Tensor:
+        bins = np.linspace(self.low, self.high, self.n_bins, dtype=np.float32)
+        return keras.ops.sum(keras.ops.softmax(logits) * bins, -1)
+
+    def loss(self, target: Tensor, logits: Tensor) -> Tensor:
+        place = (target[..., None] - self.low) * ((self.n_bins - 1) / (self.high - self.low))
+        distance = np.arange(self.n_bins, dtype=np.float32) - tf.clip_by_value(place, 0, self.n_bins - 1)
+        if self.sigma:
+            scale = 1 / (self.sigma * math.sqrt(2))
+            mass = tf.math.erf((distance + 0.5) * scale) - tf.math.erf((distance - 0.5) * scale)
+            mass /= tf.reduce_sum(mass, -1, keepdims=True)
+        else:
+            mass = tf.nn.relu(1 - tf.abs(distance))
+        return -tf.reduce_sum(mass * tf.nn.log_softmax(logits), -1)
+
+
+class _Stacked(HeadActivation):
+    """A head whose output is several arrays shaped like the target, stacked on its first axis."""
+
+    def check(self, head: HeadSignature) -> None:
+        needed = self.output_signature(head.target)
+        if head.output.shape != needed.shape or head.mask_mode == 'legal':
+            raise UsageError(
+                f'{type(self).__name__} on the target {head.target.shape} needs the output {needed.shape} '
+                f"and no 'legal' mask, but {head} has {head.output.shape} and {head.mask_mode!r}. Give the "
+                'signature both an output and a target, or pass this activation in '
+                'infer_signature(output=...).'
+            )
+
+
+@configurable
+class Gaussian(_Stacked):
+    """A diagonal normal distribution, trained by its negative log density for each element.
+
+    For an action of shape `(A,)` the output is `(2, A)`: the mean, then the standard deviation, which
+    is `min_std + softplus(logit)`.
+    """
+
+    def __init__(self, min_std: float = 1e-3) -> None:
+        self.min_std = check_range('min_std', min_std)
+
+    def output_signature(self, target: TensorSignature) -> TensorSignature:
+        return TensorSignature((2, *target.shape))
+
+    def activate(self, logits: Tensor) -> Tensor:
+        ops, spread = keras.ops, logits[:, 1:]
+        softplus = ops.relu(spread) + ops.log(1 + ops.exp(-ops.abs(spread)))  # LiteRT's own overflows.
+        return ops.concatenate([logits[:, :1], self.min_std + softplus], 1)
+
+    def loss(self, target: Tensor, logits: Tensor) -> Tensor:
+        mean, std = logits[:, 0], self.min_std + tf.nn.softplus(logits[:, 1])
+        return 0.5 * tf.square((target - mean) / std) + tf.math.log(std) + 0.5 * math.log(2 * math.pi)
+
+
+@configurable
+class ActionCandidates(_Stacked):
+    """K proposals for a continuous action, as in AQuaDem: the output is `(K, A)` for a target `(A,)`.
+
+    The loss is a soft minimum of the squared distances, `-T log mean exp(-distance² / T)`, so each
+    demonstrated action draws only the candidates near it. Do not zero-initialise this head: equal
+    candidates would stay equal.
+    """
+
+    def __init__(self, n_candidates: int, temperature: float = 1e-3) -> None:
+        self.n_candidates = check_count('n_candidates', n_candidates)
+        self.temperature = check_range('temperature', temperature, 1e-12)
+
+    def output_signature(self, target: TensorSignature) -> TensorSignature:
+        return TensorSignature((self.n_candidates, *target.shape))
+
+    def loss(self, target: Tensor, logits: Tensor) -> Tensor:
+        distances = tf.reduce_sum(tf.square(logits - target[:, None]), list(range(2, len(logits.shape))))
+        soft_minimum = tf.reduce_logsumexp(-distances / self.temperature, 1) - math.log(self.n_candidates)
+        return -self.temperature * soft_minimum
+
+
+def get_activation(activation: Any, what: str) -> HeadActivation:
+    """Returns the kind of head that a name, a Keras activation or a `HeadActivation` stands for."""
+    if isinstance(activation, HeadActivation):
+        return activation
+    if isinstance(activation, type):
+        raise UsageError(
+            f'{what} is the class {activation.__name__}; call it, as in @{activation.__name__}().'
+        )
+    try:
+        function = keras.activations.get(activation)
+    except (ValueError, TypeError) as error:
+        hint = suggestion(str(activation), dir(keras.activations))
+        raise UsageError(f'{what} is {activation!r}, which is not an activation.{hint}') from error
+    if function is keras.activations.linear:
+        return HeadActivation()
+    if function in (keras.activations.softmax, keras.ops.softmax, tf.nn.softmax):
+        return Softmax()
+    if function in (keras.activations.sigmoid, keras.ops.sigmoid, tf.nn.sigmoid):
+        return Sigmoid()
+    return Elementwise(activation)

@@ -1,0 +1,80 @@
+"""The two ends of every model: its inputs and its masked heads."""
+
+import math
+from typing import Any
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.pytree import PyTree, is_container
+from episodic_trainer.core.signatures import STATE, HeadSignature, NetworkSignature, signature_leaves
+from episodic_trainer.networks.heads.activations import ActionCandidates, HeadActivation, get_activation
+from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
+
+
+@configurable
+def make_inputs(input_signature: PyTree) -> PyTree:
+    """Returns a `keras.Input` for each leaf of a signature's input, in the leaf's own dtype."""
+    structure, leaves = signature_leaves(input_signature, 'input_signature')
+    return structure.unflatten(keras.Input(leaf.shape, dtype=leaf.dtype.name) for leaf in leaves)
+
+
+@configurable
+def make_output_heads(
+    hidden: PyTree, signature: NetworkSignature, output_activation: PyTree = None, zero_init: PyTree = False
+) -> tuple[PyTree, PyTree]:
+    """Gives each head a Dense layer, its mask and its activation.
+
+    The Dense layer acts on the last axis, so a head keeps any leading axes, of space or time, that it
+    shares with its hidden tensor. Other axes of the hidden tensor are flattened.
+
+    Args:
+        hidden: One tensor, or one for each head. Given for each head of a recurrent network, its
+            'state' is the next state itself.
+        signature: The network's.
+        output_activation: For all heads or for each: `None`, a Keras activation, or a `HeadActivation`.
+        zero_init: For all heads or for each: whether the Dense layer starts at zero.
+
+    Returns:
+        The heads, and the `keras.Input`s of their masks, both nested like `signature.output`.
+    """
+    if not isinstance(signature, NetworkSignature):
+        raise UsageError('make_output_heads takes the whole NetworkSignature, whose mask modes it needs.')
+    structure = signature.output_structure
+    activations = structure.broadcast(output_activation, 'output_activation', default=None)
+    zero = structure.broadcast(zero_init, 'zero_init', default=False)
+    heads, masks = [], []
+    for index, (head, features) in enumerate(
+        zip(signature.heads, structure.broadcast(hidden, 'hidden'), strict=True)
+    ):
+        if head.path == STATE and signature.is_recurrent and is_container(hidden):
+            activation, logits = HeadActivation(), features
+        else:
+            activation = get_activation(activations[index], structure.label('output_activation', index))
+            if zero[index] and isinstance(activation, ActionCandidates):
+                raise UsageError(
+                    f'The candidates of {head} would stay equal if zero-initialised; turn that off.'
+                )
+            activation.check(head)
+            logits = activation.prepare(_dense(features, activation.logits_shape(head), zero[index]))
+        masks.append(mask_input(head))
+        heads.append(finish_head(logits, masks[-1], head, activation))
+    return structure.unflatten(heads), structure.unflatten(masks)
+
+
+def mask_input(head: HeadSignature) -> Tensor:
+    """Returns the `keras.Input` for a head's mask."""
+    return keras.Input(head.mask.shape, dtype=head.mask.dtype.name)
+
+
+def finish_head(logits: Tensor, mask: Tensor, head: HeadSignature, activation: HeadActivation) -> Tensor:
+    """Applies a head's mask and activation."""
+    return own_layers.Activate(activation)(own_layers.AddMask(head.mask_mode)([logits, mask]))
+
+
+def _dense(features: Tensor, shape: tuple[int, ...], zero_init: bool) -> Tensor:
+    shared = tuple(features.shape[1:-1])
+    if len(features.shape) < 2 or shape[: len(shared)] != shared or (shape == shared and len(shape) == 1):
+        features, shared = keras.layers.Flatten()(features), ()
+    options: dict[str, Any] = {'kernel_initializer': 'zeros'} if zero_init else {}
+    logits = keras.layers.Dense(math.prod(shape[len(shared) :]), dtype='float32', **options)(features)
+    return logits if logits.shape[1:] == shape else keras.layers.Reshape(shape, dtype='float32')(logits)

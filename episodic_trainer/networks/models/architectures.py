@@ -1,0 +1,284 @@
+"""Ready-made `model_fn`s. Each takes pytree inputs that mix images, vectors and discrete values."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import STATE, NetworkSignature, TensorSignature
+from episodic_trainer.networks.heads.activations import get_activation
+from episodic_trainer.networks.heads.output_heads import (
+    finish_head,
+    make_inputs,
+    make_output_heads,
+    mask_input,
+)
+from episodic_trainer.networks.lazy_keras import Tensor, keras
+from episodic_trainer.networks.models.graph import Graph, build_graph
+
+PICTURE_SIDE = 32
+"""A grid with both sides this long is a picture and not a board: as uint8 it is divided by 255."""
+
+
+def is_picture(leaf: TensorSignature) -> bool:
+    """Says whether a leaf is a picture, by its size."""
+    return len(leaf.shape) in (2, 3) and min(leaf.shape[:2]) >= PICTURE_SIDE
+
+
+@configurable
+def mlp(
+    signature: NetworkSignature,
+    hidden_sizes: Sequence[int] = (64, 64),
+    activation: Any = 'relu',
+    output_activation: PyTree = None,
+    output_zero_init: PyTree = False,
+    *,
+    dropout: float = 0.0,
+    layer_norm: bool = False,
+) -> Any:
+    """Flattens and joins all inputs, and passes them through dense layers to the heads."""
+    inputs = make_inputs(signature.input)
+    features = _join(_features(signature, inputs))
+    hidden = _dense_layers(features, hidden_sizes, activation, dropout, layer_norm)
+    return _model(signature, inputs, hidden, output_activation, output_zero_init)
+
+
+@configurable
+def convnet(
+    signature: NetworkSignature,
+    *,
+    n_layers: int = 5,
+    n_filters: int = 64,
+    hidden_sizes: Sequence[int] = (128,),
+    activation: Any = 'relu',
+    batch_norm: bool = False,
+    downsample: bool | None = None,
+    output_activation: PyTree = None,
+    output_zero_init: PyTree = False,
+) -> Any:
+    """3×3 convolutions on the inputs of shape (H, W) or (H, W, C), then dense layers with the others.
+
+    A head whose shape begins with a grid's (H, W) is computed cell by cell, from that grid's features.
+    Pictures are first shrunk by strided convolutions to 16 cells a side or fewer, unless such a head
+    needs their size; `downsample` overrides that choice.
+    """
+
+    def trunk(planes: Tensor) -> Tensor:
+        for _ in range(check_count('n_layers', n_layers) - 1):
+            planes = _convolve(planes, n_filters, activation, batch_norm)
+        return planes
+
+    inputs = make_inputs(signature.input)
+    hidden = _grid_hidden(
+        signature, inputs, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
+    )
+    return _model(signature, inputs, hidden, output_activation, output_zero_init)
+
+
+@configurable
+def resnet(
+    signature: NetworkSignature,
+    *,
+    n_blocks: int = 4,
+    n_filters: int = 64,
+    hidden_sizes: Sequence[int] = (128,),
+    activation: Any = 'relu',
+    batch_norm: bool = True,
+    downsample: bool | None = None,
+    output_activation: PyTree = None,
+    output_zero_init: PyTree = False,
+) -> Any:
+    """`convnet` with residual blocks of two convolutions. Without any grid, the blocks are dense."""
+
+    def trunk(planes: Tensor) -> Tensor:
+        for _ in range(check_count('n_blocks', n_blocks)):
+            change = _convolve(
+                _convolve(planes, n_filters, activation, batch_norm), n_filters, None, batch_norm
+            )
+            planes = keras.layers.Activation(activation)(planes + change)
+        return planes
+
+    inputs = make_inputs(signature.input)
+    if any(len(leaf.shape) in (2, 3) for leaf in signature.inputs):
+        hidden = _grid_hidden(
+            signature, inputs, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
+        )
+    else:
+        features = trunk(_convolve(_join(_features(signature, inputs)), n_filters, activation, batch_norm))
+        hidden = _dense_layers(features, hidden_sizes, activation)
+    return _model(signature, inputs, hidden, output_activation, output_zero_init)
+
+
+@configurable
+def recurrent(
+    signature: NetworkSignature,
+    *,
+    cell: str = 'gru',
+    hidden_sizes: Sequence[int] = (64,),
+    activation: Any = 'relu',
+    output_activation: PyTree = None,
+    output_zero_init: PyTree = False,
+) -> Any:
+    """One step of a recurrent network: dense layers, a 'gru' or 'lstm' cell, then the heads.
+
+    The signature's input and output both hold a vector under 'state', whose size is the cell's; an
+    LSTM splits it in two. Training on windows repeats this step along them.
+    """
+    state_signature = signature.input[STATE] if signature.is_recurrent else None
+    if not isinstance(state_signature, TensorSignature) or state_signature != signature.output[STATE]:
+        raise UsageError(
+            "recurrent needs the same vector under 'state' in the signature's input and output. With "
+            "infer_signature, use input={'observation': input_observation, 'state': input_state} and give "
+            "the head 'state' the target None."
+        )
+    n_parts = 2 if check_choice('cell', cell, ('gru', 'lstm')) == 'lstm' else 1
+    if len(state_signature.shape) != 1 or state_signature.shape[0] % n_parts:
+        raise UsageError(f"The state must be a vector, of even size for 'lstm', but it is {state_signature}.")
+    inputs = make_inputs(signature.input)
+    pairs = zip(signature.input_structure.paths, _features(signature, inputs), strict=True)
+    features = _dense_layers(_join([each for path, each in pairs if path != STATE]), hidden_sizes, activation)
+    layer = (keras.layers.LSTMCell if cell == 'lstm' else keras.layers.GRUCell)(
+        state_signature.shape[0] // n_parts
+    )
+    output, states = layer(features, keras.ops.split(inputs[STATE], n_parts, axis=-1))
+    hidden = {**dict.fromkeys(signature.output, output), STATE: _join(states)}
+    return _model(signature, inputs, hidden, output_activation, output_zero_init)
+
+
+@configurable
+def ensemble(signature: NetworkSignature, *, member_fn: Callable[[NetworkSignature], Any] = mlp) -> Any:
+    """Independent copies of a model on the same inputs. Every head's first axis counts the members."""
+    sizes = {leaf.shape[:1] for head in signature.heads for leaf in (head.output, head.target)}
+    if len(sizes) > 1 or sizes == {()}:
+        raise UsageError(
+            'In an ensemble, every output and target begins with the number of members, but they begin with '
+            f'{sorted(sizes)}. Make the targets with target_ensemble.'
+        )
+    outputs, targets = (
+        pytree.tree_map(lambda leaf: TensorSignature(leaf.shape[1:], leaf.dtype), tree)
+        for tree in (signature.output, signature.target)
+    )
+    member_signature = NetworkSignature(signature.input, outputs, target=targets)
+    members = [build_graph(member_fn, member_signature) for _ in range(sizes.pop()[0])]
+    inputs = make_inputs(signature.input)
+    masks = [mask_input(head) for head in signature.heads]
+    # The members' masks are 'loss' masks, which no output depends on.
+    unused = [
+        _one_member(mask, head.mask.shape) for mask, head in zip(masks, member_signature.heads, strict=True)
+    ]
+    logits = [member.logits_of(signature.input_structure.flatten(inputs), unused) for member in members]
+    heads = []
+    for index, (head, activation) in enumerate(zip(signature.heads, members[0].activations, strict=True)):
+        activation.check(head)
+        stacked = keras.ops.stack([each[index] for each in logits], axis=1)
+        heads.append(finish_head(stacked, masks[index], head, activation))
+    return Graph.connect(signature.input_structure.flatten(inputs), masks, heads)
+
+
+def _one_member(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    flat = keras.layers.Flatten()(keras.ops.cast(mask, 'float32'))
+    return keras.layers.Reshape(shape)(flat[:, : int(np.prod(shape))])
+
+
+def _model(
+    signature: NetworkSignature, inputs: PyTree, hidden: PyTree, activation: PyTree, zero_init: PyTree
+) -> Any:
+    heads, masks = make_output_heads(hidden, signature, activation, zero_init)
+    return keras.Model((inputs, masks), heads)
+
+
+def _features(signature: NetworkSignature, inputs: PyTree) -> list[Tensor]:
+    """Returns each input leaf as floats."""
+    features = []
+    for leaf, tensor in zip(signature.inputs, signature.input_structure.flatten(inputs), strict=True):
+        if leaf.n_values:
+            tensor = keras.ops.one_hot(keras.ops.cast(tensor, 'int32'), leaf.n_values)
+        elif leaf.dtype != np.float32:
+            tensor = keras.ops.cast(tensor, 'float32')
+            if leaf.dtype == np.uint8 and is_picture(leaf):
+                tensor = keras.layers.Rescaling(1 / 255)(tensor)
+        features.append(tensor)
+    return features
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    flat = [tensor if len(tensor.shape) == 2 else keras.layers.Flatten()(tensor) for tensor in tensors]
+    return flat[0] if len(flat) == 1 else keras.layers.Concatenate()(flat)
+
+
+def _dense_layers(
+    hidden: Tensor, sizes: Sequence[int], activation: Any, dropout: float = 0.0, layer_norm: bool = False
+) -> Tensor:
+    if not isinstance(sizes, list | tuple):
+        raise UsageError(f'hidden_sizes must be a list of sizes, such as (64,), but it is {sizes!r}.')
+    get_activation(activation, 'activation')
+    for size in sizes:
+        hidden = keras.layers.Dense(check_count('A hidden size', size), None if layer_norm else activation)(
+            hidden
+        )
+        if layer_norm:
+            hidden = keras.layers.Activation(activation)(keras.layers.LayerNormalization()(hidden))
+        if check_range('dropout', dropout, 0, 1):
+            hidden = keras.layers.Dropout(dropout)(hidden)
+    return hidden
+
+
+def _convolve(planes: Tensor, n_filters: int, activation: Any, batch_norm: bool) -> Tensor:
+    """A 3×3 convolution on a grid, and a dense layer on a vector."""
+    get_activation(activation, 'activation')
+    n_filters = check_count('n_filters', n_filters)
+    options = {'activation': None if batch_norm else activation, 'use_bias': not batch_norm}
+    if len(planes.shape) == 2:
+        planes = keras.layers.Dense(n_filters, **options)(planes)
+    else:
+        planes = keras.layers.Conv2D(n_filters, 3, padding='same', **options)(planes)
+    if batch_norm:  # Keras's momentum of 0.99 would leave predictions stale for hundreds of steps.
+        planes = keras.layers.Activation(activation)(keras.layers.BatchNormalization(momentum=0.9)(planes))
+    return planes
+
+
+def _grid_hidden(
+    signature: NetworkSignature,
+    inputs: PyTree,
+    trunk: Callable[[Tensor], Tensor],
+    n_filters: int,
+    hidden_sizes: Sequence[int],
+    activation: Any,
+    batch_norm: bool,
+    downsample: bool | None,
+) -> PyTree:
+    """Returns each head's hidden tensor. Grids of one size share a tower."""
+    grids: dict[tuple[int, ...], list[Tensor]] = collections.defaultdict(list)
+    vectors = []
+    for leaf, tensor in zip(signature.inputs, _features(signature, inputs), strict=True):
+        if len(leaf.shape) in (2, 3):
+            grids[leaf.shape[:2]].append(keras.layers.Reshape((*leaf.shape[:2], -1))(tensor))
+        else:
+            vectors.append(tensor)
+    if not grids:
+        shapes = [leaf.shape for leaf in signature.inputs]
+        raise UsageError(
+            f'convnet needs an input of shape (H, W) or (H, W, C), but they are {shapes}. Use mlp.'
+        )
+    head_sizes = [head.output.shape[:2] for head in signature.heads]
+    towers = {}
+    for size, layers in grids.items():
+        planes = layers[0] if len(layers) == 1 else keras.layers.Concatenate()(layers)
+        if downsample or (downsample is None and min(size) >= PICTURE_SIDE and size not in head_sizes):
+            planes = keras.layers.Conv2D(32, 8, 4, 'same', activation=activation)(planes)
+            while max(planes.shape[1:3]) > 16:
+                planes = keras.layers.Conv2D(n_filters, 4, 2, 'same', activation=activation)(planes)
+        planes = _convolve(planes, n_filters, activation, batch_norm)
+        if vectors and size in head_sizes:  # Otherwise a per-cell head would never see them.
+            planes += keras.layers.Reshape((1, 1, n_filters))(keras.layers.Dense(n_filters)(_join(vectors)))
+        towers[size] = trunk(planes)
+    pooled = _dense_layers(_join([*towers.values(), *vectors]), hidden_sizes, activation)
+    hidden = [
+        towers[size] if size in towers and towers[size].shape[1:3] == size else pooled for size in head_sizes
+    ]
+    return signature.output_structure.unflatten(hidden)

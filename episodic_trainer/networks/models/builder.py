@@ -1,0 +1,112 @@
+"""Building a network's graph from its `model_fn`, and building it again for a clone."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import gin
+
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import STATE, NetworkSignature
+from episodic_trainer.networks.backends.tensorflow.hardware import (
+    DTYPE_POLICIES,
+    default_dtype_policy,
+    dtype_policy_of,
+    find_device,
+)
+from episodic_trainer.networks.lazy_keras import keras
+from episodic_trainer.networks.models.graph import (
+    Graph,
+    build_graph,
+    build_normalized_graph,
+    from_json,
+    to_json,
+)
+from episodic_trainer.support.imports import tf
+
+
+class Blueprint:
+    """All that goes into a graph. See `KerasNetwork` for the arguments."""
+
+    def __init__(
+        self,
+        signature: NetworkSignature,
+        model_fn: Any,
+        normalize_inputs: PyTree,
+        input_clip: float,
+        dtype_policy: str | None,
+        device: str | None,
+    ) -> None:
+        if not isinstance(signature, NetworkSignature) or not callable(model_fn):
+            raise UsageError(
+                'KerasNetwork needs a NetworkSignature, and as model_fn a function such as mlp (@mlp in gin).'
+            )
+        self._signature, self._scope = signature, gin.current_scope()
+        self._model_fn = (lambda _: model_fn) if isinstance(model_fn, keras.Model) else model_fn
+        self._clip = check_range('input_clip', input_clip, 1e-6)
+        if dtype_policy is not None:
+            check_choice('dtype_policy', dtype_policy, DTYPE_POLICIES)
+        self._asked_policy, self._policy = dtype_policy, dtype_policy or keras.config.dtype_policy()
+        self._device = None if device is None else find_device(device)
+        structure = signature.input_structure
+        wishes = structure.broadcast(normalize_inputs, 'normalize_inputs', default=False)
+        self._normalized = [
+            bool(wish)
+            and not leaf.n_values
+            and leaf.dtype != bool
+            and not (signature.is_recurrent and path == STATE)
+            for wish, leaf, path in zip(wishes, signature.inputs, structure.paths, strict=True)
+        ]
+
+    def build(self, seed: int | None) -> Graph:
+        """Returns the graph, warning if a model that was built beforehand defeats the options."""
+        with self._building(seed, self._device):
+            graph = self._call_model_fn()
+        if self._asked_policy not in (None, policy := dtype_policy_of(graph.model)):
+            _warn_of_no_effect('dtype_policy', f'layers are {policy!r}')
+        if self._device is not None and not graph.device.endswith(self._device):
+            _warn_of_no_effect('device', f'weights are on {graph.device}')
+        return graph
+
+    @contextlib.contextmanager
+    def _building(self, seed: int | None, device: str | None) -> Iterator[None]:
+        """Unseeded layers draw their seeds from `random`, so this seeds that, and then puts it back."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(gin.config_scope(self._scope))
+            stack.enter_context(default_dtype_policy(self._policy))
+            if device is not None:
+                stack.enter_context(tf.device(device))
+            if seed is not None:
+                stack.callback(random.setstate, random.getstate())
+                random.seed(check_count('seed', seed, 0))
+            yield
+
+    def _call_model_fn(self) -> Graph:
+        if any(self._normalized):
+            return build_normalized_graph(self._model_fn, self._signature, self._normalized, self._clip)
+        return build_graph(self._model_fn, self._signature)
+
+    def copy(self, graph: Graph) -> Graph:
+        """Returns the same architecture with weights of its own, on the same device."""
+        with self._building(0, graph.device):
+            # The saved form comes first, because `model_fn` may read bindings that have since changed.
+            rebuilt = from_json(to_json(graph.model)) or self._call_model_fn()
+            if not {*map(id, rebuilt.model.weights)} & {*map(id, graph.model.weights)}:
+                return rebuilt
+            try:
+                return Graph(keras.models.clone_model(graph.model, recursive=True))
+            except Exception as error:
+                raise UsageError(
+                    'This network cannot be cloned, because its model_fn hands out one model that Keras '
+                    'cannot copy. Let model_fn build a new model at each call.'
+                ) from error
+
+
+def _warn_of_no_effect(option: str, fact: str) -> None:
+    warnings.warn(
+        f"{option} has no effect: the model's {fact}. It applies only to layers that model_fn itself makes.",
+        stacklevel=2,
+    )

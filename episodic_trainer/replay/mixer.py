@@ -1,0 +1,160 @@
+"""Drawing from demonstrations and from replay together."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import ReplaySample, SampleInfo
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.replay.sources import Source, flat_priorities
+
+
+class Mixing(Protocol):
+    """A rule for which rows of which batches are demonstrations."""
+
+    def plan(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+        """Lays out at least `n_batches` batches.
+
+        Returns:
+            How many demonstration rows to draw, and `[batches, batch_size]` indices into those rows
+            followed by the replay rows. Each index appears once.
+        """
+
+
+def _plan(is_demonstration: np.ndarray) -> tuple[int, np.ndarray]:
+    """Returns the plan that fills the marked places with demonstrations, and the rest with replay."""
+    order = np.argsort(np.argsort(~is_demonstration, axis=None, kind='stable'))
+    return int(is_demonstration.sum()), order.reshape(is_demonstration.shape)
+
+
+@configurable
+class FixedRatio:
+    """Every batch has `policy_rows` rows from replay for each demonstration row. Demonstrations lead."""
+
+    def __init__(self, policy_rows: int = 1) -> None:
+        self._policy_rows = check_count('policy_rows', policy_rows, 0)
+
+    def plan(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+        share, rest = divmod(batch_size, self._policy_rows + 1)
+        if rest:
+            raise UsageError(
+                f'A batch of {batch_size} cannot hold {self._policy_rows} policy rows for each demonstration '
+                f'row. Make batch_size a multiple of {self._policy_rows + 1}.'
+            )
+        return _plan(np.tile(np.arange(batch_size) < share, (n_batches, 1)))
+
+
+@configurable
+class Interleaved:
+    """Half and half, as in SQIL: a batch from each source is dealt out in turn into two batches."""
+
+    def plan(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+        n_pairs = -(-n_batches // 2)
+        pairs = np.concatenate(np.arange(2 * n_pairs * batch_size).reshape(2, n_pairs, batch_size), axis=1)
+        return n_pairs * batch_size, pairs.reshape(n_pairs, batch_size, 2).swapaxes(1, 2).reshape(
+            -1, batch_size
+        )
+
+
+@configurable
+class WholeBatches:
+    """A batch is all demonstrations with the given probability, and otherwise all replay."""
+
+    def __init__(self, probability: float) -> None:
+        self._probability = check_range('probability', probability, 0, 1)
+
+    def plan(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+        return _plan((rng.random((n_batches, 1)) < self._probability).repeat(batch_size, axis=1))
+
+
+class AdversarialSample(NamedTuple):
+    """Three batches of one size and nesting, for a step of adversarial imitation."""
+
+    discriminator: ReplaySample
+    learner: ReplaySample
+    demonstration: ReplaySample
+
+
+@configurable
+class Mixer(Source):
+    """A source that draws from two, whose rows have the same nesting.
+
+    Every row drawn is delivered: a batch that a plan makes beyond the request opens the next one. The
+    keys of demonstration rows are negative, which is how a priority finds its way back to its source.
+
+    Args:
+        demonstrations: A source that is not empty.
+        replay: Another, which may fill later.
+        mixing: The rule; `Interleaved()` by default.
+        seed: Of the draws.
+    """
+
+    def __init__(
+        self, demonstrations: Source, replay: Source, mixing: Mixing | None = None, *, seed: int | None = None
+    ) -> None:
+        super().__init__(seed)
+        for source in (demonstrations, replay):
+            if not isinstance(source, Source) or isinstance(source, Mixer):
+                raise UsageError(f'A mixer draws from buffers or OfflineRows(rows), but got {source!r:.80}.')
+        if hasattr(demonstrations, '__len__') and not len(demonstrations):
+            raise UsageError('The demonstration set is empty. Add demonstrations before mixing them in.')
+        self.demonstrations, self.replay = demonstrations, replay
+        self.mixing = mixing or Interleaved()
+        self._held_over: dict[int, ReplaySample] = {}  # By batch size.
+
+    def _draw_demonstrations(self, n: int, rng: np.random.Generator) -> ReplaySample:
+        info, data = self.demonstrations.draw(1, n, rng)
+        return ReplaySample(info._replace(key=~info.key), data)
+
+    def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
+        n_wanted = n_batches * batch_size
+        parts = [self._held_over[batch_size]] if batch_size in self._held_over else []
+        n_held = len(parts[0].info.key) if parts else 0
+        index = np.arange(n_held)
+        if n_held < n_wanted:
+            n_demonstrations, order = self.mixing.plan((n_wanted - n_held) // batch_size, batch_size, rng)
+            if n_demonstrations < order.size:  # Replay first: if it is empty, no demonstration is spent.
+                parts.append(self.replay.draw(1, order.size - n_demonstrations, rng))
+            if n_demonstrations:
+                parts.insert(n_held > 0, self._draw_demonstrations(n_demonstrations, rng))
+            index = np.concatenate([index, n_held + order.ravel()])
+        rows = pytree.tree_map(_join, *parts)
+        self._held_over.pop(batch_size, None)
+        if len(index) > n_wanted:
+            self._held_over[batch_size] = pytree.take(rows, index[n_wanted:])
+        return pytree.take(rows, index[:n_wanted])
+
+    def sample_adversarial(self, batch_size: int, *, shared: bool = True) -> AdversarialSample:
+        """Returns unmixed batches. With `shared`, the discriminator and the learner get the same rows."""
+        batch_size = check_count('batch_size', batch_size)
+        first = self.replay.draw(1, batch_size, self._rng)
+        second = pytree.tree_map(np.copy, first) if shared else self.replay.draw(1, batch_size, self._rng)
+        return AdversarialSample(first, second, self._draw_demonstrations(batch_size, self._rng))
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """Hands each priority to the source of its row, if that source uses priorities."""
+        keys, priorities = flat_priorities(keys, priorities)
+        for source, own_keys in ((self.demonstrations, ~keys), (self.replay, keys)):
+            if getattr(source, 'priority_exponent', 0) is not None:
+                source.update_priorities(own_keys[own_keys >= 0], priorities[own_keys >= 0])
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the mixer's own state, without its sources'."""
+        return {'rng': self._rng.bit_generator.state, 'held_over': dict(self._held_over)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state['rng']
+        self._held_over = {
+            size: ReplaySample(SampleInfo(*info), data) for size, (info, data) in state['held_over'].items()
+        }
+
+
+def _join(*columns: np.ndarray) -> np.ndarray:
+    if len({np.shape(column)[1:] for column in columns}) > 1 or any(column is None for column in columns):
+        shapes = [None if column is None else column.shape[1:] for column in columns]
+        raise UsageError(
+            f'Demonstration and replay rows must have the same shapes, but one leaf has {shapes}.'
+        )
+    return np.concatenate(columns)

@@ -1,0 +1,227 @@
+"""The replay buffer as a service, which many processes share."""
+
+import copy
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import ReplaySample
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
+from episodic_trainer.replay.service.actor import RemoteServer
+from episodic_trainer.replay.service.limiter import Limiter
+from episodic_trainer.replay.sources import Source, flat_priorities
+from episodic_trainer.support.archive import Path, Saveable
+
+
+@configurable
+class ReplayService(Source, Saveable):
+    """A `HierarchicalReplayBuffer` in a Ray actor, with the same methods and a samples-per-insert limiter.
+
+        with ReplayService(signature, capacity, min_size=1000) as service:
+            collectors = [collect.remote(service) for _ in range(8)]  # Each calls service.add(rows).
+            rows = service.sample(256)
+
+    This object is a handle: it pickles, and threads may share it. Each call is carried out whole or not at
+    all. The service lasts until the handle that started it is closed, or its process ends.
+
+    Args:
+        datapoint_signature, capacity, hierarchy_depth, seed, eviction, priority_exponent, directory,
+        memory_limit, compression: See `HierarchicalReplayBuffer`. The directory is on the actor's node.
+        min_size: Sampling waits until so many rows have been added.
+        samples_per_insert: If set, either side waits as needed to keep the rows sampled near this many for
+            each row added beyond `min_size`.
+        tolerance: How near, in rows sampled.
+        timeout: The seconds that a call waits for the limiter before it raises `LimiterTimeoutError`.
+        name: For `ReplayService.attach`.
+        address: Of the Ray cluster. By default it is the one connected to, or else a new local one.
+        actor_options: Ray's, such as `{'resources': {'big_memory': 1}}`. By default the actor runs on this
+            node and reserves no CPU.
+
+    Attributes:
+        timeout: May be changed at any time, and for this handle only.
+    """
+
+    _archive_kind = HierarchicalReplayBuffer._archive_kind
+
+    def __init__(
+        self,
+        datapoint_signature: PyTree = None,
+        capacity: int = 1_000_000,
+        hierarchy_depth: int = 0,
+        seed: int | None = None,
+        *,
+        eviction: str = 'fullest',
+        priority_exponent: float | None = None,
+        directory: Path | None = None,
+        memory_limit: int = 0,
+        compression: str | None = None,
+        min_size: int = 0,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+        timeout: float = 60.0,
+        name: str | None = None,
+        address: str | None = None,
+        actor_options: dict[str, Any] | None = None,
+    ) -> None:
+        options: dict[str, Any] = {
+            'datapoint_signature': datapoint_signature,
+            'capacity': capacity,
+            'hierarchy_depth': hierarchy_depth,
+            'seed': seed,
+            'eviction': eviction,
+            'priority_exponent': priority_exponent,
+            'directory': None,
+            'memory_limit': memory_limit,
+            'compression': compression,
+        }
+        HierarchicalReplayBuffer(**options)  # Refuses bad options before the seconds that Ray takes to start.
+        options['directory'] = directory and os.path.abspath(directory)
+        limiter = Limiter(min_size, samples_per_insert, tolerance)
+        if limiter.min_size > capacity:
+            raise UsageError(
+                f'A buffer with a capacity of {capacity} never reaches min_size={min_size}. Lower min_size, '
+                'or raise capacity.'
+            )
+        if not isinstance(actor_options, dict | None):
+            raise UsageError(f'actor_options must be a dict, but it is {actor_options!r:.80}.')
+        self.timeout = check_range('timeout', timeout)
+        self._link(RemoteServer.start(name, address, actor_options or {}, options, limiter))
+
+    @classmethod
+    def attach(cls, name: str, address: str | None = None, *, timeout: float = 60.0) -> Self:
+        """Returns a handle to the service of that name, which another program may have started."""
+        handle = cls.__new__(cls)
+        handle.timeout = check_range('timeout', timeout)
+        handle._link(RemoteServer.find(name, address))
+        return handle
+
+    def _link(self, server: RemoteServer) -> None:
+        self._server, self.name, self.address = server, server.name, server.address
+        settings = server.call('settings')
+        self.capacity: int = settings['capacity']
+        self.hierarchy_depth: int = settings['hierarchy_depth']
+        self.priority_exponent: float | None = settings['priority_exponent']
+        self._tolerance: float = settings['tolerance']
+
+    def close(self) -> None:
+        """Ends the service if this handle started it, and otherwise only lets go of it."""
+        self._server.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)  # Closing a copy must not end the service.
+
+    def __repr__(self) -> str:
+        return f'<ReplayService {self.name!r} at {self.address}>'
+
+    def __len__(self) -> int:
+        return self._server.call('forward', '__len__')
+
+    @property
+    def n_added(self) -> int:
+        """The rows ever added."""
+        return self._server.call('read', 'n_added')
+
+    @property
+    def datapoint_signature(self) -> PyTree:
+        """The signature of one row."""
+        return self._server.call('read', 'datapoint_signature')
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row, uncompressed."""
+        return self._server.call('read', 'row_bytes')
+
+    def bucket_sizes(self) -> dict[tuple[Any, ...], int]:
+        """Returns the number of rows in each leaf, by its keys."""
+        return self._server.call('forward', 'bucket_sizes')
+
+    def statistics(self) -> dict[str, int]:
+        """Returns, of one instant, the rows held, added and sampled, and the calls waiting on each side."""
+        return self._server.call('statistics')
+
+    def check(self, *additions: PyTree) -> None:
+        """Raises what adding these stacks of rows in turn would, and adds none of them."""
+        self._server.call('forward', 'check', *additions)
+
+    def add(self, stacked: PyTree, buckets: Sequence[Any] = ()) -> None:
+        """Copies in a pytree of `[N, ...]` arrays under one key for each level, once the limiter allows."""
+        self.add_all([(stacked, buckets)])
+
+    def add_all(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> None:
+        """Adds several `(stacked, buckets)` pairs, all or none, for the cost of one call."""
+        additions = list(additions)
+        if not all(isinstance(each, tuple | list) and len(each) == 2 for each in additions):
+            raise UsageError('add_all takes a list of (stacked, buckets) pairs. For one stack, call add.')
+        if additions:
+            self._limited('add', additions)
+
+    def _limited(self, method: str, *arguments: Any) -> Any:
+        return self._server.call(method, *arguments, timeout=check_range('timeout', self.timeout))
+
+    def _sample(self, method: str, n_batches: int, /, **arguments: Any) -> Any:
+        n_rows = n_batches * check_count('batch_size', arguments['batch_size'])
+        drawn, rng_state = self._limited('sample', n_rows, method, arguments)
+        if rng_state is not None:
+            arguments['rng'].bit_generator.state = rng_state
+        return _writable(drawn)
+
+    def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
+        return self._sample('draw', n_batches, n_batches=n_batches, batch_size=batch_size, rng=rng)
+
+    def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> PyTree:
+        return self._sample('draw_rows', n_batches, n_batches=n_batches, batch_size=batch_size, rng=rng)
+
+    def sample(self, batch_size: int) -> PyTree:
+        # The random state is the actor's, so copies of a handle draw different rows and checkpoints hold it.
+        return self._sample('sample', 1, batch_size=batch_size)
+
+    def sample_with_info(self, batch_size: int, *, n_steps: int | None = None) -> ReplaySample:
+        n_batches = 1 if n_steps is None else check_count('n_steps', n_steps)
+        return self._sample('sample_with_info', n_batches, batch_size=batch_size, n_steps=n_steps)
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """Sets the priorities of drawn rows, ignoring the keys of rows that have since been evicted."""
+        self._server.call('forward', 'update_priorities', *flat_priorities(keys, priorities))
+
+    def wait_for_rows(self) -> None:
+        """Returns once `min_size` rows have been added."""
+        self._limited('await_rows')
+
+    def batches_within_tolerance(self, batch_size: int) -> float:
+        """Returns the most batches to draw at once if collectors are not to run ahead meanwhile."""
+        return math.inf if math.isinf(self._tolerance) else max(1, self._tolerance // batch_size)
+
+    def snapshot(self, max_rows: int, since: int = 0) -> tuple[int, Iterator[PyTree]]:
+        """Returns `n_added` and `scan(max_rows, since)` of one instant. The limiter does not count them."""
+        n_added, parts = self._server.call('snapshot', check_count('max_rows', max_rows), since)
+        return n_added, (_writable(self._server.fetch(part)) for part in parts)
+
+    def scan(self, max_rows: int, since: int = 0) -> Iterator[PyTree]:
+        """Yields every row numbered `since` or later once, in cross-sections of at most `max_rows`."""
+        return self.snapshot(max_rows, since)[1]
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the buffer's state at one instant, read-only, with the limiter's under 'limiter'."""
+        return self._server.call('get_state')
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes the state of a service or of a plain buffer. Every handle sees the change."""
+        self._server.call('set_state', state)
+
+
+def _writable(tree: PyTree) -> PyTree:
+    """Copies arrays out of Ray's memory, which is read-only."""
+    return pytree.tree_map(np.array, tree)

@@ -1,0 +1,107 @@
+"""What a report says about one run."""
+
+import re
+import tokenize
+from typing import Any
+
+from episodic_trainer.config.files import config_values
+from episodic_trainer.reports import totals
+from episodic_trainer.reports.curves import Column, columns, is_number, run_curve
+from episodic_trainer.reports.words import counted, metric_name, number, shortened
+from episodic_trainer.runs.metrics import meets, score, usual_metric
+from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.support.text import read_text
+
+_MORE_IS_BETTER = ('/return_mean', '/solved_rate')
+
+
+def run_facts(folder: RunFolder) -> dict[str, Any]:
+    """Returns the facts that docs/reports.md lists for a run."""
+    lines = folder.read_metrics()
+    last = max(lines, key=lambda line: line['epoch'], default={'epoch': 0})
+    metrics = columns(lines)
+    config = read_text(folder.config) if folder.config.is_file() else ''
+    bound = _bindings(config)
+    goal = bound['Run.goal'] if isinstance(bound.get('Run.goal'), dict) else {}
+    goal = {str(name): value for name, value in goal.items() if is_number(value)}
+    is_reached = meets(goal, {name: value for name, value in last.items() if is_number(value)})
+    facts: dict[str, Any] = {
+        'epochs': last['epoch'],
+        'planned_epochs': int(bound['Run.n_epochs']) if is_number(bound.get('Run.n_epochs')) else None,
+        'goal': goal,
+        'reached_goal': is_reached if goal else None,
+        'result': _result(metrics, goal, str(bound.get('Run.best_metric') or '')),
+        'latest': {name: each.values[-1].item() for name, each in metrics.items() if len(each.values)},
+        'seconds': totals.added([totals.seconds(metrics)]),
+        'buckets': totals.buckets(last),
+        'hierarchies': {network: _hierarchy(bound, network) for network in totals.buckets(last)},
+        'config': config,
+        'curves': {name: run_curve(each) for name, each in metrics.items()},
+    }
+    return {'kind': 'run', 'summary': _summary(facts), 'remark': _remark(facts['result'])} | facts
+
+
+def _bindings(config: str) -> dict[str, Any]:
+    """Returns the config's values, with macros filled in. A damaged config is still shown, as text."""
+    try:
+        values = config_values(config)
+    except (SyntaxError, ValueError, TypeError, tokenize.TokenError):
+        return {}
+    return {k: values.get(v[1:]) if isinstance(v, str) and v[:1] == '%' else v for k, v in values.items()}
+
+
+def _hierarchy(bound: dict[str, Any], network: str) -> list[str]:
+    key = 'SupervisedTrainer.replay_buffer_sampling_hierarchy'
+    levels = bound.get(f'{network}/{key}', bound.get(key, ()))
+    return [str(level) for level in (levels if isinstance(levels, list | tuple) else [levels])]
+
+
+def _result(metrics: dict[str, Column], goal: dict[str, float], best_metric: str) -> dict[str, Any] | None:
+    """Describes the metric that tells best how the run did: the one that its config names, if any."""
+    metrics = {name: column for name, column in metrics.items() if len(column.values)}
+    chosen = [best_metric.removeprefix('-'), *goal]
+    evaluated = ['eval/return_mean', *(name for name in metrics if name.startswith('eval/'))]
+    losses = [
+        name for group in ('valid/', 'train/') for name in metrics if re.fullmatch(f'{group}.*loss', name)
+    ]
+    name = next(
+        (each for each in (*chosen, *evaluated, usual_metric(metrics), *losses) if each in metrics), None
+    )
+    if name is None:
+        return None
+    points = [
+        {'epoch': int(epoch), 'value': value}
+        for epoch, value in zip(metrics[name].epochs, metrics[name].values.tolist(), strict=True)
+    ]
+    result = {'metric': name, 'first': points[0], 'last': points[-1]}
+    # Nothing says which way any other metric is better. Of equals, a run keeps the latest.
+    if name in chosen or name in losses or name.endswith(_MORE_IS_BETTER):
+        signed = best_metric if name == chosen[0] else name
+        result['best'] = max(reversed(points), key=lambda point: score(signed, {name: point['value']}) or 0)
+    return result
+
+
+def _summary(facts: dict[str, Any]) -> str:
+    epochs, planned, result = facts['epochs'], facts['planned_epochs'], facts['result']
+    if not epochs:
+        return 'No epoch has finished yet.'
+    is_short = planned and epochs < planned and not facts['reached_goal']
+    done = f'{epochs:,} of {counted(planned, "epoch")}' if is_short else counted(epochs, 'epoch')
+    if result is None:
+        return f'After {done}, there is no return or loss to show.'
+    metric, last, goal = result['metric'], result['last'], facts['goal']
+    value = number(last['value'])
+    state = f'is {value}' if last['epoch'] == epochs else f'was last {value}, at epoch {last["epoch"]:,}'
+    if list(goal) == [metric]:
+        state += (
+            f', {"which meets" if facts["reached_goal"] else "short of"} the goal of {number(goal[metric])}'
+        )
+    elif goal:
+        state += f', and the goal is {"met" if facts["reached_goal"] else "not met"}'
+    return f'After {done}, the {shortened(metric_name(metric), 80)} {state}.'
+
+
+def _remark(result: dict[str, Any] | None) -> str:
+    if result is None or 'best' not in result or result['best']['value'] == result['last']['value']:
+        return ''
+    return f'Its best was {number(result["best"]["value"])}, at epoch {result["best"]["epoch"]:,}.'

@@ -1,0 +1,91 @@
+"""The parts of a page that are a run's own."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from episodic_trainer.reports import charts, sections, totals
+from episodic_trainer.reports.charts import Series
+from episodic_trainer.reports.curves import Curve
+from episodic_trainer.reports.markup import Content, Html
+from episodic_trainer.reports.words import duration, metric_name, number, shortened, split_metric
+
+_COLOURS = {'collection': 1, 'validation': 1}
+
+
+def run_tiles(facts: dict[str, Any]) -> Html:
+    """Returns the figures under the summary."""
+    latest, result = facts['latest'], facts['result']
+    names = [result['metric']] if result else []
+    names += [name for name in ('eval/solved_rate', 'valid/loss', 'train/loss') if name in latest]
+    counts = {'episodes stored': 'replay/episodes', 'rows in the buffer': 'replay/rows'}
+    figures = [(shortened(metric_name(name), 40), number(latest[name])) for name in dict.fromkeys(names)][:2]
+    figures += [('epochs', f'{facts["epochs"]:,}'), ('time', duration(sum(facts['seconds'].values())))]
+    figures += [(label, number(latest[name])) for label, name in counts.items() if name in latest]
+    return sections.tiles(figures)
+
+
+def run_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
+    """Returns the sections of curves and buckets, and the charts of lesser metrics."""
+    curves = facts['curves']
+    metrics = sections.by_section(curves, (facts['result'] or {}).get('metric'))
+    parts = [
+        sections.section('Results', _charts(curves, metrics['results'])),
+        sections.section('Losses', _charts(curves, metrics['losses'])),
+        sections.section('Buckets', list(_bucket_cards(facts, metrics['buckets']))),
+    ]
+    return parts, _charts(curves, metrics['more'])
+
+
+def _charts(curves: dict[str, Curve], metrics: list[str]) -> list[Html]:
+    """Draws a chart for each quantity, so that training and validation share one."""
+    quantities: dict[str, list[Series]] = collections.defaultdict(list)
+    for metric in metrics:
+        group, quantity = split_metric(metric)
+        series = quantities[quantity]
+        taken = {each.colour for each in series}
+        colour = next(each for each in range(_COLOURS.get(group, 0), 9) if each not in taken)
+        series.append(Series(group or 'latest', colour, _with_spread(curves, metric)))
+    return [
+        charts.line_chart(quantity, series, charts.legend(series), _band_note(series))
+        for quantity, series in quantities.items()
+    ]
+
+
+def _with_spread(curves: dict[str, Curve], metric: str) -> Curve:
+    """Gives the evaluation's return a band from its worst episode to its best."""
+    curve, lows, highs = curves[metric], curves.get('eval/return_min'), curves.get('eval/return_max')
+    if metric == 'eval/return_mean' and lows and highs and lows['epoch'] == highs['epoch'] == curve['epoch']:
+        return curve | {
+            'low': lows.get('low', lows['value']),
+            'high': highs.get('high', highs['value']),
+            'of_episodes': True,
+        }
+    return curve
+
+
+def _band_note(series: list[Series]) -> list[str]:
+    if any(each.curve.get('of_episodes') for each in series):
+        return ["Evaluation's band runs from its worst episode to its best."]
+    return ['Bands span the values behind each point.'] if any('low' in each.curve for each in series) else []
+
+
+def _bucket_cards(facts: dict[str, Any], metrics: list[str]) -> Iterator[Html]:
+    histories: dict[str, dict[str, Curve]] = collections.defaultdict(dict)
+    for match in filter(None, map(totals.BUCKET.fullmatch, metrics)):
+        histories[match['network'] or ''][match['key']] = facts['curves'][match[0]]
+    for name, count in facts['latest'].items():
+        if not (name.startswith('replay/') and name.endswith('/buckets')) or totals.BUCKET.fullmatch(name):
+            continue
+        network = name.removeprefix('replay/').removesuffix('buckets').removesuffix('/')
+        prefix = f'{network}: ' if network else ''
+        if network not in facts['buckets']:
+            series = [Series('latest', 0, facts['curves'][name])]
+            note = f'The sizes of {number(count)} buckets are too many to log.'
+            yield charts.line_chart(f'{prefix}buckets', series, charts.legend(series), [note])
+            continue
+        sizes = totals.added([facts['buckets'][network]])
+        series = [Series(k, min(i, charts.N_COLOURS), histories[network][k]) for i, k in enumerate(sizes)]
+        rows = [(each.label, sizes[each.label], number(sizes[each.label]), each.colour) for each in series]
+        levels = '/'.join(facts['hierarchies'][network]) or 'bucket'
+        yield charts.line_chart(f'{prefix}rows by {levels}', series, charts.bars(rows))

@@ -1,0 +1,118 @@
+"""What a report says about a sweep."""
+
+import collections
+from typing import Any
+
+from episodic_trainer.reports import totals
+from episodic_trainer.reports.charts import N_COLOURS
+from episodic_trainer.reports.curves import MAX_POINTS, columns, seeds_curve
+from episodic_trainer.reports.words import counted, number, shortened
+from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.sweeps.results import Setting, SweepResults
+
+_SKETCH_POINTS = 60
+
+
+def sweep_facts(results: SweepResults) -> dict[str, Any]:
+    """Returns the facts that docs/reports.md lists for a sweep."""
+    settings = [_setting_facts(results, each, rank) for rank, each in enumerate(results.settings, 1)]
+    statuses = collections.Counter(trial.status for each in results.settings for trial in each.trials)
+    summary, remark = _verdict(results, statuses)
+    return {
+        'kind': 'sweep',
+        'summary': summary,
+        'remark': f'{remark} The score is {shortened(results.scoring, 160)}.'.lstrip(),
+        'best': _name(results.best) if results.best else None,
+        'metric': results.metric,
+        'maximize': results.maximize,
+        'scoring': results.scoring,
+        'trials': dict(statuses.most_common()),
+        'seconds': totals.added(each['seconds'] for each in settings),
+        'config': results.config,
+        'settings': settings,
+    }
+
+
+def _setting_facts(results: SweepResults, setting: Setting, rank: int) -> dict[str, Any]:
+    """A setting that has no colour of its own gets only a sketch of the sweep's metric."""
+    is_sketch = rank > N_COLOURS
+    trials, seconds, last_lines = [], [], []
+    by_metric = collections.defaultdict(list)
+    for trial in setting.trials:
+        lines = RunFolder(trial.folder).read_metrics()
+        metrics = columns(lines, lambda name: not is_sketch or name == results.metric or name[:5] == 'time/')
+        seconds.append(totals.seconds(metrics))
+        trials.append(
+            {
+                'seed': trial.seed,
+                'folder': trial.folder.relative_to(results.path).as_posix(),
+                'status': trial.status,
+                'score': trial.score,
+                'error': trial.error,
+                'epochs': lines[-1]['epoch'] if lines else 0,
+                'seconds': sum(seconds[-1].values()),
+            }
+        )
+        if trial.status != 'failed':  # It is not in the ranking either, and may have diverged.
+            last_lines += lines[-1:]
+            for name in metrics.keys() & {results.metric} if is_sketch else metrics:
+                by_metric[name].append(metrics[name])
+    n_points = _SKETCH_POINTS if is_sketch else MAX_POINTS
+    return {
+        'rank': rank,
+        **{
+            name: getattr(setting, name)
+            for name in ('label', 'bindings', 'mean', 'low', 'high', 'n_completed')
+        },
+        'trials': trials,
+        'seconds': totals.added(seconds),
+        'buckets': totals.mean_buckets(last_lines),
+        'curves': {name: seeds_curve(seeds, n_points) for name, seeds in by_metric.items()},
+    }
+
+
+def _name(setting: Setting) -> str:
+    return shortened(setting.label, 160) if setting.bindings else 'The base config'
+
+
+def _verdict(results: SweepResults, statuses: collections.Counter) -> tuple[str, str]:
+    """Returns a sentence about the first setting, and one about how sure that is."""
+    best, is_open = results.best, bool(statuses['waiting'] or statuses['running'])
+    if best is None:
+        failed = f'{statuses["failed"]:,} of {statuses.total():,} failed.' if statuses['failed'] else ''
+        return f'No trial has finished{" yet" * is_open}.', failed
+    rivals = [each for each in results.settings[1:] if each.mean is not None]
+    doubt = _doubt(best, rivals, results.maximize)
+    if len(results.settings) == 1:
+        verb = 'reached'
+    elif is_open:
+        verb = 'leads so far, with'
+    else:
+        verb = 'came first, with' if doubt else 'won, with'
+    score = f'a mean score of {number(best.mean)}'
+    interval = '' if best.low is None else f' (95% interval {number(best.low)} to {number(best.high)})'
+    summary = f'{_name(best)} {verb} {score} over {counted(best.n_completed, "seed")}{interval}.'
+    if not rivals:
+        return summary, doubt if results.settings[1:] else ''
+    return summary, doubt or f'No other interval overlaps it, and the next mean is {number(rivals[0].mean)}.'
+
+
+def _doubt(best: Setting, rivals: list[Setting], maximize: bool) -> str:
+    """Says why `best` may not be the best setting, if there is a reason."""
+    if not rivals:
+        return 'No other setting has a finished trial.'
+    sign = 1 if maximize else -1
+    leads = [sign * ((best.mean or 0) - (each.mean or 0)) for each in rivals]
+    if ahead := sum(lead < 0 for lead in leads):
+        return f'It is behind {counted(ahead, "setting")} with seeds missing.'
+    if tied := leads.count(0):
+        return f'It is tied with {counted(tied, "other setting")}.'
+    if best.low is None:
+        return 'One seed cannot tell a better setting from luck.'
+    if close := sum(lead <= _margin(best) + _margin(each) for lead, each in zip(leads, rivals, strict=True)):
+        return f'Its interval overlaps with {counted(close, "other setting")}, so the order may be luck.'
+    return ''
+
+
+def _margin(setting: Setting) -> float:
+    return 0.0 if setting.low is None or setting.high is None else (setting.high - setting.low) / 2

@@ -1,0 +1,1 @@
+"""Default configs, worked out from a survey of the data."""

@@ -1,0 +1,141 @@
+"""One pass over stored episodes, which finds what the defaults for cloning them depend on."""
+
+import contextlib
+import dataclasses
+import hashlib
+import math
+import os
+import pathlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.moments import RunningMoments
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.functions.inputs import input_numeric_observation
+from episodic_trainer.functions.returns import target_return
+from episodic_trainer.support.archive import Path, read_archive, write_archive
+
+_KIND = 'survey'
+_VERSION = 1
+
+
+@dataclasses.dataclass
+class Survey:
+    """Facts about a dataset. Each of those about actions is a dict by the path of the leaf.
+
+    Attributes:
+        observation: The first episode's signature; if it `has_text`, that of `input_numeric_observation`.
+        has_text: Whether any leaf of the observation is not numbers.
+        action: The first episode's signature.
+        action_space_size: The first episode's.
+        n_episodes: How many there are.
+        returns: The moments of each step's return.
+        actions: The moments of the actions.
+        ranges: Their least and greatest values.
+        is_whole: Whether they are all whole numbers.
+    """
+
+    observation: PyTree
+    has_text: bool
+    action: PyTree
+    action_space_size: int | None
+    n_episodes: int = 0
+    returns: RunningMoments = dataclasses.field(default_factory=RunningMoments)
+    actions: dict[str, RunningMoments] = dataclasses.field(default_factory=dict)
+    ranges: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    is_whole: dict[str, bool] = dataclasses.field(default_factory=dict)
+
+    def add(self, episode: Episode, discount: float) -> None:
+        """Counts the next episode."""
+        self.returns.update(_finite(target_return(episode, discount=discount), 'a reward', self.n_episodes))
+        for path, rows in pytree.named_leaves(episode.transition_batch.action).items():
+            moments = self.actions.setdefault(path, RunningMoments(rows.shape[1:]))
+            if rows.shape[1:] != moments.mean.shape:
+                raise UsageError(
+                    f'Episode {self.n_episodes} has actions of shape {rows.shape[1:]}, but the first has '
+                    f'{moments.mean.shape}. Train on data from one environment.'
+                )
+            moments.update(_finite(rows, 'an action', self.n_episodes))
+            is_whole = rows.dtype.kind != 'f' or bool((rows == np.floor(rows)).all())
+            self.is_whole[path] = is_whole and self.is_whole.get(path, True)
+            low, high = self.ranges.get(path, (math.inf, -math.inf))
+            self.ranges[path] = min(low, rows.min()), max(high, rows.max())
+        self.n_episodes += 1
+
+
+def survey_episodes(episodes: Iterable[Episode], discount: float, source: object) -> Survey:
+    """Reads all of `episodes`, whose name in messages is `source`."""
+    survey = None
+    for episode in episodes:
+        survey = survey or _begin(episode)
+        survey.add(episode, discount)
+    if survey is None:
+        raise UsageError(f'{source} holds no whole episode to train on.')
+    return survey
+
+
+def _begin(first: Episode) -> Survey:
+    steps, numeric = first.transition_batch, input_numeric_observation(first)
+    has_text = len(numeric) < len(pytree.leaves(steps.observation))
+    return Survey(
+        pytree.tree_map(TensorSignature.of_rows, numeric if has_text else steps.observation),
+        has_text,
+        pytree.tree_map(lambda rows: TensorSignature.of_rows(_finite(rows, 'an action', 0)), steps.action),
+        first.action_space_size,
+    )
+
+
+def _finite(rows: np.ndarray, what: str, index: int) -> np.ndarray:
+    if rows.dtype.kind not in 'biuf' or not np.isfinite(rows).all():
+        raise UsageError(f'Episode {index} has {what} that is not a finite number. Mend or remove it.')
+    return rows
+
+
+class KeptSurvey:
+    """The file that spares the next start a pass over unchanged data. Losing it costs only that pass.
+
+    Args:
+        folder: Where it lies.
+        dataset: The data. Its files' sizes and times of change go into the file's name.
+        settings: All else that the survey depends on. Its `repr` goes into the name too.
+    """
+
+    def __init__(self, folder: Path, dataset: Dataset, settings: object) -> None:
+        # A Minari or RLDS dataset is found by a sidecar, beside which its data lies.
+        beside = sorted(filter(os.path.isfile, dataset.path.iterdir())) if dataset.path.is_dir() else []
+        stamps = [
+            (str(file.absolute()), (status := file.stat()).st_size, status.st_mtime_ns)
+            for file in (*dataset.files, *beside)
+        ]
+        digest = hashlib.sha256(ascii((_VERSION, stamps, settings)).encode()).hexdigest()
+        self._path = pathlib.Path(folder, f'.{_KIND}-{digest[:32]}')
+
+    def load(self) -> Survey | None:
+        """Returns the survey, unless there is none or it is damaged."""
+        try:
+            state = read_archive(self._path, _KIND)
+        except UsageError:
+            return None
+        actions = {path: _moments(each) for path, each in state['actions'].items()}
+        return Survey(**state | {'returns': _moments(state['returns']), 'actions': actions})
+
+    def save(self, survey: Survey) -> None:
+        """Keeps the survey, if the folder can be written."""
+        actions = {path: each.get_state() for path, each in survey.actions.items()}
+        with contextlib.suppress(UsageError):
+            write_archive(
+                self._path, _KIND, vars(survey) | {'returns': survey.returns.get_state(), 'actions': actions}
+            )
+
+
+def _moments(state: dict[str, Any]) -> RunningMoments:
+    moments = RunningMoments()
+    moments.set_state(state)
+    return moments

@@ -1,5 +1,0 @@
-"""One HTML page about a run or a sweep. The facts are gathered first, and the page shows only those."""
-
-from episodic_trainer.runs.reports.writing import report_facts, write_report
-
-__all__ = ['report_facts', 'write_report']

@@ -1,0 +1,143 @@
+"""A run's folder: `config.gin`, `metrics.jsonl` and `checkpoints/`."""
+
+import contextlib
+import json
+import math
+import os
+import pathlib
+import re
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any
+
+from episodic_trainer.config.files import config_values
+from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.core.signatures import differences
+from episodic_trainer.runs.checkpoints import Checkpoints
+from episodic_trainer.support.archive import Path, replacing
+from episodic_trainer.support.locks import try_lock
+from episodic_trainer.support.text import read_text
+
+_MAY_CHANGE = re.compile(
+    r'Run\.(n_epochs|goal|workers|ray_address|callbacks|keep_checkpoints|checkpoint_share|progress|tensorboard)'
+    r'|EarlyStopping\.\w+'
+)
+"""The bindings that decide how long a run goes on and how it is watched, but none of its results."""
+
+
+_LOCKS: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+if sys.platform != 'win32':  # A fork, such as a vector environment's, would hold the lock after its owner.
+    os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _LOCKS])
+
+
+def settings(config: str) -> dict[str, str]:
+    """Returns the bindings of a config that must stay the same throughout a run."""
+    return {
+        key: repr(value) for key, value in config_values(config).items() if not _MAY_CHANGE.fullmatch(key)
+    }
+
+
+class RunFolder:
+    """Reads and writes the files of one run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = pathlib.Path(path)
+        self.config = self.path / 'config.gin'
+        self.metrics = self.path / 'metrics.jsonl'
+        self.checkpoints = Checkpoints(self.path)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes from writing here. The lock dies with its owner."""
+        if self.metrics.exists() and not (self.config.exists() or self.checkpoints.files()):
+            raise UsageError(
+                f'{self.path} holds a metrics.jsonl that is not from a run. Choose another folder.'
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / '.lock').open('w')
+        except OSError as error:
+            raise UsageError(
+                f'Cannot keep a run in {self.path}: {error.strerror}. Choose another folder.'
+            ) from error
+        _LOCKS.add(lock)
+        with lock:
+            if not try_lock(lock.fileno()):
+                raise UsageError(
+                    f'Another process is training in {self.path}. Wait for it, or choose another folder.'
+                )
+            yield
+
+    def config_changes(self, text: str) -> str:
+        """Says how a config differs from the saved one in what shapes results; '' if the run can go on."""
+        if not self.config.is_file() or not self.checkpoints.files():
+            return ''
+        try:
+            saved = settings(read_text(self.config))
+        except SyntaxError as error:
+            raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
+        return differences(saved, settings(text))
+
+    def check_config(self, text: str, saved: dict[str, str] | None) -> None:
+        """Refuses a change from a checkpoint's `settings`, or if it has none, from `config.gin`."""
+        if changes := self.config_changes(text) if saved is None else differences(saved, settings(text)):
+            raise UsageError(
+                f'{self.path} holds a run with another config: {changes}.\n'
+                f'Choose a new folder, or continue that run with the config that it wrote to {self.config}.'
+            )
+
+    def write_config(self, text: str) -> None:
+        with replacing(self.config) as file:
+            file.write(text.encode())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Returns the metrics of each epoch so far. A kill can leave half a line, which is left out."""
+        epochs = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if isinstance((metrics := json.loads(line))['epoch'], int):
+                    epochs.append(metrics)
+        return epochs
+
+    def roll_back(self, epoch: int) -> list[dict[str, Any]]:
+        """Removes all trace of the epochs after `epoch`, and returns the metrics of the others."""
+        self.checkpoints.roll_back(epoch)
+        kept = [metrics for metrics in self.read_metrics() if metrics['epoch'] <= epoch]
+        if len(kept) < epoch:
+            warnings.warn(
+                f'{self.metrics} has lost {epoch - len(kept)} of its {epoch} epochs. Training is unaffected, '
+                'but reports, goals and early stopping go by the rest.',
+                stacklevel=1,
+            )
+        self.write_metrics(kept)
+        return kept
+
+    def write_metrics(self, epochs: list[dict[str, Any]]) -> None:
+        with replacing(self.metrics) as file:
+            file.writelines(map(_line, epochs))
+
+    def append_metrics(self, metrics: dict[str, Any]) -> None:
+        with self._appending() as file:
+            file.write(_line(metrics))
+
+    def sync_metrics(self) -> None:
+        """Waits for the disk, so that a power cut cannot leave a checkpoint without its metrics."""
+        with self._appending() as file:
+            os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def _appending(self) -> Iterator[IO[bytes]]:
+        try:
+            with self.metrics.open('ab') as file:
+                yield file
+        except OSError as error:
+            raise UsageError(
+                f'Cannot write {self.metrics}: {error.strerror}. What was saved is unchanged.'
+            ) from error
+
+
+def _line(metrics: dict[str, Any]) -> bytes:
+    strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
+    return json.dumps(strict).encode() + b'\n'

@@ -1,0 +1,1 @@
+"""Plumbing: saved files, text, lazy imports, locks and seeds."""

@@ -1,0 +1,148 @@
+"""What a sweep has found so far. Reading it runs nothing from its configs."""
+
+import dataclasses
+import pathlib
+from collections.abc import Iterable
+from typing import Literal
+
+from episodic_trainer.core.errors import suggestion
+from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.support.archive import Path
+from episodic_trainer.sweeps.scores import Scoring, mean_interval
+from episodic_trainer.sweeps.sweep_folder import Entry, Manifest, SweepFolder, read_outcome
+
+Status = Literal['waiting', 'running', 'finished', 'stopped', 'failed']
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One setting with one seed.
+
+    Attributes:
+        folder: An ordinary run folder, which may not exist yet.
+        status: An interrupted trial is 'waiting'. 'stopped' is by early stopping.
+        score: Of a finished trial, or of a stopped one up to its stop.
+        error: Why it failed.
+    """
+
+    seed: int
+    folder: pathlib.Path
+    status: Status
+    score: float | None = None
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """One point of the grid.
+
+    Attributes:
+        bindings: What it varies, as gin text: `{'mlp.output_zero_init': 'True'}`.
+        mean: Of the finished trials' scores. `low` and `high` are the ends of its 95% t interval.
+        n_completed: How many trials finished.
+        label: The bindings in short.
+        id: The name of its folder under `trials/`.
+    """
+
+    bindings: dict[str, str]
+    trials: list[Trial]
+    mean: float | None
+    low: float | None
+    high: float | None
+    n_completed: int
+    label: str = ''
+    id: str = ''
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every seed finished."""
+        return self.n_completed == len(self.trials)
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepResults:
+    """A sweep's settings, best first. Those with all seeds finished come before any without.
+
+    Attributes:
+        config: The sweep and its base config, as gin text.
+        scoring: In words, the metric and how it is taken from the epochs.
+    """
+
+    path: pathlib.Path
+    metric: str
+    maximize: bool
+    config: str
+    settings: list[Setting]
+    scoring: str = ''
+
+    @property
+    def best(self) -> Setting | None:
+        """The first setting, once any trial has finished."""
+        return self.settings[0] if self.settings and self.settings[0].n_completed else None
+
+
+def is_sweep(path: Path) -> bool:
+    """Says whether `path` is a sweep's folder."""
+    return SweepFolder(path).manifest.is_file()
+
+
+def read_sweep(path: Path) -> SweepResults:
+    """Reads a sweep's folder: finished, interrupted or still running."""
+    folder = SweepFolder(path)
+    manifest, is_running = folder.read_manifest(), folder.is_running()
+    scoring = manifest.scoring
+    settings = [
+        summarize_setting(
+            entry, [read_trial(folder, manifest, entry, seed, is_running) for seed in manifest.seeds]
+        )
+        for entry in manifest.entries
+    ]
+    sign = -1 if scoring.maximize else 1
+    settings.sort(key=lambda each: (not each.is_complete, each.mean is None, sign * (each.mean or 0)))
+    return SweepResults(
+        folder.path, scoring.metric, scoring.maximize, manifest.config, settings, str(scoring)
+    )
+
+
+def summarize_setting(entry: Entry, trials: list[Trial]) -> Setting:
+    scores = [each.score for each in trials if each.status == 'finished' and each.score is not None]
+    return Setting(
+        entry.bindings, trials, *mean_interval(scores), len(scores), label(entry.bindings), entry.id
+    )
+
+
+def read_trial(
+    folder: SweepFolder, manifest: Manifest, entry: Entry, seed: int, is_running: bool = False
+) -> Trial:
+    """Scores are taken from the metrics anew, so a restart may rank by another metric."""
+    path = folder.trial(entry, seed)
+    outcome = read_outcome(path)
+    if outcome.status == 'failed':
+        return Trial(seed, path, 'failed', error=outcome.error)
+    if outcome.status == 'stopped':
+        epochs = [each for each in RunFolder(path).read_metrics() if each['epoch'] <= (outcome.epoch or 0)]
+        return Trial(seed, path, 'stopped', manifest.scoring.of(epochs))
+    if outcome.status == 'finished' and outcome.length == manifest.length:
+        epochs = RunFolder(path).read_metrics()
+        if (score := manifest.scoring.of(epochs)) is not None:
+            return Trial(seed, path, 'finished', score)
+        names = {name for each in epochs for name in each}
+        return Trial(seed, path, 'failed', error=_why_unscored(manifest.scoring, names))
+    return Trial(seed, path, 'running' if is_running and outcome.status == 'running' else 'waiting')
+
+
+def _why_unscored(scoring: Scoring, names: set[str]) -> str:
+    if scoring.metric in names:
+        return f'{scoring.metric} is not a finite number.'
+    return f"The run has no metric '{scoring.metric}'.{suggestion(scoring.metric, names)}"
+
+
+def short_names(keys: Iterable[str]) -> dict[str, str]:
+    """Returns the parameter's name alone for each binding, where that tells them apart."""
+    names = {key: key.rpartition('.')[2] for key in keys}
+    return {key: name if list(names.values()).count(name) == 1 else key for key, name in names.items()}
+
+
+def label(bindings: dict[str, str]) -> str:
+    """Returns the bindings in short."""
+    return ', '.join(f'{name}={bindings[key]}' for key, name in short_names(bindings).items()) or 'base'

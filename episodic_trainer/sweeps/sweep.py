@@ -1,0 +1,278 @@
+"""`Sweep`: checks the settings, runs their trials, and ranks them."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import pathlib
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import gin
+
+from episodic_trainer.config.bindings import Config, parse_value, written_bindings
+from episodic_trainer.config.files import find_config, is_bound, unwritable_bindings
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
+from episodic_trainer.reports import write_report
+from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.support.archive import Path
+from episodic_trainer.support.text import printable
+from episodic_trainer.sweeps import checks, tables
+from episodic_trainer.sweeps.arguments import (
+    as_list,
+    check_flag,
+    check_resources,
+    check_scoring,
+    check_seeds,
+    check_size,
+    expanded,
+    read_options,
+)
+from episodic_trainer.sweeps.grid import Grid
+from episodic_trainer.sweeps.launchers import open_launcher
+from episodic_trainer.sweeps.optuna_search import SEARCHES, MedianRule, Search, import_optuna
+from episodic_trainer.sweeps.plan import GOAL, Plan, point_of
+from episodic_trainer.sweeps.results import SweepResults, read_sweep
+from episodic_trainer.sweeps.scheduler import Scheduler
+from episodic_trainer.sweeps.sweep_folder import Entry, Manifest, SweepFolder
+
+
+@configurable
+class Sweep:
+    """Trains every setting of a grid with every seed, and ranks the settings. On a used folder, it resumes.
+
+    A trial's config is `base`, then whatever gin holds in this process, then `bindings`, then its setting.
+
+    Args:
+        base: A config's path or name, or several.
+        grid: The values to try for each binding or macro: `{'mlp.output_zero_init': [False, True]}`. A tuple
+            of keys takes tuples of values, and varies them together. From Python, write a reference as
+            '@Adam()'. A search also takes ranges: `{'low': 1e-4, 'high': 1e-2, 'log': True}`.
+        output_dir: By default a folder under runs/sweeps.
+        seeds: A list, or how many, counting from `Experiment.seed`.
+        metric: A name in the trials' `metrics.jsonl`.
+        maximize: By default, losses, errors, times and 'epoch' are minimized, and all else is maximized.
+        score: Which of the metric's values scores a trial: the 'last', their 'mean', or the 'best'.
+        window: If set, 'mean' and 'best' look only at the last so many values.
+        bindings: Further gin bindings for every trial.
+        search: 'grid' tries every setting. 'random' and 'tpe' draw `n_settings` of them, with Optuna.
+        n_settings: A total, including those from before a restart.
+        early_stopping: Whether to drop a setting whose first seed falls behind the median of finished ones.
+        n_startup: How many settings must end before TPE learns from them, and finish before any is stopped.
+        grace_epochs: No trial is stopped before this epoch.
+        workers: Trials at once. By default one a core, or as many as fit on the cluster.
+        ray_address: If set, trials run on this Ray cluster; 'local' starts one.
+        ray_resources: What a trial reserves there: `{'CPU': 2, 'GPU': 0.5}`. By default one CPU.
+        check_seconds: The longest to spend on trying the settings' values before the first trial starts.
+        progress: Whether to print a line a trial, and the table.
+    """
+
+    _has_bound_grid: bool
+
+    def __init__(
+        self,
+        base: Path | Sequence[Path] = (),
+        grid: Mapping[Any, Any] | None = None,
+        output_dir: Path | None = None,
+        *,
+        seeds: int | Sequence[int] = 3,
+        metric: str = 'eval/return_mean',
+        maximize: bool | None = None,
+        score: str = 'last',
+        window: int | None = None,
+        bindings: Sequence[str] = (),
+        search: str = 'grid',
+        n_settings: int = 20,
+        early_stopping: bool = False,
+        n_startup: int = 5,
+        grace_epochs: int = 2,
+        workers: int | None = None,
+        ray_address: str | None = None,
+        ray_resources: Mapping[str, float] | None = None,
+        check_seconds: float = 60,
+        progress: bool = True,
+    ) -> None:
+        if left_out := unwritable_bindings():
+            raise UsageError(
+                f'Trials cannot be given {", ".join(left_out)}: a gin file cannot hold the value.'
+            )
+        self._ambient = Config.parse(gin.config_str())
+        if self._has_bound_grid:
+            grid = expanded(parse_value(repr(gin.query_parameter('Sweep.grid'))), self._ambient)
+        self._configs = [str(find_config(str(each)).resolve()) for each in as_list(base)]
+        self._bindings = [str(each) for each in as_list(bindings)]
+        self._grid = Grid.parse({} if grid is None else grid)
+        self._name = pathlib.Path(self._configs[-1]).stem if self._configs else 'sweep'
+        self._output_dir, self._seeds = output_dir, check_seeds(seeds)
+        self._scoring = check_scoring(metric, maximize, score, window)
+        self._search = check_choice('Sweep.search', search, SEARCHES)
+        self._n_settings = 0 if search == 'grid' else check_count('Sweep.n_settings', n_settings)
+        self._early_stopping = check_flag('early_stopping', early_stopping)
+        self._n_startup = check_count('Sweep.n_startup', n_startup)
+        self._grace_epochs = check_count('Sweep.grace_epochs', grace_epochs, 0)
+        self._workers = None if workers is None else check_count('Sweep.workers', workers)
+        self._ray_address, self._ray_resources = ray_address, check_resources(ray_resources)
+        self._check_seconds = check_range('Sweep.check_seconds', check_seconds)
+        self._progress = progress
+        check_size(self._grid, self._n_settings, self._seeds)
+        if search != 'grid' or early_stopping:
+            import_optuna()
+
+    @functools.wraps(__init__, assigned=())  # type: ignore[misc]  # For `inspect.signature`.
+    def __new__(cls, *args: Any, **options: Any) -> 'Sweep':
+        sweep = super().__new__(cls)
+        # Gin builds the objects that a bound grid refers to, but trials need the references themselves.
+        sweep._has_bound_grid = len(args) < 2 and 'grid' not in options and is_bound('Sweep.grid')
+        return sweep
+
+    @classmethod
+    def from_config(
+        cls, configs: Path | Sequence[Path], bindings: Iterable[str] = (), **options: Any
+    ) -> 'Sweep':
+        """Returns the sweep that gin files describe, with `bindings` and then `options` on top.
+
+        Unlike `load_config`, this binds and builds nothing here, so the grid may use the base's modules and
+        macros. The files' other bindings hold for every trial.
+        """
+        files, bindings = [str(each) for each in as_list(configs)], list(bindings)
+        bound = read_options(files, bindings, inspect.signature(cls).parameters)
+        if not bound and 'grid' not in options:
+            raise UsageError(
+                f'{" and ".join(files) or "The config"} describes no sweep. Set Sweep.base and Sweep.grid, '
+                'as sweeps/sparse_reward does, or use `train` for a single run.'
+            )
+        options = bound | options
+        options['base'] = [*as_list(options.get('base', ())), *files]
+        options['bindings'] = [*as_list(options.get('bindings', ())), *bindings]
+        return cls(**options)
+
+    def run(self) -> SweepResults:
+        """Runs the remaining trials, writes `results.csv`, `best.gin` and the report, and returns the ranks.
+
+        Raises:
+            UsageError: Before any trial starts, for a mistake in a setting. At the end, if no trial finished.
+        """
+        bindings = [str(self._ambient)] * bool(self._ambient.values or self._ambient.imports) + self._bindings
+        plan = checks.resolve(self._configs, bindings, self._grid)
+        self._check_plan(plan)
+        seeds = self._seeds
+        if isinstance(seeds, int):
+            seeds = [check_count('Experiment.seed', plan.first_seed, 0) + each for each in range(seeds)]
+        search = None
+        if self._search != 'grid':
+            maximize = self._scoring.maximize
+            search = Search(
+                self._search, plan.grid, maximize=maximize, n_startup=self._n_startup, seed=seeds[0]
+            )
+        folder = self._find_folder(plan, search)
+        with folder.locked():
+            entries = _entries(plan, folder, search)
+            plan.check_folder(folder, entries)
+            self._say(f'{"Resuming the sweep" if folder.manifest.exists() else "Sweeping"} in {folder.path}')
+            self._rehearse(plan, folder, checks.known_scopes(plan, self._configs, bindings), seeds[0])
+            manifest = Manifest(
+                self._scoring, seeds, entries, plan.base_texts, self._description(plan, seeds), plan.length
+            )
+            results = self._run_trials(plan, folder, manifest, search)
+            self._say(f'\n{tables.format_table(results)}\n')
+            page = write_report(folder.path)
+        if results.best is None:
+            trial = results.settings[0].trials[0]
+            raise UsageError(f'No trial finished. The one in {trial.folder} failed: {trial.error}')
+        self._say(f'Table:  {folder.path / tables.CSV}\nWinner: {folder.path / tables.BEST}\nReport: {page}')
+        return results
+
+    def _check_plan(self, plan: Plan) -> None:
+        given = {key.removeprefix('episodic_trainer.') for key, _, _ in written_bindings((), self._bindings)}
+        if both := sorted(given & set(plan.grid.keys)):
+            raise UsageError(f'{both[0]} is given a value, but Sweep.grid varies it. Remove one of the two.')
+        if self._scoring.score == 'mean' and GOAL in plan.length:
+            warnings.warn(
+                f'{GOAL} ends good trials sooner, so their means cover fewer epochs. Set {GOAL} = None.',
+                stacklevel=3,
+            )
+
+    def _find_folder(self, plan: Plan, search: Search | None) -> SweepFolder:
+        """Without `output_dir`, returns the first of NAME, NAME-2... that is free or holds this sweep."""
+        if self._output_dir is not None:
+            return SweepFolder(self._output_dir)
+        for number in itertools.count(1):
+            folder = SweepFolder(pathlib.Path('runs/sweeps', self._name + f'-{number}' * (number > 1)))
+            if not (conflict := plan.conflict(folder, _entries(plan, folder, search))):
+                break
+            self._say(f'{folder.path} holds {conflict}.')
+        return folder
+
+    def _rehearse(self, plan: Plan, folder: SweepFolder, scopes: set[str], seed: int) -> None:
+        """Checks what has not run before: new settings, and a new metric."""
+        saved = folder.read_manifest() if folder.manifest.exists() else None
+        has_run = [RunFolder(path.parent) for path in folder.path.glob('trials/*/*/metrics.jsonl')]
+        known, proven, metric = set(), set(), self._scoring.metric
+        if saved is not None and has_run:
+            known = {entry.id for entry in saved.entries}
+            proven = {key for entry in saved.entries for key in entry.bindings}
+            if metric != saved.scoring.metric:
+                logged = {name for run in has_run for epoch in run.read_metrics() for name in epoch}
+                if logged and metric not in logged:
+                    raise UsageError(
+                        f"Sweep.metric is '{metric}', which no trial logs.{suggestion(metric, logged)}"
+                    )
+        if self._search == 'grid':
+            points = [point for point in plan.grid.points() if plan.entry(point).id not in known]
+        elif saved is not None and has_run and _grid_text(plan) in saved.config:
+            points = []
+        else:
+            points = list(itertools.islice(itertools.chain(plan.grid.diagonal(), plan.grid.points()), 32))
+        if points and self._check_seconds:
+            self._say('Checking the settings.')
+            checks.Rehearsal(plan, points, metric, scopes, proven, seed).run(self._check_seconds)
+
+    def _run_trials(
+        self, plan: Plan, folder: SweepFolder, manifest: Manifest, search: Search | None
+    ) -> SweepResults:
+        rule = None
+        if self._early_stopping:
+            rule = MedianRule(
+                maximize=self._scoring.maximize, n_startup=self._n_startup, grace_epochs=self._grace_epochs
+            )
+        with open_launcher(folder.path, self._workers, self._ray_address, self._ray_resources) as launcher:
+            folder.write_manifest(manifest)
+            for name in (tables.CSV, tables.BEST):  # They would speak of the sweep as it was.
+                (folder.path / name).unlink(missing_ok=True)
+            Scheduler(folder, manifest, plan, launcher, self._say, search, self._n_settings, rule).run()
+        results = read_sweep(folder.path)
+        tables.write_csv(results)
+        tables.write_best(results, plan)
+        return results
+
+    def _description(self, plan: Plan, seeds: list[int]) -> str:
+        options = {'seeds': seeds} | {k: v for k, v in vars(self._scoring).items() if v is not None}
+        if self._search != 'grid':
+            options |= {'search': self._search, 'n_settings': self._n_settings}
+        if self._early_stopping:
+            options |= {'early_stopping': True, 'grace_epochs': self._grace_epochs}
+        if self._search != 'grid' or self._early_stopping:
+            options['n_startup'] = self._n_startup
+        lines = ''.join(f'Sweep.{name} = {value!r}\n' for name, value in options.items())
+        return f'{plan.base.without(plan.grid.keys)}\n{_grid_text(plan)}\n{lines}'
+
+    def _say(self, text: str) -> None:
+        if self._progress:
+            with contextlib.suppress(OSError):  # A closed terminal must not end a night's work.
+                print('\n'.join(map(printable, text.split('\n'))), flush=True)
+
+
+def _entries(plan: Plan, folder: SweepFolder, search: Search | None) -> list[Entry]:
+    """Returns every setting of a grid, or for a search those in the folder that still lie in its grid."""
+    if search is None:
+        points = list(plan.grid.points())
+    else:
+        saved = folder.read_manifest().entries if folder.manifest.exists() else []
+        points = [point for point in map(point_of, saved) if search.holds(point)]
+    return list({entry.id: entry for entry in map(plan.entry, points)}.values())
+
+
+def _grid_text(plan: Plan) -> str:
+    return 'Sweep.grid = {\n' + ''.join(f'    {axis},\n' for axis in plan.grid.axes) + '}'

@@ -1,0 +1,147 @@
+"""A sweep's folder: `sweep.json` says what is wanted, and each trial's `outcome.json` what came of it."""
+
+import contextlib
+import dataclasses
+import json
+import pathlib
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.support.archive import Path, replacing
+from episodic_trainer.support.locks import try_lock
+from episodic_trainer.sweeps.scores import Scoring
+
+VERSION = 1
+LOG = 'train.log'
+_OUTCOME = 'outcome.json'
+
+
+@dataclasses.dataclass
+class Entry:
+    """One setting, as the manifest lists it.
+
+    Attributes:
+        id: A hash of its whole config, but for what may change in a run. It names the setting's folder.
+        bindings: What it varies, as gin text.
+    """
+
+    id: str
+    bindings: dict[str, str]
+
+
+@dataclasses.dataclass
+class Manifest:
+    """What the latest start of the sweep asked for.
+
+    Attributes:
+        base: The bindings that the settings start from, as gin text.
+        config: The sweep and its base as one gin file, for people to read.
+        length: The bindings that say when a trial ends. One that ended under others is not finished.
+    """
+
+    scoring: Scoring
+    seeds: list[int]
+    entries: list[Entry]
+    base: dict[str, str]
+    config: str
+    length: dict[str, str]
+
+
+@dataclasses.dataclass
+class Outcome:
+    """The latest news of a trial. `epoch` is where it was stopped early."""
+
+    status: str = 'waiting'
+    length: dict[str, str] | None = None
+    error: str | None = None
+    epoch: int | None = None
+
+
+class SweepFolder:
+    """Reads and writes the files of one sweep."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = pathlib.Path(path)
+        self.manifest = self.path / 'sweep.json'
+        self._lock = self.path / '.sweep.lock'
+
+    def setting_config(self, entry: Entry) -> pathlib.Path:
+        return self.path / 'trials' / entry.id / 'setting.gin'
+
+    def trial(self, entry: Entry, seed: int) -> pathlib.Path:
+        return self.path / 'trials' / entry.id / f'seed-{seed}'
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other sweeps out. The lock dies with its owner."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = self._lock.open('w')
+        except OSError as error:
+            raise UsageError(
+                f'Cannot keep a sweep in {self.path}: {error.strerror}. Choose another folder.'
+            ) from error
+        with lock:
+            deadline = time.monotonic() + 0.5  # `is_running` holds the lock for an instant.
+            while not try_lock(lock.fileno()):
+                if time.monotonic() > deadline:
+                    raise UsageError(
+                        f'Another sweep is running in {self.path}. Wait for it, or choose another folder.'
+                    )
+                time.sleep(0.02)
+            yield
+
+    def is_running(self) -> bool:
+        with contextlib.suppress(OSError), self._lock.open('rb') as lock:
+            return not try_lock(lock.fileno())
+        return False
+
+    def read_manifest(self) -> Manifest:
+        if not self.manifest.is_file():
+            raise DataError(f"{self.path} is not a sweep's folder: it has no {self.manifest.name}.")
+        try:
+            fields = json.loads(self.manifest.read_bytes())
+            if (version := fields.pop('version')) == VERSION:
+                fields['scoring'] = Scoring(**fields['scoring'])
+                fields['entries'] = [Entry(**each) for each in fields['entries']]
+                fields['seeds'] = [int(seed) for seed in fields['seeds']]
+                if not all(re.fullmatch(r'\w+', entry.id) for entry in fields['entries']):
+                    raise ValueError('an id is not a plain name')
+                return Manifest(**fields)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DataError(
+                f'{self.manifest} is damaged ({error!r:.100}). Delete it and start the sweep again, which '
+                'finds its trials.'
+            ) from error
+        raise DataError(
+            f'{self.manifest} has format version {version!r:.20}, but this episodic_trainer reads version '
+            f'{VERSION}. Upgrade it.'
+        )
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        _write_json(self.manifest, {'version': VERSION} | dataclasses.asdict(manifest))
+
+
+def read_outcome(trial: pathlib.Path) -> Outcome:
+    """Without a readable outcome a trial is waiting: running it again does no harm, as it resumes."""
+    try:
+        return Outcome(**json.loads((trial / _OUTCOME).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return Outcome()
+
+
+def write_outcome(trial: pathlib.Path, outcome: Outcome) -> None:
+    _write_json(trial / _OUTCOME, dataclasses.asdict(outcome))
+
+
+def write_text(path: pathlib.Path, text: str) -> None:
+    """Replaces the file atomically."""
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def _write_json(path: pathlib.Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + '\n')

@@ -1,0 +1,67 @@
+"""Signatures read off an episode."""
+
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.pytree import PyTree, Structure, tree_map
+from episodic_trainer.core.signatures import STATE, NetworkSignature, TensorSignature
+from episodic_trainer.functions.inputs import input_observation
+from episodic_trainer.functions.targets import target_solved
+from episodic_trainer.trainers.row_maker import EpisodeFunctions, as_arrays
+
+
+@configurable
+def infer_signature(
+    episode: Any,
+    input: PyTree = input_observation,
+    target: PyTree = target_solved,
+    mask_mode: PyTree = 'loss',
+    *,
+    output: PyTree = None,
+    n_values: PyTree = None,
+) -> NetworkSignature:
+    """Returns the signature that fits what the functions make of `episode`. Floats become float32.
+
+    Args:
+        episode: Any one episode.
+        input: The trainer's input functions.
+        target: The trainer's target functions.
+        mask_mode: As in `NetworkSignature`.
+        output: For each head whose output is not shaped like its target, a `TensorSignature`, or its
+            activation (such as `Gaussian()`). A dict may leave out the other heads.
+        n_values: For each input that holds discrete values, how many there are.
+    """
+    results: dict[int, Any] = {}
+    inputs, targets = (
+        tree_map(_leaf_signature, as_arrays(EpisodeFunctions(what, functions)(episode, results), what))
+        for what, functions in (('input', input), ('target', target))
+    )
+    structure = Structure(inputs)
+    sized = zip(
+        structure.flatten(inputs), structure.broadcast(n_values, 'n_values', default=None), strict=True
+    )
+    inputs = structure.unflatten(TensorSignature(leaf.shape, leaf.dtype, size) for leaf, size in sized)
+
+    heads = Structure(targets)
+    heads.broadcast(mask_mode, 'mask_mode', default='loss')  # So that gin blames this function's binding.
+    outputs, targets = heads.broadcast(output, 'output', default=None), heads.flatten(targets)
+    for index, (given, seen) in enumerate(zip(outputs, targets, strict=True)):
+        if isinstance(given, TensorSignature):
+            continue
+        if seen is not None:
+            targets[index] = TensorSignature(seen.shape)
+            outputs[index] = (
+                given.output_signature(seen) if hasattr(given, 'output_signature') else targets[index]
+            )
+        elif heads.paths[index] == STATE and isinstance(inputs, dict) and STATE in inputs:
+            outputs[index] = inputs[STATE]
+        else:
+            raise UsageError(f'{heads.label("target", index)} is None, so give its shape in output=.')
+    return NetworkSignature(inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets))
+
+
+def _leaf_signature(rows: np.ndarray) -> TensorSignature:
+    return TensorSignature(rows.shape[1:], np.float32 if rows.dtype.kind == 'f' else rows.dtype)
