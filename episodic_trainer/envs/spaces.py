@@ -1,4 +1,4 @@
-"""Gymnasium's spaces as signatures and as pytrees of arrays."""
+"""Gymnasium's spaces as pytrees, signatures and bounds. `None` stands for a space that is not known."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import TensorSignature
@@ -32,19 +33,57 @@ def _leaf_signature(space: Any) -> TensorSignature:
     return TensorSignature(space.shape, np.float32 if space.dtype == np.float64 else space.dtype)
 
 
+def subspaces(space: Any) -> dict[Any, Any] | None:
+    """Returns the parts of a Dict or Tuple space by key or index, and `None` for any other."""
+    is_nested = hasattr(space, 'spaces') and isinstance(space, gym.spaces.Dict | gym.spaces.Tuple)
+    return pytree.children(space.spaces) if is_nested else None
+
+
+def space_tree(space: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) -> PyTree:
+    """Returns a space as dicts and tuples of its innermost spaces, each passed through `convert`."""
+    parts = subspaces(space)
+    if parts is None:
+        return convert(space)
+    trees = {key: space_tree(part, convert) for key, part in parts.items()}
+    return trees if isinstance(space, gym.spaces.Dict) else tuple(trees.values())
+
+
 def map_space(function: Callable[[Any], Any], space: Any) -> PyTree:
-    """Applies `function` to each space of arrays within `space`, and returns a pytree of the results."""
-    spaces = gym.spaces
-    if isinstance(space, spaces.Dict):
-        return {key: map_space(function, child) for key, child in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(map_space(function, child) for child in space.spaces)
-    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return function(space)
-    raise UsageError(
-        f'{space!r:.80} is not a space of fixed-size arrays. Wrap the environment so that it uses only Box, '
-        'Discrete, MultiDiscrete, MultiBinary, Dict and Tuple.'
-    )
+    """Returns a pytree of `function` applied to each innermost space, all of which must hold arrays."""
+
+    def convert(leaf: Any) -> Any:
+        if space_bounds(leaf) is None:
+            raise UsageError(
+                f'{leaf!r:.80} is not a space of fixed-size arrays. Wrap the environment so that it uses '
+                'only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple.'
+            )
+        return function(leaf)
+
+    return space_tree(space, convert)
+
+
+def leaf_spaces(space: Any, root: str = '') -> dict[str, Any]:
+    """Returns the innermost spaces by their path, which starts with `root`."""
+    leaves = pytree.named_leaves(space_tree(space))
+    return {'/'.join(filter(None, (root, path))): leaf for path, leaf in leaves.items()}
+
+
+def space_bounds(space: Any) -> tuple[Any, Any] | None:
+    """Returns the least and the greatest values in a space of arrays, and `None` for any other."""
+    if isinstance(space, gym.spaces.Box):
+        return space.low, space.high
+    if isinstance(space, gym.spaces.Discrete):
+        return space.start, space.start + space.n - 1
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return space.start, space.start + space.nvec - 1
+    return (0, 1) if isinstance(space, gym.spaces.MultiBinary) else None
+
+
+def dtype_bounds(dtype: np.dtype) -> tuple[Any, Any]:
+    """Returns the bounds of the widest Box of a dtype."""
+    if dtype.kind in 'iu':
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype.kind == 'b' else (-np.inf, np.inf)
 
 
 def check_starts_at_zero(space: Any) -> None:

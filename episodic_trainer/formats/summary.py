@@ -14,7 +14,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.envs.space_trees import leaf_spaces, space_bounds
+from episodic_trainer.envs.spaces import leaf_spaces, space_bounds
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.rows.cutter import differing_rows
 

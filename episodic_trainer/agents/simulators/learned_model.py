@@ -12,7 +12,7 @@ from episodic_trainer.core.errors import DivergenceError, UsageError
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.envs.space_trees import space_bounds, space_tree
+from episodic_trainer.envs.spaces import space_bounds, space_tree
 from episodic_trainer.support.imports import gym
 
 _CHANGE, _NEXT = 'observation_change', 'next_observation'

@@ -10,7 +10,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.envs.space_trees import subspaces
+from episodic_trainer.envs.spaces import subspaces
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.io import images, limits
 from episodic_trainer.formats.minari import extension

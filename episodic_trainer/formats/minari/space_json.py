@@ -9,7 +9,7 @@ import numpy as np
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.envs.space_trees import dtype_bounds, subspaces
+from episodic_trainer.envs.spaces import dtype_bounds, subspaces
 from episodic_trainer.formats.io import limits
 from episodic_trainer.support.imports import gym
 

@@ -13,7 +13,7 @@ import numpy as np
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, check_count
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.envs.space_trees import dtype_bounds
+from episodic_trainer.envs.spaces import dtype_bounds
 from episodic_trainer.formats.dataset import Dataset, chain, common_path
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.tf_agents import specs

@@ -16,7 +16,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import TensorSignature
-from episodic_trainer.envs.space_trees import leaf_spaces, space_bounds
+from episodic_trainer.envs.spaces import leaf_spaces, space_bounds
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.tf_agents.reader import ENV_FACTS
 from episodic_trainer.formats.tf_agents.specs import Spec, sidecar

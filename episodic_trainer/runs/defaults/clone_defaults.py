@@ -15,7 +15,7 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import TensorSignature
-from episodic_trainer.envs.space_trees import dtype_bounds, leaf_spaces
+from episodic_trainer.envs.spaces import dtype_bounds, leaf_spaces
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.networks.models.architectures import is_picture
 from episodic_trainer.runs.defaults.survey import Survey
