@@ -9,6 +9,7 @@ from typing import NamedTuple
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.support.archive import decode, encode
+from episodic_trainer.support.versions import VersionError, check_version
 
 VERSION = 1
 LABEL_KEY = 'episodic_trainer'
@@ -88,14 +89,12 @@ def read_export(path: pathlib.Path) -> tuple[Label, bytes]:
         raise DataError(f'{path} is damaged, or is not an export of episodic_trainer. {how}')
     try:
         fields = json.loads(found[0])
-        if (version := fields.pop('episodic_trainer_export')) == VERSION:
-            label = Label(**fields | {'signature': NetworkSignature(*decode(fields['signature'], None))})
-            if not re.match(FORMATS[label.format].beginning, content, re.DOTALL):
-                raise ValueError(f'it does not begin like a file of the format {label.format!r}')
-            return label, content
+        check_version(path, fields.pop('episodic_trainer_export'), VERSION)
+        label = Label(**fields | {'signature': NetworkSignature(*decode(fields['signature'], None))})
+        if not re.match(FORMATS[label.format].beginning, content, re.DOTALL):
+            raise ValueError(f'it does not begin like a file of the format {label.format!r}')
+    except VersionError:
+        raise
     except Exception as error:  # Damage can surface as nearly any error.
         raise DataError(f'{path} is damaged, or is not an export of episodic_trainer: {error}') from error
-    raise DataError(
-        f'{path} has format version {version}, but this episodic_trainer reads version {VERSION}. Upgrade '
-        'episodic_trainer.'
-    )
+    return label, content

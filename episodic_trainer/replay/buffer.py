@@ -21,6 +21,7 @@ from episodic_trainer.replay.sources import Source, flat_priorities
 from episodic_trainer.replay.storage import Storage, with_room
 from episodic_trainer.support.archive import Path, Saveable
 from episodic_trainer.support.compression import lz4_block
+from episodic_trainer.support.versions import check_version
 
 MAX_CAPACITY = 2**31 - 1
 """A key is a slot number in its low 32 bits, under 31 bits of the row's serial number."""
@@ -316,13 +317,9 @@ class HierarchicalReplayBuffer(Source, Saveable):
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """Returns a saved state in the present layout."""
     version = state.get('version', 1)
+    check_version('The saved buffer', version, _STATE_VERSION)
     if version == 1:
         return state | {'counts': state['leaves'][:, 0], 'born': state['leaves'][:, 3]}
-    if version != _STATE_VERSION:
-        raise UsageError(
-            f'The saved buffer has format version {version}, but this episodic_trainer reads up to version '
-            f'{_STATE_VERSION}. Upgrade episodic_trainer.'
-        )
     return state
 
 

@@ -1,13 +1,7 @@
-"""Writes a run's metrics and bindings as TensorBoard events, without TensorBoard or TensorFlow.
-
-The few messages are encoded by field number. They are `Event`, `Summary` and `SessionLog` of TensorFlow,
-and `HParamsPluginData` of TensorBoard.
-"""
+"""Writes a run's metrics and bindings as TensorBoard events, without TensorBoard or TensorFlow."""
 
 import contextlib
-import functools
 import pathlib
-import struct
 import time
 import warnings
 from collections.abc import Iterator
@@ -18,13 +12,14 @@ import numpy as np
 
 from episodic_trainer.config.files import config_values
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.formats.tfrecord import record_files
+from episodic_trainer.formats.tfrecord import protos, record_files
 from episodic_trainer.runs.callbacks import Callback
 
 if TYPE_CHECKING:
     from episodic_trainer.runs.run import Run
 
 _FILE = 'events.out.tfevents.{}.episodic_trainer'
+_SESSION_START = 1
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -43,10 +38,10 @@ class TensorBoard(Callback):
         seconds = [metrics.get('time/epoch') or 0.0 for metrics in run.history]
         start = time.time() - sum(seconds)  # As if the run had never paused.
         events = [
-            _event(start, 0, _nested(3, b'brain.Event:2')),
+            protos.serialize('Event', wall_time=start, file_version='brain.Event:2'),
             # This marks a restart, at which a running TensorBoard drops what it has read before.
-            _event(start, 0, _nested(7, _integer(1, 1))),
-            _event(start, 0, _hyperparameters(config_values(gin.config_str()), start)),
+            protos.serialize('Event', wall_time=start, session_log={'status': _SESSION_START}),
+            _hyperparameters(start, config_values(gin.config_str())),
             *map(_scalars, start + np.cumsum(seconds), run.history),
         ]
         folder = run.folder.path / 'tensorboard'
@@ -75,62 +70,35 @@ class TensorBoard(Callback):
             self._path = None
 
 
-def _event(wall_time: float, step: int, content: bytes) -> bytes:
-    return _double(1, wall_time) + _integer(2, step) + content
-
-
 def _scalars(wall_time: float, metrics: dict[str, Any]) -> bytes:
     values = [
-        _scalar_head(name) + struct.pack('<f', value)
+        {'tag': _utf8(name), 'simple_value': float(value)}
         for name, value in metrics.items()
         if name != 'epoch' and isinstance(value, float | int) and abs(value) <= _LARGEST
     ]
-    return _event(wall_time, metrics['epoch'], _nested(5, *values))
+    return protos.serialize('Event', wall_time=wall_time, step=metrics['epoch'], summary={'values': values})
 
 
-@functools.lru_cache(maxsize=4096)
-def _scalar_head(tag: str) -> bytes:
-    """Returns a `Summary.Value` but for the four bytes of its `simple_value`, which come last."""
-    return _nested(1, _text(1, tag), _key(2, 5), bytes(4))[:-4]
+def _hyperparameters(wall_time: float, bindings: dict[str, Any]) -> bytes:
+    hparams = [{'name': _utf8(name), 'value': _value(value)} for name, value in bindings.items()]
+    session_start = {'hparams': hparams, 'start_time_secs': wall_time}
+    content = protos.serialize('HParamsPluginData', session_start_info=session_start)
+    value = {
+        'tag': b'_hparams_/session_start_info',
+        'metadata': {'plugin_data': {'plugin_name': 'hparams', 'content': content}},
+        'tensor': protos.write_layout((), np.dtype(np.float32)),
+    }
+    return protos.serialize('Event', wall_time=wall_time, summary={'values': [value]})
 
 
-def _hyperparameters(bindings: dict[str, Any], start: float) -> bytes:
-    entries = [_nested(1, _text(1, name), _nested(2, _value(value))) for name, value in bindings.items()]
-    session_start = _nested(3, *entries, _double(5, start))
-    metadata = _nested(9, _nested(1, _text(1, 'hparams'), _nested(2, session_start)))
-    empty_tensor = _nested(8, _integer(1, 1), _nested(2))
-    return _nested(5, _nested(1, _text(1, '_hparams_/session_start_info'), metadata, empty_tensor))
-
-
-def _value(value: Any) -> bytes:
-    """Returns a `google.protobuf.Value`. The HParams tab knows only Booleans, numbers and text."""
+def _value(value: Any) -> dict[str, Any]:
+    """Returns the fields of a `Value` message. The HParams tab knows only Booleans, numbers and text."""
     if isinstance(value, bool):
-        return _integer(4, value)
+        return {'bool_value': value}
     if isinstance(value, int | float) and abs(value) <= _LARGEST:
-        return _double(2, value)
-    return _text(3, str(value))
+        return {'number_value': float(value)}
+    return {'string_value': _utf8(str(value))}
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-
-
-def _key(field: int, wire_type: int) -> bytes:
-    return _varint(field << 3 | wire_type)
-
-
-def _integer(field: int, value: int) -> bytes:
-    return _key(field, 0) + _varint(value)
-
-
-def _double(field: int, value: float) -> bytes:
-    return _key(field, 1) + struct.pack('<d', value)
-
-
-def _nested(field: int, *parts: bytes) -> bytes:
-    content = b''.join(parts)
-    return _key(field, 2) + _varint(len(content)) + content
-
-
-def _text(field: int, text: str) -> bytes:
-    return _nested(field, text.encode(errors='backslashreplace'))
+def _utf8(text: str) -> bytes:
+    return text.encode(errors='backslashreplace')

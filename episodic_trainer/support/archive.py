@@ -20,6 +20,7 @@ import numpy as np
 
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.support.versions import check_version
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -83,11 +84,7 @@ def read_archive(path: Path, kind: str, part: tuple[str, ...] = ()) -> Any:
             if archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
                 raise ValueError('its manifest is over 1 GiB')
             manifest = json.loads(archive.read(_MANIFEST))
-            if manifest['version'] != VERSION:
-                raise UsageError(
-                    f'{path} has format version {manifest["version"]}, but this episodic_trainer reads '
-                    f'version {VERSION}. Upgrade episodic_trainer.'
-                )
+            check_version(path, manifest['version'], VERSION)
             if manifest['kind'] != kind:
                 raise UsageError(f'{path} holds a saved {manifest["kind"]}, not a {kind}.')
             state = functools.reduce(lambda node, key: dict(node['dict'])[key], part, manifest['state'])

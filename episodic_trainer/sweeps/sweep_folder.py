@@ -12,6 +12,7 @@ from typing import Any
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import try_lock
+from episodic_trainer.support.versions import VersionError, check_version
 from episodic_trainer.sweeps.scores import Scoring
 
 VERSION = 1
@@ -104,22 +105,20 @@ class SweepFolder:
             raise DataError(f"{self.path} is not a sweep's folder: it has no {self.manifest.name}.")
         try:
             fields = json.loads(self.manifest.read_bytes())
-            if (version := fields.pop('version')) == VERSION:
-                fields['scoring'] = Scoring(**fields['scoring'])
-                fields['entries'] = [Entry(**each) for each in fields['entries']]
-                fields['seeds'] = [int(seed) for seed in fields['seeds']]
-                if not all(re.fullmatch(r'\w+', entry.id) for entry in fields['entries']):
-                    raise ValueError('an id is not a plain name')
-                return Manifest(**fields)
+            check_version(self.manifest, fields.pop('version'), VERSION)
+            fields['scoring'] = Scoring(**fields['scoring'])
+            fields['entries'] = [Entry(**each) for each in fields['entries']]
+            fields['seeds'] = [int(seed) for seed in fields['seeds']]
+            if not all(re.fullmatch(r'\w+', entry.id) for entry in fields['entries']):
+                raise ValueError('an id is not a plain name')
+            return Manifest(**fields)
+        except VersionError:
+            raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DataError(
                 f'{self.manifest} is damaged ({error!r:.100}). Delete it and start the sweep again, which '
                 'finds its trials.'
             ) from error
-        raise DataError(
-            f'{self.manifest} has format version {version!r:.20}, but this episodic_trainer reads version '
-            f'{VERSION}. Upgrade it.'
-        )
 
     def write_manifest(self, manifest: Manifest) -> None:
         _write_json(self.manifest, {'version': VERSION} | dataclasses.asdict(manifest))

@@ -17,15 +17,6 @@ VERSION = 1
 _FIELDS = ('return_', 'solved', 'action_space_size', 'info', 'has_final_observation', 'final_agent_info')
 
 
-def check_version(version: Any) -> None:
-    """Refuses a dataset from a later release."""
-    if version != VERSION:
-        raise DataError(
-            f'It has version {version!r:.20} of the episodic_trainer additions to Minari, but this release '
-            f'reads version {VERSION}. Upgrade episodic_trainer.'
-        )
-
-
 def encode(episode: Episode) -> np.ndarray:
     """Returns the episode's own fields as the bytes of a JSON object."""
     fields = {name: _to_json(getattr(episode, name), name, 0) for name in _FIELDS}

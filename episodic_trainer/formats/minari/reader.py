@@ -16,6 +16,7 @@ from episodic_trainer.formats.io.json_files import read_json, read_text
 from episodic_trainer.formats.minari import arrow_storage, extension
 from episodic_trainer.formats.minari.episode_decoder import check_complete, decode_episode
 from episodic_trainer.formats.minari.space_json import parse_space
+from episodic_trainer.support.versions import check_version
 
 METADATA = 'metadata.json'
 MAIN_DATA = 'main_data.hdf5'
@@ -76,7 +77,7 @@ def _open(home: pathlib.Path) -> Dataset:
             raise DataError(f'Its data_format is {storage!r:.40}, not one of {", ".join(_STORAGES)}.')
         ours = metadata.get(extension.NAME)
         if ours is not None:
-            extension.check_version(ours['version'])
+            check_version('What episodic_trainer added to it', ours['version'], extension.VERSION)
         is_finished = ours is None or ours['finished']
         count = metadata.get('total_episodes') if is_finished else None
         dataset = Dataset(

@@ -24,6 +24,7 @@ from episodic_trainer.core.signatures import TensorSignature, signature_leaves
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.tfrecord import example, protos, record_files
+from episodic_trainer.support.versions import check_version
 
 SUFFIX = '.spec'
 VERSION = 1
@@ -130,10 +131,7 @@ def load(path: pathlib.Path) -> Spec:
         if not records or reader.is_cut_off:
             raise DataError('it is empty or cut off. Copy it again.')
         notes: dict[str, Any] = json.loads(records[1]) if len(records) > 1 else {'version': VERSION}
-        if notes['version'] != VERSION:
-            raise DataError(
-                f'it has version {notes["version"]}, but only {VERSION} is known. Update episodic_trainer.'
-            )
+        check_version('it', notes['version'], VERSION)
         bounds: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         signature = _decode(protos.parse('StructuredValue', records[0]), (), notes, bounds)
         return Spec(signature, bounds, tuple(notes.get('flags', ())), dict(notes.get('facts', {})))

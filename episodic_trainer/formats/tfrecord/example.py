@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def decode_rows(records: list[bytes], columns: Mapping[str, TensorSignature]) ->
 def encode_rows(columns: Mapping[str, np.ndarray]) -> list[bytes]:
     """Returns an Example for each row of the `[N, ...]` columns, as `decode_rows` expects them."""
     entries = [_encode_column(name, rows) for name, rows in columns.items()]
-    return [_field(1, b''.join(row)) for row in zip(*entries, strict=True)]
+    return [protos.serialize('RawExample', features=b''.join(row)) for row in zip(*entries, strict=True)]
 
 
 def _group(records: list[bytes]) -> dict[bytes, list[bytes]]:
@@ -115,26 +115,21 @@ def _one_of_each_length(strings: list[bytes]) -> list[bytes]:
 
 def _encode_column(name: str, rows: np.ndarray) -> list[bytes]:
     """Returns each row's entry in an Example's map of features."""
-    key = _field(1, name.encode())
     size = math.prod(rows.shape[1:]) * rows.itemsize
     raw = protos.to_raw(rows)
     payloads = [raw[index * size : (index + 1) * size] for index in range(len(rows))]
     if rows.dtype == np.int64:
         entries = {}
         for payload in set(payloads):
-            values: Any = protos.message('Int64List')(value=np.frombuffer(payload, '<i8').tolist())
-            entries[payload] = _field(1, key + _field(2, _field(3, values.SerializeToString())))
+            values = np.frombuffer(payload, '<i8').tolist()
+            entries[payload] = _entry(name, protos.serialize('Feature', int64_list={'value': values}))
         return [entries[payload] for payload in payloads]
-    # A packed float list is raw bytes too, so all rows have the same wrapping.
-    entry = _field(1, key + _field(2, _field(2 if rows.dtype == np.float32 else 1, _field(1, bytes(size)))))
+    # The payload comes last and has one size, so all rows share what precedes it.
+    kind = _LISTS.get(rows.dtype, 'bytes_list')
+    entry = _entry(name, protos.serialize('RawFeature', **{kind: {'value': [bytes(size)]}}))
     prefix = entry[: len(entry) - size]
     return [prefix + payload for payload in payloads]
 
 
-def _field(number: int, payload: bytes) -> bytes:
-    """Returns a length-delimited protobuf field."""
-    head, length = [number << 3 | 2], len(payload)
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*head, length]) + payload
+def _entry(name: str, feature: bytes) -> bytes:
+    return protos.serialize('Entries', entries={'keys': [name.encode()], 'values': [feature]})

@@ -1,4 +1,4 @@
-"""The few TensorFlow messages that episode files hold, declared here so that TensorFlow is not imported.
+"""The few TensorFlow messages of episode and event files, declared so that TensorFlow is not imported.
 
 Only field numbers and types reach a file, so the declarations leave out what nobody reads. They are
 proto2, in which every field knows whether it is set.
@@ -33,6 +33,9 @@ _MESSAGES = {
     'BytesList': 'value:1:*bytes',
     'FloatList': 'value:1:*float',
     'Int64List': 'value:1:*int64',
+    # For writing: a nested message, or a packed list of floats, is stored just as a byte string is.
+    'RawExample': 'features:1:bytes',
+    'RawFeature': 'bytes_list:1:BytesList float_list:2:BytesList',
     'StructuredValue': (
         'none:1:Items spec:33:TensorSpec bounded_spec:35:TensorSpec list:51:Items tuple:52:Items '
         'dict:53:Dict named_tuple:54:NamedTuple'
@@ -48,6 +51,19 @@ _MESSAGES = {
         'dtype:1:int32 shape:2:Shape content:4:bytes float32:5:*float float64:6:*double int32:7:*int32 '
         'int64:10:*int64 bool:11:*bool float16:13:*int32 uint32:16:*uint32 uint64:17:*uint64'
     ),
+    # What TensorBoard reads.
+    'Event': (
+        'wall_time:1:double step:2:int64 file_version:3:string summary:5:Summary session_log:7:SessionLog'
+    ),
+    'SessionLog': 'status:1:int32',
+    'Summary': 'values:1:*SummaryValue',
+    'SummaryValue': 'tag:1:bytes simple_value:2:float tensor:8:Tensor metadata:9:SummaryMetadata',
+    'SummaryMetadata': 'plugin_data:1:PluginData',
+    'PluginData': 'plugin_name:1:string content:2:bytes',
+    'HParamsPluginData': 'session_start_info:3:SessionStartInfo',
+    'SessionStartInfo': 'hparams:1:*HParam start_time_secs:5:double',
+    'HParam': 'name:1:bytes value:2:Value',
+    'Value': 'number_value:2:double string_value:3:bytes bool_value:4:bool',
 }
 
 
@@ -64,6 +80,11 @@ def parse(name: str, data: bytes) -> Any:
         return kind.FromString(data)
     except _protobuf('message').DecodeError as error:
         raise DataError(f'it is not a valid {name} message, or is nested too deeply.') from error
+
+
+def serialize(name: str, /, **fields: Any) -> bytes:
+    """Returns the bytes of the message `name`. A dict stands for a nested message."""
+    return message(name)(**fields).SerializeToString()
 
 
 def read_layout(holder: Any, what: str) -> tuple[tuple[int, ...], np.dtype]:

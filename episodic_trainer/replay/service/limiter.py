@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.support.versions import check_version
 
 _VERSION = 1
 _ONE_PROCESS = (
@@ -104,11 +105,8 @@ class Limiter:
 
     def check_state(self, state: dict[str, Any] | None) -> None:
         """Refuses a state that `set_state` cannot read."""
-        if state is not None and state['version'] != _VERSION:
-            raise UsageError(
-                f'The saved limiter has format version {state["version"]}, but this episodic_trainer reads '
-                f'version {_VERSION}. Upgrade episodic_trainer.'
-            )
+        if state is not None:
+            check_version('The saved limiter', state['version'], _VERSION)
 
     def set_state(self, state: dict[str, Any] | None, n_added: int) -> None:
         """Carries on from a saved buffer to which `n_added` rows were added.
