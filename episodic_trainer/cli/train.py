@@ -13,6 +13,7 @@ from typing import Any
 import gin
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
+from episodic_trainer.config.active import active_config
 from episodic_trainer.config.files import is_bound, load_config, shipped_configs
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.parallel.cluster import import_ray
@@ -66,7 +67,7 @@ def _default_folder(configs: list[str], data: list[str]) -> pathlib.Path:
         (path.parent if path.stem in ('data', 'config') or '*' in path.stem else path).stem
         for path in sources
     ]
-    name, config = '-'.join(stems), gin.config_str()
+    name, config = '-'.join(stems), active_config()
     folders = (
         pathlib.Path('runs', name if number == 1 else f'{name}-{number}') for number in itertools.count(1)
     )

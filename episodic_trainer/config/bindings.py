@@ -101,6 +101,26 @@ class Config:
             return self.without([name]).expand(self.values[name])
         return value
 
+    def plain_values(self) -> dict[str, Any]:
+        """Returns the values with references as text, and with no module in any name."""
+        return {short_name(key, 2): _plain(value) for key, value in self.values.items()}
+
+
+def short_name(name: str, n_parts: int) -> str:
+    """Drops the module from 'scope/module.Name' (1 part) or 'scope/module.Name.parameter' (2 parts)."""
+    scope, slash, selector = name.rpartition('/')
+    return scope + slash + '.'.join(selector.split('.')[-n_parts:])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(map(_plain, value.items()))
+    if isinstance(value, list | tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, Reference):
+        return '@' + short_name(value.text[1:], 1) if value.text.startswith('@') else value.text
+    return value
+
 
 def _key(statement: config_parser.BindingStatement) -> str:
     scope, selector, parameter = statement[:3]

@@ -17,10 +17,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gin
-from gin import config_parser
 
+from episodic_trainer.config.gin_internals import read_bindings
 from episodic_trainer.core.errors import UsageError, suggestion
-from episodic_trainer.parallel.transfer import read_bindings
 from episodic_trainer.support.text import read_text
 
 _PACKAGE = pathlib.Path(__file__).parent.parent
@@ -230,24 +229,3 @@ def unread_bindings(read_elsewhere: Iterable[tuple[str, str, str]] = ()) -> list
 def unwritable_bindings() -> list[str]:
     """Returns the bindings that `gin.config_str` leaves out, because it cannot write their values."""
     return [_key(*key) for *key, value in _bindings() if not gin.config._is_literally_representable(value)]
-
-
-class _Unresolved(config_parser.ParserDelegate):
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
-        scope, slash, name = scoped_configurable_name.rpartition('/')
-        return f'@{scope}{slash}{name.rpartition(".")[2]}' + '()' * evaluate
-
-    def macro(self, macro_name: str) -> str:
-        return f'%{macro_name}'
-
-
-def config_values(text: str) -> dict[str, Any]:
-    """Returns a config's bindings as plain values, without importing or binding anything."""
-    values = {}
-    for statement in config_parser.ConfigParser(text, _Unresolved()):
-        if isinstance(statement, config_parser.BindingStatement):
-            scope, selector, parameter, value = statement[:4]
-            values[_key(scope, selector, parameter) if parameter else f'{scope}/{selector}'.lstrip('/')] = (
-                value
-            )
-    return values

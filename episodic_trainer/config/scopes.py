@@ -11,6 +11,16 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import AGENT
 
 
+def current_scope() -> list[str]:
+    """Returns the names of the scopes that are open, outermost first, for `in_scope` to open again."""
+    return gin.current_scope()
+
+
+def in_scope(names: list[str]) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which exactly these scopes are open."""
+    return gin.config_scope(names)
+
+
 def check_names(names: Any) -> list[str]:
     """Returns the names of a run's networks. A lone network has the name '', and no scope."""
     valid = isinstance(names, list | tuple) and all(

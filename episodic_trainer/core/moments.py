@@ -4,10 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.config.registry import configurable
 
-
-@configurable
 class RunningMoments:
     """The count, mean and variance of all the rows seen, merged exactly by Chan's formula."""
 

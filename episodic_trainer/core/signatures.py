@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_choice, check_count
 from episodic_trainer.core.pytree import PyTree, Structure
@@ -20,7 +19,6 @@ STATE = 'state'
 """The key under which a recurrent network takes its state, and under which it returns the next."""
 
 
-@configurable
 @dataclasses.dataclass(frozen=True, init=False)
 class TensorSignature:
     """The shape of one row, without the batch axis, and its dtype.
@@ -223,7 +221,6 @@ def _regroup(mask: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
     return np.broadcast_to(rows[..., 0].reshape(shape[:shared] + (1,) * (len(shape) - shared)), shape)
 
 
-@configurable
 class NetworkSignature:
     """What a network takes and gives, and what each head's mask means.
 

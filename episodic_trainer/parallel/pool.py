@@ -12,9 +12,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from episodic_trainer.config.gin_internals import Reads
 from episodic_trainer.parallel.cluster import connect
 from episodic_trainer.parallel.links import Link, ProcessLink, RayLink, WorkerLost
-from episodic_trainer.parallel.transfer import Reads, dump_bindings, dumps
+from episodic_trainer.parallel.transfer import dump_bindings, dumps
 from episodic_trainer.parallel.user_code import UserCode
 from episodic_trainer.parallel.worker import Reply, WorkerError
 

@@ -14,15 +14,12 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import cloudpickle
 import gin
 
 from episodic_trainer.core.errors import UsageError
-
-Reads: TypeAlias = set[tuple[str, str, str]]
-"""The (scope, selector, parameter) of each argument that gin has supplied to a call."""
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
@@ -140,12 +137,6 @@ def load_bindings(content: bytes) -> list[str]:
     gin.config._CONFIG.clear()
     gin.config._CONFIG.update(bindings)
     return scope
-
-
-def read_bindings() -> Reads:
-    """Returns what gin has supplied in this process so far."""
-    calls = gin.config._OPERATIVE_CONFIG
-    return {(scope, selector, name) for (scope, selector), used in calls.items() for name in used}
 
 
 def imported_by_configs() -> list[str]:

@@ -7,10 +7,10 @@ import traceback
 import warnings
 from typing import Any, NamedTuple
 
-import gin
-
+from episodic_trainer.config.gin_internals import Reads, original_type, read_bindings
+from episodic_trainer.config.scopes import in_scope
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.parallel.transfer import Reads, dumps, load_bindings, read_bindings
+from episodic_trainer.parallel.transfer import dumps, load_bindings
 
 
 class WorkerError(RuntimeError):
@@ -58,7 +58,7 @@ class Worker:
             else:
                 self._parts[key] = pickle.loads(content)
             del self._unread[key]
-        with gin.config_scope(self._parts['scope']):
+        with in_scope(self._parts['scope']):
             return self._parts[name](self._parts['shared'], *arguments)
 
 
@@ -69,10 +69,7 @@ def _portable(error: BaseException) -> Exception:
     if isinstance(error, UsageError):
         portable = UsageError(str(error))
     elif isinstance(error, Exception):
-        # gin re-raises errors as proxies, whose class derives from the real one.
-        kind = next(
-            each for each in type(error).__mro__ if getattr(each.__str__, '__module__', '') != 'gin.utils'
-        )
+        kind = original_type(error)
         with contextlib.suppress(Exception):
             portable = pickle.loads(dumps(error if kind is type(error) else kind(str(error)), 'an error'))
     portable.add_note(f'It was raised in a worker:\n{trace}')

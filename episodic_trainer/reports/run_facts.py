@@ -4,7 +4,7 @@ import re
 import tokenize
 from typing import Any
 
-from episodic_trainer.config.files import config_values
+from episodic_trainer.config.bindings import Config
 from episodic_trainer.reports import totals
 from episodic_trainer.reports.curves import Column, columns, is_number, run_curve
 from episodic_trainer.reports.words import counted, metric_name, number, shortened
@@ -44,7 +44,7 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
 def _bindings(config: str) -> dict[str, Any]:
     """Returns the config's values, with macros filled in. A damaged config is still shown, as text."""
     try:
-        values = config_values(config)
+        values = Config.parse(config).plain_values()
     except (SyntaxError, ValueError, TypeError, tokenize.TokenError):
         return {}
     return {k: values.get(v[1:]) if isinstance(v, str) and v[:1] == '%' else v for k, v in values.items()}

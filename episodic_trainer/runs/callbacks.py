@@ -4,7 +4,7 @@ import collections
 import math
 from typing import TYPE_CHECKING, Any
 
-from episodic_trainer.config.registry import configurable
+from episodic_trainer.config.registry import MayChangeInRun, configurable
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.hooks import state_holder
 from episodic_trainer.core.protocols import Stateful
@@ -68,7 +68,13 @@ class EarlyStopping(Callback):
         min_change: How much better a value must be to count as an improvement.
     """
 
-    def __init__(self, metric: str | None = None, *, patience: int = 5, min_change: float = 0.0) -> None:
+    def __init__(
+        self,
+        metric: MayChangeInRun[str | None] = None,
+        *,
+        patience: MayChangeInRun[int] = 5,
+        min_change: MayChangeInRun[float] = 0.0,
+    ) -> None:
         self._metric = check_metric('metric', metric)
         self._patience = check_count('patience', patience)
         self._min_change = check_range('min_change', min_change)

@@ -7,10 +7,10 @@ from typing import Any
 
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.collection.play import summarize
+from episodic_trainer.config.gin_internals import Reads
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.parallel.pool import Pool
-from episodic_trainer.parallel.transfer import Reads
 
 
 class Player:

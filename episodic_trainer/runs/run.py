@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import gin
 import numpy as np
 
 from episodic_trainer.collection.collector import Collector, InGroups
-from episodic_trainer.config.files import unread_bindings, unwritable_bindings
-from episodic_trainer.config.registry import configurable
+from episodic_trainer.config.active import active_config, unread_bindings, unwritable_bindings
+from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range
 from episodic_trainer.core.hooks import state_holder
 from episodic_trainer.core.protocols import Metrics
@@ -75,22 +74,22 @@ class Run:
         output_dir: Path,
         *,
         evaluate_fn: Callable[[Any, int], Metrics] | InGroups | None = None,
-        n_epochs: int = 10,
+        n_epochs: MayChange[int] = 10,
         seed: int = 0,
         fill_fn: Callable[[Any], None] | None = None,
         evaluate_every: int = 1,
-        goal: dict[str, float] | None = None,
+        goal: MayChange[dict[str, float] | None] = None,
         collect_episodes: int | None = None,
         collect_steps: int | None = None,
-        workers: int = 0,
-        ray_address: str | None = None,
+        workers: MayChange[int] = 0,
+        ray_address: MayChange[str | None] = None,
         asynchronous: bool = False,
-        callbacks: Sequence[Callback | Callable[['Run', dict[str, Any]], Any]] = (),
+        callbacks: MayChangeInRun[Sequence[Callback | Callable[['Run', dict[str, Any]], Any]]] = (),
         best_metric: str | None = None,
-        keep_checkpoints: int = 2,
-        checkpoint_share: float = 0.04,
-        progress: bool = True,
-        tensorboard: bool = True,
+        keep_checkpoints: MayChange[int] = 2,
+        checkpoint_share: MayChange[float] = 0.04,
+        progress: MayChange[bool] = True,
+        tensorboard: MayChange[bool] = True,
     ) -> None:
         self.trainer, self.network, self.folder = trainer, network, RunFolder(output_dir)
         self._trainers, self._networks = (
@@ -167,7 +166,8 @@ class Run:
         if left_out := unwritable_bindings():
             warnings.warn(f'config.gin cannot hold the values of {", ".join(left_out)}.', stacklevel=3)
         state = self.folder.checkpoints.read() if self.folder.checkpoints.files() else {}
-        self.folder.check_config(config := gin.config_str(), state.get('settings'))
+        config = active_config()
+        self.folder.check_config(config, state.get('settings'))
         if state:
             self._set_state(state)
         elif self._has_begun:

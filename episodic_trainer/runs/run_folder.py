@@ -5,14 +5,14 @@ import json
 import math
 import os
 import pathlib
-import re
 import sys
 import warnings
 import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
-from episodic_trainer.config.files import config_values
+from episodic_trainer.config.bindings import Config
+from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.signatures import differences
 from episodic_trainer.runs.checkpoints import Checkpoints
@@ -20,23 +20,15 @@ from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import try_lock
 from episodic_trainer.support.text import read_text
 
-_MAY_CHANGE = re.compile(
-    r'Run\.(n_epochs|goal|workers|ray_address|callbacks|keep_checkpoints|checkpoint_share|progress|tensorboard)'
-    r'|EarlyStopping\.\w+'
-)
-"""The bindings that decide how long a run goes on and how it is watched, but none of its results."""
-
-
 _LOCKS: weakref.WeakSet[IO[str]] = weakref.WeakSet()
 if sys.platform != 'win32':  # A fork, such as a vector environment's, would hold the lock after its owner.
     os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _LOCKS])
 
 
-def settings(config: str) -> dict[str, str]:
-    """Returns the bindings of a config that must stay the same throughout a run."""
-    return {
-        key: repr(value) for key, value in config_values(config).items() if not _MAY_CHANGE.fullmatch(key)
-    }
+def settings(config: Config) -> dict[str, str]:
+    """Returns the bindings of a config that must stay the same throughout a run, as checkpoints hold them."""
+    changeable = changeable_keys()
+    return {key: repr(value) for key, value in config.plain_values().items() if key not in changeable}
 
 
 class RunFolder:
@@ -70,27 +62,27 @@ class RunFolder:
                 )
             yield
 
-    def config_changes(self, text: str) -> str:
+    def config_changes(self, config: Config) -> str:
         """Says how a config differs from the saved one in what shapes results; '' if the run can go on."""
         if not self.config.is_file() or not self.checkpoints.files():
             return ''
         try:
-            saved = settings(read_text(self.config))
+            saved = settings(Config.parse(read_text(self.config)))
         except SyntaxError as error:
             raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
-        return differences(saved, settings(text))
+        return differences(saved, settings(config))
 
-    def check_config(self, text: str, saved: dict[str, str] | None) -> None:
+    def check_config(self, config: Config, saved: dict[str, str] | None) -> None:
         """Refuses a change from a checkpoint's `settings`, or if it has none, from `config.gin`."""
-        if changes := self.config_changes(text) if saved is None else differences(saved, settings(text)):
+        if changes := self.config_changes(config) if saved is None else differences(saved, settings(config)):
             raise UsageError(
                 f'{self.path} holds a run with another config: {changes}.\n'
                 f'Choose a new folder, or continue that run with the config that it wrote to {self.config}.'
             )
 
-    def write_config(self, text: str) -> None:
+    def write_config(self, config: Config) -> None:
         with replacing(self.config) as file:
-            file.write(text.encode())
+            file.write(str(config).encode())
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Returns the metrics of each epoch so far. A kill can leave half a line, which is left out."""

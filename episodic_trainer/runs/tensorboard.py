@@ -7,10 +7,9 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import gin
 import numpy as np
 
-from episodic_trainer.config.files import config_values
+from episodic_trainer.config.active import active_config
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.formats.tfrecord import protos, record_files
 from episodic_trainer.runs.callbacks import Callback
@@ -41,7 +40,7 @@ class TensorBoard(Callback):
             protos.serialize('Event', wall_time=start, file_version='brain.Event:2'),
             # This marks a restart, at which a running TensorBoard drops what it has read before.
             protos.serialize('Event', wall_time=start, session_log={'status': _SESSION_START}),
-            _hyperparameters(start, config_values(gin.config_str())),
+            _hyperparameters(start, active_config().plain_values()),
             *map(_scalars, start + np.cumsum(seconds), run.history),
         ]
         folder = run.folder.path / 'tensorboard'

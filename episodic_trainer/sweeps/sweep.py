@@ -9,10 +9,9 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import gin
-
-from episodic_trainer.config.bindings import Config, parse_value, written_bindings
-from episodic_trainer.config.files import find_config, is_bound, unwritable_bindings
+from episodic_trainer.config.active import active_config, is_bound, unwritable_bindings, written_value
+from episodic_trainer.config.bindings import written_bindings
+from episodic_trainer.config.files import find_config
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
 from episodic_trainer.reports import write_report
@@ -98,9 +97,9 @@ class Sweep:
             raise UsageError(
                 f'Trials cannot be given {", ".join(left_out)}: a gin file cannot hold the value.'
             )
-        self._ambient = Config.parse(gin.config_str())
+        self._ambient = active_config()
         if self._has_bound_grid:
-            grid = expanded(parse_value(repr(gin.query_parameter('Sweep.grid'))), self._ambient)
+            grid = expanded(written_value('Sweep.grid'), self._ambient)
         self._configs = [str(find_config(str(each)).resolve()) for each in as_list(base)]
         self._bindings = [str(each) for each in as_list(bindings)]
         self._grid = Grid.parse({} if grid is None else grid)

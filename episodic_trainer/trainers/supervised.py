@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
-import gin
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
+from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch, chunk_length
 from episodic_trainer.core.errors import UsageError, check_count, check_range
@@ -51,7 +51,7 @@ def _in_own_scope(method: Method) -> Method:
     def scoped(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._scope:
             return method(self, *args, **kwargs)
-        with gin.config_scope(self._scope):
+        with in_scope(self._scope):
             return method(self, *args, **kwargs)
 
     return cast(Method, scoped)
@@ -144,7 +144,7 @@ class SupervisedTrainer(Saveable):
                 raise UsageError(
                     f'{name} must be a function, but it is {hook!r:.80}. In gin: @function, or @Class().'
                 )
-        self.signature, self._scope = network_signature, gin.current_scope()
+        self.signature, self._scope = network_signature, current_scope()
         self._rows = RowMaker(network_signature, input, target, mask, weight, extras, transform)
         self._prepare, self._batch_transform, self._priority_fn = [prepare], batch_transform, priority_fn
         self.batch_size = check_count('batch_size', batch_size)

@@ -3,6 +3,8 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.config import files
+from episodic_trainer.config.active import active_config
+from episodic_trainer.config.bindings import Config
 
 TEXT = "# Größe\nmlp.hidden_sizes = (3,\n    4)\nmlp.activation = 'tanh'\nmake_env.id = 'it’s'\n"
 
@@ -55,4 +57,4 @@ def test_every_shipped_config_survives_being_saved(name):
     assert not files.unwritable_bindings()
     gin.clear_config()
     gin.parse_config(saved)
-    assert files.config_values(gin.config_str()) == files.config_values(saved) != {}
+    assert active_config().plain_values() == Config.parse(saved).plain_values() != {}

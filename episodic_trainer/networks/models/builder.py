@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import gin
-
+from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import STATE, NetworkSignature
@@ -44,7 +43,7 @@ class Blueprint:
             raise UsageError(
                 'KerasNetwork needs a NetworkSignature, and as model_fn a function such as mlp (@mlp in gin).'
             )
-        self._signature, self._scope = signature, gin.current_scope()
+        self._signature, self._scope = signature, current_scope()
         self._model_fn = (lambda _: model_fn) if isinstance(model_fn, keras.Model) else model_fn
         self._clip = check_range('input_clip', input_clip, 1e-6)
         if dtype_policy is not None:
@@ -75,7 +74,7 @@ class Blueprint:
     def _building(self, seed: int | None, device: str | None) -> Iterator[None]:
         """Unseeded layers draw their seeds from `random`, so this seeds that, and then puts it back."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(gin.config_scope(self._scope))
+            stack.enter_context(in_scope(self._scope))
             stack.enter_context(default_dtype_policy(self._policy))
             if device is not None:
                 stack.enter_context(tf.device(device))
