@@ -15,7 +15,7 @@ from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch, chunk_length
 from episodic_trainer.core.errors import UsageError, check_count, check_range
-from episodic_trainer.core.protocols import ChunkNetwork, Metrics, Network, Stateful
+from episodic_trainer.core.protocols import Learner, Metrics, Stateful, TrainsOnChunks
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, differences
 from episodic_trainer.functions.inputs import input_observation
@@ -282,7 +282,7 @@ class SupervisedTrainer(Saveable):
         return transformed(self.signature, batch, self._batch_transform, network)
 
     @_in_own_scope
-    def train_epoch(self, network: Network) -> Metrics:
+    def train_epoch(self, network: Learner) -> Metrics:
         """Takes `n_steps_per_epoch` steps, and returns their mean metrics; none if no draws are allowed."""
         self._check_network(network)
         if isinstance(self.replay_buffer, ReplayService):
@@ -315,7 +315,7 @@ class SupervisedTrainer(Saveable):
                 for start in range(0, chunk.size, self.batch_size):
                     yield Batch(**pytree.take(vars(chunk), slice(start, start + self.batch_size)))
 
-        if isinstance(network, ChunkNetwork):
+        if isinstance(network, TrainsOnChunks):
             feedback = update_priorities if self._is_prioritized else None
             metrics = network.train_chunks(chunks(), self.batch_size, capacity, feedback)
         else:
@@ -323,13 +323,13 @@ class SupervisedTrainer(Saveable):
         self._counts['epochs'] += 1
         return metrics
 
-    def _check_network(self, network: Network) -> None:
+    def _check_network(self, network: Learner) -> None:
         signature = getattr(network, 'signature', self.signature)
         if signature is not self.signature and (
             different := differences(self.signature.describe(), signature.describe())
         ):
             raise UsageError(f"The network's signature is not the trainer's: {different}.")
-        if self._is_prioritized and not isinstance(network, ChunkNetwork):
+        if self._is_prioritized and not isinstance(network, TrainsOnChunks):
             raise UsageError(
                 f'Priorities need a per-row loss, which {type(network).__name__} does not report. Use a '
                 'KerasNetwork, give it a train_chunks method, or remove priority_exponent.'
@@ -363,7 +363,7 @@ class SupervisedTrainer(Saveable):
         self._observed[network] = self._counts['observed'] = n_added
 
     @_in_own_scope
-    def validate(self, network: Network) -> Metrics:
+    def validate(self, network: Learner) -> Metrics:
         """Returns the network's metrics on all the held-out rows; none if there are no such rows."""
         batches = (
             with_masks(self.signature, self._transformed(b, network)) for b in scan(self.validation_buffer)
