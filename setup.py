@@ -22,6 +22,7 @@ REQUIREMENTS = [
     'protobuf>=6.31.1',
     'tensorflow>=2.21',
     'tqdm>=4.66',
+    'typing-extensions>=4.7',
 ]
 FORMATS = ['lz4>=4.3.2', 'msgpack>=1.0.5', 'pillow>=10.0', 'pyarrow>=16.0']
 CHECKS = [
