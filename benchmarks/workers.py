@@ -16,7 +16,7 @@ from timing import Work, race
 
 import episodic_trainer as et
 from episodic_trainer.collection.collector import Collector
-from episodic_trainer.parallel.pool import Pool
+from episodic_trainer.parallel.pool import WorkerPool
 
 N_EPISODES = 64
 
@@ -27,7 +27,7 @@ def play(predictor: Any, seed: int, indices: range) -> Any:
     return et.iter_episodes('CartPole-v1', agent, predictor, seed=seed, **options)
 
 
-def collecting(predictor: Any, pool: Pool | None) -> Work:
+def collecting(predictor: Any, pool: WorkerPool | None) -> Work:
     collector = Collector(et.InGroups(play, N_EPISODES, group_size=4), 'collect_fn')
     return lambda: list(collector.collect(predictor, 0, pool)), N_EPISODES
 
@@ -39,10 +39,10 @@ def main() -> None:
     predictor = et.KerasNetwork(signature, model_fn=model_fn, seed=0).predictor()
     for place, address in {'local processes': None, 'Ray': 'local'}.items():
         with contextlib.ExitStack() as stack:
-            two = stack.enter_context(Pool(2, address))
+            two = stack.enter_context(WorkerPool(2, address))
             peers = {'no workers': collecting(predictor, None)}
             if address is None:  # On Ray, two actors leave no CPU of a small machine for a third.
-                peers['1 worker'] = collecting(predictor, stack.enter_context(Pool(1)))
+                peers['1 worker'] = collecting(predictor, stack.enter_context(WorkerPool(1)))
             race(f'An episode of tree search, on 2 workers ({place})', collecting(predictor, two), peers, 5)
             worker = psutil.Process(two.prepare(lambda _: os.getpid(), 'collect_fn', None)()())
             print(f'  A worker has {worker.memory_info().rss / 1e6:.0f} MB resident', flush=True)

@@ -106,6 +106,7 @@ from episodic_trainer.networks.lazy_keras import own_layers as _layers
 from episodic_trainer.networks.models.architectures import convnet, ensemble, mlp, recurrent, resnet
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.parallel.worker import WorkerError
+from episodic_trainer.rankings.results import SweepResults, read_sweep
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer, UniformReplayBuffer
 from episodic_trainer.replay.mixer import AdversarialSample, FixedRatio, Interleaved, Mixer, WholeBatches
 from episodic_trainer.replay.priorities import LinearSchedule, importance_weights
@@ -122,7 +123,6 @@ from episodic_trainer.runs.saved_networks import load_network
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.support.compression import CompressedEpisode
 from episodic_trainer.support.old_paths import OldPathFinder as _OldPathFinder
-from episodic_trainer.sweeps.results import SweepResults, read_sweep
 from episodic_trainer.sweeps.sweep import Sweep
 from episodic_trainer.trainers.demonstrations import Demonstrations, aquadem, sqil
 from episodic_trainer.trainers.infer_signature import infer_signature

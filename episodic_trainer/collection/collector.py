@@ -11,7 +11,7 @@ from typing import Any
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.hooks import state_holder
-from episodic_trainer.parallel.pool import Pool
+from episodic_trainer.parallel.pool import WorkerPool
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
 _MAX_EMPTY_GROUPS = 1000
@@ -103,7 +103,7 @@ class Collector:
                 stacklevel=1,
             )
 
-    def collect(self, predictor: Any, seed: int, pool: Pool | None) -> Iterator[Any]:
+    def collect(self, predictor: Any, seed: int, pool: WorkerPool | None) -> Iterator[Any]:
         """Returns the episodes, in the order of their groups. Any thread may read them."""
         play = functools.partial(_play_group, self._function, self._name, self._n_episodes)
         if pool is None:

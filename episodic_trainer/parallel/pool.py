@@ -34,10 +34,10 @@ class _Job:
     n_blamed: int = 0
 
 
-class Pool(contextlib.AbstractContextManager['Pool']):
+class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
     """Workers, each driven by a thread that takes the oldest job waiting.
 
-        with Pool(4) as pool:
+        with WorkerPool(4) as pool:
             submit = pool.prepare(function, 'collect_fn', shared)
             results = [submit(n) for n in range(9)]     # Each runs function(shared, n).
             print([result() for result in results])

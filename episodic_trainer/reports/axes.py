@@ -9,7 +9,7 @@ _TINY = 1e-100
 
 
 @dataclasses.dataclass(frozen=True)
-class Axis:
+class Scale:
     """A range of values, and the labels of its ticks by value."""
 
     low: float
@@ -24,7 +24,7 @@ class Axis:
         return 100 * (value - self.low) / (self.high - self.low)
 
 
-def value_axis(values: Iterable[float], *, may_be_log: bool = False) -> Axis:
+def value_axis(values: Iterable[float], *, may_be_log: bool = False) -> Scale:
     """Returns an axis that holds the values. If allowed, it is logarithmic where they span over 50 times."""
     values = list(values) or [0.0]
     low, high = min(values), max(values)
@@ -33,7 +33,7 @@ def value_axis(values: Iterable[float], *, may_be_log: bool = False) -> Axis:
         start, end = (stride * each for each in _widened(math.log10(low) / stride, math.log10(high) / stride))
         powers = (stride * each for each in _whole(start / stride, end / stride))
         ticks = {10.0**power: f'{10.0**power:,g}' if abs(power) < 4 else f'1e{power}' for power in powers}
-        return Axis(10.0**start, 10.0**end, ticks, is_log=True)
+        return Scale(10.0**start, 10.0**end, ticks, is_log=True)
     if high - low <= max(1e-6 * abs(high), _TINY):
         margin = abs(high) / 10 if abs(high) > _TINY else 1.0
         low, high = (low - margin if low else 0.0), high + margin
@@ -41,19 +41,19 @@ def value_axis(values: Iterable[float], *, may_be_log: bool = False) -> Axis:
         low = 0.0
     step = _step(high - low, 5.5)
     start, end = _widened(low / step, high / step)
-    return Axis(start * step, end * step, _labels(_whole(start, end), step))
+    return Scale(start * step, end * step, _labels(_whole(start, end), step))
 
 
-def epoch_axis(epochs: Iterable[int]) -> Axis:
+def epoch_axis(epochs: Iterable[int]) -> Scale:
     """Returns an axis with whole ticks that ends with the data."""
     epochs = list(epochs) or [1]
     low, high = min(epochs), max(epochs)
     if low == high:
-        return Axis(low - 1, high + 1, {low: f'{low:,}'})
+        return Scale(low - 1, high + 1, {low: f'{low:,}'})
     step = max(_step(high - low, 6 if high < 1000 else 4), 1)  # Long labels need more room.
     if step > 1 and low == 1:
         low = 0
-    return Axis(low, high, _labels(_whole(low / step, high / step), step))
+    return Scale(low, high, _labels(_whole(low / step, high / step), step))
 
 
 def _widened(start: float, end: float) -> tuple[float, float]:

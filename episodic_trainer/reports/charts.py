@@ -9,7 +9,7 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 
-from episodic_trainer.reports.axes import Axis, epoch_axis, value_axis
+from episodic_trainer.reports.axes import Scale, epoch_axis, value_axis
 from episodic_trainer.reports.curves import Curve
 from episodic_trainer.reports.markup import Html, tag
 from episodic_trainer.reports.words import counted, number, shortened
@@ -81,7 +81,7 @@ def line_chart(title: str, series: Sequence[Series], key: Html | None, notes: It
     return card(title, key, plot, notes=notes)
 
 
-def tick_labels(axis: Axis) -> list[Html]:
+def tick_labels(axis: Scale) -> list[Html]:
     """Returns the labels of a horizontal axis."""
     return [tag('span.x', text, style=f'left:{axis.percent(tick):.2f}%') for tick, text in axis.ticks.items()]
 
@@ -116,12 +116,12 @@ def legend(series: Sequence[Series]) -> Html:
     return tag('ul.legend', entries)
 
 
-def _points(curve: Curve, name: str, x: Axis, y: Axis) -> list[str]:
+def _points(curve: Curve, name: str, x: Scale, y: Scale) -> list[str]:
     pairs = zip(curve['epoch'], curve[name], strict=True)
     return [f'{x.percent(epoch):.2f} {100 - y.percent(value):.1f}' for epoch, value in pairs]
 
 
-def _band(series: Series, x: Axis, y: Axis) -> Html | None:
+def _band(series: Series, x: Scale, y: Scale) -> Html | None:
     curve = series.curve
     if series.colour >= N_COLOURS or curve.get('low') == curve.get('high'):
         return None
@@ -130,7 +130,7 @@ def _band(series: Series, x: Axis, y: Axis) -> Html | None:
     return tag(f'path.{kind}.c{series.colour}', d=f'M{"L".join(outline)}Z', data_key=str(series.colour))
 
 
-def _line(series: Series, x: Axis, y: Axis) -> Html:
+def _line(series: Series, x: Scale, y: Scale) -> Html:
     """Draws a curve, dotted wherever some of its seeds are absent."""
     points = _points(series.curve, 'value', x, y)
     seeds = series.curve.get('seeds', [1] * len(points))
@@ -147,7 +147,7 @@ def _line(series: Series, x: Axis, y: Axis) -> Html:
     return tag(f'g.{style}', paths, data_key=str(series.colour))
 
 
-def _hover_data(series: Sequence[Series], x: Axis, y: Axis) -> str:
+def _hover_data(series: Sequence[Series], x: Scale, y: Scale) -> str:
     """Returns what `page.js` needs to show the values under the pointer."""
     shown = [
         {'label': shortened(each.label, 48), 'colour': each.colour}

@@ -20,7 +20,7 @@ Curve = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Column:
+class MetricValues:
     """One metric of one run: its finite values by rising epoch, and how many were not finite."""
 
     epochs: np.ndarray
@@ -33,7 +33,9 @@ def is_number(value: Any) -> bool:
     return isinstance(value, float | int) and abs(value) < _LARGEST
 
 
-def columns(lines: Iterable[dict[str, Any]], keep: Callable[[str], bool] | None = None) -> dict[str, Column]:
+def columns(
+    lines: Iterable[dict[str, Any]], keep: Callable[[str], bool] | None = None
+) -> dict[str, MetricValues]:
     """Returns a run's numeric metrics by name: all, or those that `keep` accepts."""
     lines = [line for _, line in sorted({line['epoch']: line for line in lines}.items())]
     result = {}
@@ -42,11 +44,11 @@ def columns(lines: Iterable[dict[str, Any]], keep: Callable[[str], bool] | None 
         if held and name != 'epoch':
             epochs, values = (np.array([line[key] for line in held], float) for key in ('epoch', name))
             known = np.abs(values) < _LARGEST  # `None` has become NaN.
-            result[name] = Column(epochs[known], values[known], int((~known).sum()))
+            result[name] = MetricValues(epochs[known], values[known], int((~known).sum()))
     return result
 
 
-def run_curve(column: Column) -> Curve:
+def run_curve(column: MetricValues) -> Curve:
     """Returns one run's curve. Where points are merged, a band spans them, so that no spike is lost."""
     starts, sizes = _windows(len(column.epochs), MAX_POINTS)
     curve = _curve(column.epochs, starts, sizes, column.missing)
@@ -57,7 +59,7 @@ def run_curve(column: Column) -> Curve:
     return curve
 
 
-def seeds_curve(seeds: Sequence[Column], max_points: int = MAX_POINTS) -> Curve:
+def seeds_curve(seeds: Sequence[MetricValues], max_points: int = MAX_POINTS) -> Curve:
     """Returns the mean over seeds, with a band of one standard error either way, and their count in 'seeds'.
 
     A seed is interpolated between its own points, so that it does not drop out at an epoch in which only

@@ -4,12 +4,12 @@ import pathlib
 from typing import Any
 
 from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.rankings.results import is_sweep, read_sweep
 from episodic_trainer.reports.page import page
 from episodic_trainer.reports.run_facts import run_facts
 from episodic_trainer.reports.sweep_facts import sweep_facts
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.archive import Path, replacing
-from episodic_trainer.sweeps.results import is_sweep, read_sweep
 
 VERSION = 1
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.reports import totals
-from episodic_trainer.reports.curves import Column, columns, is_number, run_curve
+from episodic_trainer.reports.curves import MetricValues, columns, is_number, run_curve
 from episodic_trainer.reports.words import counted, metric_name, number, shortened
 from episodic_trainer.runs.metrics import meets, score, usual_metric
 from episodic_trainer.runs.run_folder import RunFolder
@@ -56,7 +56,9 @@ def _hierarchy(bound: dict[str, Any], network: str) -> list[str]:
     return [str(level) for level in (levels if isinstance(levels, list | tuple) else [levels])]
 
 
-def _result(metrics: dict[str, Column], goal: dict[str, float], best_metric: str) -> dict[str, Any] | None:
+def _result(
+    metrics: dict[str, MetricValues], goal: dict[str, float], best_metric: str
+) -> dict[str, Any] | None:
     """Describes the metric that tells best how the run did: the one that its config names, if any."""
     metrics = {name: column for name, column in metrics.items() if len(column.values)}
     chosen = [best_metric.removeprefix('-'), *goal]

@@ -3,12 +3,12 @@
 import collections
 from typing import Any
 
+from episodic_trainer.rankings.results import Setting, SweepResults
 from episodic_trainer.reports import totals
 from episodic_trainer.reports.charts import N_COLOURS
 from episodic_trainer.reports.curves import MAX_POINTS, columns, seeds_curve
 from episodic_trainer.reports.words import counted, number, shortened
 from episodic_trainer.runs.run_folder import RunFolder
-from episodic_trainer.sweeps.results import Setting, SweepResults
 
 _SKETCH_POINTS = 60
 

@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from episodic_trainer.rankings.results import short_names
 from episodic_trainer.reports import charts, sections
-from episodic_trainer.reports.axes import Axis, value_axis
+from episodic_trainer.reports.axes import Scale, value_axis
 from episodic_trainer.reports.charts import Series
 from episodic_trainer.reports.curves import is_number
 from episodic_trainer.reports.markup import Content, Html, tag
 from episodic_trainer.reports.words import counted, duration, metric_name, number, shortened
-from episodic_trainer.sweeps.results import short_names
 
 _STATUSES = {'failed': 'failed', 'stopped': 'stopped early', 'running': 'running', 'waiting': 'waiting'}
 _MAX_LISTED = 5
@@ -126,7 +126,7 @@ def _ranking(facts: dict[str, Any]) -> Html:
     )
 
 
-def _row(setting: SettingFacts, axis: Axis) -> Html:
+def _row(setting: SettingFacts, axis: Scale) -> Html:
     trials = setting['trials']
     statuses = collections.Counter(trial['status'] for trial in trials)
     others = [tag(f'small.{s}', f'{statuses[s]} {label}') for s, label in _STATUSES.items() if s in statuses]
@@ -145,7 +145,7 @@ def _row(setting: SettingFacts, axis: Axis) -> Html:
     )
 
 
-def _spread(setting: SettingFacts, axis: Axis) -> Html:
+def _spread(setting: SettingFacts, axis: Scale) -> Html:
     """Draws a setting's interval, seeds and mean. An interval fades out where it leaves the axis."""
 
     def left(value: float) -> float:

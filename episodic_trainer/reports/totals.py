@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from episodic_trainer.reports.curves import Column, is_number
+from episodic_trainer.reports.curves import MetricValues, is_number
 
 BUCKET = re.compile(r'replay/(?:(?P<network>.*?)/)??bucket/(?P<key>.*)', re.DOTALL)
 
@@ -28,7 +28,7 @@ def mean_buckets(lines: Iterable[dict[str, Any]]) -> dict[str, dict[str, float]]
     return {network: {k: v / len(each) for k, v in added(each).items()} for network, each in runs.items()}
 
 
-def seconds(columns: dict[str, Column]) -> dict[str, float]:
+def seconds(columns: dict[str, MetricValues]) -> dict[str, float]:
     """Returns the time that each kind of work took in all."""
     return {
         name.removeprefix('time/'): max(float(column.values.sum()), 0.0)

@@ -10,7 +10,7 @@ from episodic_trainer.collection.play import summarize
 from episodic_trainer.config.gin_internals import Reads
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Metrics
-from episodic_trainer.parallel.pool import Pool
+from episodic_trainer.parallel.pool import WorkerPool
 
 
 class Player:
@@ -36,7 +36,7 @@ class Player:
             self._evaluator = Collector(evaluate_fn, 'evaluate_fn')
             if (n_episodes := evaluate_fn.n_to_confirm) is not None:
                 self._confirmer = Collector(InGroups(evaluate_fn.play, n_episodes, None), 'evaluate_fn')
-        self._pool: Pool | None = None
+        self._pool: WorkerPool | None = None
         self._ahead: concurrent.futures.Future[list[Any]] | None = None
 
     @contextlib.contextmanager
@@ -47,7 +47,10 @@ class Player:
                 each.check_stateless()
         try:
             # The thread is left last, once the pool has ended the work that it waits for.
-            with concurrent.futures.ThreadPoolExecutor(1) as thread, Pool(n_workers, ray_address) as pool:
+            with (
+                concurrent.futures.ThreadPoolExecutor(1) as thread,
+                WorkerPool(n_workers, ray_address) as pool,
+            ):
                 self._background, self._pool = thread, pool
                 if self.collects:
                     self._collector.check_workers(pool.n_workers)

@@ -30,7 +30,7 @@ def _has_room_for_a_bar() -> bool:
         return False
 
 
-class Progress(Callback):
+class ProgressDisplay(Callback):
     """Shows the headline of each epoch."""
 
     def on_start(self, run: 'Run') -> None:

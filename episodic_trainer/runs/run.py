@@ -20,7 +20,7 @@ from episodic_trainer.runs.checkpoints import SavingBudget
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.metrics import BestScore, Stopwatch, check_goal, meets, prefixed, warn_if_missing
 from episodic_trainer.runs.player import Player
-from episodic_trainer.runs.progress import Progress
+from episodic_trainer.runs.progress import ProgressDisplay
 from episodic_trainer.runs.run_folder import RunFolder, settings
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.support.archive import Path
@@ -112,7 +112,7 @@ class Run:
         self._keep = check_count('keep_checkpoints', keep_checkpoints)
         self._checkpoint_share = check_range('checkpoint_share', checkpoint_share, 0, 1)
         self._callbacks = check_callbacks(callbacks)
-        self._displays = ([TensorBoard()] if tensorboard else []) + ([Progress()] if progress else [])
+        self._displays = ([TensorBoard()] if tensorboard else []) + ([ProgressDisplay()] if progress else [])
         hooks = {'collector': collector, 'collect_fn': collect_fn, 'evaluate_fn': evaluate_fn}
         self._hooks = {name: x for name, each in hooks.items() if (x := state_holder(each)) is not None}
         self._hooks |= stateful_callbacks(callbacks)

@@ -9,8 +9,8 @@ from typing import Any
 from episodic_trainer.config.bindings import Config, written_bindings
 from episodic_trainer.config.files import find_config
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
+from episodic_trainer.rankings.scores import SCORES, Scoring
 from episodic_trainer.sweeps.grid import Grid
-from episodic_trainer.sweeps.scores import SCORES, Scoring
 
 MAX_TRIALS = 10_000
 

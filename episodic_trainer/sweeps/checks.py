@@ -13,11 +13,11 @@ from typing import Any
 
 from episodic_trainer.config.bindings import Config, is_macro, parse_value, references, written_bindings
 from episodic_trainer.core.errors import UsageError, suggestion
+from episodic_trainer.rankings.results import label
+from episodic_trainer.rankings.sweep_folder import write_text
 from episodic_trainer.sweeps.grid import Grid, Point
 from episodic_trainer.sweeps.plan import SEED, Plan
 from episodic_trainer.sweeps.processes import Command, Process, count_cores, failure_cause
-from episodic_trainer.sweeps.results import label
-from episodic_trainer.sweeps.sweep_folder import write_text
 
 _MAX_PLAYED = 100
 _OVERRULE = 'If that is wrong, set Sweep.check_seconds = 0.'

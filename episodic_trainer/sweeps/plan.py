@@ -9,11 +9,11 @@ from typing import Any
 from episodic_trainer.config.bindings import Config, canonical, parse_value
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.signatures import differences
+from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, write_text
 from episodic_trainer.runs.run import Run
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.text import read_text
 from episodic_trainer.sweeps.grid import Grid, Point
-from episodic_trainer.sweeps.sweep_folder import Entry, Manifest, SweepFolder, write_text
 
 SEED, N_EPOCHS, GOAL = 'Experiment.seed', 'Run.n_epochs', 'Run.goal'
 _HOUSEKEEPING = ('workers', 'ray_address', 'keep_checkpoints', 'checkpoint_share', 'progress', 'tensorboard')

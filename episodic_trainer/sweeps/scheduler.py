@@ -7,22 +7,22 @@ import time
 from collections.abc import Callable
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.rankings.results import Trial, label, read_trial, summarize_setting
+from episodic_trainer.rankings.sweep_folder import (
+    LOG,
+    Entry,
+    Manifest,
+    SweepFolder,
+    TrialOutcome,
+    read_outcome,
+    write_outcome,
+)
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.sweeps.launchers import LOST, Job, Launcher
 from episodic_trainer.sweeps.optuna_search import MedianRule, Search
 from episodic_trainer.sweeps.plan import Plan, point_of
 from episodic_trainer.sweeps.processes import Command, failure_cause
-from episodic_trainer.sweeps.results import Trial, label, read_trial, summarize_setting
-from episodic_trainer.sweeps.sweep_folder import (
-    LOG,
-    Entry,
-    Manifest,
-    Outcome,
-    SweepFolder,
-    read_outcome,
-    write_outcome,
-)
 
 _POLL_SECONDS = 0.2
 _MAX_LOSSES = 3
@@ -104,7 +104,7 @@ class Scheduler:
             self._note_end(entry, seed)
             return
         if outcome.status != 'waiting':
-            write_outcome(path, Outcome())
+            write_outcome(path, TrialOutcome())
         self._waiting.append((entry, seed))
 
     def _fill_slots(self) -> bool:
@@ -146,17 +146,17 @@ class Scheduler:
         path = self.folder.trial(entry, seed).absolute()
         first = self._ended.get((entry.id, self.manifest.seeds[0]))
         if first is not None and first.status == 'stopped':
-            write_outcome(path, Outcome('stopped'))
+            write_outcome(path, TrialOutcome('stopped'))
             self._note_end(entry, seed)
             return
-        write_outcome(path, Outcome('running'))
+        write_outcome(path, TrialOutcome('running'))
         config = self.folder.setting_config(entry).absolute()
         arguments = ['episodic_trainer', 'train', str(config), f'--output_dir={path}', f'--seed={seed}']
         judged = max(self._curve(entry, seed), default=0)
         try:
             job = self.launcher.start(Command(arguments, path / LOG, path=self.plan.path))
         except OSError as error:
-            self._end(entry, seed, Outcome('failed', error=f'It could not start: {error}'))
+            self._end(entry, seed, TrialOutcome('failed', error=f'It could not start: {error}'))
         else:
             self._running.append(_Running(entry, seed, job, judged))
 
@@ -170,7 +170,7 @@ class Scheduler:
                 status = trial.job.poll()
             except OSError as error:
                 self._running.remove(trial)
-                self._end(entry, seed, Outcome('failed', error=f'It could not start: {error}'))
+                self._end(entry, seed, TrialOutcome('failed', error=f'It could not start: {error}'))
                 continue
             if not is_stopping:
                 self._judge(trial)
@@ -180,9 +180,9 @@ class Scheduler:
             if trial.is_stopped:
                 continue
             if status == 0:
-                self._end(entry, seed, Outcome('finished', self.manifest.length))
+                self._end(entry, seed, TrialOutcome('finished', self.manifest.length))
             elif is_stopping:
-                write_outcome(self.folder.trial(entry, seed), Outcome())
+                write_outcome(self.folder.trial(entry, seed), TrialOutcome())
             else:
                 self._retry_or_fail(entry, seed, status)
 
@@ -197,7 +197,7 @@ class Scheduler:
         trial.judged = max([trial.judged, *curve])
         if epoch is not None:
             trial.is_stopped = True
-            self._end(trial.entry, trial.seed, Outcome('stopped', epoch=epoch))
+            self._end(trial.entry, trial.seed, TrialOutcome('stopped', epoch=epoch))
             trial.job.interrupt()
 
     def _retry_or_fail(self, entry: Entry, seed: int, status: int) -> None:
@@ -206,12 +206,12 @@ class Scheduler:
         self._losses[entry.id, seed] += 1
         if status in _ENDED_FROM_OUTSIDE and self._losses[entry.id, seed] <= _MAX_LOSSES:
             self.say(f'{label(entry.bindings)}, seed {seed}: {cause} It will resume.')
-            write_outcome(path, Outcome())
+            write_outcome(path, TrialOutcome())
             self._waiting.insert(0, (entry, seed))
         else:
-            self._end(entry, seed, Outcome('failed', error=cause))
+            self._end(entry, seed, TrialOutcome('failed', error=cause))
 
-    def _end(self, entry: Entry, seed: int, outcome: Outcome) -> None:
+    def _end(self, entry: Entry, seed: int, outcome: TrialOutcome) -> None:
         write_outcome(self.folder.trial(entry, seed), outcome)
         trial = self._note_end(entry, seed)
         if trial.status == 'finished':

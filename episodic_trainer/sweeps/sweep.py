@@ -14,6 +14,8 @@ from episodic_trainer.config.bindings import written_bindings
 from episodic_trainer.config.files import find_config
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
+from episodic_trainer.rankings.results import SweepResults, read_sweep
+from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder
 from episodic_trainer.reports import write_report
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
@@ -33,9 +35,7 @@ from episodic_trainer.sweeps.grid import Grid
 from episodic_trainer.sweeps.launchers import open_launcher
 from episodic_trainer.sweeps.optuna_search import SEARCHES, MedianRule, Search, import_optuna
 from episodic_trainer.sweeps.plan import GOAL, Plan, point_of
-from episodic_trainer.sweeps.results import SweepResults, read_sweep
 from episodic_trainer.sweeps.scheduler import Scheduler
-from episodic_trainer.sweeps.sweep_folder import Entry, Manifest, SweepFolder
 
 
 @configurable

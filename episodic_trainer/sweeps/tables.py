@@ -10,11 +10,11 @@ import pathlib
 from typing import Any
 
 from episodic_trainer.config.bindings import parse_value
+from episodic_trainer.rankings.results import Setting, SweepResults, Trial, short_names
+from episodic_trainer.rankings.sweep_folder import LOG, write_text
 from episodic_trainer.support.archive import replacing
 from episodic_trainer.support.text import printable
 from episodic_trainer.sweeps.plan import SEED, Plan
-from episodic_trainer.sweeps.results import Setting, SweepResults, Trial, short_names
-from episodic_trainer.sweeps.sweep_folder import LOG, write_text
 
 CSV, BEST = 'results.csv', 'best.gin'
 _MAX_ROWS, _MAX_CAUSES = 50, 10

@@ -11,7 +11,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.cli.train import train_configs
-from episodic_trainer.runs.progress import Progress
+from episodic_trainer.runs.progress import ProgressDisplay
 
 ROOT = pathlib.Path(__file__).parents[2]
 SAMPLES = sorted(path.parent for path in (ROOT / 'tests/formats/samples').glob('*/truth.json'))
@@ -258,7 +258,7 @@ def test_a_terminal_gets_a_bar_with_the_return_and_the_losses(monkeypatch):
     termios.tcsetwinsize(writer, (24, 120))
     with open(writer, 'w') as terminal:
         monkeypatch.setattr(sys, 'stderr', terminal)
-        progress, run = Progress(), types.SimpleNamespace(epoch=0, n_epochs=2)
+        progress, run = ProgressDisplay(), types.SimpleNamespace(epoch=0, n_epochs=2)
         progress.on_start(run)
         progress.on_epoch(run, {'eval/return_mean': 12.5, 'train/loss': 3.0, 'train/value/loss': 0.25})
         progress.on_end(run)

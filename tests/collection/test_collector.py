@@ -8,12 +8,12 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.collection.collector import Collector
-from episodic_trainer.parallel.pool import Pool
+from episodic_trainer.parallel.pool import WorkerPool
 
 
 @pytest.fixture(scope='module')
 def pool():
-    with Pool(3) as pool:
+    with WorkerPool(3) as pool:
         yield pool
 
 
@@ -124,7 +124,7 @@ def test_losing_a_node_in_mid_collection_neither_loses_nor_doubles_an_episode(ra
         options = {'seed': seed, 'first_episode': indices.start, 'n_episodes': len(indices)}
         return et.iter_episodes('CartPole-v1', et.RandomAgent(), **options)
 
-    with Pool(2, ray_cluster.address) as pool, pytest.warns(UserWarning, match='A worker died'):
+    with WorkerPool(2, ray_cluster.address) as pool, pytest.warns(UserWarning, match='A worker died'):
         collection = Collector(et.InGroups(play, 20, 2), 'collect_fn').collect(None, 7, pool)
         with concurrent.futures.ThreadPoolExecutor(1) as background:
             episodes = background.submit(list, collection)

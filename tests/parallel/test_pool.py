@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.parallel.pool import Pool
+from episodic_trainer.parallel.pool import WorkerPool
 
 MODULE = """
 import gin, gymnasium
@@ -50,7 +50,7 @@ def mine(tmp_path_factory):
     sys.path.append(str(folder))
     gin.parse_config('import pool_module\nimport pool_models\nimport pool_package')
     sys.path.remove(str(folder))
-    with Pool(1) as pool:
+    with WorkerPool(1) as pool:
         for path in folder.rglob('*.py'):
             path.unlink()
         yield sys.modules['pool_module'], pool
@@ -152,7 +152,7 @@ def test_a_worker_that_dies_is_replaced_but_not_for_ever(tmp_path):
             file.write(f'{n}\n')
         return n * n
 
-    with Pool(1) as pool:
+    with WorkerPool(1) as pool:
         submit = pool.prepare(square, 'collect_fn', None)
         results = [submit(n) for n in range(6)]
         with pytest.warns(UserWarning, match=r'A worker died \(signal 9\)'):
@@ -165,7 +165,7 @@ def test_a_worker_that_dies_is_replaced_but_not_for_ever(tmp_path):
 def test_a_script_needs_no_main_guard_and_its_busy_workers_die_with_it(tmp_path):
     script = """
         import os, time, gin
-        from episodic_trainer.parallel.pool import Pool
+        from episodic_trainer.parallel.pool import WorkerPool
 
         @gin.configurable
         class Planner:
@@ -173,7 +173,7 @@ def test_a_script_needs_no_main_guard_and_its_busy_workers_die_with_it(tmp_path)
                 self.depth = depth
 
         gin.parse_config('Planner.depth = 5')
-        pool = Pool(1)
+        pool = WorkerPool(1)
         print(*pool.prepare(lambda _: (os.getpid(), Planner().depth), 'collect_fn', None)()(), flush=True)
         pool.prepare(time.sleep, 'collect_fn', 600)()()
     """

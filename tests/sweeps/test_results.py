@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.rankings.results import Setting, SweepResults, Trial, is_sweep
+from episodic_trainer.rankings.scores import Scoring, mean_interval
 from episodic_trainer.sweeps import tables
 from episodic_trainer.sweeps.arguments import check_scoring
 from episodic_trainer.sweeps.processes import failure_cause
-from episodic_trainer.sweeps.results import Setting, SweepResults, Trial, is_sweep
-from episodic_trainer.sweeps.scores import Scoring, mean_interval
 
 STORED = pathlib.Path(__file__).with_name('version_1')
 

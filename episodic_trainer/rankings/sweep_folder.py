@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.rankings.scores import Scoring
 from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import try_lock
 from episodic_trainer.support.versions import VersionError, check_version
-from episodic_trainer.sweeps.scores import Scoring
 
 VERSION = 1
 LOG = 'train.log'
@@ -52,7 +52,7 @@ class Manifest:
 
 
 @dataclasses.dataclass
-class Outcome:
+class TrialOutcome:
     """The latest news of a trial. `epoch` is where it was stopped early."""
 
     status: str = 'waiting'
@@ -124,15 +124,15 @@ class SweepFolder:
         _write_json(self.manifest, {'version': VERSION} | dataclasses.asdict(manifest))
 
 
-def read_outcome(trial: pathlib.Path) -> Outcome:
+def read_outcome(trial: pathlib.Path) -> TrialOutcome:
     """Without a readable outcome a trial is waiting: running it again does no harm, as it resumes."""
     try:
-        return Outcome(**json.loads((trial / _OUTCOME).read_bytes()))
+        return TrialOutcome(**json.loads((trial / _OUTCOME).read_bytes()))
     except (OSError, ValueError, TypeError):
-        return Outcome()
+        return TrialOutcome()
 
 
-def write_outcome(trial: pathlib.Path, outcome: Outcome) -> None:
+def write_outcome(trial: pathlib.Path, outcome: TrialOutcome) -> None:
     _write_json(trial / _OUTCOME, dataclasses.asdict(outcome))
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Literal
 
 from episodic_trainer.core.errors import suggestion
+from episodic_trainer.rankings.scores import Scoring, mean_interval
+from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, read_outcome
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
-from episodic_trainer.sweeps.scores import Scoring, mean_interval
-from episodic_trainer.sweeps.sweep_folder import Entry, Manifest, SweepFolder, read_outcome
 
 Status = Literal['waiting', 'running', 'finished', 'stopped', 'failed']
 
