@@ -21,7 +21,7 @@ import gin
 
 from episodic_trainer.cli import main as cli
 from episodic_trainer.config.files import shipped_configs
-from episodic_trainer.support.imports import tf
+from episodic_trainer.support.lazy_tensorflow import tf
 
 CONFIGS = ('q_learning', 'sqil', 'recall', 'awr')
 

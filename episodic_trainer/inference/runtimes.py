@@ -12,7 +12,9 @@ import numpy as np
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
-from episodic_trainer.support.imports import import_extra, tf, without_greetings
+from episodic_trainer.support.imports import import_extra, without_greetings
+from episodic_trainer.support.lazy_tensorflow import tf
+from episodic_trainer.support.tensorflow_private import operations
 
 # TensorFlow marks as stateful all the operations that reach outside a graph, but for a few.
 _HARMLESS_STATE = re.compile(r'Assert|Case|If|While|StatefulPartitionedCall|Random[A-Z]\w*|Multinomial')
@@ -83,7 +85,7 @@ class _LiteRTSession(Session):
 
     def try_run(self, feed: list[Any]) -> list[np.ndarray] | None:
         # The Python wrappers cost as much as a small model. They guard against views of the interpreter's
-        # memory, and this class takes none.
+        # memory, and this class takes none. This is the only private part of LiteRT that we use.
         native = self._interpreter._interpreter
         try:
             for place, index in enumerate(self._inputs):
@@ -110,10 +112,8 @@ class GraphProgram(Session):
 
     def checked(self) -> 'GraphProgram':
         """Refuses a graph that does more than compute, as one from a file might."""
-        from tensorflow.python.framework import op_def_registry
-
         for operation in sorted(operations_in(tf.compat.v1.GraphDef.FromString(self.content))):
-            is_stateful = getattr(op_def_registry.get(operation), 'is_stateful', False)
+            is_stateful = getattr(operations.get(operation), 'is_stateful', False)
             if _HARMFUL.search(operation) or (is_stateful and not _HARMLESS_STATE.fullmatch(operation)):
                 raise DataError(
                     f'The model uses the operation {operation}, which may reach outside it, to files or to '

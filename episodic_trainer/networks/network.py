@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,18 +14,16 @@ from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, differences
 from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
-from episodic_trainer.networks.backends import variables
-from episodic_trainer.networks.backends.tensorflow.calls import OnArrays, on_arrays
-from episodic_trainer.networks.backends.tensorflow.snapshots import Snapshot, trace_live
-from episodic_trainer.networks.backends.tensorflow.training_loop import Progress, TrainingLoop
+from episodic_trainer.networks.backend_protocol import backend_class
 from episodic_trainer.networks.export.export_files import export
 from episodic_trainer.networks.export.freezer import Freezer
+from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
 from episodic_trainer.networks.models.builder import Blueprint
 from episodic_trainer.networks.models.graph import to_json
 from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream, flatten_batch
-from episodic_trainer.networks.objective.metric_sums import Evaluator, Means
+from episodic_trainer.networks.objective.metric_sums import Means
 from episodic_trainer.networks.objective.objective import Objective
 from episodic_trainer.networks.optimizers import (
     averaged_weights,
@@ -35,7 +33,6 @@ from episodic_trainer.networks.optimizers import (
 )
 from episodic_trainer.networks.recipe import describe_training
 from episodic_trainer.support.archive import Path, Saveable
-from episodic_trainer.support.imports import tf
 
 
 @configurable
@@ -95,7 +92,7 @@ class KerasNetwork(Saveable):
             network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, device
         )
         self._graph = self._blueprint.build(seed)
-        with tf.device(self.device):
+        with keras.device(self.device):
             self.optimizer = build_optimizer(optimizer, weight_decay, self._graph.model)
         self._first_rate = fixed_rate(self.optimizer)
         self._options = {
@@ -105,10 +102,9 @@ class KerasNetwork(Saveable):
             'jit_compile': jit_compile,
         }
         self._objective = Objective(network_signature, self._graph, loss, loss_weights, metrics)
-        self._loop = TrainingLoop(self._objective, self.optimizer, jit_compile)
+        self._backend = backend_class()(self._objective, self.optimizer, jit_compile)
         self._freezer = Freezer(self._graph)
         self._normalizers = self._graph.normalizers()
-        self._evaluator = Evaluator(self._objective)
         self.n_steps = 0
         self.missing_code: list[str] = []
 
@@ -122,26 +118,41 @@ class KerasNetwork(Saveable):
     @property
     def device(self) -> str:
         """The full name of the device that holds the weights, and takes the steps."""
-        return self._graph.device
+        return self._blueprint.device_of(self._graph)
 
     @property
     def n_compilations(self) -> int:
         """How many times the training loop has been compiled: once for each shape of batch."""
-        return self._loop.n_compilations
+        return self._backend.n_compilations
 
     @property
     def params(self) -> list[np.ndarray]:
         """A copy of the weights, with the statistics of batch and input normalisation. It can be set."""
-        return variables.read(self._graph.model.weights)
+        return self._backend.read(self._graph.model.weights)
 
     @params.setter
     def params(self, values: list[np.ndarray]) -> None:
-        variables.assign(('params', self._graph.model.weights, values))
+        self._write(('params', self._graph.model.weights, values))
         for weight, average in moving_averages(self.optimizer, self._graph.model):
             average.assign(weight)
 
+    def _write(self, *groups: tuple[str, list[Any], list[np.ndarray]]) -> None:
+        """Sets each `(name for messages, variables, values)`, or none if any does not fit."""
+        for what, variables, values in groups:
+            ours, theirs = [tuple(each.shape) for each in variables], [np.shape(each) for each in values]
+            if ours != theirs:
+                raise UsageError(
+                    f'{what} has arrays of shapes {theirs}, but this network needs {ours}. Build it with the '
+                    'same model_fn and optimizer, and the same dtype_policy.'
+                )
+        for _, variables, values in groups:
+            self._backend.write(variables, values)
+
     def train(self, data_stream: Callable[[], Iterable[Any]], n_steps: int) -> Metrics:
-        """Takes a step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics."""
+        """Takes a step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics.
+
+        A batch is a `Batch`, an `(input, target)` pair or an `(input, target, mask)` triple.
+        """
         if not callable(data_stream):
             raise UsageError('data_stream must be a function that returns batches, such as lambda: batches.')
         return self._train(
@@ -172,17 +183,22 @@ class KerasNetwork(Saveable):
                 'normalize_inputs is on, but has no statistics: call observe_inputs(inputs).', stacklevel=3
             )
         means = Means(self._objective)
+        with_row_losses = on_row_losses is not None
         for rows, batch_size, capacity in chunks:
             if not batch_size:
                 raise UsageError('A batch has no rows.')
             self._check(rows)
-            progress, finite = self._loop.run(rows, batch_size, capacity, on_row_losses is not None)
-            self.n_steps += int(progress.n_steps)
-            if not finite or not np.isfinite(progress.last_loss):
-                raise DivergenceError(self._explain(rows, progress))
-            means.add(rows, *progress.totals())
-            if on_row_losses is not None:
-                on_row_losses(progress.row_losses.ravel()[: rows.size])
+            steps, are_weights_finite = self._backend.take_steps(rows, batch_size, capacity, with_row_losses)
+            self.n_steps += int(steps.n_steps)
+            if not are_weights_finite or not np.isfinite(steps.last_loss):
+                raise DivergenceError(
+                    f'{self._objective.culprit(rows, steps.last)} became NaN or infinite at step '
+                    f'{self.n_steps}. Lower the learning rate, clip gradients (global_clipnorm), or scale '
+                    'the targets and inputs.'
+                )
+            means.add_steps(rows, steps)
+            if with_row_losses:
+                on_row_losses(steps.row_losses.ravel()[: rows.size])
         return means.result()
 
     def _check(self, rows: Rows) -> None:
@@ -193,37 +209,22 @@ class KerasNetwork(Saveable):
             )
         self._objective.check(rows)
 
-    def _explain(self, rows: Rows, progress: Progress) -> str:
-        culprits = [
-            str(self.signature.heads[index])
-            for (index, term), value in zip(self._objective.terms(rows), progress.last, strict=False)
-            if term.name == 'loss' and not np.isfinite(value)
-        ]
-        trained = ' and '.join(
-            dict.fromkeys(str(self.signature.heads[i]) for i, _ in self._objective.terms(rows))
-        )
-        what = f'The loss of {" and ".join(culprits)}' if culprits else f'A weight trained by {trained}'
-        return (
-            f'{what} became NaN or infinite at step {self.n_steps}. Lower the learning rate, clip gradients '
-            '(global_clipnorm), or scale the targets and inputs.'
-        )
-
     def evaluate(self, batches: Iterable[Any]) -> Metrics:
         """Returns the metrics of `train`, weighing batches by their rows. It changes nothing."""
         means = Means(self._objective)
         for batch in [batches] if isinstance(batches, Batch) else batches:
             rows = flatten_batch(self.signature, batch)
             self._check(rows)
-            self._evaluator.add(rows, means)
+            means.add_batch(rows, self._backend)
         return means.result()
+
+    def metric_directions(self) -> dict[str, Literal['min', 'max']]:
+        """Returns which way is better for each of Keras's own metrics, under the names that `train` gives."""
+        return self._objective.directions()
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
         """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
-        return predict_in_pieces(self.signature, self._forward, inputs, masks)
-
-    @functools.cached_property
-    def _forward(self) -> OnArrays:
-        return on_arrays(trace_live(self.signature, self._graph.model), self.device)
+        return predict_in_pieces(self.signature, self._backend.forward, inputs, masks)
 
     def predictor(self, *, averaged: bool = True) -> Predictor:
         """Returns a frozen snapshot, with the optimizer's averaged weights if it keeps any and `averaged`."""
@@ -241,7 +242,7 @@ class KerasNetwork(Saveable):
 
     def _snapshot(self, averaged: bool) -> Snapshot:
         model = self._graph.model
-        values = dict(zip(map(id, model.variables), variables.read(model.variables), strict=True))
+        values = dict(zip(map(id, model.variables), self._backend.read(model.variables), strict=True))
         averages = averaged_weights(self.optimizer, model) if averaged else {}
         return Snapshot(self.signature, model, values | averages)
 
@@ -289,15 +290,15 @@ class KerasNetwork(Saveable):
             },
             'first_rate': self._first_rate,
             'n_steps': self.n_steps,
-            'variables': variables.read(self._graph.model.variables),  # Dropout's seeds too.
-            'optimizer': variables.read(self.optimizer.variables),
+            'variables': self._backend.read(self._graph.model.variables),  # Dropout's seeds too.
+            'optimizer': self._backend.read(self.optimizer.variables),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         saved = NetworkSignature(*state['signature'])
         if different := differences(self.signature.describe(), saved.describe()):
             raise UsageError(f'The saved network has another signature: {different}.')
-        variables.assign(
+        self._write(
             ('The saved model', self._graph.model.variables, state['variables']),
             ('The saved optimizer', self.optimizer.variables, state['optimizer']),
         )

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from episodic_trainer.networks.backends.tensorflow.hardware import dtype_policy_of
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.objective.objective import Objective
 from episodic_trainer.networks.optimizers import places_of_averages
+from episodic_trainer.networks.precision import dtype_policy_of
 
 
 def describe_training(objective: Objective, optimizer: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import ReplaySample, SampleInfo
 from episodic_trainer.core.errors import check_count
 from episodic_trainer.replay.sources import Source
-from episodic_trainer.support.imports import tf
+from episodic_trainer.support.lazy_tensorflow import tf
 
 
 @configurable

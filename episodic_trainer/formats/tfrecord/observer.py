@@ -16,7 +16,7 @@ from episodic_trainer.formats import discovery
 from episodic_trainer.formats.tf_agents import specs
 from episodic_trainer.formats.tf_agents.specs import Spec
 from episodic_trainer.formats.tfrecord import record_files
-from episodic_trainer.support.imports import tf
+from episodic_trainer.support.lazy_tensorflow import tf
 
 
 @configurable

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.networks.backends.tensorflow.hardware import all_layers
-from episodic_trainer.networks.backends.tensorflow.snapshots import Values
+from episodic_trainer.networks.export.snapshot import Values
+from episodic_trainer.networks.keras_private import all_layers, consumers, inputs_of, producer
 from episodic_trainer.networks.lazy_keras import keras
-from episodic_trainer.networks.models.graph import producer
 
 
 class Folding:
@@ -50,7 +49,7 @@ class Folding:
 def _linear_layer_before(norm: Any) -> Any:
     """Returns the dense or convolutional layer that alone feeds `norm` and feeds nothing else, if any."""
     # A Sequential model connects its layers anew each time that it grows, so one pair has many nodes.
-    inputs = [node.input_tensors[0] for node in norm._inbound_nodes]
+    inputs = inputs_of(norm)
     if len({*map(producer, inputs)}) != 1 or norm.axis not in (-1, len(inputs[0].shape) - 1):
         return None
     layer, layers = producer(inputs[0]), keras.layers
@@ -59,4 +58,4 @@ def _linear_layer_before(norm: Any) -> Any:
         and layer.activation is keras.activations.linear
         and not getattr(layer, 'lora_enabled', False)
     )
-    return layer if is_linear and {node.operation for node in layer._outbound_nodes} == {norm} else None
+    return layer if is_linear and consumers(layer) == {norm} else None

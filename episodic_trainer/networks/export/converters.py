@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.inference.runtimes import GraphProgram, LiteRTProgram, import_onnx
-from episodic_trainer.support.imports import tf, without_greetings
+from episodic_trainer.support.imports import without_greetings
+from episodic_trainer.support.lazy_tensorflow import tf
+from episodic_trainer.support.tensorflow_private import constants
 
 _ONNX_OPSET = 17
 
@@ -27,9 +29,9 @@ def to_litert(function: Any) -> LiteRTProgram:
 
 def to_graph(function: Any) -> GraphProgram:
     """Returns the function's graph, with any variables that it reads as constants."""
-    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
-
-    frozen = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=True)
+    frozen = constants.convert_variables_to_constants_v2(
+        function, lower_control_flow=False, aggressive_inlining=True
+    )
     definition = frozen.graph.as_graph_def(add_shapes=True)
     for node in definition.node:
         node.device = ''  # Whoever runs it may have other devices.

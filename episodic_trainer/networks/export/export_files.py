@@ -8,8 +8,8 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DataError, UsageError, check_choice
 from episodic_trainer.inference.exports import FORMATS, GRAPH_FILE, MAX_BYTES, Label, read_export
 from episodic_trainer.inference.predictor import Predictor
-from episodic_trainer.networks.backends.tensorflow.snapshots import Snapshot, probe
 from episodic_trainer.networks.export.file_formats import CODECS
+from episodic_trainer.networks.export.snapshot import Snapshot, probe
 from episodic_trainer.support.archive import Path, replacing
 
 

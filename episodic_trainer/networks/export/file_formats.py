@@ -16,12 +16,15 @@ from episodic_trainer.inference.runtimes import (
     Program,
     feed_signatures,
 )
-from episodic_trainer.networks.backends.tensorflow.hardware import HOST, default_dtype_policy, overriding
-from episodic_trainer.networks.backends.tensorflow.snapshots import Snapshot, trace
+from episodic_trainer.networks.backend_protocol import backend_class
+from episodic_trainer.networks.backends.tensorflow.calls import HOST, trace_feed
 from episodic_trainer.networks.export.converters import to_graph, to_litert, to_onnx
 from episodic_trainer.networks.export.plain_model import plain_model
+from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.lazy_keras import keras, own_layers
-from episodic_trainer.support.imports import tf
+from episodic_trainer.networks.precision import default_dtype_policy, overriding
+from episodic_trainer.support.lazy_tensorflow import tf
+from episodic_trainer.support.tensorflow_private import litert_files, litert_schema, saved_model_proto
 
 
 def _write_keras(snapshot: Snapshot, label: Label) -> bytes:
@@ -34,6 +37,7 @@ def _write_keras(snapshot: Snapshot, label: Label) -> bytes:
 
 
 def _read_keras(content: bytes, label: Label) -> Program:
+    backend_class()  # It refuses a Keras that runs on another framework.
     own_layers.AddMask  # noqa: B018  (Importing them registers them.)
     with tempfile.TemporaryDirectory() as folder, tf.device(HOST), default_dtype_policy('float32'):
         path = pathlib.Path(folder, 'model.keras')
@@ -45,14 +49,12 @@ def _read_keras(content: bytes, label: Label) -> Program:
         return [outputs[name] for name in label.outputs]
 
     with overriding(model, 'use_cudnn', False):
-        return to_graph(trace(label.signature, forward)).checked()
+        return to_graph(trace_feed(label.signature, forward)).checked()
 
 
 def _write_saved_model(snapshot: Snapshot, label: Label) -> bytes:
     """Builds it by hand, because `tf.saved_model.save` changes names that are not Python identifiers."""
-    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-
-    program, saved = to_graph(snapshot.trace()), SavedModel(saved_model_schema_version=1)
+    program, saved = to_graph(snapshot.trace()), saved_model_proto.SavedModel(saved_model_schema_version=1)
     meta = saved.meta_graphs.add()
     meta.meta_info_def.tags.append(tf.saved_model.SERVING)
     meta.meta_info_def.tensorflow_version = tf.version.VERSION
@@ -73,10 +75,7 @@ def _write_saved_model(snapshot: Snapshot, label: Label) -> bytes:
 
 
 def _read_saved_model(content: bytes, label: Label) -> Program:
-    tf.Graph  # noqa: B018  (This imports TensorFlow quietly.)
-    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-
-    [meta] = SavedModel.FromString(content).meta_graphs
+    [meta] = saved_model_proto.SavedModel.FromString(content).meta_graphs
     serving = meta.signature_def[SERVING]
     return GraphProgram(
         meta.graph_def.SerializeToString(),
@@ -86,29 +85,25 @@ def _read_saved_model(content: bytes, label: Label) -> Program:
 
 
 def _write_litert(snapshot: Snapshot, label: Label) -> bytes:
-    from tensorflow.lite.python import schema_py_generated as schema
-    from tensorflow.lite.tools import flatbuffer_utils
-
     with overriding(snapshot.model, 'unroll', True):  # LiteRT has no loop for a batch of any size.
-        model = flatbuffer_utils.read_model_from_bytearray(to_litert(snapshot.trace()).content)
+        model = litert_files.read_model_from_bytearray(to_litert(snapshot.trace()).content)
     graph = model.subgraphs[0]
 
     def named(names: list[str], indices: Any) -> list[Any]:
         pairs = list(zip(names, map(int, indices), strict=True))
         for name, index in pairs:
             graph.tensors[index].name = name
-        return [_filled(schema.TensorMapT(), name=name, tensorIndex=index) for name, index in pairs]
+        return [_table('TensorMapT', name=name, tensorIndex=index) for name, index in pairs]
 
     inputs, outputs = named(label.inputs, graph.inputs), named(label.outputs, graph.outputs)
-    model.signatureDefs = [
-        _filled(schema.SignatureDefT(), signatureKey=SERVING, inputs=inputs, outputs=outputs)
-    ]
-    model.metadata.append(_filled(schema.MetadataT(), name=LABEL_KEY, buffer=len(model.buffers)))
-    model.buffers.append(_filled(schema.BufferT(), data=np.frombuffer(label.to_text().encode(), np.uint8)))
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    model.signatureDefs = [_table('SignatureDefT', signatureKey=SERVING, inputs=inputs, outputs=outputs)]
+    model.metadata.append(_table('MetadataT', name=LABEL_KEY, buffer=len(model.buffers)))
+    model.buffers.append(_table('BufferT', data=np.frombuffer(label.to_text().encode(), np.uint8)))
+    return bytes(litert_files.convert_object_to_bytearray(model))
 
 
-def _filled(table: Any, **fields: Any) -> Any:
+def _table(kind: str, **fields: Any) -> Any:
+    table = getattr(litert_schema, kind)()
     vars(table).update(fields)
     return table
 

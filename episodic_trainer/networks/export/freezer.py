@@ -7,9 +7,9 @@ import numpy as np
 
 from episodic_trainer.inference.predictor import Predictor
 from episodic_trainer.inference.runtimes import LiteRTProgram
-from episodic_trainer.networks.backends.tensorflow.snapshots import Snapshot, Values, probe
 from episodic_trainer.networks.export.batch_norm import Folding
 from episodic_trainer.networks.export.converters import to_graph, to_litert
+from episodic_trainer.networks.export.snapshot import Snapshot, Values, probe
 from episodic_trainer.networks.models.graph import Graph
 
 # As float32, about -0.002. No offset, size or text in a LiteRT file looks like it.

@@ -1,17 +1,17 @@
 """A network's model rebuilt from Keras's own parts, so that it loads without this library."""
 
-import functools
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.inference.exports import Label
 from episodic_trainer.inference.runtimes import feed_signatures
-from episodic_trainer.networks.backends.tensorflow.hardware import mixed_layers
-from episodic_trainer.networks.backends.tensorflow.snapshots import Snapshot
+from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.heads.activations import Elementwise
 from episodic_trainer.networks.heads.output_heads import mask_input
+from episodic_trainer.networks.keras_private import functional_of, node_of, producer, run_through
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
-from episodic_trainer.networks.models.graph import from_json, producer, to_json
+from episodic_trainer.networks.models.graph import from_json, to_json
+from episodic_trainer.networks.precision import mixed_layers
 
 
 def plain_model(snapshot: Snapshot, label: Label) -> Any:
@@ -43,11 +43,11 @@ def plain_model(snapshot: Snapshot, label: Label) -> Any:
 def _connect(operation: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls an operation on symbolic tensors, opening up inner models and this library's layers."""
     if isinstance(operation, keras.Sequential):
-        operation = operation._functional or operation
+        operation = functional_of(operation) or operation
     if isinstance(operation, keras.Function):
         pairs = zip(keras.tree.flatten(args[0]), operation.inputs, strict=True)
         inputs = [_cast(tensor, wanted.dtype) for tensor, wanted in pairs]
-        return operation._run_through_graph(inputs, lambda inner: functools.partial(_connect, inner))
+        return run_through(operation, inputs, _connect)
     if isinstance(operation, own_layers.AddMask):
         head, mask = args[0]
         return operation.call([_cast(head, 'float32'), mask])
@@ -68,7 +68,7 @@ def _cast(tensor: Tensor, dtype: str) -> Tensor:
 
 def _logits(output: Tensor) -> Tensor | None:
     """Returns what went into the softmax or sigmoid that made `output`, unless a user's layer hides it."""
-    layer, node = producer(output), _node(output)
+    layer, node = producer(output), node_of(output)
     if type(layer).__name__ in ('Softmax', 'Sigmoid', 'Activation') and len(node.input_tensors) == 1:
         return node.input_tensors[0]
     if not isinstance(layer, keras.layers.Layer) or 'activation' not in (config := layer.get_config()):
@@ -79,16 +79,12 @@ def _logits(output: Tensor) -> Tensor | None:
     return logits
 
 
-def _node(tensor: Tensor) -> Any:
-    return producer(tensor)._inbound_nodes[tensor._keras_history.node_index]
-
-
 def _make_names_unique(pending: list[Tensor]) -> None:
     """Operations from different inner models may share a name, which one model does not allow."""
     seen = set()
     named: dict[str, Any] = {}
     while pending:
-        if (node := _node(pending.pop())) not in seen:
+        if (node := node_of(pending.pop())) not in seen:
             seen.add(node)
             pending += node.input_tensors
             while named.setdefault(node.operation.name, node.operation) is not node.operation:

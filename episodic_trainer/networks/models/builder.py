@@ -10,12 +10,7 @@ from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import STATE, NetworkSignature
-from episodic_trainer.networks.backends.tensorflow.hardware import (
-    DTYPE_POLICIES,
-    default_dtype_policy,
-    dtype_policy_of,
-    find_device,
-)
+from episodic_trainer.networks.backend_protocol import backend_class
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.graph import (
     Graph,
@@ -24,7 +19,7 @@ from episodic_trainer.networks.models.graph import (
     from_json,
     to_json,
 )
-from episodic_trainer.support.imports import tf
+from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
 
 
 class Blueprint:
@@ -49,7 +44,8 @@ class Blueprint:
         if dtype_policy is not None:
             check_choice('dtype_policy', dtype_policy, DTYPE_POLICIES)
         self._asked_policy, self._policy = dtype_policy, dtype_policy or keras.config.dtype_policy()
-        self._device = None if device is None else find_device(device)
+        self._backend = backend_class()
+        self._device = None if device is None else self._backend.find_device(device)
         structure = signature.input_structure
         wishes = structure.broadcast(normalize_inputs, 'normalize_inputs', default=False)
         self._normalized = [
@@ -66,9 +62,13 @@ class Blueprint:
             graph = self._call_model_fn()
         if self._asked_policy not in (None, policy := dtype_policy_of(graph.model)):
             _warn_of_no_effect('dtype_policy', f'layers are {policy!r}')
-        if self._device is not None and not graph.device.endswith(self._device):
-            _warn_of_no_effect('device', f'weights are on {graph.device}')
+        if self._device is not None and not self.device_of(graph).endswith(self._device):
+            _warn_of_no_effect('device', f'weights are on {self.device_of(graph)}')
         return graph
+
+    def device_of(self, graph: Graph) -> str:
+        """Returns the full name of the device that holds a graph's weights."""
+        return self._backend.device_of(graph.model.trainable_variables)
 
     @contextlib.contextmanager
     def _building(self, seed: int | None, device: str | None) -> Iterator[None]:
@@ -77,7 +77,7 @@ class Blueprint:
             stack.enter_context(in_scope(self._scope))
             stack.enter_context(default_dtype_policy(self._policy))
             if device is not None:
-                stack.enter_context(tf.device(device))
+                stack.enter_context(keras.device(device))
             if seed is not None:
                 stack.callback(random.setstate, random.getstate())
                 random.seed(check_count('seed', seed, 0))
@@ -90,7 +90,7 @@ class Blueprint:
 
     def copy(self, graph: Graph) -> Graph:
         """Returns the same architecture with weights of its own, on the same device."""
-        with self._building(0, graph.device):
+        with self._building(0, self.device_of(graph)):
             # The saved form comes first, because `model_fn` may read bindings that have since changed.
             rebuilt = from_json(to_json(graph.model)) or self._call_model_fn()
             if not {*map(id, rebuilt.model.weights)} & {*map(id, graph.model.weights)}:

@@ -3,31 +3,19 @@
 import json
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.signatures import HeadSignature, NetworkSignature, TensorSignature
-from episodic_trainer.networks.backends.tensorflow.hardware import all_layers, device_of, mixed_layers
+from episodic_trainer.networks.backend_protocol import Ending, backend_class
 from episodic_trainer.networks.heads.activations import HeadActivation, Sigmoid, Softmax
 from episodic_trainer.networks.heads.output_heads import finish_head, make_inputs, mask_input
+from episodic_trainer.networks.keras_private import all_layers, consumers, producer
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
-from episodic_trainer.support.imports import tf
+from episodic_trainer.networks.precision import mixed_layers
 
-_RESHAPES = ('Reshape', 'Squeeze', 'ExpandDims', 'Transpose', 'Identity', 'Cast')
-_ACTIVATIONS = (
-    'Softmax',
-    'LogSoftmax',
-    'Sigmoid',
-    'Tanh',
-    'Relu',
-    'Relu6',
-    'LeakyRelu',
-    'Elu',
-    'Selu',
-    'Softplus',
-    'Exp',
-)
+_UNDOABLE = {'softmax': Softmax, 'sigmoid': Sigmoid}
 
 
 class Graph:
@@ -37,11 +25,10 @@ class Graph:
         model: From the input leaves followed by the masks, to the heads; all in the signature's order.
         logits_model: The same, short of the activations.
         activations: Each head's.
-        device: The full name of the device that holds the weights.
     """
 
     def __init__(self, model: Any) -> None:
-        self.model, self.device = model, device_of(model)
+        self.model = model
         last_layers = [producer(output) for output in model.outputs]
         self.activations: list[HeadActivation] = [layer.head for layer in last_layers]
         self.logits_model = keras.Model(model.inputs, [layer.input for layer in last_layers])
@@ -110,11 +97,12 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
     )
     if masks is None:
         masks = [mask_input(head) for head in signature.heads]
-        found = _endings(inputs, outputs)
+        found = backend_class().endings(keras.Model(inputs, outputs))
         outputs = [_add_mask(*parts) for parts in zip(outputs, masks, signature.heads, found, strict=True)]
     elif not all(isinstance(producer(output), own_layers.Activate) for output in outputs):
-        _keep_in_float32_after_masks(keras.Model([*inputs, *masks], outputs))
-        found = _endings([*inputs, *masks], outputs)
+        flat_model = keras.Model([*inputs, *masks], outputs)
+        _keep_in_float32_after_masks(flat_model)
+        found = backend_class().endings(flat_model)
         outputs = [_mark_activation(*parts) for parts in zip(outputs, found, strict=True)]
     graph = Graph.connect(inputs, masks, outputs)
     modes = {
@@ -153,11 +141,6 @@ def build_normalized_graph(
     )
 
 
-def producer(tensor: Tensor) -> Any:
-    """Returns the layer or operation that made a symbolic tensor."""
-    return tensor._keras_history.operation
-
-
 def _flatten(structure: pytree.Structure, tensors: Any, what: str) -> list[Tensor]:
     """Like `structure.flatten`, but Keras wraps and unwraps single tensors as it likes."""
     only = keras.tree.flatten(tensors)
@@ -185,56 +168,26 @@ def _keep_in_float32_after_masks(model: Any) -> None:
     pending = [layer for layer in all_layers(model) if isinstance(layer, own_layers.AddMask)]
     seen = set(pending)
     while pending:
-        following = {node.operation for node in pending.pop()._outbound_nodes} - seen
+        following = consumers(pending.pop()) - seen
         seen |= following
         pending += following
     for layer in seen.intersection(mixed_layers(model)):
         layer.dtype_policy = 'float32'
 
 
-class _Ending(NamedTuple):
-    """How one of a user's outputs is made.
-
-    Attributes:
-        activation: The softmax or sigmoid at its very end, whose logits can be had.
-        operation: The last TensorFlow operation that does more than reshape.
-    """
-
-    activation: HeadActivation | None
-    operation: str
-
-
-def _endings(inputs: list[Tensor], outputs: list[Tensor]) -> list[_Ending]:
-    """Traces the model to find how each output ends."""
-    model, found = keras.Model(inputs, outputs), []
-
-    def trace(*tensors: Tensor) -> None:
-        for output in pytree.leaves(model(list(tensors))):
-            kinds = {'Softmax': Softmax(), 'Sigmoid': Sigmoid()} if hasattr(output, '_keras_logits') else {}
-            operation = output.op
-            while operation.type in _RESHAPES:
-                operation = operation.inputs[0].op
-            found.append(_Ending(kinds.get(output.op.type), operation.type))
-
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
-    tf.function(trace, autograph=False).get_concrete_function(*specs)
-    return found
-
-
-def _mark_activation(output: Tensor, ending: _Ending) -> Tensor:
+def _mark_activation(output: Tensor, ending: Ending) -> Tensor:
     if isinstance(producer(output), own_layers.Activate):
         return output
-    logits = own_layers.Logits()(output) if ending.activation else output
-    return own_layers.Activate(ending.activation or HeadActivation())(logits)
+    if ending.undoable:
+        return own_layers.Activate(_UNDOABLE[ending.undoable]())(own_layers.Logits()(output))
+    return own_layers.Activate(HeadActivation())(output)
 
 
-def _add_mask(output: Tensor, mask: Tensor, head: HeadSignature, ending: _Ending) -> Tensor:
-    if ending.activation:
-        return finish_head(own_layers.Logits()(output), mask, head, ending.activation)
+def _add_mask(output: Tensor, mask: Tensor, head: HeadSignature, ending: Ending) -> Tensor:
+    if ending.undoable:
+        return finish_head(own_layers.Logits()(output), mask, head, _UNDOABLE[ending.undoable]())
     last = getattr(producer(output), 'activation', keras.activations.linear)
-    if head.mask_mode != 'loss' and (
-        ending.operation in _ACTIVATIONS or last is not keras.activations.linear
-    ):
+    if head.mask_mode != 'loss' and (ending.is_activated or last is not keras.activations.linear):
         raise UsageError(
             f'The {head.mask_mode!r} mask of {head} belongs before its activation, which is inside the '
             'model. End the model with make_output_heads.'

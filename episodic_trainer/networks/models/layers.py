@@ -5,17 +5,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from episodic_trainer.core.errors import UsageError, check_choice
+from episodic_trainer.core.errors import check_choice
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.signatures import MASK_MODES
 from episodic_trainer.networks.heads.activations import HeadActivation
+from episodic_trainer.networks.keras_private import logits_behind
 from episodic_trainer.networks.lazy_keras import Tensor
 
 ILLEGAL = -1e9
 """Added to the logits of illegal moves. With -inf, a row without a legal move would give NaN."""
-
-if keras.backend.backend() != 'tensorflow':
-    raise UsageError(f"episodic_trainer needs KERAS_BACKEND=tensorflow, not '{keras.backend.backend()}'.")
 
 _serializable = keras.saving.register_keras_serializable('episodic_trainer')
 
@@ -77,7 +75,7 @@ class Logits(_Float32Layer):
         super().__init__(**{**kwargs, 'autocast': False})
 
     def call(self, output: Tensor) -> Tensor:
-        return output._keras_logits
+        return logits_behind(output)
 
     def compute_output_spec(self, output: Tensor) -> Tensor:
         return keras.KerasTensor(output.shape, output.dtype)

@@ -1,9 +1,7 @@
 """Losses and metrics under masks: from a head's logits to values and how much each counts."""
 
 import functools
-import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,13 +14,16 @@ from episodic_trainer.networks.heads.activations import (
     as_distribution,
     has_labels,
 )
+from episodic_trainer.networks.keras_private import (
+    logits_behind,
+    metric_direction,
+    metric_function,
+    note_logits,
+)
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
-from episodic_trainer.support.imports import tf
+from episodic_trainer.networks.objective.loss_forms import Measure, declared_form, guessed_form, options_of
 
 _TINY = 1e-30
-
-Measure = Callable[[Tensor, Tensor], Tensor]
-"""Maps `(target, logits)` to a value for each element of the target, or for each of its rows."""
 
 
 class Term:
@@ -31,14 +32,23 @@ class Term:
     Attributes:
         name: 'loss', or the metric's name.
         shape: That of one row's values. It is shorter than the target's if elements are coupled.
+        reads_labels: Whether it takes the target as an index, whatever the head's activation.
+        direction: Which way a metric is better, where Keras says.
     """
+
+    reads_labels = False
+    direction: Literal['min', 'max'] | None = None
 
     def __init__(self, name: str, measure: Measure, head: HeadSignature, activation: HeadActivation) -> None:
         self.name, self._measure, self._head = name, measure, head
         self._is_foreign = measure != activation.loss
-        specs = [tf.TensorSpec((3, *shape)) for shape in (head.target.shape, activation.logits_shape(head))]
+        operation = keras.Operation()
+        operation.call = measure
+        specs = [
+            keras.KerasTensor((3, *shape)) for shape in (head.target.shape, activation.logits_shape(head))
+        ]
         try:
-            values = tf.function(measure, autograph=False).get_concrete_function(*specs).structured_outputs
+            values = operation.compute_output_spec(*specs)
         except Exception as error:  # A user's function may raise anything.
             reason = str(error).strip().splitlines()[-1].strip()
             raise UsageError(
@@ -55,31 +65,27 @@ class Term:
 
     def __call__(self, target: Tensor, logits: Tensor, mask: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the values times how much each counts, and those counts; `None` if all count fully."""
-        target = tf.cast(target, tf.float32)
-        counts = None if mask is None or self._head.mask_mode == 'add' else tf.cast(mask, tf.float32)
+        ops = keras.ops
+        target = ops.cast(target, 'float32')
+        counts = None if mask is None or self._head.mask_mode == 'add' else ops.cast(mask, 'float32')
         if valid is not None:
-            valid = tf.cast(valid, tf.float32)
+            valid = ops.cast(valid, 'float32')
             counts = valid if counts is None else counts * align(valid, counts)
         if counts is None:
             return self._measure(target, logits), None
-        if (
-            self._head.mask_mode == 'legal'
-            and has_labels(self._head)
-            and counts.shape[1:] == logits.shape[1:]
-        ):
-            counts = tf.reduce_sum(
-                counts * as_distribution(target, logits), -1
-            )  # An illegal label is left out.
+        is_label_masked = self._head.mask_mode == 'legal' and has_labels(self._head)
+        if is_label_masked and counts.shape[1:] == logits.shape[1:]:
+            counts = ops.sum(counts * as_distribution(target, logits), -1)  # An illegal label is left out.
         # Multiplying by zero would let a NaN through, forwards and backwards; selecting does not.
-        target = tf.where(align(counts, target) > 0, target, 0.0)
+        target = ops.where(align(counts, target) > 0, target, 0.0)
         if self._is_foreign:
             matching = counts
             if self._head.target.shape != self._head.output.shape:  # Only the batch axis is surely shared.
-                matching = tf.reduce_max(counts, list(range(1, len(counts.shape))))
-            logits = tf.where(align(matching, logits) > 0, logits, tf.stop_gradient(logits))
+                matching = ops.max(counts, tuple(range(1, len(counts.shape))))
+            logits = ops.where(align(matching, logits) > 0, logits, ops.stop_gradient(logits))
         values = self._measure(target, logits)
-        counts = tf.broadcast_to(align(counts, values), tf.shape(values))
-        return tf.where(counts > 0, counts * values, 0.0), counts
+        counts = ops.broadcast_to(align(counts, values), ops.shape(values))
+        return ops.where(counts > 0, counts * values, 0.0), counts
 
     def check_mask(self, mask: np.ndarray) -> None:
         """Refuses `[rows, ...]` of a 'loss' mask that would weigh coupled elements differently."""
@@ -99,7 +105,7 @@ def align(factor: Tensor, other: Tensor) -> Tensor:
     while shared < min(len(factor.shape), len(other.shape)) and factor.shape[shared] == other.shape[shared]:
         shared += 1
     if shared < len(factor.shape):
-        factor = tf.reduce_max(factor, list(range(shared, len(factor.shape))))
+        factor = keras.ops.max(factor, tuple(range(shared, len(factor.shape))))
     return factor[(..., *[None] * (len(other.shape) - shared))] if shared < len(other.shape) else factor
 
 
@@ -108,34 +114,33 @@ def make_loss(loss: Any, head: HeadSignature, activation: HeadActivation) -> Ter
     if loss is None:
         return Term('loss', activation.loss, head, activation)
     loss = _look_up(keras.losses, loss, f'The loss of {head}')
-    options = getattr(loss, 'keywords', None) or getattr(loss, '__dict__', {})
-    if options.get('label_smoothing') and head.mask_mode == 'legal':
+    if options_of(loss).get('label_smoothing') and head.mask_mode == 'legal':
         raise UsageError(
             f'Label smoothing would train {head} towards illegal moves. Smooth its target instead.'
         )
-    function = loss.call if isinstance(loss, keras.losses.Loss) else loss
-    return Term(
-        'loss', _as_measure(function, options.get('from_logits', False), head, activation), head, activation
-    )
+    return _term_of('loss', loss, head, activation)
 
 
 def make_metric(metric: Any, head: HeadSignature, activation: HeadActivation) -> Term:
     """Returns the term for 'accuracy', a Keras metric or its name, or a function `(target, output)`."""
     if metric in ('accuracy', 'acc'):
-        return Term(metric, functools.partial(_accuracy, activation), head, activation)
+        term = Term(metric, functools.partial(_accuracy, activation), head, activation)
+        term.direction = 'max'
+        return term
     found = _look_up(keras.metrics, metric, f'A metric of {head}')
     name = metric if isinstance(metric, str) else getattr(found, 'name', None) or function_name(found)
+    direction = metric_direction(found)
     if isinstance(found, keras.metrics.MeanMetricWrapper):
-        found = functools.partial(found._fn, **found._fn_kwargs)
-    elif isinstance(found, keras.losses.Loss):
-        found = found.call
+        found = metric_function(found)
     elif isinstance(found, keras.metrics.Metric):
         raise UsageError(
             f"The metric '{name}' of {head} is not a mean over rows, so it cannot obey masks. Use one that "
             "is, such as 'mae' or 'accuracy', or a function (target, output)."
         )
-    from_logits = getattr(found, 'keywords', {}).get('from_logits', False)
-    return Term(name, _as_measure(found, from_logits, head, activation), head, activation)
+    term = _term_of(name, found, head, activation)
+    is_loss = isinstance(found, keras.losses.Loss) or declared_form(found) is not None
+    term.direction = direction or ('min' if is_loss else None)
+    return term
 
 
 def _look_up(module: Any, identifier: Any, what: str) -> Any:
@@ -149,17 +154,20 @@ def _look_up(module: Any, identifier: Any, what: str) -> Any:
 
 
 def _accuracy(activation: HeadActivation, target: Tensor, logits: Tensor) -> Tensor:
+    ops = keras.ops
     output = activation.activate(logits)
     if isinstance(activation, Sigmoid) or len(output.shape) < 2 or output.shape[-1] == 1:
-        return tf.cast((output > 0.5) == (target > 0.5), tf.float32)
+        return ops.cast((output > 0.5) == (target > 0.5), 'float32')
     target = as_distribution(target, output)
-    at_choice = tf.reduce_sum(target * tf.one_hot(tf.argmax(output, -1), output.shape[-1]), -1)
-    return tf.cast(at_choice >= tf.reduce_max(target, -1), tf.float32)
+    at_choice = ops.sum(target * ops.one_hot(ops.argmax(output, -1), output.shape[-1]), -1)
+    return ops.cast(at_choice >= ops.max(target, -1), 'float32')
 
 
-def _as_measure(function: Any, from_logits: bool, head: HeadSignature, activation: HeadActivation) -> Measure:
-    """Adapts a function of `(target, output)`, undoing any mean that it takes over the last axis."""
-
+def _term_of(name: str, loss: Any, head: HeadSignature, activation: HeadActivation) -> Term:
+    """Adapts a function of `(target, output)` to logits, undoing any mean over the last axis."""
+    ops = keras.ops
+    function = loss.call if isinstance(loss, keras.losses.Loss) else loss
+    from_logits = options_of(loss).get('from_logits', False)
     illegal_output = _TINY if isinstance(activation, Softmax | Sigmoid) else None
 
     def output_of(logits: Tensor) -> Tensor:
@@ -167,63 +175,26 @@ def _as_measure(function: Any, from_logits: bool, head: HeadSignature, activatio
         output = logits if from_logits else activation.activate(logits)
         if head.mask_mode != 'legal' or from_logits or illegal_output is None:
             return output
-        harmless = tf.where(logits < own_layers.ILLEGAL / 2, illegal_output, output)
-        if hasattr(output, '_keras_logits'):
-            harmless._keras_logits = logits
+        harmless = ops.where(logits < own_layers.ILLEGAL / 2, illegal_output, output)
+        if logits_behind(output) is not None:
+            note_logits(harmless, logits)
         return harmless
 
     def whole(target: Tensor, logits: Tensor) -> Tensor:
-        return tf.cast(function(target, output_of(logits)), tf.float32)
+        return ops.cast(function(target, output_of(logits)), 'float32')
 
     def by_element(target: Tensor, logits: Tensor) -> Tensor:
         if from_logits or isinstance(activation, Sigmoid):  # Keras then finds the logits behind the sigmoid.
             values = whole(target[..., None], logits[..., None])
         else:
-            values = tf.cast(function(target[..., None], output_of(logits)[..., None]), tf.float32)
+            values = ops.cast(function(target[..., None], output_of(logits)[..., None]), 'float32')
         return values[..., 0] if len(values.shape) > len(target.shape) else values
 
-    if head.mask_mode == 'legal' and illegal_output is None and not _ignores_low_logits(whole, head):
+    form = declared_form(loss) or guessed_form(whole, by_element, head, activation)
+    if illegal_output is None and not form.reads_scores:
         illegal_output = 0.0
-    if head.target.shape != head.output.shape:
-        return whole
-    if head.target.shape[-1:] in ((), (1,)):
-        return by_element
-    return by_element if _is_mean_of(whole, by_element, head, activation) else whole
-
-
-def _ignores_low_logits(measure: Measure, head: HeadSignature) -> bool:
-    """Says whether a loss on a linear head reads it as logits, so that -1e9 already means "left out"."""
-    logits, target = (
-        np.zeros((1, *head.output.shape), np.float32),
-        np.zeros((1, *head.target.shape), np.float32),
-    )
-    logits.flat[-1] = own_layers.ILLEGAL
-    target.flat[0] = head.target.shape == head.output.shape
-    try:
-        return bool(np.abs(measure(tf.constant(target), tf.constant(logits))).max() < 1e4)
-    except Exception:  # `Term` says what is wrong with it.
-        return True
-
-
-def _is_mean_of(whole: Measure, by_element: Measure, head: HeadSignature, activation: HeadActivation) -> bool:
-    """Tells elementwise losses from coupled ones by trying them, so that users' own need no label."""
-    rng = np.random.default_rng(0)
-    target, logits = (
-        tf.constant(rng.uniform(0.1, 0.9, (5, *shape)), tf.float32)
-        for shape in (head.target.shape, activation.logits_shape(head))
-    )
-    if isinstance(activation, Softmax):
-        target /= tf.reduce_sum(target, -1, keepdims=True)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter('ignore')  # Cross-entropy warns about rows of one element.
-            rows, elements = whole(target, logits).numpy(), by_element(target, logits).numpy()
-    except Exception:  # A coupled loss may refuse single elements in any way.
-        return False
-    means = elements.mean(axis=tuple(range(max(rows.ndim, 1), elements.ndim)))
-    return (
-        elements.shape == target.shape
-        and rows.shape == means.shape
-        and rows.any()
-        and np.allclose(rows, means, 1e-4)
-    )
+    has_one_element = head.target.shape[-1:] in ((), (1,))
+    is_elementwise = head.target.shape == head.output.shape and (form.is_elementwise or has_one_element)
+    term = Term(name, by_element if is_elementwise else whole, head, activation)
+    term.reads_labels = form.reads_labels
+    return term

@@ -1,19 +1,29 @@
-"""What training minimises and reports, for one batch."""
+"""What training minimises and reports, for one batch. It is written in `keras.ops`, for any back end."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError, check_range
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import STATE, NetworkSignature
+from episodic_trainer.core.signatures import STATE, HeadSignature, NetworkSignature
 from episodic_trainer.networks.heads.activations import Softmax, check_labels, has_labels
-from episodic_trainer.networks.lazy_keras import Tensor
+from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.objective.flat_batch import Rows
 from episodic_trainer.networks.objective.losses import Term, align, make_loss, make_metric
-from episodic_trainer.support.imports import tf
+
+ScanStep = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
+"""Maps a state and one step of each sequence to the next state and some float32 outputs."""
+
+Scan = Callable[[ScanStep, Tensor, list[Tensor], int], list[Tensor]]
+"""A back end's loop over time: `(step, first state, sequences, number of outputs)` to the outputs.
+
+The sequences and the outputs are `[B, L, ...]`.
+"""
 
 
 class Measured(NamedTuple):
@@ -31,7 +41,7 @@ class Objective:
     def __init__(
         self, signature: NetworkSignature, graph: Graph, loss: PyTree, loss_weights: PyTree, metrics: PyTree
     ) -> None:
-        self._signature, self.graph = signature, graph
+        self.signature, self.graph = signature, graph
         structure = signature.output_structure
         self.losses = structure.broadcast(loss, 'loss', default=None)
         self.loss_weights = [
@@ -71,56 +81,90 @@ class Objective:
 
     def report(self, rows: Rows, values: np.ndarray, penalty: float) -> Metrics:
         """Names the terms' values, and adds the total loss."""
-        total = sum(
-            factor * value for factor, value in zip(self.factors(rows), values, strict=True) if factor
-        )
-        report = {'loss': float(total + penalty)}
+        report = {'loss': float(_weighted_sum(self.factors(rows), values) + penalty)}
         for (index, term), value in zip(self.terms(rows), values, strict=True):
-            path = self._signature.heads[index].path
-            report.setdefault(f'{path}/{term.name}' if path else term.name, float(value))
+            report.setdefault(self._name(index, term), float(value))
         return report
+
+    def directions(self) -> dict[str, Literal['min', 'max']]:
+        """Returns which way each metric is better, for those that say."""
+        return {
+            self._name(index, term): term.direction
+            for index, terms in enumerate(self._terms)
+            for term in terms
+            if term.direction
+        }
+
+    def _name(self, index: int, term: Term) -> str:
+        path = self.signature.heads[index].path
+        return f'{path}/{term.name}' if path else term.name
 
     def check(self, rows: Rows) -> None:
         """Refuses values that the compiled functions would silently misread."""
-        for index, head in enumerate(self._signature.heads):
+        for index, head in enumerate(self.signature.heads):
             target, mask, activation = rows.targets[index], rows.masks[index], self.graph.activations[index]
             if target is None:
                 continue
             if mask is not None:
                 for term in self._terms[index]:
                     term.check_mask(mask.reshape(-1, *head.mask.shape))
-            loss = self.losses[index]
-            if has_labels(head) and (isinstance(activation, Softmax) or 'sparse' in f'{loss}'.lower()):
+            if has_labels(head) and (isinstance(activation, Softmax) or self._terms[index][0].reads_labels):
                 check_labels(head, target[head.counted(mask, rows.valid, target.shape)])
-            elif loss is None and activation.limits_targets:
+            elif self.losses[index] is None and activation.limits_targets:
                 activation.check_targets(head, target[head.counted(mask, rows.valid, target.shape)])
 
-    def measure(self, rows: Rows, training: bool) -> Measured:
+    def culprit(self, rows: Rows, summary: np.ndarray) -> str:
+        """Names what is not finite, from the summary of a step after which the loss or a weight was not."""
+        heads, terms = self.signature.heads, self.terms(rows)
+        diverged = [
+            str(heads[index])
+            for (index, term), value in zip(terms, summary, strict=False)
+            if term.name == 'loss' and not np.isfinite(value)
+        ]
+        if diverged:
+            return f'The loss of {" and ".join(diverged)}'
+        trained = dict.fromkeys(str(heads[index]) for index, _ in terms)
+        return f'A weight trained by {" and ".join(trained)}'
+
+    def training_loss(self, rows: Rows, scan: Scan) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the loss to minimise on a batch of tensors, a summary of it, and each row's loss.
+
+        The summary holds each term's value, then the penalty, then for each term 1 if anything counted.
+        """
+        ops = keras.ops
+        sums, counts, penalty, row_losses = self.measure(rows, scan, training=True)
+        values = list(map(ops.divide_no_nan, sums, counts))
+        loss = penalty + _weighted_sum(self.factors(rows), values)
+        return loss, ops.stack([*values, penalty, *map(ops.sign, counts)]), row_losses
+
+    def measure(self, rows: Rows, scan: Scan, training: bool) -> Measured:
         """Runs the model on a batch of tensors."""
-        batch_size = tf.shape(rows.inputs[0])[0]
-        logits, rows = self._forward(rows, training)
+        ops = keras.ops
+        batch_size = ops.shape(rows.inputs[0])[0]
+        logits, rows = self._forward(rows, scan, training)
         sums, counts, row_losses = [], [], 0.0
         for (index, term), factor in zip(self.terms(rows), self.factors(rows), strict=True):
             values, counted = term(rows.targets[index], logits[index], rows.masks[index], rows.valid)
             if counted is None:
-                counted = tf.ones_like(values)
+                counted = ops.ones_like(values)
             if term is self._terms[index][0]:
-                by_row = [tf.reduce_sum(tf.reshape(x, (batch_size, -1)), 1) for x in (values, counted)]
-                row_losses += factor * tf.math.divide_no_nan(*by_row)
+                by_row = [ops.sum(ops.reshape(x, (batch_size, -1)), 1) for x in (values, counted)]
+                row_losses += factor * ops.divide_no_nan(*by_row)
                 if rows.weights[index] is not None:
                     values *= align(rows.weights[index], values)
-            sums.append(tf.reduce_sum(values))
-            counts.append(tf.reduce_sum(counted))
-        penalties = [tf.reduce_sum(tf.cast(each, tf.float32)) for each in self.graph.logits_model.losses]
-        return Measured(sums, counts, tf.add_n(penalties) if penalties else tf.constant(0.0), row_losses)
+            sums.append(ops.sum(values))
+            counts.append(ops.sum(counted))
+        penalties = [ops.sum(ops.cast(each, 'float32')) for each in self.graph.logits_model.losses]
+        penalty = functools.reduce(ops.add, penalties) if penalties else ops.zeros((), 'float32')
+        return Measured(sums, counts, penalty, row_losses)
 
-    def _forward(self, rows: Rows, training: bool) -> tuple[list[Tensor], Rows]:
+    def _forward(self, rows: Rows, scan: Scan, training: bool) -> tuple[list[Tensor], Rows]:
         """Returns the logits and the rows, both with any time axis of windows folded into the batch axis."""
-        signature = self._signature
+        signature = self.signature
         is_windows = any(
             len(x.shape) == len(leaf.shape) + 2 for x, leaf in zip(rows.inputs, signature.inputs, strict=True)
         )
-        leading = tf.shape(rows.valid if is_windows else rows.inputs[0])[: 2 if is_windows else 1]
+        leading = keras.ops.shape(rows.valid if is_windows else rows.inputs[0])[: 2 if is_windows else 1]
         masks = [
             neutral_mask(head, leading) if mask is None else mask
             for head, mask in zip(signature.heads, rows.masks, strict=True)
@@ -132,10 +176,10 @@ class Objective:
         def fold(x: Tensor, per_step: bool = True) -> Tensor:
             if x is None:
                 return None
-            return tf.reshape(x, (-1, *x.shape[2:])) if per_step else tf.repeat(x, length, axis=0)
+            return keras.ops.reshape(x, (-1, *x.shape[2:])) if per_step else keras.ops.repeat(x, length, 0)
 
         if signature.is_recurrent:
-            logits = [fold(each) for each in self._unroll(rows.inputs, masks, length, training)]
+            logits = [fold(each) for each in self._unroll(rows.inputs, masks, scan, training)]
         else:
             inputs = [
                 fold(x, len(x.shape) > len(s.shape) + 1)
@@ -149,9 +193,9 @@ class Objective:
             [], list(map(fold, rows.targets)), list(map(fold, rows.masks)), weights, fold(rows.valid)
         )
 
-    def _unroll(self, inputs: list[Tensor], masks: list[Tensor], length: int, training: bool) -> list[Tensor]:
+    def _unroll(self, inputs: list[Tensor], masks: list[Tensor], scan: Scan, training: bool) -> list[Tensor]:
         """Repeats a recurrent model's step along windows, and returns `[B, L, ...]` logits."""
-        signature = self._signature
+        signature = self.signature
         if STATE not in signature.input_structure.paths or STATE not in signature.output_structure.paths:
             raise UsageError(
                 "To train on windows, 'state' must be one vector in the input and in the output."
@@ -159,30 +203,32 @@ class Objective:
         state_in = signature.input_structure.paths.index(STATE)
         state_out = signature.output_structure.paths.index(STATE)
 
-        def step(t: Tensor, state: Tensor, history: list[Any]) -> tuple[Tensor, Tensor, list[Any]]:
-            now = [state if index == state_in else tf.gather(x, t, axis=1) for index, x in enumerate(inputs)]
+        def step(state: Tensor, now: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            arguments = [*now[:state_in], state, *now[state_in:]]
             logits = self.graph.logits_of(
-                now, [tf.gather(mask, t, axis=1) for mask in masks], training=training
+                arguments[: len(inputs)], arguments[len(inputs) :], training=training
             )
-            following = tf.ensure_shape(
-                self.graph.activations[state_out].activate(logits[state_out]), state.shape
-            )
-            return t + 1, following, [past.write(t, each) for past, each in zip(history, logits, strict=True)]
+            return self.graph.activations[state_out].activate(logits[state_out]), logits
 
-        start = (
-            0,
-            tf.cast(inputs[state_in], tf.float32),
-            [tf.TensorArray(tf.float32, length) for _ in masks],
-        )
-        history = tf.while_loop(
-            lambda t, *_: t < length, step, start, parallel_iterations=1, maximum_iterations=length
-        )[2]
-        return [tf.experimental.numpy.swapaxes(past.stack(), 0, 1) for past in history]
+        sequences = [*inputs[:state_in], *inputs[state_in + 1 :], *masks]
+        return scan(step, keras.ops.cast(inputs[state_in], 'float32'), sequences, len(masks))
 
 
-def neutral_mask(head: Any, leading: Tensor) -> Tensor:
+def _weighted_sum(factors: list[float], values: Any) -> Any:
+    """Leaves out what has the factor 0, which may be NaN."""
+    return sum(factor * value for factor, value in zip(factors, values, strict=True) if factor)
+
+
+def neutral_mask(head: HeadSignature, leading: Sequence[Any]) -> Tensor:
     """Returns a head's neutral mask as a tensor, for batch axes that may be known only at run time."""
-    shape = tf.concat([leading, tf.constant(head.mask.shape, tf.int32)], 0)
-    return tf.ensure_shape(
-        tf.fill(shape, head.neutral_mask(()).flat[0]), (None,) * leading.shape[0] + head.mask.shape
-    )
+    return keras.ops.full((*leading, *head.mask.shape), head.neutral_mask(()).flat[0], head.mask.dtype.name)
+
+
+def model_arguments(signature: NetworkSignature, feed: Sequence[Tensor]) -> list[Tensor]:
+    """Completes the input leaves and the masks that change outputs with neutral 'loss' masks."""
+    n_inputs, size = len(signature.inputs), keras.ops.shape(feed[0])[:1]
+    given = iter(feed[n_inputs:])
+    masks = [
+        neutral_mask(head, size) if head.mask_mode == 'loss' else next(given) for head in signature.heads
+    ]
+    return [*feed[:n_inputs], *masks]

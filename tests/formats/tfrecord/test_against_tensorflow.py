@@ -13,7 +13,7 @@ from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.formats.read import read_episodes
 from episodic_trainer.formats.tfrecord import protos
 from episodic_trainer.formats.tfrecord.observer import TFRecordObserver, records_dataset
-from episodic_trainer.support.imports import tf
+from episodic_trainer.support.lazy_tensorflow import tf
 
 Pair = collections.namedtuple('Pair', 'right left')
 ROWS = {

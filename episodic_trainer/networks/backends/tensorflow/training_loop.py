@@ -2,33 +2,19 @@
 
 import re
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import optree
 
 from episodic_trainer.core import pytree
 from episodic_trainer.inference.runtimes import operations_in
-from episodic_trainer.networks.backends.tensorflow.calls import OnArrays, on_arrays
+from episodic_trainer.networks.backend_protocol import Steps
+from episodic_trainer.networks.backends.tensorflow.calls import OnArrays, on_arrays, scan, trace
 from episodic_trainer.networks.lazy_keras import Tensor
 from episodic_trainer.networks.objective.flat_batch import Rows
 from episodic_trainer.networks.objective.objective import Objective
-from episodic_trainer.support.imports import tf
-
-
-class Progress(NamedTuple):
-    """The loop's state, and its result. It stops early after a loss that is not finite."""
-
-    n_steps: Any
-    sums: Any  # Each term's values over the steps, then the penalty, then on how many steps each counted.
-    last: Any  # The same for the latest step alone.
-    last_loss: Any
-    row_losses: Any  # `[capacity, B]`, when asked for.
-
-    def totals(self) -> tuple[np.ndarray, float, np.ndarray, int]:
-        """Returns the three parts of `sums`, and the number of steps."""
-        sums, n_terms = self.sums.astype(float), len(self.sums) // 2
-        return sums[:n_terms], sums[n_terms], sums[n_terms + 1 :], int(self.n_steps)
+from episodic_trainer.support.lazy_tensorflow import tf
 
 
 class TrainingLoop:
@@ -38,12 +24,13 @@ class TrainingLoop:
         n_compilations: How many times it has compiled.
     """
 
-    def __init__(self, objective: Objective, optimizer: Any, jit_compile: bool | None) -> None:
+    def __init__(self, objective: Objective, optimizer: Any, jit_compile: bool | None, device: str) -> None:
         self._objective, self._optimizer, self._jit_compile = objective, optimizer, jit_compile
+        self._device = device
         self._compiled: dict[Any, OnArrays] = {}
         self.n_compilations = 0
 
-    def run(self, rows: Any, batch_size: int, capacity: int, with_row_losses: bool) -> tuple[Progress, bool]:
+    def run(self, rows: Any, batch_size: int, capacity: int, with_row_losses: bool) -> tuple[Steps, bool]:
         """Takes a step on each `batch_size` rows, and also returns whether the weights are still finite.
 
         Every chunk is padded to `capacity` batches and its length is a tensor, because XLA would
@@ -60,8 +47,8 @@ class TrainingLoop:
             result = self._compiled[key](arguments)
         else:
             self._compiled[key], result = self._compile_and_run(nesting, with_row_losses, arguments)
-        *progress, finite = result
-        return Progress(*progress), bool(finite)
+        *steps, are_weights_finite = result
+        return Steps(*steps), bool(are_weights_finite)
 
     def _compile_and_run(
         self, nesting: Any, with_row_losses: bool, arguments: list[np.ndarray]
@@ -71,9 +58,8 @@ class TrainingLoop:
 
         def compile_and_run(jit_compile: bool) -> tuple[OnArrays, list[np.ndarray]]:
             self.n_compilations += 1
-            function = tf.function(loop, jit_compile=jit_compile, autograph=False)
             specs = [tf.TensorSpec(array.shape, array.dtype) for array in arguments]
-            run = on_arrays(function.get_concrete_function(*specs), self._objective.graph.device)
+            run = on_arrays(trace(loop, *specs, jit_compile=jit_compile), self._device)
             return run, run(arguments)
 
         if self._jit_compile is not None:
@@ -91,60 +77,46 @@ class TrainingLoop:
 
     def _suits_xla(self) -> bool:
         """On a CPU, a convolution inside an XLA loop is many times slower than outside XLA."""
-        if 'device:CPU' not in self._objective.graph.device:
+        if 'device:CPU' not in self._device:
             return True
         model = self._objective.graph.logits_model
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in model.inputs]
-        graph = tf.function(model, autograph=False).get_concrete_function(specs).graph.as_graph_def()
+        graph = trace(model, specs).graph.as_graph_def()
         return not any(re.search(r'Conv([23][Dd]|$)', operation) for operation in operations_in(graph))
 
     def _loop(self, n_steps: Tensor, chunk: Rows, with_row_losses: bool) -> tuple[Tensor, ...]:
-        def body(done: Progress) -> list[Progress]:
+        def body(done: Steps) -> list[Steps]:
             batch = pytree.tree_map(lambda x: tf.gather(x, done.n_steps), chunk)
-            loss, values, row_losses = self._step(batch)
+            loss, summary, row_losses = self._step(batch)
+            table = done.row_losses
             if with_row_losses:
-                row_losses = tf.tensor_scatter_nd_update(done.row_losses, [[done.n_steps]], [row_losses])
-            return [
-                Progress(
-                    done.n_steps + 1,
-                    done.sums + values,
-                    values,
-                    loss,
-                    row_losses if with_row_losses else done.row_losses,
-                )
-            ]
+                table = tf.tensor_scatter_nd_update(table, [[done.n_steps]], [row_losses])
+            return [Steps(done.n_steps + 1, done.sums + summary, summary, loss, table)]
 
         zeros = tf.zeros(2 * len(self._objective.terms(chunk)) + 1)
         row_losses = tf.zeros(chunk.inputs[0].shape[:2] if with_row_losses else ())
-        [progress] = tf.while_loop(
+        [steps] = tf.while_loop(
             lambda done: (done.n_steps < n_steps) & tf.math.is_finite(done.last_loss),
             body,
-            [Progress(tf.constant(0), zeros, zeros, tf.constant(0.0), row_losses)],
+            [Steps(tf.constant(0), zeros, zeros, tf.constant(0.0), row_losses)],
             parallel_iterations=1,
         )
         weights = [each.value for each in self._objective.graph.model.weights if 'float' in each.dtype]
-        return *progress, tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in weights])
+        return *steps, tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in weights])
 
     def _step(self, batch: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        objective, optimizer = self._objective, self._optimizer
-        variables = objective.graph.model.trainable_variables
+        variables = self._objective.graph.model.trainable_variables
         with tf.GradientTape() as tape:
-            sums, counts, penalty, row_losses = objective.measure(batch, training=True)
-            values = list(map(tf.math.divide_no_nan, sums, counts))
-            loss = penalty + sum(
-                f * value for f, value in zip(objective.factors(batch), values, strict=True) if f
-            )
-            scaled = optimizer.scale_loss(loss)
+            loss, summary, row_losses = self._objective.training_loss(batch, scan)
+            scaled = self._optimizer.scale_loss(loss)
+        gradients = tape.gradient(scaled, variables)
         # Weights that only untrained heads use have no gradient, and weight decay leaves them alone too.
-        pairs = [
-            pair
-            for pair in zip(tape.gradient(scaled, variables), variables, strict=True)
-            if pair[0] is not None
-        ]
-        optimizer.apply(
-            [tf.convert_to_tensor(gradient) for gradient, _ in pairs], [variable for _, variable in pairs]
+        trained = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        self._optimizer.apply(
+            [tf.convert_to_tensor(gradients[index]) for index in trained],
+            [variables[index] for index in trained],
         )
-        return loss, tf.stack([*values, penalty, *map(tf.sign, counts)]), row_losses
+        return loss, summary, row_losses
 
 
 def _pad(array: np.ndarray, n_rows: int) -> np.ndarray:

@@ -1,36 +1,13 @@
-"""Where a model computes, and in what precision."""
+"""The precision in which a model computes, and other settings that its layers take for a while."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.networks.keras_private import all_layers, own_trainable_weights
 from episodic_trainer.networks.lazy_keras import keras
-from episodic_trainer.support.imports import tf
 
-HOST = '/device:CPU:0'
 DTYPE_POLICIES = ('float32', 'mixed_float16', 'mixed_bfloat16')
-
-
-def find_device(name: str) -> str:
-    """Returns the full name of a device such as 'GPU:1'. TensorFlow would put a missing one elsewhere."""
-    devices = {each.name.removeprefix('/device:'): each.name for each in tf.config.list_logical_devices()}
-    short = str(name).upper().rpartition('/')[2].removeprefix('DEVICE:')
-    if found := devices.get(short) or devices.get(f'{short}:0'):
-        return found
-    raise UsageError(
-        f'device is {name!r}, but TensorFlow sees only {", ".join(devices)}. Choose one of them.'
-    )
-
-
-def device_of(model: Any) -> str:
-    """Returns the full name of the device that holds a model's weights."""
-    return next((each.value.device for each in model.trainable_variables), HOST)
-
-
-def all_layers(model: Any) -> list[Any]:
-    """Returns the model and the layers in it, at any depth."""
-    return list(model._flatten_layers())
 
 
 def mixed_layers(model: Any) -> list[Any]:
@@ -40,9 +17,8 @@ def mixed_layers(model: Any) -> list[Any]:
 
 def dtype_policy_of(model: Any) -> str:
     """Returns the mixed policy of the layers that have trainable weights, or 'float32' if none has one."""
-    return next(
-        (each.dtype_policy.name for each in mixed_layers(model) if each._trainable_variables), 'float32'
-    )
+    trained = [layer for layer in mixed_layers(model) if own_trainable_weights(layer)]
+    return trained[0].dtype_policy.name if trained else 'float32'
 
 
 @contextlib.contextmanager

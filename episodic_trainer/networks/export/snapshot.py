@@ -1,7 +1,6 @@
-"""A model's forward pass as a TensorFlow function, on its live weights or on a copy of them."""
+"""A model's forward pass on a copy of its weights, which predictors and exports are made from."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,28 +8,14 @@ import numpy as np
 from episodic_trainer.core import pytree
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.inference.runtimes import feed_signatures
-from episodic_trainer.networks.backends.tensorflow.hardware import HOST, in_float32, overriding
+from episodic_trainer.networks.backends.tensorflow.calls import HOST, trace_feed
 from episodic_trainer.networks.lazy_keras import Tensor
-from episodic_trainer.networks.objective.objective import neutral_mask
-from episodic_trainer.support.imports import tf
+from episodic_trainer.networks.objective.objective import model_arguments
+from episodic_trainer.networks.precision import in_float32, overriding
+from episodic_trainer.support.lazy_tensorflow import tf
 
 Values = dict[int, np.ndarray]
 """A value for each of a model's variables, by its `id`."""
-
-
-def trace(signature: NetworkSignature, function: Any) -> Any:
-    """Returns the concrete function of `function(*feed)`, for any batch size."""
-    leaves = feed_signatures(signature)
-    specs = [tf.TensorSpec((None, *leaf.shape), leaf.dtype, f'input_{i}') for i, leaf in enumerate(leaves)]
-    return tf.function(lambda *feed: function(*feed), autograph=False).get_concrete_function(*specs)
-
-
-def trace_live(signature: NetworkSignature, model: Any) -> Any:
-    """Returns a forward pass that reads the model's weights as they are at each call."""
-    with in_float32(model):
-        return trace(
-            signature, lambda *feed: pytree.leaves(model(_arguments(signature, feed), training=False))
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +33,7 @@ class Snapshot:
             for variables in (model.trainable_variables, model.non_trainable_variables)
         ]
         with in_float32(model), overriding(model, 'use_cudnn', False):
-            outputs, _ = model.stateless_call(*state, _arguments(self.signature, feed), training=False)
+            outputs, _ = model.stateless_call(*state, model_arguments(self.signature, feed), training=False)
         return pytree.leaves(outputs)
 
     def with_values(self, values: Values) -> 'Snapshot':
@@ -57,7 +42,7 @@ class Snapshot:
 
     def trace(self) -> Any:
         """Returns a concrete function that holds the weights as constants."""
-        return trace(self.signature, self)
+        return trace_feed(self.signature, self)
 
     def is_matched_by(self, session: Any) -> bool:
         """Says whether a conversion of this snapshot gives its outputs on some random rows."""
@@ -79,13 +64,3 @@ def probe(signature: NetworkSignature) -> list[np.ndarray]:
         .astype(leaf.dtype)
         for leaf in feed_signatures(signature)
     ]
-
-
-def _arguments(signature: NetworkSignature, feed: Sequence[Tensor]) -> list[Tensor]:
-    """Completes the input leaves and the masks that change outputs with neutral 'loss' masks."""
-    n_inputs, size = len(signature.inputs), tf.shape(feed[0])[:1]
-    given = iter(feed[n_inputs:])
-    masks = [
-        neutral_mask(head, size) if head.mask_mode == 'loss' else next(given) for head in signature.heads
-    ]
-    return [*feed[:n_inputs], *masks]

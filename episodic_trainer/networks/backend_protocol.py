@@ -1,0 +1,82 @@
+"""What a network needs of the framework under Keras. Each folder in `backends/` provides it for one."""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.networks.lazy_keras import keras
+
+if TYPE_CHECKING:
+    from episodic_trainer.networks.objective.flat_batch import Rows
+    from episodic_trainer.networks.objective.objective import Objective
+
+
+class Steps(NamedTuple):
+    """What the steps on one chunk came to."""
+
+    n_steps: Any
+    sums: Any  # Of the summaries that `Objective.training_loss` gave.
+    last: Any  # The latest summary alone.
+    last_loss: Any
+    row_losses: Any  # `[capacity, B]`, when asked for.
+
+
+class Ending(NamedTuple):
+    """How one output of a user's model is made."""
+
+    undoable: str | None  # 'softmax' or 'sigmoid', if one comes last and its logits can be had.
+    is_activated: bool  # Whether any activation comes last, reshaping aside.
+
+
+class Backend(Protocol):
+    """Runs one network's model and objective. It takes and gives NumPy arrays."""
+
+    def __init__(self, objective: 'Objective', optimizer: Any, jit_compile: bool | None) -> None:
+        """Takes an optimizer that is built for the objective's model."""
+
+    @property
+    def n_compilations(self) -> int:
+        """How many times it has compiled its training loop."""
+
+    def take_steps(
+        self, rows: 'Rows', batch_size: int, capacity: int, with_row_losses: bool
+    ) -> tuple[Steps, bool]:
+        """Takes a step on each `batch_size` rows, and also returns whether the weights are still finite.
+
+        It stops after a loss that is not finite. There are at most `capacity` batches.
+        """
+
+    def measure(self, rows: 'Rows') -> list[np.ndarray]:
+        """Returns the sums, the counts and the penalty of `Objective.measure`, outside training."""
+
+    def forward(self, feed: list[np.ndarray]) -> list[np.ndarray]:
+        """Returns the heads, computed in float32 from the live weights, for what `feed_signatures` lists."""
+
+    def read(self, variables: list[Any]) -> list[np.ndarray]:
+        """Returns copies of the values of some of the model's or the optimizer's variables."""
+
+    def write(self, variables: list[Any], values: list[np.ndarray]) -> None:
+        """Sets some of the model's or the optimizer's variables to values of the same shapes."""
+
+    @staticmethod
+    def find_device(name: str) -> str:
+        """Returns the full name of a device such as 'GPU:1', and refuses one that is missing."""
+
+    @staticmethod
+    def device_of(variables: list[Any]) -> str:
+        """Returns the full name of the device that holds the variables; without any, that of the CPU."""
+
+    @staticmethod
+    def endings(model: Any) -> list[Ending]:
+        """Returns how each output ends, for a model on a flat list of inputs."""
+
+
+def backend_class() -> type[Backend]:
+    """Returns the `BACKEND` of the folder in `backends/` that is named like the framework Keras runs on."""
+    framework = keras.backend.backend()
+    package = f'episodic_trainer.networks.backends.{framework}'
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(f"episodic_trainer needs KERAS_BACKEND=tensorflow, not '{framework}'.")
+    return importlib.import_module(package).BACKEND

@@ -1,0 +1,7 @@
+"""TensorFlow, imported on first use. It has a module of its own so that import-linter sees who uses it."""
+
+from typing import Any
+
+from episodic_trainer.support.imports import LazyModule
+
+tf: Any = LazyModule('tensorflow')
