@@ -42,7 +42,6 @@ from episodic_trainer.formats.write import write_episodes
 from episodic_trainer.functions.array_maps import flip, negate, permute, rotate
 from episodic_trainer.functions.bootstrap import BootstrapTargets
 from episodic_trainer.functions.chain import chain
-from episodic_trainer.functions.dynamics import target_observation_change
 from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
 from episodic_trainer.functions.hindsight import hindsight
 from episodic_trainer.functions.inputs import (
@@ -78,6 +77,7 @@ from episodic_trainer.functions.targets import (
     target_agent_info,
     target_done,
     target_next_observation,
+    target_observation_change,
     target_qualities,
     target_reward,
     target_solved,

@@ -1,4 +1,4 @@
-"""What the agents share: legal moves, players, reading heads, and drawing an action."""
+"""What the agents share: legal moves, reading heads, and drawing an action."""
 
 import math
 from collections.abc import Sequence
@@ -57,21 +57,6 @@ def check_head(signature: NetworkSignature, path: str, shapes: list[tuple[int, .
     shape = signature.heads[find_head(signature, path, agent)].output.shape
     if shape not in shapes:
         raise UsageError(f"{agent} needs head '{path}' to have shape {shapes[0]}, not {shape}.")
-
-
-def mover(info: dict[str, Any], seen: set[Any]) -> Any:
-    """Returns the player to move, or `None`. A search keeps those it has `seen`, who must be at most two."""
-    player = info.get('player')
-    if isinstance(player, np.ndarray):
-        player = player.item()
-    if player not in seen:
-        seen.add(player)
-        if len(seen) > 2 or (len(seen) == 2 and None in seen):
-            raise UsageError(
-                f"info['player'] takes the values {sorted(seen, key=str)}, but planning needs one player, or "
-                'two of zero sum who are named at every step.'
-            )
-    return player
 
 
 def head_masks(signature: NetworkSignature, legal: np.ndarray | None) -> PyTree:

@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Generator
 from typing import Any
 
-import numpy as np
-
 from episodic_trainer.collection.play import EnvFn, check_agent, iter_episodes
 from episodic_trainer.collection.rollout import ask
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.players import signed_discount
 from episodic_trainer.core.protocols import Agent, Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 
@@ -40,13 +39,9 @@ def play_match(
     first_episode = check_count('first_episode', first_episode, 0)
     for start in range(min(2, n_episodes)):
         first, side = divmod(first_episode + start, 2)
-        options: dict[str, Any] = {
-            'n_episodes': len(episodes[start::2]),
-            'first_episode': first,
-            'n_envs': n_envs,
-        }
+        pair, n = _Pair(agent, opponent, side), len(episodes[start::2])
         games = iter_episodes(
-            env_fn, _Pair(agent, opponent, side), predictor, seed=2 * seed + side, **options
+            env_fn, pair, predictor, seed=2 * seed + side, n_episodes=n, first_episode=first, n_envs=n_envs
         )
         episodes[start::2] = [_from_side(game, side) for game in games]
     return episodes
@@ -75,7 +70,7 @@ class _Pair:
 
 def _from_side(episode: Episode, side: int) -> Episode:
     steps = episode.transition_batch
-    return_ = float(np.where(steps.agent_info['player'] == side, steps.reward, -steps.reward).sum()) + 0.0
+    return_ = float(signed_discount(1.0, side, steps.agent_info['player']) @ steps.reward) + 0.0  # Not -0.0.
     return dataclasses.replace(
         episode, return_=return_, solved=return_ > 0, info=episode.info | {'player': side}
     )

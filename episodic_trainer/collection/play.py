@@ -52,8 +52,9 @@ def play(
         observers: Each is called with every episode, in order.
     """
     n_episodes = check_count('n_episodes', n_episodes)
-    options = n_envs, solved_threshold, max_steps, observers
-    return list(_start(env_fn, agent, predictor, seed, 0, n_episodes, *options))
+    options: dict[str, Any] = {'solved_threshold': solved_threshold, 'max_steps': max_steps, 'n_envs': n_envs}
+    options |= {'seed': seed, 'n_episodes': n_episodes, 'first_episode': 0, 'observers': observers}
+    return list(iter_episodes(env_fn, agent, predictor, **options))
 
 
 @configurable
@@ -75,8 +76,23 @@ def iter_episodes(
     They come in the order in which they began, so stopping early does not favour short ones. Closing
     the generator closes the environments. With `first_episode`, it begins that far into the seed's episodes.
     """
-    options = n_envs, solved_threshold, max_steps, observers
-    return _start(env_fn, agent, predictor, seed, first_episode, n_episodes, *options)
+    # This is no generator itself, so that mistakes show at once and not at the first episode.
+    env_fn, agent = check_env_fn(env_fn), check_agent(agent, 'agent')
+    if not isinstance(observers, list | tuple) or not all(map(callable, observers)):
+        raise UsageError(f'observers must be a list of functions of an episode, but it is {observers!r:.80}.')
+    if solved_threshold is not None:
+        solved_threshold = check_range('solved_threshold', solved_threshold, low=-np.inf)
+    if max_steps is not None:
+        max_steps = check_count('max_steps', max_steps)
+    seed = check_count('seed', seed, minimum=0)
+    indices = itertools.islice(
+        itertools.count(check_count('first_episode', first_episode, 0)),
+        None if n_episodes is None else check_count('n_episodes', n_episodes),
+    )
+    rngs = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,))) for index in indices)
+    jobs = (functools.partial(_record, agent, rng) for rng in rngs)
+    pool = RecorderPool(env_fn, solved_threshold, max_steps)
+    return interleave(pool, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
 
 
 @configurable
@@ -152,44 +168,13 @@ def check_agent(agent: Agent, name: str) -> Agent:
     return agent
 
 
-def _start(
-    env_fn: EnvFn | str,
-    agent: Agent,
-    predictor: Predicts | dict[str, Predicts] | None,
-    seed: int,
-    first_episode: int,
-    n_episodes: int | None,
-    n_envs: int,
-    solved_threshold: float | None,
-    max_steps: int | None,
-    observers: Sequence[Observer],
-) -> Generator[Episode, None, None]:
-    """Checks the arguments now, which a generator would do only when it is first read."""
-    env_fn, agent = check_env_fn(env_fn), check_agent(agent, 'agent')
-    if not isinstance(observers, list | tuple) or not all(map(callable, observers)):
-        raise UsageError(f'observers must be a list of functions of an episode, but it is {observers!r:.80}.')
-    if solved_threshold is not None:
-        solved_threshold = check_range('solved_threshold', solved_threshold, low=-np.inf)
-    if max_steps is not None:
-        max_steps = check_count('max_steps', max_steps)
-    seed = check_count('seed', seed, minimum=0)
-    indices = itertools.islice(
-        itertools.count(check_count('first_episode', first_episode, 0)),
-        None if n_episodes is None else check_count('n_episodes', n_episodes),
-    )
-    rngs = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,))) for index in indices)
-    jobs = (functools.partial(_record, agent, rng) for rng in rngs)
-    pool = Pool(env_fn, solved_threshold, max_steps)
-    return interleave(pool, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
-
-
 def _record(
     agent: Agent, rng: np.random.Generator, recorder: Recorder, answerer: Answerer
 ) -> Generator[Request, PyTree, Episode]:
     return recorder.record(agent, rng, answerer)
 
 
-class Pool(contextlib.ExitStack):
+class RecorderPool(contextlib.ExitStack):
     """Makes environments as they are needed, and closes them all in the end."""
 
     def __init__(self, env_fn: EnvFn, solved_threshold: float | None, max_steps: int | None) -> None:
@@ -215,7 +200,7 @@ class Pool(contextlib.ExitStack):
 
 
 def interleave(
-    pool: Pool,
+    pool: RecorderPool,
     answerer: Answerer,
     jobs: Iterable[Job],
     n_envs: int,

@@ -30,11 +30,11 @@ class Reanalysis:
         env_fn: Makes the environment that the episodes were played in, or is its id.
         agent: Searches again.
         network: The one in training, or a dict of them. Each refresh takes a new predictor of it.
-        ratio: How many episodes are refreshed for each new one. They are drawn uniformly.
-        period: New episodes between refreshes. The latest `period` are never drawn.
+        ratio: How many episodes are refreshed for each new one. They are sampled uniformly.
+        period: New episodes between refreshes. The latest `period` are never sampled.
         capacity: How many of the latest episodes are kept.
         n_envs: How many are searched at once.
-        seed: Of the draws and the searches.
+        seed: Of the sampling and the searches.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Reanalysis:
             functools.partial(self._refresh, index, ends[index], child)
             for index, child in zip(rng.choice(n_old, count, count > n_old), rng.spawn(count), strict=True)
         ]
-        pool, answerer = play.Pool(self._env_fn, None, None), Answerer(_frozen(self._network))
+        pool, answerer = play.RecorderPool(self._env_fn, None, None), Answerer(_frozen(self._network))
         return [episode, *play.interleave(pool, answerer, jobs, self._n_envs, ())]
 
     def _keep(self, episode: Episode) -> None:

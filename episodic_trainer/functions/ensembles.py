@@ -28,16 +28,16 @@ def mask_bootstrap(
     seed: int = 0,
     mask: Callable[[Episode, np.ndarray], np.ndarray] | None = None,
 ) -> np.ndarray:
-    """Returns `[T, K, ...]` float32: 1 where a member trains on a step, drawn for each step and member.
+    """Returns `[T, K, ...]` float32: 1 where a member trains on a step, sampled for each step and member.
 
-    The draw depends only on `seed` and the episode's observations, actions and rewards. So it is the
+    The result depends only on `seed` and the episode's observations, actions and rewards. So it is the
     same in every process, after every restart, and for every head with K members.
 
     Args:
         episode: The episode.
         target: `[T, K, ...]`.
         probability: The chance that a member trains on a step.
-        seed: Another seed gives other draws.
+        seed: Another seed gives another result.
         mask: A mask function to multiply by. It is given one member's `[T, ...]` target.
     """
     target = np.asarray(target)
@@ -46,9 +46,9 @@ def mask_bootstrap(
             f'mask_bootstrap needs a [T, K, ...] target, but it is {target.shape}. Use target_ensemble.'
         )
     rng = np.random.default_rng([check_count('seed', seed, 0), _checksum(episode)])
-    drawn = rng.random(target.shape[:2]) < check_range('probability', probability, 0, 1)
+    included = rng.random(target.shape[:2]) < check_range('probability', probability, 0, 1)
     member = np.ones(len(target)) if mask is None else np.asarray(mask(episode, target[:, 0]))
-    factors = [drawn, member[:, None], np.ones(target.shape, bool)]
+    factors = [included, member[:, None], np.ones(target.shape, bool)]
     rank = max(factor.ndim for factor in factors)
     aligned = (factor.reshape(factor.shape + (1,) * (rank - factor.ndim)) for factor in factors)
     return functools.reduce(np.multiply, aligned).astype(np.float32)

@@ -8,7 +8,8 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import UsageError, check_count, suggestion
+from episodic_trainer.core.errors import UsageError, check_count, check_range, suggestion
+from episodic_trainer.core.players import check_players, signed_discount
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import as_numbers
 
@@ -111,6 +112,55 @@ def agent_info(episode: Episode, key: str, fix: str = 'use another function') ->
 def final_info(episode: Episode, key: str) -> PyTree:
     """Returns what the agent recorded under `key` for the final observation, or `None`."""
     return (getattr(episode, 'final_agent_info', None) or {}).get(key)
+
+
+def discounts(episode: Episode, discount: float) -> np.ndarray:
+    """Returns `[T]` float64: what carries a value from step t+1 back to step t.
+
+    That is `discount` times the step's own, negated where the mover changes, and 0 on termination.
+    The last one has the right sign only if `knows_final_mover`.
+    """
+    ended = done(episode)
+    result = np.where(ended, 0.0, check_range('discount', discount, 0, 1))
+    own = getattr(episode.transition_batch, 'discount', None)
+    if own is not None:
+        result *= per_step(own, 'transition_batch.discount', len(ended))
+    players = agent_infos(episode).get('player')
+    if players is None:
+        return result
+    players = per_step(players, "agent_info['player']", len(ended))
+    # Games often name a player of its own for the terminal state, who never moves.
+    final = None if ended[-1:].any() else final_info(episode, 'player')
+    players = np.append(players, players[-1:] if final is None else final_number(episode, 'player'))
+    check_players(set(players.tolist()), "agent_info['player']")
+    return signed_discount(result, players[:-1], players[1:])
+
+
+def has_constant_discount(episode: Episode) -> bool:
+    """Says whether all the `discounts` before the last are plainly the discount itself."""
+    steps = episode.transition_batch
+    done = getattr(steps, 'done', None)
+    return (
+        getattr(steps, 'discount', None) is None
+        and agent_infos(episode).get('player') is None
+        and type(done) is np.ndarray
+        and done.shape == (len(steps.reward),)
+        and not np.count_nonzero(done[:-1])
+    )
+
+
+def knows_final_mover(episode: Episode) -> bool:
+    """Says whether it is known whose side a value of the final observation is from."""
+    solo = agent_infos(episode).get('player') is None
+    return solo or final_info(episode, 'player') is not None
+
+
+def final_number(episode: Episode, key: str) -> float:
+    """Returns `final_agent_info[key]`, which was recorded and must be one number."""
+    value = np.asarray(final_info(episode, key))
+    if value.size != 1:
+        raise UsageError(f'final_agent_info[{key!r}] must be one number, but it has shape {value.shape}.')
+    return value.item()
 
 
 def action_count(episode: Episode, n_actions: int | None) -> int:

@@ -1,9 +1,4 @@
-"""Returns and advantages. With `agent_info['player']`, each is from the side of that step's mover.
-
-Below, r is the reward, v is `agent_info['value']`, and b is `recursion.step_factors`: the discount,
-signed, and 0 on termination. A truncated episode bootstraps from `final_agent_info['value']`. Where
-that was not recorded, the last step's return is its own v, and earlier steps bootstrap from that.
-"""
+"""Returns and advantages of an episode: the maths of `array_returns`, on the episode's own fields."""
 
 from collections.abc import Callable
 
@@ -17,30 +12,37 @@ from episodic_trainer.functions import episode_fields, multistep
 
 @configurable
 def target_return(episode: Episode, discount: float = 1.0) -> np.ndarray:
-    """Returns `[T, 1]`: G_t = r_t + b_t G_{t+1}, over the recorded rewards alone. It never bootstraps."""
+    """Returns `[T, 1]`: the discounted sum of the recorded rewards from each step on. It never bootstraps.
+
+    Each step's own discount applies too. With `agent_info['player']`, a return is from the mover's side.
+    """
     return _column(_monte_carlo(episode, discount))
 
 
 @configurable
 def target_n_step_return(episode: Episode, n: int = 1, discount: float = 1.0) -> np.ndarray:
-    """Returns `[T, 1]`: the next n discounted rewards (fewer at the end), plus the value after them."""
+    """Returns `[T, 1]`: the next n discounted rewards (fewer at the end), plus the value after them.
+
+    Values are `agent_info['value']`. A truncated episode ends with `final_agent_info['value']`; without
+    that, its last step's return is that step's own value.
+    """
     n = check_count('n', n)
     if n >= episode_fields.n_steps(episode) and episode_fields.terminated(episode):
         return _column(_monte_carlo(episode, discount))
-    rewards, factors, values = _bootstrapped_terms(episode, discount)
-    sums, factors, ends = multistep.unroll(rewards, factors, n)
-    return _column(sums + factors * values[ends])
+    rewards, discounts, values = _bootstrapped_terms(episode, discount)
+    sums, discounts, ends = multistep.unroll(rewards, discounts, n)
+    return _column(sums + discounts * values[ends])
 
 
 @configurable
 def target_lambda_return(episode: Episode, discount: float = 1.0, lambda_: float = 0.95) -> np.ndarray:
-    """Returns `[T, 1]`: G_t = r_t + b_t ((1 − λ) v_{t+1} + λ G_{t+1})."""
+    """Returns `[T, 1]`: the mean of every `target_n_step_return`, with weights (1 − λ) λ^(n − 1)."""
     return _column(_lambda_returns(episode, discount, lambda_)[0])
 
 
 @configurable
 def target_advantage(episode: Episode, discount: float = 1.0, lambda_: float = 0.95) -> np.ndarray:
-    """Returns `[T, 1]`: the generalised advantage estimate, which is the λ-return less v_t."""
+    """Returns `[T, 1]`: the generalised advantage estimate, or λ-return less `agent_info['value']`."""
     returns, values = _lambda_returns(episode, discount, lambda_)
     return _column(returns - values)
 
@@ -89,28 +91,28 @@ def _column(values: np.ndarray) -> np.ndarray:
 def _monte_carlo(episode: Episode, discount: float) -> np.ndarray:
     rewards = episode_fields.field(episode, 'reward')
     rewards = episode_fields.per_step(rewards, 'reward', len(rewards))
-    if multistep.has_constant_factor(episode):
+    if episode_fields.has_constant_discount(episode):
         return multistep.discounted_sums(rewards, check_range('discount', discount, 0, 1))
-    return multistep.scan(rewards, multistep.step_factors(episode, discount))
+    return multistep.scan(rewards, episode_fields.discounts(episode, discount))
 
 
 def _lambda_returns(episode: Episode, discount: float, lambda_: float) -> tuple[np.ndarray, np.ndarray]:
     """Returns the `[T]` λ-returns and the `[T]` recorded values."""
     lambda_ = check_range('lambda_', lambda_, 0, 1)
-    rewards, factors, values = _bootstrapped_terms(episode, discount)
-    returns = multistep.scan(rewards + (1 - lambda_) * factors * values[1:], lambda_ * factors, values[-1])
-    return returns, values[:-1]
+    rewards, discounts, values = _bootstrapped_terms(episode, discount)
+    return multistep.lambda_scan(rewards, discounts, values[1:], lambda_), values[:-1]
 
 
 def _bootstrapped_terms(episode: Episode, discount: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns `[T]` rewards, `[T]` factors and `[T + 1]` values, with the episode's ending worked in."""
-    rewards, factors = episode_fields.rewards(episode), multistep.step_factors(episode, discount)
+    """Returns `[T]` rewards, `[T]` discounts and `[T + 1]` values, with the episode's ending worked in."""
+    rewards, discounts = episode_fields.rewards(episode), episode_fields.discounts(episode, discount)
     recorded = episode_fields.agent_info(episode, 'value', 'use target_return, which needs no values')
     values = np.zeros(len(rewards) + 1)
     values[:-1] = episode_fields.per_step(recorded, "agent_info['value']", len(rewards))
     if not episode_fields.terminated(episode):
-        if episode_fields.final_info(episode, 'value') is not None and multistep.knows_final_mover(episode):
-            values[-1] = multistep.final_number(episode, 'value')
+        has_final_value = episode_fields.final_info(episode, 'value') is not None
+        if has_final_value and episode_fields.knows_final_mover(episode):
+            values[-1] = episode_fields.final_number(episode, 'value')
         else:
-            rewards[-1:], factors[-1:] = values[-2:-1], 0
-    return rewards, factors, values
+            rewards[-1:], discounts[-1:] = values[-2:-1], 0
+    return rewards, discounts, values

@@ -5,7 +5,7 @@ import numpy as np
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_choice
-from episodic_trainer.core.pytree import PyTree, named_leaves
+from episodic_trainer.core.pytree import PyTree, named_leaves, tree_map
 from episodic_trainer.functions import episode_fields
 
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call.
@@ -98,6 +98,16 @@ def target_next_observation(episode: Episode) -> PyTree:
         return np.concatenate([rows[1:], np.full_like(rows[:1], np.nan)])
 
     return episode_fields.map_arrays(shift, episode_fields.field(episode, 'observation'), 'observation')
+
+
+@configurable
+def target_observation_change(episode: Episode) -> PyTree:
+    """Returns the next observation less the present one, as float32; `[T]` becomes `[T, 1]`.
+
+    Where the final observation was not recorded the last row is NaN, as in `target_next_observation`.
+    """
+    present = _as_columns(episode_fields.field(episode, 'observation'), 'observation')
+    return tree_map(np.subtract, target_next_observation(episode), present)
 
 
 @configurable

@@ -85,20 +85,20 @@ def bootstrap_extras(
 
 def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyTree]) -> dict[str, PyTree]:
     """Returns `bootstrap_extras`. `wanted` holds `[T, ...]` entries that `final_agent_info` may continue."""
-    rewards, factors = episode_fields.rewards(episode), multistep.step_factors(episode, discount)
+    rewards, discounts = episode_fields.rewards(episode), episode_fields.discounts(episode, discount)
     terminated, has_final = episode_fields.terminated(episode), episode_fields.has_final_observation(episode)
     finals = {key: episode_fields.final_info(episode, key) for key in wanted}
     continues = (
         not terminated
         and has_final
-        and multistep.knows_final_mover(episode)
+        and episode_fields.knows_final_mover(episode)
         and all(final is not None for final in finals.values())
     )
     length = len(rewards)
     reach = length if terminated or continues else length - 1
     # A step beyond reach changes nothing, so the windows that include it stop before it.
-    rewards[reach:], factors[reach:] = 0, 1
-    sums, factors, ends = multistep.unroll(rewards, factors, check_count('n', n))
+    rewards[reach:], discounts[reach:] = 0, 1
+    sums, discounts, ends = multistep.unroll(rewards, discounts, check_count('n', n))
     # After termination the discount is 0, and the last step stands in for what was not recorded.
     within = np.minimum(ends, length - 1)
     source, index = (
@@ -106,7 +106,7 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
     )
     rows = {
         'return': sums.astype(np.float32),
-        'discount': factors.astype(np.float32),
+        'discount': discounts.astype(np.float32),
         'next_observation': _take(episode_fields.field(episode, source), index, source),
         'known': np.arange(length) < reach,
     }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.search.state_graph import Graph, Node, fingerprint
+from episodic_trainer.agents.search.state_graph import StateGraph, StateNode, fingerprint
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.protocols import Decision, Request, Situation
@@ -23,7 +23,7 @@ _TINY = 1e-12  # No probability is 0, so that every state is reached in the end.
 class _Estimate(NamedTuple):
     policy: list[float]
     steps: float
-    doubt: float  # −log p
+    penalty: float  # −log p
 
 
 class _Step(NamedTuple):
@@ -56,7 +56,7 @@ class BestFirstAgent:
     again whenever an observation is not the one that it foresaw.
 
     It records 'expansions' (a search's count on its first step, and 0 on the others) and 'legal_actions'.
-    Where 'has_dead_end' is true, 'dead_end' is the observation of an expanded state, drawn at random from
+    Where 'has_dead_end' is true, 'dead_end' is the observation of an expanded state, sampled from
     those with no known way to the end of the path.
 
     Args:
@@ -105,18 +105,18 @@ class BestFirstAgent:
     def _plan(self, situation: Situation) -> Generator[Request, PyTree, list[_Step]]:
         """Returns the steps to come, last first."""
         n_actions = self._check(situation.env.action_space, situation.signature)
-        graph = Graph(situation, n_actions)
+        graph = StateGraph(situation, n_actions)
         yield from self._search(graph, situation.signature, n_actions)
         path = graph.path()
         dead_ends = graph.dead_ends(path[-1][1])
-        drawn = situation.rng.permutation(len(dead_ends))[: len(path)].tolist()
+        sampled = situation.rng.permutation(len(dead_ends))[: len(path)].tolist()
         node, plan, everything = graph.root, [], np.ones(n_actions, bool)
         for step, (action, child) in enumerate(path):
             agent_info = {
                 'expansions': 0 if step else len(graph.expanded),
                 'legal_actions': everything if node.legal is None else node.legal,
-                'has_dead_end': step < len(drawn),
-                'dead_end': (dead_ends[drawn[step]] if step < len(drawn) else node).observation,
+                'has_dead_end': step < len(sampled),
+                'dead_end': (dead_ends[sampled[step]] if step < len(sampled) else node).observation,
             }
             plan.append(_Step(fingerprint(node.observation), action, agent_info, child is graph.goal))
             node = child
@@ -124,10 +124,10 @@ class BestFirstAgent:
         return plan[::-1]
 
     def _search(
-        self, graph: Graph, signature: NetworkSignature | None, n_actions: int
+        self, graph: StateGraph, signature: NetworkSignature | None, n_actions: int
     ) -> Generator[Request, PyTree, None]:
         count = itertools.count(1)  # Among equals, the oldest goes first.
-        queue: list[tuple[float, int, int, float, Node]] = [(0.0, 0, 0, 0.0, graph.root)]
+        queue: list[tuple[float, int, int, float, StateNode]] = [(0.0, 0, 0, 0.0, graph.root)]
         blank = _Estimate([1 / n_actions] * n_actions, 0.0, 0.0)
         while queue and len(graph.expanded) < self._max_expansions:
             _, _, depth, log_pi, node = heapq.heappop(queue)
@@ -146,16 +146,16 @@ class BestFirstAgent:
                 if child.estimate is None and not self._lazy and signature is not None:
                     outputs = yield Request(child.observation, choices.head_masks(signature, child.legal))
                     child.estimate = self._read(outputs, blank)
-                _, steps, doubt = child.estimate or own
+                _, steps, penalty = child.estimate or own
                 log_child = log_pi + math.log(own.policy[action] + _TINY)
-                priority = self._priority(depth + 1, log_child, steps, doubt)
+                priority = self._priority(depth + 1, log_child, steps, penalty)
                 heapq.heappush(queue, (priority, next(count), depth + 1, log_child, child))
 
-    def _priority(self, depth: int, log_pi: float, steps: float, doubt: float) -> float:
+    def _priority(self, depth: int, log_pi: float, steps: float, penalty: float) -> float:
         total = depth + self._weight * steps
         if self._rule == 'astar':
-            return total - self._policy_weight * log_pi + self._solved_weight * doubt
-        return math.log(total) - total / depth * log_pi + self._solved_weight * doubt
+            return total - self._policy_weight * log_pi + self._solved_weight * penalty
+        return math.log(total) - total / depth * log_pi + self._solved_weight * penalty
 
     def _read(self, outputs: dict[str, np.ndarray], blank: _Estimate) -> _Estimate:
         policy = outputs['policy'].tolist() if self._uses_policy else blank.policy

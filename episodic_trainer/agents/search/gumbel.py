@@ -5,7 +5,7 @@ import math
 from collections.abc import Generator
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.search.tree import Node, Tree
+from episodic_trainer.agents.search.tree import Tree, TreeNode
 from episodic_trainer.agents.simulators.model import Model, check_model
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import check_count, check_range
@@ -80,7 +80,7 @@ class GumbelAgent:
         action = choices.explore(root.actions[ranked(candidates)[0]], root.actions, self._epsilon, rng)
         return action, tree.agent_info(value, qualities, policy)
 
-    def _logits(self, tree: Tree, node: Node) -> list[float]:
+    def _logits(self, tree: Tree, node: TreeNode) -> list[float]:
         """Returns `log prior + σ(Q)`, up to a constant."""
         # With the node's own value in the range, one tried action can be compared with the untried.
         spread = max(tree.high, node.value) - min(tree.low, node.value)
@@ -88,7 +88,7 @@ class GumbelAgent:
         pairs = zip(node.priors, _completed_qualities(node), strict=True)
         return [math.log(prior + _LEAST_PRIOR) + scale * (q - node.value) for prior, q in pairs]
 
-    def _select(self, tree: Tree, node: Node) -> int:
+    def _select(self, tree: Tree, node: TreeNode) -> int:
         """Returns the action whose share of the visits is furthest below the improved policy."""
         total = sum(node.visits)
         scores = node.priors
@@ -111,7 +111,7 @@ def halving_schedule(n_candidates: int, n_simulations: int) -> tuple[tuple[int, 
     return tuple(rounds)
 
 
-def _completed_qualities(node: Node) -> list[float]:
+def _completed_qualities(node: TreeNode) -> list[float]:
     """Gives each untried action a mix of the network's value and the tried actions' qualities."""
     visits, qualities = node.visits, node.qualities
     if 0 not in visits:

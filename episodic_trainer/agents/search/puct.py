@@ -6,7 +6,7 @@ from collections.abc import Generator
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.search.tree import Node, Tree
+from episodic_trainer.agents.search.tree import Tree, TreeNode
 from episodic_trainer.agents.simulators.model import Model, check_model
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import check_count, check_range
@@ -20,7 +20,7 @@ class PUCTAgent:
 
     A simulation descends by the largest `Q + exploration · prior · √N / (1 + n)`, where Q is scaled to
     [0, 1] by the extremes in the tree, so that one setting suits any scale of reward. It ends in a new
-    state, worth its predicted value, or 0 if it is terminal. Random steps are sampled repeatedly.
+    state, whose value is predicted, or 0 if it is terminal. Random steps are sampled repeatedly.
 
     It records the root's 'value', and `[A]` 'qualities', 'action_histogram' (the shares of the visits)
     and 'legal_actions'. An untried action's quality is the root's value, and an illegal one's is 0.
@@ -33,7 +33,7 @@ class PUCTAgent:
             its first line rather than comparing moves.
         root_noise: The share of Dirichlet noise in the root's priors.
         root_noise_alpha: That noise's concentration; smaller is spikier.
-        temperature: The move is drawn in proportion to `visits ** (1 / temperature)`; 0 takes the most
+        temperature: The move is sampled in proportion to `visits ** (1 / temperature)`; 0 takes the most
             visited.
         model: What to plan with; by default the environment.
     """
@@ -65,7 +65,7 @@ class PUCTAgent:
             noise = rng.dirichlet([self._root_noise_alpha] * len(root.actions)).tolist()
             root.priors = [p + self._root_noise * (x - p) for p, x in zip(root.priors, noise, strict=True)]
 
-        def select(node: Node) -> int:
+        def select(node: TreeNode) -> int:
             # Scaling the bonus up to the range of Q is the same as scaling Q down to [0, 1].
             spread = tree.high - tree.low if tree.high > tree.low else 1.0
             return _select(node, self._exploration * spread, rng)
@@ -84,7 +84,7 @@ class PUCTAgent:
         return root.actions[choices.draw(chances, rng)], tree.agent_info(value, qualities, shares)
 
 
-def _select(node: Node, exploration: float, rng: np.random.Generator) -> int:
+def _select(node: TreeNode, exploration: float, rng: np.random.Generator) -> int:
     """Returns the index of the action to simulate. An untried one counts as good as the best tried."""
     visits, qualities = node.visits, node.qualities
     bonus = exploration * math.sqrt(sum(visits) + 1)

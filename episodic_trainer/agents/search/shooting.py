@@ -8,9 +8,10 @@ import numpy as np
 
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.baselines import random_action
-from episodic_trainer.agents.simulators.model import Model, Outcome, check_model
+from episodic_trainer.agents.simulators.model import Model, check_model
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.players import mover, signed_discount
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.support.imports import gym
@@ -78,32 +79,33 @@ class ShootingAgent:
     ) -> Generator[Request, PyTree, list[float]]:
         """Returns the return of a rollout from each first action. They step together, to share calls."""
         players: set[Any] = set()
-        us = choices.mover(situation.info, players)
-        returns, signs = [0.0] * len(actions), [1.0] * len(actions)  # -1 while the opponent is to move.
+        first_mover = mover(situation.info, players)
+        movers, returns = [first_mover] * len(actions), [0.0] * len(actions)
+        weights = [1.0] * len(actions)  # The product of each rollout's signed discounts so far.
         running, states = list(range(len(actions))), [self._model.start(situation)] * len(actions)
-        unfinished: list[tuple[int, float, Outcome]] = []
-        weight = 1.0
+        unfinished: dict[int, PyTree] = {}  # The last observations of those that end with a value.
         for steps_left in reversed(range(self._horizon)):
             outcomes = yield from self._model.step(situation, states, actions)
             stepped, running, states, infos = running, [], [], []
             for index, outcome in zip(stepped, outcomes, strict=True):
-                returns[index] += weight * signs[index] * outcome.reward
+                returns[index] += weights[index] * outcome.reward
                 if outcome.terminated:
                     continue
-                if us is not None:
-                    signs[index] = 1.0 if choices.mover(outcome.info, players) == us else -1.0
+                next_mover = None if first_mover is None else mover(outcome.info, players)
+                weights[index] *= signed_discount(self._discount, movers[index], next_mover)
+                movers[index] = next_mover
                 if outcome.truncated or not steps_left:
-                    unfinished.append((index, weight * self._discount * signs[index], outcome))
+                    unfinished[index] = outcome.observation
                 else:
                     running.append(index)
                     states.append(outcome.state)
                     infos.append(outcome.info)
             if not running:
                 break
-            actions, weight = sample(infos), weight * self._discount
-        values = yield from _values(situation, [outcome.observation for _, _, outcome in unfinished])
-        for (index, factor, _), value in zip(unfinished, values, strict=True):
-            returns[index] += factor * value
+            actions = sample(infos)
+        values = yield from _values(situation, list(unfinished.values()))
+        for index, value in zip(unfinished, values, strict=True):
+            returns[index] += weights[index] * value
         if not math.isfinite(sum(returns)):
             raise DivergenceError(
                 'ShootingAgent cannot plan with returns of NaN or infinity. Check the observations and '
@@ -129,11 +131,11 @@ def _sampler(situation: Situation) -> _Sampler:
     space, rng = situation.env.action_space, situation.rng
 
     def discrete(infos: list[dict[str, Any]]) -> list[int]:
-        n, draws = int(space.n), rng.random(len(infos)).tolist()
+        n, uniforms = int(space.n), rng.random(len(infos)).tolist()
         if not any(infos):
-            return [int(draw * n) for draw in draws]
+            return [int(u * n) for u in uniforms]
         options = [choices.allowed_actions(choices.legal_mask(info, n), n) for info in infos]
-        return [allowed[int(draw * len(allowed))] for allowed, draw in zip(options, draws, strict=True)]
+        return [legal[int(u * len(legal))] for legal, u in zip(options, uniforms, strict=True)]
 
     if isinstance(space, gym.spaces.Discrete):
         return discrete

@@ -1,4 +1,4 @@
-"""The graph of states that a best-first search has found, and the simulator that extends it."""
+"""The graph of states that a best-first search has found."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.simulators.env_copies import can_rewind, copy_env
+from episodic_trainer.agents.simulators.simulator import Simulator, can_rewind, detached
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Situation
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.support.imports import gym
 
 
-class Node:
+class StateNode:
     """A state.
 
     Attributes:
@@ -27,12 +26,13 @@ class Node:
     __slots__ = ('children', 'estimate', 'legal', 'observation', 'state')
 
     def __init__(self, state: Any, observation: PyTree, legal: np.ndarray | None) -> None:
-        self.state, self.observation, self.legal = state, observation, legal
-        self.children: list[tuple[int, Node]] | None = None
+        self.state, self.observation = state, detached(observation)
+        self.legal = None if legal is None else legal.copy()
+        self.children: list[tuple[int, StateNode]] | None = None
         self.estimate: Any = None
 
 
-class Graph:
+class StateGraph:
     """The states reached from the present one, each held once.
 
     Attributes:
@@ -42,56 +42,48 @@ class Graph:
     """
 
     def __init__(self, situation: Situation, n_actions: int) -> None:
-        env, self._rng, self._n_actions = situation.env, situation.rng, n_actions
-        bare = getattr(env, 'unwrapped', env)
-        self._has_keys = can_rewind(env)
-        self._restores = self._has_keys and _wrappers_change_nothing(env)
-        self._env = copy_env(bare if self._restores else env, self._rng)
-        key = self._key(self._env, situation.observation)
-        legal = choices.legal_mask(situation.info, n_actions)
-        self.root = Node(key if self._restores else self._env, _copy(situation.observation), legal)
-        self.goal: Node | None = None
-        self.expanded: list[Node] = []
+        self._simulator, self._n_actions = Simulator(situation.env, situation.rng), n_actions
+        self._has_keys = can_rewind(situation.env)
+        state = self._simulator.root
+        key = self._key(state, situation.observation)
+        self.root = StateNode(state, situation.observation, choices.legal_mask(situation.info, n_actions))
+        self.goal: StateNode | None = None
+        self.expanded: list[StateNode] = []
         try:
             self._nodes = {key: self.root}
         except TypeError as error:
+            bare = getattr(situation.env, 'unwrapped', situation.env)
             raise UsageError(
                 f'{type(bare).__name__}.clone_state() must return a hashable value, such as a tuple, '
                 f'but it returned {key!r:.60}.'
             ) from error
 
-    def _key(self, env: Any, observation: PyTree) -> Hashable:
-        if self._has_keys:
-            return getattr(env, 'unwrapped', env).clone_state()
-        return fingerprint(observation)
+    def _key(self, state: Any, observation: PyTree) -> Hashable:
+        if self._simulator.rewinds:
+            return state
+        return state.unwrapped.clone_state() if self._has_keys else fingerprint(observation)
 
-    def expand(self, node: Node) -> list[tuple[int, Node]]:
+    def expand(self, node: StateNode) -> list[tuple[int, StateNode]]:
         """Generates a node's children, and returns them with their actions."""
-        env, nodes, children = self._env, self._nodes, []
+        nodes, children = self._nodes, []
         for action in choices.allowed_actions(node.legal, self._n_actions):
-            if self._restores:
-                env.restore_state(node.state)
-                observation, reward, terminated, _, info = env.step(action)
-                state = key = env.clone_state()
-            else:
-                state = copy_env(node.state, self._rng)
-                observation, reward, terminated, _, info = state.step(action)
-                key = self._key(state, observation)
+            state, (observation, reward, terminated, _, info) = self._simulator.step(node.state, action)
+            key = self._key(state, observation)
             if terminated:  # It is not merged, because an ending may look like another state.
-                child = Node(None, _copy(observation), None)
+                child = StateNode(None, observation, None)
                 if info.get('solved', info.get('is_success', reward > 0)):
                     self.goal = child
             elif (child := nodes.get(key)) is None:  # type: ignore[assignment]
                 legal = choices.legal_mask(info, self._n_actions)
-                child = nodes[key] = Node(state, _copy(observation), legal)
+                child = nodes[key] = StateNode(state, observation, legal)
             children.append((action, child))
         node.children = children
         self.expanded.append(node)
         return children
 
-    def path(self) -> list[tuple[int, Node]]:
+    def path(self) -> list[tuple[int, StateNode]]:
         """Returns the (action, node) steps of a shortest known way to the goal, or else to a far node."""
-        parents: dict[Node, tuple[int, Node] | None] = {self.root: None}
+        parents: dict[StateNode, tuple[int, StateNode] | None] = {self.root: None}
         order = [self.root]
         for node in order:
             for action, child in node.children or ():
@@ -104,7 +96,7 @@ class Graph:
             node = parent[1]
         return steps[::-1] or (self.root.children or [])[:1]
 
-    def _farthest(self, nodes: list[Node]) -> Any:
+    def _farthest(self, nodes: list[StateNode]) -> Any:
         """Returns the last of the nodes whose observations differ from the root's in the most elements."""
         nodes = [node for node in nodes if node.children] or [
             node for node in nodes if node.state is not None
@@ -117,9 +109,9 @@ class Graph:
         arrays = (np.array(column).reshape(len(observations), -1) for column in columns)
         return nodes[-1 - int(np.argmax(sum((array[1:] != array[0]).sum(1) for array in arrays)))]
 
-    def dead_ends(self, end: Node) -> list[Node]:
+    def dead_ends(self, end: StateNode) -> list[StateNode]:
         """Returns the expanded nodes from which no way to `end` is known."""
-        sources: dict[Node, list[Node]] = {}
+        sources: dict[StateNode, list[StateNode]] = {}
         for node in self.expanded:
             for _, child in node.children or ():
                 sources.setdefault(child, []).append(node)
@@ -142,17 +134,3 @@ def fingerprint(observation: PyTree) -> bytes:
     if type(observation) is np.ndarray:
         return observation.tobytes()
     return b''.join(np.asarray(leaf).tobytes() for leaf in pytree.leaves(observation))
-
-
-def _copy(observation: PyTree) -> PyTree:
-    """An environment may write every observation into the same array."""
-    return observation.copy() if type(observation) is np.ndarray else pytree.tree_map(np.array, observation)
-
-
-def _wrappers_change_nothing(env: Any) -> bool:
-    """Says whether stepping the bare environment gives the observations that `env` would."""
-    kinds = gym.wrappers
-    harmless = (kinds.TimeLimit, kinds.OrderEnforcing, kinds.PassiveEnvChecker, kinds.RenderCollection)
-    while isinstance(env, harmless):
-        env = env.env
-    return not isinstance(env, gym.Wrapper)

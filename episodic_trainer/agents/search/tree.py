@@ -14,17 +14,19 @@ import numpy as np
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.simulators.model import Model, Outcome
 from episodic_trainer.core.errors import DivergenceError, UsageError
+from episodic_trainer.core.players import mover, signed_discount
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.support.imports import gym
 
 
-class Node:
+class TreeNode:
     """A state. Once it is open, its lists have an entry for each legal action.
 
     Attributes:
         state: The model's.
         reward: What the step into this state earned for the player who took it.
+        discount: What carries this state's value back over that step: signed, and 0 if it is terminal.
         player: Who is to move; `None` if there is only one player, or if the state is terminal.
         value: The network's estimate; 0 if the state is terminal.
         actions: The legal actions; none if the episode ends here.
@@ -38,6 +40,7 @@ class Node:
     __slots__ = (
         'actions',
         'children',
+        'discount',
         'player',
         'policy',
         'priors',
@@ -49,7 +52,8 @@ class Node:
     )
 
     def __init__(self, state: Any, reward: float) -> None:
-        self.state, self.reward, self.value, self.player = state, reward, 0.0, None
+        self.state, self.reward, self.player = state, reward, None
+        self.value = self.discount = 0.0
         self.actions: Sequence[int] = ()
         self.policy: Sequence[float] = ()
 
@@ -62,15 +66,15 @@ class Node:
         self.priors = [p / total for p in policy] if total else [1 / len(policy)] * len(policy)
         self.visits = [0] * len(actions)
         self.qualities = [0.0] * len(actions)
-        self.children: list[Node | _Chance | None] = [None] * len(actions)
+        self.children: list[TreeNode | _Chance | None] = [None] * len(actions)
 
 
 class _Chance:
-    """The outcomes seen of an action whose step drew random numbers: each once, and as often as drawn."""
+    """The outcomes seen of an action whose step drew random numbers: each once, and as often as sampled."""
 
     def __init__(self) -> None:
-        self.distinct: dict[bytes, Node] = {}
-        self.drawn: list[Node] = []
+        self.distinct: dict[bytes, TreeNode] = {}
+        self.samples: list[TreeNode] = []
 
 
 class Tree:
@@ -87,7 +91,7 @@ class Tree:
         self._n_actions: int = situation.memory['tree_actions']
         self._situation, self._model, self._discount, self._agent = situation, model, discount, agent
         self._players: set[Any] = set()
-        self.root = Node(model.start(situation), reward=0.0)
+        self.root = TreeNode(model.start(situation), reward=0.0)
         self.low, self.high = math.inf, -math.inf
 
     def start(self) -> Generator[Request, PyTree, None]:
@@ -97,7 +101,7 @@ class Tree:
         self.root.open()
 
     def simulate(
-        self, select: Callable[[Node], int], first: int | None = None
+        self, select: Callable[[TreeNode], int], first: int | None = None
     ) -> Generator[Request, PyTree, None]:
         """Descends to a new or final state, and credits the actions on the way with its value.
 
@@ -106,24 +110,25 @@ class Tree:
             first: The index to take at the root, if it is not for `select` to say.
         """
         node = self.root
-        path: list[tuple[Node, int, Node]] = []
+        path: list[tuple[TreeNode, int, TreeNode]] = []
         while node.actions:
             if node.policy:
                 node.open()
             index = select(node) if path or first is None else first
             child, is_new = node.children[index], False
-            if type(child) is not Node and (child := self._revisit(node, index)) is None:
+            if type(child) is not TreeNode and (child := self._revisit(node, index)) is None:
                 (outcome,) = yield from self._model.step(self._situation, [node.state], [node.actions[index]])
                 child, is_new = _attach(node, index, outcome)
             path.append((node, index, child))
+            if is_new and not outcome.terminated:
+                yield from self._evaluate(child, outcome.observation, outcome.info, outcome.truncated)
+                child.discount = signed_discount(self._discount, node.player, child.player)
             node = child
             if is_new:
-                if not outcome.terminated:
-                    yield from self._evaluate(node, outcome.observation, outcome.info, outcome.truncated)
                 break
-        return_, discount = node.value, self._discount
+        return_ = node.value
         for node, index, child in reversed(path):
-            return_ = child.reward + discount * (return_ if child.player == node.player else -return_)
+            return_ = child.reward + child.discount * return_
             node.visits[index] += 1
             quality = node.qualities[index] + (return_ - node.qualities[index]) / node.visits[index]
             node.qualities[index] = quality
@@ -136,18 +141,18 @@ class Tree:
         """Returns what the target functions read, from lists that follow the root's actions."""
         return choices.search_info(value, qualities, histogram, self.root.actions, self._n_actions)
 
-    def _revisit(self, node: Node, index: int) -> Node | None:
+    def _revisit(self, node: TreeNode, index: int) -> TreeNode | None:
         """Where outcomes seldom repeat, most visits must go to known ones, or the tree would never deepen."""
         chance = node.children[index]
         if isinstance(chance, _Chance) and len(chance.distinct) ** 2 > 4 * node.visits[index]:
-            return chance.drawn[int(self._situation.rng.random() * len(chance.drawn))]
+            return chance.samples[int(self._situation.rng.random() * len(chance.samples))]
         return None
 
     def _evaluate(
-        self, node: Node, observation: PyTree, info: dict[str, Any], truncated: bool
+        self, node: TreeNode, observation: PyTree, info: dict[str, Any], truncated: bool
     ) -> Generator[Request, PyTree, None]:
         """Gives a state that is not terminal its value and, unless time is up, its actions."""
-        node.player = choices.mover(info, self._players)
+        node.player = mover(info, self._players)
         signature = self._situation.signature
         legal = choices.legal_mask(info, self._n_actions) if info else None
         if signature is None:
@@ -169,9 +174,9 @@ class Tree:
             node.actions, node.policy = choices.allowed_actions(legal, self._n_actions), policy
 
 
-def _attach(node: Node, index: int, outcome: Outcome) -> tuple[Node, bool]:
+def _attach(node: TreeNode, index: int, outcome: Outcome) -> tuple[TreeNode, bool]:
     """Returns the child that stands for an outcome of an action, and whether it is new."""
-    new, chance = Node(outcome.state, outcome.reward), node.children[index]
+    new, chance = TreeNode(outcome.state, outcome.reward), node.children[index]
     if chance is None and not outcome.random:
         node.children[index] = new
         return new, True
@@ -180,7 +185,7 @@ def _attach(node: Node, index: int, outcome: Outcome) -> tuple[Node, bool]:
     rules = [np.asarray(outcome.info.get(key)).tolist() for key in ('player', 'action_mask', 'legal_actions')]
     key = pickle.dumps((outcome.observation, outcome.reward, outcome.terminated, rules))
     child = chance.distinct.setdefault(key, new)
-    chance.drawn.append(child)
+    chance.samples.append(child)
     return child, child is new
 
 

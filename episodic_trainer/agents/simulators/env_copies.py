@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.envs import gym_internals
 from episodic_trainer.support.imports import gym
 
 _Memo: TypeAlias = dict[int, Any]
@@ -37,12 +38,6 @@ def copy_env(env: Any, rng: np.random.Generator) -> Any:
         UsageError: If the state cannot be copied, as in Box2D, MuJoCo and Atari environments.
     """
     return _copy(env, rng, {})
-
-
-def can_rewind(env: Any) -> bool:
-    """Says whether the environment within any wrappers has `clone_state()` and `restore_state(state)`."""
-    bare = getattr(env, 'unwrapped', env)
-    return hasattr(bare, 'clone_state') and hasattr(bare, 'restore_state')
 
 
 def _copy(value: Any, rng: np.random.Generator, memo: _Memo) -> Any:
@@ -80,10 +75,10 @@ def _copier(kind: type) -> _Copier:
     if issubclass(kind, gym.Space):
         return _copy_space
     if issubclass(kind, gym.Env) and _state_is_in_attributes(kind):
-        shared = {'metadata', '_metadata', '_saved_kwargs'}
+        shared = gym_internals.CONSTANT_ATTRIBUTES
         if any(base.__module__.startswith('gymnasium.envs.toy_text') for base in kind.__mro__):
-            shared.add('P')  # Their transition table is large and constant. Elsewhere a P may be state.
-        return functools.partial(_copy_attributes, frozenset(shared))
+            shared |= {'P'}  # Their transition table is large and constant. Elsewhere a P may be state.
+        return functools.partial(_copy_attributes, shared)
     _check_keeps_state(kind)
     return _deep_copy
 
@@ -119,15 +114,7 @@ def _copy_attributes(shared: frozenset[str], original: Any, rng: np.random.Gener
 
 def _copy_space(space: Any, rng: np.random.Generator, memo: _Memo) -> Any:
     """Shares a space, unless it has been seeded or sampled and so holds a generator."""
-    return _copy_attributes(frozenset(), space, rng, memo) if _holds_generator(space) else space
-
-
-def _holds_generator(space: Any) -> bool:
-    attributes = space.__dict__
-    if attributes.get('_np_random') is not None:
-        return True
-    parts = attributes.get('spaces')
-    return bool(parts) and any(map(_holds_generator, parts.values() if isinstance(parts, dict) else parts))
+    return _copy_attributes(frozenset(), space, rng, memo) if gym_internals.holds_generator(space) else space
 
 
 def _copy_array(array: np.ndarray, rng: np.random.Generator, memo: _Memo) -> np.ndarray:
@@ -169,7 +156,7 @@ def _reseed(made: Any, rng: np.random.Generator) -> None:
     if isinstance(made, np.random.BitGenerator):
         made.state = type(made)(_seed(rng)).state
     elif isinstance(made, np.random.RandomState):
-        made.set_state({**made.get_state(legacy=False), 'has_gauss': 0})  # It keeps one draw in hand.
+        made.set_state({**made.get_state(legacy=False), 'has_gauss': 0})  # It keeps one sample in hand.
     elif isinstance(made, random.Random):
         made.seed(_seed(rng))
 

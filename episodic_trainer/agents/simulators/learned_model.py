@@ -13,6 +13,7 @@ from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.envs.spaces import space_bounds, space_tree
+from episodic_trainer.functions.episode_fields import one_hot
 from episodic_trainer.support.imports import gym
 
 _CHANGE, _NEXT = 'observation_change', 'next_observation'
@@ -118,11 +119,7 @@ class _Layout:
         return [np.array(leaf) for leaf in zip(*map(self.structure.flatten, observations), strict=True)]
 
     def encode(self, actions: Sequence[PyTree]) -> np.ndarray:
-        if self._n_actions is None:
-            return np.array(actions)
-        one_hot = np.zeros((len(actions), self._n_actions), np.float32)
-        one_hot[np.arange(len(actions)), actions] = 1
-        return one_hot
+        return np.array(actions) if self._n_actions is None else one_hot(actions, self._n_actions)
 
     def decode(self, outputs: PyTree, before: list[np.ndarray]) -> list[PyTree]:
         """Returns the B predicted observations."""

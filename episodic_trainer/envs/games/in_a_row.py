@@ -1,5 +1,6 @@
 """Tic-tac-toe, Connect Four and their kin. Importing this module imports Gymnasium."""
 
+import copy
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -58,9 +59,7 @@ class InARowEnv(gymnasium.Env):
         self._position = state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> 'InARowEnv':
-        clone = object.__new__(type(self))
-        vars(clone).update(vars(self))
-        return clone
+        return copy.copy(self)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -42,8 +42,8 @@ class OpenSpielEnv(gymnasium.Env):
         self.state = state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> 'OpenSpielEnv':
-        clone = object.__new__(type(self))
-        vars(clone).update(vars(self), _np_random=copy.deepcopy(self._np_random, memo))
+        clone = copy.copy(self)
+        clone.np_random = copy.deepcopy(self.np_random, memo)
         return clone
 
     def reset(
@@ -51,7 +51,7 @@ class OpenSpielEnv(gymnasium.Env):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self.state = self.game.new_initial_state()
-        self._draw_chance_moves()
+        self._sample_chance_moves()
         return self._observe(self.state.current_player())
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -60,7 +60,7 @@ class OpenSpielEnv(gymnasium.Env):
             raise illegal_move(action, legal)
         mover = before.current_player()
         self.state = state = before.child(action)
-        self._draw_chance_moves()
+        self._sample_chance_moves()
         over = state.is_terminal()
         observation, info = self._observe(
             (mover + 1) % (1 + self._has_opponent) if over else state.current_player()
@@ -74,7 +74,7 @@ class OpenSpielEnv(gymnasium.Env):
         """Returns the observation of any `pyspiel.State` of this game in which a player is to move."""
         return self._tensor(state, state.current_player())
 
-    def _draw_chance_moves(self) -> None:
+    def _sample_chance_moves(self) -> None:
         while self.state.is_chance_node():
             moves, chances = zip(*self.state.chance_outcomes(), strict=True)
             totals = np.cumsum(chances)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 import gymnasium
 import numpy as np
 
-from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.errors import UsageError, check_choice, check_count
 from episodic_trainer.envs.sokoban import level_arrays, level_files
 from episodic_trainer.envs.sokoban.generator import generate_level
 from episodic_trainer.envs.sokoban.level_arrays import BOX, GOAL, N_PLANES, PLAYER, WALL
@@ -45,11 +45,9 @@ class SokobanEnv(gymnasium.Env):
         n_boxes: int | None = None,
         render_mode: str | None = None,
     ) -> None:
-        if render_mode not in (None, *self.metadata['render_modes']):
-            raise UsageError(f"Sokoban's render_mode is 'rgb_array' or 'ansi', but it is {render_mode!r}.")
         if levels is not None and n_boxes is not None:
             raise UsageError('n_boxes is for generated levels. Give either it or levels.')
-        self.render_mode = render_mode
+        self.render_mode = render_mode and check_choice('render_mode', render_mode, ('rgb_array', 'ansi'))
         self._levels = None if levels is None else level_files.shared_levels(levels)
         self._n_boxes = 2 if n_boxes is None else check_count('n_boxes', n_boxes)
         if shape is None:

@@ -113,6 +113,18 @@ def test_illegal_moves_are_never_tried():
     assert recorded['legal_actions'].tolist() == [[True, False], [True, True], [True, True]]
 
 
+def test_legal_moves_are_kept_when_a_rewound_environment_reuses_its_mask():
+    class Reusing(RestoringMaze):
+        def step(self, action):
+            *result, _ = super().step(action)
+            self.mask[:] = self.masks.get(int(self.array[0]), True)
+            return *result, {'action_mask': self.mask}
+
+    env = Reusing({0: (1, 2), 1: (9, 3), 3: (9, 9)}, masks={1: [False, True]})
+    env.mask = np.ones(2, bool)
+    assert play(env)[0] == [0, 1, 3, 9]
+
+
 def test_without_give_up_it_searches_again():
     played, recorded = play(Maze({state: (state, state + 3) for state in (0, 3, 6)}), max_expansions=2)
     assert (played, recorded['expansions'].tolist()) == ([0, 3, 6, 9], [2, 2, 0])

@@ -71,7 +71,7 @@ def test_a_gamble_is_judged_by_its_mean(planner):
 
 
 def test_a_third_player_and_a_class_for_a_model_are_refused(planner):
-    with pytest.raises(et.UsageError, match=r'takes the values \[0, 1, 2\]'):
+    with pytest.raises(et.UsageError, match=r'names the players \[0, 1, 2\]'):
         first_decision(planner(), Counter(info=lambda time: {'player': time}))
     with pytest.raises(et.UsageError, match='with parentheses'):
         planner(model=et.LearnedModel)

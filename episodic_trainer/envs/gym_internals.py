@@ -1,0 +1,20 @@
+"""The private parts of Gymnasium that have no public equivalent. setup.py bounds its version for them."""
+
+from typing import Any
+
+CONSTANT_ATTRIBUTES = frozenset({'metadata', '_metadata', '_saved_kwargs'})
+"""What no step changes in an environment or a wrapper, so that copies can share it."""
+
+
+def steps_left(time_limit: Any) -> int:
+    """Returns how many more steps a `TimeLimit` wrapper allows."""
+    return time_limit._max_episode_steps - (time_limit._elapsed_steps or 0)
+
+
+def holds_generator(space: Any) -> bool:
+    """Says whether a space or a part of it has been seeded or sampled. Reading `np_random` would seed it."""
+    attributes = space.__dict__
+    if attributes.get('_np_random') is not None:
+        return True
+    parts = attributes.get('spaces')
+    return bool(parts) and any(map(holds_generator, parts.values() if isinstance(parts, dict) else parts))
