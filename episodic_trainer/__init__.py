@@ -40,6 +40,13 @@ from episodic_trainer.formats.tfrecord.observer import (
 )
 from episodic_trainer.formats.write import write_episodes
 from episodic_trainer.functions.array_maps import flip, negate, permute, rotate
+from episodic_trainer.functions.array_returns import (
+    discounted_returns,
+    generalized_advantages,
+    lambda_returns,
+    n_step_returns,
+    vtrace,
+)
 from episodic_trainer.functions.bootstrap import BootstrapTargets
 from episodic_trainer.functions.chain import chain
 from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
@@ -205,11 +212,13 @@ __all__ = [
     'convnet',
     'copy_env',
     'decide',
+    'discounted_returns',
     'ensemble',
     'ensemble_statistics',
     'flatten_sequences',
     'flip',
     'floor_rewards',
+    'generalized_advantages',
     'generate_sokoban_level',
     'hindsight',
     'importance_weights',
@@ -221,6 +230,7 @@ __all__ = [
     'input_observation',
     'input_state',
     'iter_episodes',
+    'lambda_returns',
     'load_config',
     'load_network',
     'load_predictor',
@@ -235,6 +245,7 @@ __all__ = [
     'mask_one',
     'mask_solved',
     'mlp',
+    'n_step_returns',
     'n_step_transitions',
     'negate',
     'neutral_sample',
@@ -284,6 +295,7 @@ __all__ = [
     'target_solved',
     'target_steps_to_go',
     'target_value',
+    'vtrace',
     'weight_advantage',
     'windows',
     'write_episodes',

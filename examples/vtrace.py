@@ -17,34 +17,6 @@ DISCOUNT = 0.95
 ENTROPY_BONUS = 0.05
 
 
-def vtrace(
-    rewards: np.ndarray,
-    discounts: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    ratios: np.ndarray,
-    max_rho: float = 1.0,
-    max_c: float = 1.0,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the value targets and the policy's advantages. Every array is `[B, L]`.
-
-    Args:
-        rewards: Each step's.
-        discounts: Each step's; 0 on termination.
-        values: Of each step's observation.
-        next_values: Of the observation after it.
-        ratios: The action's chance now, over its chance when it was played. A 0 cuts the trace.
-        max_rho: The limit on a ratio as the weight of its own step.
-        max_c: The limit on a ratio as the weight of later steps.
-    """
-    rhos, cs = np.minimum(ratios, max_rho), np.minimum(ratios, max_c)
-    errors = rewards + discounts * next_values - values
-    corrections = np.zeros((len(rewards), rewards.shape[1] + 1))  # Each target less its value.
-    for t in reversed(range(rewards.shape[1])):
-        corrections[:, t] = rhos[:, t] * errors[:, t] + discounts[:, t] * cs[:, t] * corrections[:, t + 1]
-    return values + corrections[:, :-1], rhos * (errors + discounts * corrections[:, 1:])
-
-
 def vtrace_targets(batch: et.Batch, network: et.KerasNetwork) -> et.Batch:
     """Replaces the targets of a batch of windows by those of V-trace under the current network."""
     ahead, taken = batch.extras['ahead'], batch.target['policy']
@@ -55,7 +27,7 @@ def vtrace_targets(batch: et.Batch, network: et.KerasNetwork) -> et.Batch:
 
     now, then = (policy * taken).sum(axis=-1), (batch.extras['behaviour'] * taken).sum(axis=-1)
     ratios = np.divide(now, then, out=np.zeros_like(now), where=ahead['known'])  # Padding is not known.
-    targets, advantages = vtrace(ahead['return'], ahead['discount'], values, next_values, ratios)
+    targets, advantages = et.vtrace(ahead['return'], ahead['discount'], values, next_values, ratios)
     entropy = -policy * np.log(policy + 1e-8)  # As a target, this gives the entropy's gradient.
     return batch.replace(
         target={

@@ -1,11 +1,11 @@
 import importlib.util
-import math
 import pathlib
 
 import numpy as np
 import pytest
 
 import episodic_trainer as et
+from tests.functions.episodes import slow_vtrace
 
 
 def load(name):
@@ -32,29 +32,6 @@ def test_aquadem_finds_the_demonstrated_moves_and_then_the_best_of_them():
 def test_vtrace_improves_the_policy():
     result = load('vtrace').main()
     assert result['last_return'] > 3 * result['first_return']
-
-
-def slow_vtrace(rewards, discounts, values, ratios, max_rho=1.0, max_c=1.0):
-    """Sums the definition term by term, for one sequence of n steps with n + 1 values."""
-    n = len(rewards)
-    rhos = [min(max_rho, ratio) for ratio in ratios]
-    deltas = [rhos[t] * (rewards[t] + discounts[t] * values[t + 1] - values[t]) for t in range(n)]
-
-    def trace(s, t):
-        return math.prod(discounts[i] * min(max_c, ratios[i]) for i in range(s, t))
-
-    targets = [values[s] + sum(trace(s, t) * deltas[t] for t in range(s, n)) for s in range(n + 1)]
-    return targets[:n], [rhos[s] * (rewards[s] + discounts[s] * targets[s + 1] - values[s]) for s in range(n)]
-
-
-@pytest.mark.parametrize('limits', [(1.0, 1.0), (2.0, 0.7)])
-def test_vtrace_matches_its_definition(limits):
-    rng = np.random.default_rng(0)
-    rewards, values = rng.normal(size=(5, 7)), rng.normal(size=(5, 8))
-    discounts, ratios = 0.9 * (rng.random((5, 7)) > 0.2), rng.uniform(0.1, 3, (5, 7))
-    actual = load('vtrace').vtrace(rewards, discounts, values[:, :-1], values[:, 1:], ratios, *limits)
-    expected = [slow_vtrace(*row, *limits) for row in zip(rewards, discounts, values, ratios, strict=True)]
-    np.testing.assert_allclose(np.stack(actual, axis=1), expected)
 
 
 @pytest.mark.parametrize('terminated', [True, False])

@@ -1,5 +1,7 @@
 """Episodes for these tests, and the slow loops that the vectorised functions are held to."""
 
+import math
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -80,3 +82,16 @@ def slow_n_step_return(episode, start, n, discount):
     end = min(start + n, reach(episode, 'value'))
     total, factor = slow_window(episode, start, end, discount)
     return total + factor * at(episode, 'value', end)
+
+
+def slow_vtrace(rewards, discounts, values, ratios, max_rho=1.0, max_c=1.0):
+    """Sums the definition term by term, for one sequence of n steps with n + 1 values."""
+    n = len(rewards)
+    rhos = [min(max_rho, ratio) for ratio in ratios]
+    deltas = [rhos[t] * (rewards[t] + discounts[t] * values[t + 1] - values[t]) for t in range(n)]
+
+    def trace(s, t):
+        return math.prod(discounts[i] * min(max_c, ratios[i]) for i in range(s, t))
+
+    targets = [values[s] + sum(trace(s, t) * deltas[t] for t in range(s, n)) for s in range(n + 1)]
+    return targets[:n], [rhos[s] * (rewards[s] + discounts[s] * targets[s + 1] - values[s]) for s in range(n)]
