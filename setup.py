@@ -11,6 +11,7 @@ HAS_LITERT = (
 
 REQUIREMENTS = [
     f'ai-edge-litert>=2.1; {HAS_LITERT}',
+    'charset-normalizer>=3.4',
     'cloudpickle>=3.0',
     'gin-config>=0.5',
     'gymnasium>=1.3,<1.5',  # envs/gym_internals.py uses private parts.

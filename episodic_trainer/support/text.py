@@ -4,80 +4,115 @@ import codecs
 import io
 import os
 import re
-from typing import BinaryIO, TextIO
+from typing import IO, Any, TextIO
 
 from episodic_trainer.core.errors import DataError
 
 MAX_TEXT_BYTES = 16 << 20
-"""The size beyond which `read_text` refuses a file, as nobody typed it."""
+"""The size beyond which `read_text` refuses a file by default, as nobody typed it."""
 
-HEAD_BYTES = 4096
-"""How much of a file's beginning decides its encoding."""
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, 'utf-32'),
-    (codecs.BOM_UTF32_BE, 'utf-32'),
-    (codecs.BOM_UTF16_LE, 'utf-16'),
-    (codecs.BOM_UTF16_BE, 'utf-16'),
-)
+_BLOCK_BYTES = 1 << 16
+_HEAD_CHARACTERS = 4096
+_USUAL = ('ascii', 'utf_8', 'cp1252', 'latin_1')
+_WIDE = ('utf_16', 'utf_16_le', 'utf_16_be', 'utf_32', 'utf_32_le', 'utf_32_be')
+_MAX_CHAOS = 3.0  # Tables and boards are mostly symbols, and score far above prose. NULs score higher still.
+_NOT_TEXT = 'is not a text file. Check the path, or save it as plain text in UTF-8.'
 _BINARY = re.compile('[\x00-\x08\x0e-\x19\x1c-\x1f]')
-_OR_WINDOWS = 'episodic_trainer.windows-1252'
 
 
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    """Reads bytes that are not UTF-8 as Windows-1252, so that a stream need not be read twice."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode('cp1252', 'replace'), error.end
+class NotTextError(DataError):
+    """A file that should hold text holds something else."""
 
 
-codecs.register_error(_OR_WINDOWS, _as_windows)
+def _encoding(block: bytes) -> str | None:
+    import charset_normalizer
+
+    matches = charset_normalizer.from_bytes(
+        block, steps=1, threshold=_MAX_CHAOS, cp_isolation=[*_USUAL, *_WIDE], preemptive_behaviour=False
+    )
+    # Its ranking is made for prose, and takes some Windows tables for Chinese in UTF-16.
+    plausible = [name for match in matches for name in match.could_be_from_charset]
+    return min(
+        plausible, key=lambda name: _USUAL.index(name) if name in _USUAL else len(_USUAL), default=None
+    )
 
 
-def detect_encoding(head: bytes) -> str | None:
-    """Returns the codec for a file that begins with `head`, or `None` if it is not text."""
-    head = head[:HEAD_BYTES]
-    candidates = [name for mark, name in _MARKS if head.startswith(mark)][:1]
-    if not candidates and b'\0' in head:
-        # Without a mark, wide text shows by its ASCII characters, which the wrong codec turns into others.
-        wide = ('utf-32-le', 'utf-32-be', 'utf-16-le', 'utf-16-be')
-        candidates = [name for name in wide if _is_mostly_ascii(head.decode(name, 'replace'))]
-    for name in candidates or ['utf-8-sig']:
+class _Utf8(io.RawIOBase):
+    """A stream of text, as UTF-8. The first block that is not plain ASCII settles its encoding."""
+
+    def __init__(self, stream: IO[bytes], path: object) -> None:
+        self._stream, self._path = stream, path
+        self._decoder: codecs.IncrementalDecoder | None = None
+        self._ready = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._ready.readinto(buffer):
+            return count
+        self._ready = io.BytesIO(self._decode(self._read_block()))
+        return self._ready.readinto(buffer)
+
+    def close(self) -> None:
+        self._stream.close()
+        super().close()
+
+    def _read_block(self) -> bytes:
+        """Reads on to four bytes below 128, which end a character in every encoding."""
+        block = bytearray(self._stream.read(_BLOCK_BYTES))
+        while not block[-4:].isascii() and len(block) < 2 * _BLOCK_BYTES and (more := self._stream.read(4)):
+            block += more
+        return bytes(block)
+
+    def _decode(self, block: bytes) -> bytes:
+        if self._decoder is None:
+            if (encoding := _encoding(block)) is None:
+                raise NotTextError(f'{self._path} {_NOT_TEXT}')
+            if encoding == 'ascii':
+                return block
+            self._decoder = codecs.getincrementaldecoder(encoding)('replace')
+        return self._decoder.decode(block, final=not block).encode()
+
+
+def open_text(path: str | os.PathLike[str], stream: IO[bytes] | None = None) -> TextIO:
+    """Opens a file of any size as text without a byte order mark, in which every line ends with '\\n'.
+
+    Args:
+        path: A file in UTF-8, UTF-16, UTF-32 or Windows-1252.
+        stream: Its content, if that has to be unpacked or is at hand. It is closed with the result.
+
+    Raises:
+        NotTextError: If the file is binary.
+    """
+    buffer = io.BufferedReader(_Utf8(stream or open(path, 'rb'), path), _BLOCK_BYTES)  # noqa: SIM115
+    try:
+        head = buffer.peek()[:_HEAD_CHARACTERS].decode(errors='ignore')
         # A table may have a stray control character in a cell, but binary data is full of them.
-        decoded = head.decode(name, 'replace')
-        if 50 * len(_BINARY.findall(decoded)) <= len(decoded):
-            return name
-    return None
+        if 50 * len(_BINARY.findall(head)) > len(head):
+            raise NotTextError(f'{path} {_NOT_TEXT}')
+    except Exception:
+        buffer.close()
+        raise
+    return io.TextIOWrapper(buffer, 'utf-8-sig')
 
 
-def _is_mostly_ascii(text: str) -> bool:
-    return 2 * len(text.encode('ascii', 'ignore')) > len(text)
-
-
-def decode_stream(stream: BinaryIO, encoding: str) -> TextIO:
-    """Returns `stream` as text without a byte order mark, in which every line ends with '\\n'."""
-    return io.TextIOWrapper(stream, encoding, _OR_WINDOWS if encoding == 'utf-8-sig' else 'replace')
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> str:
     """Returns the text of a small file in UTF-8, UTF-16, UTF-32 or Windows-1252, with '\\n' for line ends.
 
     Raises:
-        DataError: If the file is missing, unreadable, not text, or over `MAX_TEXT_BYTES`.
+        DataError: If the file is missing, unreadable, not text, or over `max_bytes`.
     """
     try:
         with open(path, 'rb') as file:
-            content = file.read(MAX_TEXT_BYTES + 1)
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise DataError(f'{path} cannot be read: {error.strerror}.') from error
-    if len(content) > MAX_TEXT_BYTES:
-        raise DataError(
-            f'{path} is over {MAX_TEXT_BYTES >> 20} MiB, the limit for a typed file. Check the path.'
-        )
-    encoding = detect_encoding(content)
-    text = decode_stream(io.BytesIO(content), encoding).read() if encoding else ''
-    if encoding is None or _BINARY.search(text):
-        raise DataError(f'{path} is not a text file. Check the path, or save it as plain text in UTF-8.')
+    if len(content) > max_bytes:
+        raise DataError(f'{path} is over {max_bytes >> 20} MiB, the limit for such a file. Check the path.')
+    text = open_text(path, io.BytesIO(content)).read()
+    if _BINARY.search(text):
+        raise NotTextError(f'{path} {_NOT_TEXT}')
     # Joining files leaves marks in the middle, and some Windows tools end a file with Ctrl-Z.
     return text.replace('\ufeff', '').rstrip('\x1a')
 

@@ -1,6 +1,5 @@
 """The text files that hold Sokoban levels: Boxoban, .xsb and .sok."""
 
-import codecs
 import functools
 import itertools
 import os
@@ -14,17 +13,19 @@ import numpy as np
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.envs.sokoban.level_arrays import from_squares
+from episodic_trainer.support.text import read_text
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 MAX_SIDE = 256
+MAX_FILE_BYTES = 256 << 20
 
 _SUFFIXES = ('.txt', '.xsb', '.sok')
 _SQUARE = '[-_ #$b.*B@p+P]'
 # A row between walls that holds a piece is a row even with a stray character, which is then reported.
 _ROW = re.compile(rf'[-_ \d(|]*[#*B](?:{_SQUARE}|[\d()|])*(?<!\d)| *#(?=.*[$@])(?!.*[a-z]{{3}}).*#')
 _COMMENT = re.compile(r'(?im)^comment: *\n(?:(?!comment:).*\n)*?comment[-_]end')
-_INVISIBLE = str.maketrans({'\xa0': ' ', '\ufeff': None, '\u200b': None, '\x1a': None})
+_INVISIBLE = str.maketrans({'\xa0': ' ', '\u200b': None, '\x1a': None})
 
 
 @configurable
@@ -89,15 +90,8 @@ def _find_files(paths: Paths) -> list[pathlib.Path]:
 
 
 def _read_file(file: pathlib.Path) -> list[np.ndarray]:
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise DataError(f'{file} cannot be read: {error.strerror}.') from error
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Boards are ASCII, so the encoding of titles does not matter.
-    text = content.decode('utf-16' if is_wide else 'utf-8-sig', 'replace')
     levels = []
-    for number, rows in _boards(text):
+    for number, rows in _boards(read_text(file, MAX_FILE_BYTES)):
         try:
             levels.append(_parse(rows))
         except UsageError as error:
@@ -109,7 +103,7 @@ def _read_file(file: pathlib.Path) -> list[np.ndarray]:
 
 def _boards(text: str) -> Iterator[tuple[int, list[str]]]:
     """Yields each run of board rows, with the number of its first line."""
-    text = re.sub(r'\r\n?', '\n', text).translate(_INVISIBLE).expandtabs()
+    text = text.translate(_INVISIBLE).expandtabs()
     text = _COMMENT.sub(lambda comment: '\n' * comment[0].count('\n'), text)
     lines = enumerate((line.partition(';')[0].rstrip() for line in text.split('\n')), 1)
     for is_board, run in itertools.groupby(lines, lambda line: bool(_ROW.fullmatch(line[1]))):

@@ -1,22 +1,24 @@
 """Reads JSON that a tool wrote and an editor may have saved again, in any usual encoding."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import limits
-from episodic_trainer.support import text
+from episodic_trainer.support.text import NotTextError, open_text
 
 _SPACE = re.compile(r'[\s\ufeff\x1a]*')
 
 
-def open_text(path: str | os.PathLike[str]) -> TextIO:
-    """Opens a text file for streaming."""
-    stream = open(path, 'rb')  # noqa: SIM115 (closing the result closes it)
-    return text.decode_stream(stream, text.detect_encoding(stream.peek(text.HEAD_BYTES)) or 'utf-8-sig')
+def read_head(path: str | os.PathLike[str], n_characters: int) -> str:
+    """Returns the start of a file, by which to recognise it; '' if it is missing or is not text."""
+    with contextlib.suppress(OSError, NotTextError), open_text(path) as file:
+        return file.read(n_characters)
+    return ''
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

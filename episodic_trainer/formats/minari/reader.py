@@ -57,7 +57,7 @@ def _home(path: pathlib.Path) -> pathlib.Path | None:
 def _is_metadata(path: pathlib.Path) -> bool:
     try:
         content = read_text(path)
-    except (DataError, OSError, UnicodeError):
+    except (DataError, OSError):
         return False
     return '"total_episodes"' in content and ('"data_format"' in content or '"minari_version"' in content)
 

@@ -63,13 +63,8 @@ def open_files(
 
 
 def _has_steps(features: pathlib.Path) -> bool:
-    try:
-        with features.open('rb') as file:
-            text = file.read(1 << 22)
-    except OSError:
-        return False
-    text = text.replace(b'\0', b'')  # As good as decoding, should an editor have saved it as UTF-16.
-    return b'tensorflow_datasets' in text and b'"steps' in text
+    head = json_files.read_head(features, 1 << 22)
+    return 'tensorflow_datasets' in head and '"steps' in head
 
 
 def _root(shard: pathlib.Path) -> pathlib.Path | None:

@@ -13,6 +13,7 @@ import numpy as np
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import arrow_arrays, json_files, limits
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.support.text import open_text
 
 _RUN_FOLDER = re.compile(r'run-\d+-\d+')
 
@@ -26,7 +27,7 @@ def read_batches(path: pathlib.Path) -> Iterator[tuple[str, dict[str, Any]]]:
                 for batch in arrow_arrays.parquet_batches(file):
                     yield f'rows {row} to {(row := row + len(batch)) - 1}', arrow_arrays.to_columns(batch)
             return
-        with json_files.open_text(path) as file:
+        with open_text(path) as file:
             for place, record in _records(file, path):
                 is_batch = (
                     'type' in record or 'policy_batches' in record or isinstance(record.get('rewards'), list)

@@ -9,8 +9,9 @@ from typing import Any
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.formats.dataset import Dataset, common_path
-from episodic_trainer.formats.io import arrow_arrays, json_files
+from episodic_trainer.formats.io import arrow_arrays
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.json_files import read_head
 from episodic_trainer.formats.rllib import column_codecs, fragments
 from episodic_trainer.formats.rllib.batch_files import read_batches, without_repeats
 from episodic_trainer.formats.rllib.fragments import Fragment
@@ -33,8 +34,7 @@ def detect(path: pathlib.Path) -> bool:
             if isinstance(error.__cause__, ImportError):
                 raise
             return False
-    with json_files.open_text(path) as file:
-        head = file.read(_HEAD_CHARACTERS)
+    head = read_head(path, _HEAD_CHARACTERS)
     return bool(_JSON_LINE.search(head) and (_BATCH.search(head) or _ROW.search(head)))
 
 

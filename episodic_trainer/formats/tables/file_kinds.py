@@ -10,15 +10,15 @@ import json
 import pathlib
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import arrow_arrays, limits
 from episodic_trainer.formats.tables.cells import as_text, pa
-from episodic_trainer.support import text
 from episodic_trainer.support.imports import import_extra
+from episodic_trainer.support.text import open_text
 
 BLOCK_CHARACTERS = 1 << 20
 MAX_LINE_CHARACTERS = 1 << 28
@@ -79,28 +79,17 @@ class _Unzipped(io.RawIOBase):
         super().close()
 
 
-def open_text(path: pathlib.Path) -> TextIO | None:
-    """Opens a file, gzipped or not, as text. Returns `None` if it is not text."""
+def open_bytes(path: pathlib.Path) -> io.BufferedReader:
+    """Opens a file that may be gzipped."""
     with path.open('rb') as file:
         is_zipped = file.read(2) == b'\x1f\x8b'
-    stream = io.BufferedReader(_Unzipped(path) if is_zipped else io.FileIO(path), 1 << 16)
-    try:
-        encoding = text.detect_encoding(stream.peek(text.HEAD_BYTES))
-    except Exception:
-        stream.close()
-        raise
-    if encoding is None:
-        stream.close()
-        return None
-    return text.decode_stream(stream, encoding)
+    return io.BufferedReader(_Unzipped(path) if is_zipped else io.FileIO(path))
 
 
 def _chunks(source: Source, skip: int, quote: str | None) -> Iterator[tuple[int, str]]:
     """Yields runs of whole lines, each with the number of its first. No run ends between quotes."""
-    file = open_text(source.path)
-    if file is None:
-        raise DataError(f'{source.path} is no longer text. It has changed while it was being read.')
-    with file:
+    stream = open_bytes(source.path)
+    with open_text(source.path, stream) as file:
         for _ in range(skip):
             file.readline()
         number = skip + 1
@@ -115,16 +104,16 @@ def _chunks(source: Source, skip: int, quote: str | None) -> Iterator[tuple[int,
             following = number + chunk.count('\n')
             if len(lines[-1]) == MAX_LINE_CHARACTERS:
                 raise DataError(f'{source.where(following)} is over {MAX_LINE_CHARACTERS:,} characters long.')
-            if _is_cut(file) and not chunk.endswith('\n'):
+            if _is_cut(stream) and not chunk.endswith('\n'):
                 chunk = chunk[: chunk.rfind('\n') + 1]
             yield number, chunk
             number = following
-        if _is_cut(file):
+        if _is_cut(stream):
             source.cut_at = number
 
 
-def _is_cut(file: Any) -> bool:
-    return bool(getattr(file.buffer.raw, 'is_cut', False))
+def _is_cut(stream: io.BufferedReader) -> bool:
+    return isinstance(stream.raw, _Unzipped) and stream.raw.is_cut
 
 
 @dataclasses.dataclass

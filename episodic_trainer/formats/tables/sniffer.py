@@ -17,9 +17,10 @@ from episodic_trainer.formats.tables.file_kinds import (
     Parquet,
     Source,
     json_rows,
-    open_text,
+    open_bytes,
     split_lines,
 )
+from episodic_trainer.support.text import NotTextError, open_text
 
 MAX_TITLE_LINES = 100
 _MAX_HEAD_CHARACTERS = 1 << 24
@@ -33,11 +34,11 @@ def open_source(path: pathlib.Path) -> Source | None:
     """Returns the table in `path`, or `None` if it is something else."""
     if arrow_arrays.is_parquet(path):
         return Parquet.open(path)
-    file = open_text(path)
-    if file is None:
+    try:
+        with open_text(path, open_bytes(path)) as file:
+            head = list(_head(file))
+    except NotTextError:
         return None
-    with file:
-        head = list(_head(file))
     content = [line for _, line in head if not COMMENT.match(line) and line.strip() != '[']
     if (
         head
