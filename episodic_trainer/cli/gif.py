@@ -6,12 +6,13 @@ import pathlib
 import warnings
 from typing import Any
 
-import gin
 import gymnasium
 import numpy as np
 
+from episodic_trainer.config.active import bind
+from episodic_trainer.config.scopes import scope
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.experiment import Experiment, Predictors
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.imports import import_extra
 
@@ -58,7 +59,7 @@ class _Camera(gymnasium.wrappers.RenderCollection):
         self.durations.append(max(_PAUSE_MS * pause, self._duration))
 
 
-def save_gif(experiment: Experiment, predictor: Any, path: Path, seed: int, n_episodes: int) -> None:
+def save_gif(experiment: Experiment, predictor: Predictors, path: Path, seed: int, n_episodes: int) -> None:
     """Plays the first episodes of the evaluation with this seed, one after another, into a GIF."""
     file = pathlib.Path(path).expanduser()
     if file.suffix.lower() != '.gif' or file.is_dir():
@@ -87,8 +88,8 @@ def _rendering_env(experiment: Experiment) -> Any:
         raise UsageError(
             f"A GIF needs the render mode 'rgb_array', but the environment has {modes or 'none'}."
         )
-    gin.bind_parameter('filming/episodic_trainer.make_env.render_mode', 'rgb_array')
-    with gin.config_scope('filming'):
+    bind({'filming/episodic_trainer.make_env.render_mode': 'rgb_array'})
+    with scope('filming'):
         env = experiment.make_env()
     env.unwrapped.render_mode = 'rgb_array'  # For a function that does not go through make_env.
     return env

@@ -6,8 +6,8 @@ import sys
 from types import TracebackType
 from typing import Any
 
-import gin
-
+from episodic_trainer.config.active import written_values
+from episodic_trainer.config.bindings import Config
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.support.imports import is_users_code, tqdm
 from episodic_trainer.support.text import printable
@@ -40,7 +40,7 @@ def error_message(error: Exception) -> str:
 
 def _is_suspect(innermost: str, text: str) -> bool:
     """Says whether the innermost call has bindings, and the message blames no bound function already."""
-    config = gin.config_str()
+    config = str(Config(values=written_values()))
     blamed = any(re.search(rf'[@./]{name}\b', config) for name in re.findall(r' \(([A-Za-z_]\w+)\)', text))
     return innermost not in text and f'{innermost}.' in config and not blamed
 

@@ -3,8 +3,7 @@
 import argparse
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
-from episodic_trainer.config.bindings import written_bindings
-from episodic_trainer.config.files import shipped_configs
+from episodic_trainer.config.files import shipped_configs, written_bindings
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.parallel.cluster import import_ray
 from episodic_trainer.sweeps.sweep import Sweep

@@ -10,11 +10,9 @@ import sys
 import time
 from typing import Any
 
-import gin
-
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
-from episodic_trainer.config.active import active_config
-from episodic_trainer.config.files import is_bound, load_config, shipped_configs
+from episodic_trainer.config.active import active_config, bind, is_bound
+from episodic_trainer.config.files import load_config, shipped_configs
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.parallel.cluster import import_ray
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
@@ -50,7 +48,7 @@ def main(args: argparse.Namespace) -> None:
     if args.ray_address is not None:
         import_ray()  # A missing extra is told before anything slow.
         options['ray_address'] = args.ray_address
-    gin.bind_parameter('Experiment.seed', Experiment().seed)
+    bind({'Experiment.seed': Experiment().seed})
     bind_data_defaults(args.output_dir or 'runs/.surveys')
     folder = RunFolder(args.output_dir or _default_folder(configs, args.data or []))
     # Said first, because building the run imports TensorFlow, which takes seconds.

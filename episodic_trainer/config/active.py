@@ -1,20 +1,103 @@
 """The bindings that gin holds in this process."""
 
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import gin
 
-from episodic_trainer.config.bindings import Config, parse_value
-from episodic_trainer.config.files import is_bound, unread_bindings, unwritable_bindings
-
-__all__ = ['active_config', 'is_bound', 'unread_bindings', 'unwritable_bindings', 'written_value']
+from episodic_trainer.config import gin_internals
+from episodic_trainer.config.bindings import Config, parse_value, short_key
 
 
 def active_config() -> Config:
-    """Returns every binding that a config file can hold."""
+    """Returns the config that would bind the same in another process, apart from `unwritable_bindings`."""
     return Config.parse(gin.config_str())
 
 
-def written_value(key: str) -> Any:
-    """Returns the value of `Name.parameter` as it was written: dicts in order, and references unresolved."""
-    return parse_value(repr(gin.query_parameter(key)))
+def written_values() -> dict[str, Any]:
+    """Returns every binding by its `short_key`, with dicts in their order and references unresolved."""
+    return {
+        key: parse_value(repr(value)) if gin_internals.is_writable(value) else value
+        for key, _, value in _bindings()
+    }
+
+
+def bind(values: Mapping[str, Any]) -> None:
+    """Binds values such as a `Config` holds, by 'scope/Name.parameter'."""
+    gin.parse_config(str(Config(values=values)))
+
+
+def clear_bindings() -> None:
+    gin.clear_config()
+
+
+def is_bound(key: str) -> bool:
+    """Says whether the config sets 'scope/Name.parameter'."""
+    try:
+        gin.query_parameter(key)
+    except ValueError:
+        return False
+    return True
+
+
+def bound_value(key: str) -> Any:
+    """Returns the value of 'scope/Name.parameter' with its references resolved; `None` if it is not set."""
+    return copy.deepcopy(gin.query_parameter(key)) if is_bound(key) else None
+
+
+class Arguments:
+    """What a call of a configurable would be given in the present scope.
+
+    `Arguments(Run).workers` is the value in `given`, or else the bound one with its references resolved, or
+    else the parameter's default.
+    """
+
+    def __init__(self, target: Callable[..., Any], **given: Any) -> None:
+        self._parameters = inspect.signature(target).parameters
+        self._bound = gin.get_bindings(target, resolve_references=False)
+        self._given = given
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._given:
+            return self._given[name]
+        return copy.deepcopy(self._bound.get(name, self._parameters[name].default))
+
+    def sets_any(self, *names: str) -> bool:
+        """Says whether the config sets any of these parameters, even to its default."""
+        return any(self._parameters[name].name in self._bound for name in names)
+
+    def from_config(self) -> dict[str, Any]:
+        """Returns the arguments that the config sets, with their references resolved."""
+        return copy.deepcopy(self._bound)
+
+    def unless_bound(self, **options: Any) -> dict[str, Any]:
+        """Returns those of `options` that the config leaves open, for a caller that must not overrule it."""
+        return {name: value for name, value in options.items() if name not in self._bound}
+
+
+def unread_bindings(read_elsewhere: Iterable[tuple[str, str, str]] = ()) -> list[str]:
+    """Returns the bindings that no call has used so far, here or in the workers."""
+    reads = gin_internals.read_bindings().union(read_elsewhere)
+    return [
+        key
+        for key, (scope, selector, parameter), _ in _bindings()
+        if not any(
+            (called, name) == (selector, parameter) and (not scope or f'{within}/'.startswith(f'{scope}/'))
+            for within, called, name in reads
+        )
+    ]
+
+
+def unwritable_bindings() -> list[str]:
+    """Returns the bindings whose values no config file can hold, such as a lambda that Python code bound."""
+    return [key for key, _, value in _bindings() if not gin_internals.is_writable(value)]
+
+
+def _bindings() -> Iterator[tuple[str, tuple[str, str, str], Any]]:
+    """Yields each binding's short key, its (scope, selector, parameter), and its value."""
+    for (scope, selector), parameters in gin_internals.bindings().items():
+        for parameter, value in parameters.items():
+            key = scope if selector == 'gin.macro' else f'{scope}/{selector}.{parameter}'.lstrip('/')
+            yield short_key(key), (scope, selector, parameter), value

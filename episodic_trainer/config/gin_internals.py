@@ -1,11 +1,34 @@
-"""All that the package uses of gin's private parts, for which gin has no public equivalent."""
+"""All that the package uses of gin's private parts.
 
-from typing import TypeAlias
+gin has no public way to list its bindings or its names, to send them to another process, to say how an
+included file is found, or to make a call cheap.
+"""
+
+import copy
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import IO, Any, TypeAlias
 
 import gin
 
+Bindings: TypeAlias = dict[tuple[str, str], dict[str, Any]]
+"""By scope and selector, the value of each bound parameter."""
+
 Reads: TypeAlias = set[tuple[str, str, str]]
 """The (scope, selector, parameter) of each argument that gin has supplied to a call."""
+
+
+def bindings() -> Bindings:
+    """Returns gin's own table of this process's bindings, which the caller may change."""
+    return gin.config._CONFIG
+
+
+def bound_references() -> Iterator[Any]:
+    """Yields each `@reference` and `%macro` within the bound values."""
+    return gin.config.iterate_references(bindings())
 
 
 def read_bindings() -> Reads:
@@ -14,8 +37,120 @@ def read_bindings() -> Reads:
     return {(scope, selector, name) for (scope, selector), used in calls.items() for name in used}
 
 
+def imported_by_configs() -> list[str]:
+    """Returns the modules that configs have named in `import` lines."""
+    return sorted({statement.module for statement in gin.config._IMPORTS})
+
+
+def registered_names() -> list[str]:
+    """Returns the name of every configurable, without its module."""
+    return [entry.name for _, entry in gin.config._REGISTRY.items()]
+
+
+def is_writable(value: Any) -> bool:
+    """Says whether a config file can hold the value."""
+    return gin.config._is_literally_representable(value)
+
+
+def shorten_references() -> None:
+    """Makes gin write each reference under its shortest name, as it does each key."""
+    for reference in bound_references():
+        reference._selector = gin.config._REGISTRY.minimal_selector(reference.configurable.selector)
+
+
+def parse_config(source: IO[str], include: Callable[[str], None]) -> None:
+    """Binds what `source` says, and calls `include` with the name in each include statement."""
+    original = gin.config.parse_config_file
+    gin.config.parse_config_file = lambda name, *_: include(name)
+    try:
+        gin.parse_config(source)
+    finally:
+        gin.config.parse_config_file = original
+
+
 def original_type(error: Exception) -> type[Exception]:
     """Returns the error's class. gin raises errors again as proxies, whose class derives from it."""
     return next(
         each for each in type(error).__mro__ if getattr(each.__str__, '__module__', '') != 'gin.utils'
     )
+
+
+def install_shortcut(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a registered function in a form that skips gin's wrapper where that would change nothing.
+
+    That is outside any scope, when nothing binds the function, and once gin's operative config has recorded
+    a call with the same arguments. The wrapper costs more than most targets do, and slows `add_episode` by
+    about a third.
+    """
+    entry = gin.config._INVERSE_REGISTRY[function]
+    wrapper, key = entry.wrapper, ('', entry.selector)
+    recorded: dict[Any, Any] = {}  # By the arguments given, the entry of the operative config that saw them.
+
+    @functools.wraps(function)
+    def shortcut(*args: Any, **kwargs: Any) -> Any:
+        if key in gin.config._CONFIG or gin.current_scope():
+            return wrapper(*args, **kwargs)
+        for value in (*args, *kwargs.values()):
+            if value is gin.REQUIRED:
+                return wrapper(*args, **kwargs)
+        call = (len(args), *kwargs)
+        if recorded.get(call, False) is not gin.config._OPERATIVE_CONFIG.get(key):
+            result = wrapper(*args, **kwargs)
+            recorded[call] = gin.config._OPERATIVE_CONFIG.get(key, False)
+            return result
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            context = f"\n  In call to configurable '{function.__name__}' ({function})"
+            gin.utils.augment_exception_message_and_reraise(error, context)
+
+    # So that `@name` in a config is the very function that the package exports.
+    entry = entry._replace(wrapper=shortcut)
+    gin.config._REGISTRY[entry.selector] = gin.config._INVERSE_REGISTRY[function] = entry
+    return shortcut
+
+
+def pickle_recipe(value: Any) -> tuple[Any, ...] | None:
+    """Returns what `__reduce__` would, if `value` is one of gin's objects that pickle gets wrong."""
+    if value is gin.REQUIRED:
+        return getattr, (gin, 'REQUIRED')
+    if isinstance(value, gin.config.ConfigurableReference):
+        if value.selector == 'gin.constant':
+            return _SentReference, (copy.deepcopy(value), False)
+        return _SentReference, (value.scoped_configurable_fn, value.evaluate)
+    is_gins = type(value) is types.FunctionType and value.__globals__ is vars(gin.config)
+    if is_gins and value.__closure__ and not _is_importable(value):
+        # cloudpickle would copy gin's globals, and so cut the wrapper off from the worker's bindings.
+        names = {name: getattr(value, name) for name in ('__module__', '__name__', '__qualname__')}
+        state = [cell.cell_contents for cell in value.__closure__], names | vars(value)
+        return _empty_closure, (value.__code__,), state, None, None, _fill_closure
+    return None
+
+
+def _is_importable(function: Any) -> bool:
+    module = None if function.__module__ == '__main__' else sys.modules.get(function.__module__)
+    parts = function.__qualname__.split('.')
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), parts, module) is function
+
+
+def _empty_closure(code: types.CodeType) -> Callable[..., Any]:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(gin.config), closure=cells)
+
+
+def _fill_closure(function: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
+    for cell, content in zip(function.__closure__, state[0], strict=True):
+        cell.cell_contents = content
+    for name, value in state[1].items():
+        setattr(function, name, value)
+
+
+@dataclasses.dataclass
+class _SentReference:
+    """`@name` or `@name()` in a worker. gin resolves a binding by copying it deeply."""
+
+    target: Any
+    is_called: bool
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.target() if self.is_called else self.target

@@ -6,7 +6,6 @@ from typing import Any
 
 import gin
 
-from episodic_trainer.config.files import is_bound
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import AGENT
 
@@ -36,10 +35,4 @@ def check_names(names: Any) -> list[str]:
 
 def scope(name: str) -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which the bindings of the network `name` hold."""
-    return gin.config_scope([name]) if name else contextlib.nullcontext()
-
-
-def scoped(key: str) -> str:
-    """Returns the binding that decides `Name.parameter` in the present scope."""
-    own = f'{gin.current_scope_str()}/{key}'
-    return own if gin.current_scope() and is_bound(own) else key
+    return in_scope([name]) if name else contextlib.nullcontext()

@@ -9,8 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import gin
-
+from episodic_trainer.config.registry import register_factory
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.networks.lazy_keras import keras, own_layers
 
@@ -75,7 +74,7 @@ def _register(module: str, name: str, parameters: str, find: Callable[[], Any]) 
     declared = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in parameters.split()]
     make.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
     make.__name__ = name
-    gin.external_configurable(make, name, module)
+    register_factory(make, module, name)
 
 
 def register_keras_names() -> None:

@@ -1,24 +1,21 @@
 """Sending functions, and the gin bindings that they run under, to our own worker processes.
 
-These pickles never reach a file. `gin.config_str` would not do, because it leaves out the values that
-it cannot write and needs every module of the config imported, TensorFlow included. gin has no public
-way to list its bindings, so this module reaches into `gin.config`.
+These pickles never reach a file. A config's text would not do, because it leaves out the values that it
+cannot hold and needs every module of the config imported, TensorFlow included.
 """
 
 import copy
-import dataclasses
 import functools
 import io
 import marshal
 import pickle
-import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import gin
 
+from episodic_trainer.config import gin_internals
+from episodic_trainer.config.scopes import current_scope
 from episodic_trainer.core.errors import UsageError
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
@@ -39,58 +36,9 @@ def dumps(value: Any, what: str) -> bytes:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if value is gin.REQUIRED:
-            return getattr, (gin, 'REQUIRED')
         if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, gin.config.ConfigurableReference):
-            if value.selector == 'gin.constant':
-                return _Reference, (copy.deepcopy(value), False)
-            return _Reference, (value.scoped_configurable_fn, value.evaluate)
-        if _is_gins_closure(value) and not _is_importable(value):
-            # cloudpickle would copy gin's globals, and so cut the wrapper off from the worker's bindings.
-            names = {name: getattr(value, name) for name in ('__module__', '__name__', '__qualname__')}
-            state = [cell.cell_contents for cell in value.__closure__], names | vars(value)
-            return _empty_closure, (value.__code__,), state, None, None, _fill_closure
-        return super().reducer_override(value)
-
-
-def _is_gins_closure(value: Any) -> bool:
-    return (
-        type(value) is types.FunctionType
-        and value.__globals__ is vars(gin.config)
-        and bool(value.__closure__)
-    )
-
-
-def _is_importable(function: Any) -> bool:
-    module = None if function.__module__ == '__main__' else sys.modules.get(function.__module__)
-    parts = function.__qualname__.split('.')
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), parts, module) is function
-
-
-def _empty_closure(code: types.CodeType) -> Callable[..., Any]:
-    return types.FunctionType(
-        code, vars(gin.config), closure=tuple(types.CellType() for _ in code.co_freevars)
-    )
-
-
-def _fill_closure(function: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
-    for cell, content in zip(function.__closure__, state[0], strict=True):
-        cell.cell_contents = content
-    for name, value in state[1].items():
-        setattr(function, name, value)
-
-
-@dataclasses.dataclass
-class _Reference:
-    """`@name` or `@name()` in a worker. gin resolves a binding by copying it deeply."""
-
-    target: Any
-    is_called: bool
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self.target() if self.is_called else self.target
+        return gin_internals.pickle_recipe(value) or super().reducer_override(value)
 
 
 class Deferred:
@@ -120,9 +68,9 @@ def dump_bindings() -> bytes:
             name: value if _is_plain(value) else Deferred(value, f'the binding {selector}.{name}')
             for name, value in parameters.items()
         }
-        for (scope, selector), parameters in gin.config._CONFIG.items()
+        for (scope, selector), parameters in gin_internals.bindings().items()
     }
-    return pickle.dumps((bindings, gin.current_scope()))
+    return pickle.dumps((bindings, current_scope()))
 
 
 def _is_plain(value: Any) -> bool:
@@ -134,11 +82,6 @@ def _is_plain(value: Any) -> bool:
 def load_bindings(content: bytes) -> list[str]:
     """Replaces this process's gin bindings, and returns the scope to work in."""
     bindings, scope = pickle.loads(content)
-    gin.config._CONFIG.clear()
-    gin.config._CONFIG.update(bindings)
+    gin_internals.bindings().clear()
+    gin_internals.bindings().update(bindings)
     return scope
-
-
-def imported_by_configs() -> list[str]:
-    """Returns the modules that configs have named in `import` lines."""
-    return sorted({statement.module for statement in gin.config._IMPORTS})

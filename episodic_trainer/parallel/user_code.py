@@ -12,7 +12,8 @@ import sys
 import types
 from typing import Any
 
-from episodic_trainer.parallel.transfer import Deferred, imported_by_configs
+from episodic_trainer.config.gin_internals import imported_by_configs
+from episodic_trainer.parallel.transfer import Deferred
 from episodic_trainer.support.imports import gym, is_users_code
 
 _TENSORFLOW = ('tensorflow', 'keras')

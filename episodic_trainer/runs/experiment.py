@@ -6,25 +6,25 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.play import iter_episodes, summarize
-from episodic_trainer.config.files import bound_value, is_bound
+from episodic_trainer.collection.reanalysis import Reanalysis
+from episodic_trainer.config.active import Arguments
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.config.scopes import check_names, scope, scoped
+from episodic_trainer.config.scopes import check_names, scope
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
-from episodic_trainer.core.protocols import AGENT, Agent, Metrics, Stateful
+from episodic_trainer.core.protocols import AGENT, Agent, Metrics, Predicts, Stateful
 from episodic_trainer.core.signatures import STATE, NetworkSignature
 from episodic_trainer.envs.make import make_env
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.chain import Chain
-from episodic_trainer.functions.inputs import input_observation, input_state
-from episodic_trainer.functions.targets import target_solved
+from episodic_trainer.functions.inputs import input_state
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.run import Run
 from episodic_trainer.support.archive import Path
@@ -33,6 +33,11 @@ from episodic_trainer.trainers.demonstrations import Demonstrations
 from episodic_trainer.trainers.infer_signature import infer_signature
 from episodic_trainer.trainers.row_maker import prepared
 from episodic_trainer.trainers.supervised import SupervisedTrainer
+
+Predictors: TypeAlias = Predicts | dict[str, Predicts] | None
+"""What agents act on: a predictor, one for each of several networks, or nothing."""
+
+_BUFFER_CHOICES = ('replay_buffer', 'replay_buffer_directory', 'replay_buffer_compression')
 
 
 @configurable
@@ -124,24 +129,24 @@ class Experiment:
         return make_env(self.env) if isinstance(self.env, str) else self.env()
 
     def play(
-        self, agent: Agent | None, predictor: Any, seed: int, **options: Any
+        self, agent: Agent | None, predictor: Predictors, seed: int, **options: Any
     ) -> Generator[Episode, None, None]:
         """Yields episodes of `agent`, or of the network alone. `options` are those of `iter_episodes`."""
         options = {'n_envs': self.n_envs, 'solved_threshold': self.solved_threshold} | options
         return iter_episodes(self.make_env, agent or PolicyAgent(), predictor, seed=seed, **options)
 
-    def collect(self, predictor: Any, seed: int, indices: range | None = None) -> Iterator[Episode]:
+    def collect(self, predictor: Predictors, seed: int, indices: range | None = None) -> Iterator[Episode]:
         """Plays one epoch's episodes, or those of them with these indices."""
         indices = indices or range(check_count('episodes_per_epoch', self.episodes_per_epoch))
         options = {'first_episode': indices.start, 'n_episodes': len(indices), 'max_steps': self.max_steps}
         return self.play(self.agent, predictor, seed, **options)
 
-    def evaluate(self, predictor: Any, seed: int, n_episodes: int | None = None) -> Metrics:
+    def evaluate(self, predictor: Predictors, seed: int, n_episodes: int | None = None) -> Metrics:
         """Plays an evaluation, and returns its statistics."""
         n_episodes = check_count('n_episodes', self.evaluation_episodes if n_episodes is None else n_episodes)
         return summarize(self._play_evaluation(predictor, seed, range(n_episodes)))
 
-    def _play_evaluation(self, predictor: Any, seed: int, indices: range) -> Iterable[Episode]:
+    def _play_evaluation(self, predictor: Predictors, seed: int, indices: range) -> Iterable[Episode]:
         options: dict[str, Any] = {'first_episode': indices.start, 'n_episodes': len(indices)}
         if self.opponent is None:
             return self.play(self.evaluation_agent, predictor, seed, **options)
@@ -151,7 +156,7 @@ class Experiment:
     def build_network(self, signature: NetworkSignature | None = None, name: str = '') -> KerasNetwork:
         """Returns an untrained network: the only one, or that of `networks` with this name."""
         with scope(name):
-            return KerasNetwork(signature or self._find_signature(name), **self._seed_for('KerasNetwork'))
+            return KerasNetwork(signature or self._find_signature(name), **self._seed_for(KerasNetwork))
 
     def build_run(self, output_dir: Path, **options: Any) -> Run:
         """Returns the run, ready to start or to resume. `options` are `Run`'s, such as `workers`."""
@@ -160,10 +165,9 @@ class Experiment:
                 'The config has no source of episodes. Give --data PATH, or bind Experiment.env and '
                 'Experiment.agent as the config cartpole does.'
             )
-        has_workers = any(
-            options.get(x, bound_value(f'Run.{x}')) for x in ('workers', 'ray_address', 'asynchronous')
-        )
-        if has_workers and is_bound('iter_episodes.observers'):
+        run = Arguments(Run, **options)
+        has_workers = run.workers or run.ray_address or run.asynchronous
+        if has_workers and Arguments(iter_episodes).sets_any('observers'):
             raise UsageError(
                 'iter_episodes.observers would run in every worker at once, and again for work that is '
                 'redone. Use no workers, or watch the episodes from SupervisedTrainer.prepare.'
@@ -187,7 +191,7 @@ class Experiment:
             output_dir,
             evaluate_fn=evaluate_fn,
             fill_fn=self._fill if self._fills else None,
-            **self._seed_for('Run') | options,
+            **self._seed_for(Run) | options,
         )
 
     def _in_groups(self, play: Callable[..., Any], n_episodes: int, *agents: Agent | None) -> InGroups:
@@ -202,55 +206,58 @@ class Experiment:
         self, name: str, networks: dict[str, KerasNetwork], output_dir: Path
     ) -> SupervisedTrainer:
         with scope(name):
-            options = self._seed_for('SupervisedTrainer')
+            trainer = Arguments(SupervisedTrainer)
+            options = self._seed_for(SupervisedTrainer)
             if self.demonstrations_fn is not None:
                 options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))
-            elif self._fills and not any(
-                is_bound(scoped(f'SupervisedTrainer.replay_buffer{x}'))
-                for x in ('', '_directory', '_compression')
-            ):
-                options |= {
-                    'replay_buffer_directory': f'{output_dir}/replay' + (name and f'-{name}'),
-                    'replay_buffer_memory_limit': 1 << 29,
-                }
+            elif self._fills and not trainer.sets_any(*_BUFFER_CHOICES):
+                directory = f'{output_dir}/replay-{name}' if name else f'{output_dir}/replay'
+                options |= trainer.unless_bound(
+                    replay_buffer_directory=directory, replay_buffer_memory_limit=1 << 29
+                )
             if name in ('', AGENT) and self.reanalysis_fn is not None:
-                options['prepare'] = self._with_reanalysis(self.reanalysis_fn, networks.get('', networks))
+                options['prepare'] = self._with_reanalysis(self.reanalysis_fn, networks)
             return SupervisedTrainer(networks[name].signature, **options)
 
-    def _with_reanalysis(self, reanalysis_fn: Callable[..., Any], network: Any) -> Chain:
+    def _with_reanalysis(self, reanalysis_fn: Callable[..., Any], networks: dict[str, KerasNetwork]) -> Chain:
         """Returns the trainer's `prepare`, after reanalysis, which needs episodes as they were played."""
-        if self.agent is None or bound_value(scoped('SupervisedTrainer.validation_fraction')):
+        trainer = Arguments(SupervisedTrainer)
+        if self.agent is None or trainer.validation_fraction:
             raise UsageError(
                 'Experiment.reanalysis_fn needs Experiment.agent to search with, and no validation_fraction, '
                 'since held-out episodes would come back to be trained on.'
             )
-        reanalysis = reanalysis_fn(self.make_env, self.agent, network, **self._seed_for('Reanalysis'))
-        prepare = bound_value(scoped('SupervisedTrainer.prepare'))
-        return _Preparations([reanalysis] if prepare is None else [reanalysis, prepare])
+        network = networks.get('', networks)
+        reanalysis = reanalysis_fn(self.make_env, self.agent, network, **self._seed_for(Reanalysis))
+        prepare = trainer.prepare
+        return Chain([reanalysis] if prepare is None else [reanalysis, prepare])
 
-    def _seed_for(self, name: str) -> dict[str, Any]:
-        return {} if is_bound(scoped(f'{name}.seed')) else {'seed': self.seed}
+    def _seed_for(self, target: type) -> dict[str, Any]:
+        return Arguments(target).unless_bound(seed=self.seed)
 
     def _find_signature(self, name: str) -> NetworkSignature:
-        given = (
-            self.signature if isinstance(self.signature, dict) else dict.fromkeys(('', AGENT), self.signature)
-        )
-        if (signature := given.get(name)) is not None:
-            return signature
-        if self.agent is not None:
-            episode = next(self.play(self.agent, None, self.seed, n_episodes=1, max_steps=2))
-        elif (episode := next(self.stored_episodes(), None)) is None:  # type: ignore[assignment]
-            raise UsageError('The data holds no whole episode to train on.')
-        episode = [*prepared(episode, [bound_value(scoped('SupervisedTrainer.prepare'))]), episode][0]
+        if isinstance(self.signature, dict):
+            given = self.signature.get(name)
+        else:
+            given = self.signature if name in ('', AGENT) else None
+        if given is not None:
+            return given
+        trainer = Arguments(SupervisedTrainer)
+        episode = self._first_episode()
+        episode = next(iter(prepared(episode, [trainer.prepare])), episode)
+        agent_info = episode.transition_batch.agent_info
         # No network has played yet, so there is no recorded state for a recurrent one.
-        if is_bound(scoped('input_state.size')) and STATE not in episode.transition_batch.agent_info:
-            recorded = episode.transition_batch.agent_info | {STATE: input_state(episode, stored=False)}  # type: ignore[call-arg]
-            episode = episode.with_steps(agent_info=recorded)
-        functions = (
-            bound_value(scoped('SupervisedTrainer.input'), input_observation),
-            bound_value(scoped('SupervisedTrainer.target'), target_solved),
-        )
-        return infer_signature(episode, *functions)
+        if Arguments(input_state).sets_any('size') and STATE not in agent_info:
+            state = input_state(episode, stored=False)  # type: ignore[call-arg]
+            episode = episode.with_steps(agent_info=agent_info | {STATE: state})
+        return infer_signature(episode, trainer.input, trainer.target)
+
+    def _first_episode(self) -> Episode:
+        if self.agent is not None:
+            return next(self.play(self.agent, None, self.seed, n_episodes=1, max_steps=2))
+        for episode in self.stored_episodes():
+            return episode
+        raise UsageError('The data holds no whole episode to train on.')
 
     def _fill(self, trainer: SupervisedTrainer | dict[str, SupervisedTrainer]) -> None:
         for each in trainer.values() if isinstance(trainer, dict) else [trainer]:
@@ -290,10 +297,3 @@ class _WithAgents:
     def set_state(self, state: dict[str, Any]) -> None:
         for agent, own in zip(self._agents, state['agents'], strict=True):
             agent.set_state(own)
-
-
-class _Preparations(Chain):
-    """A chain of `prepare` hooks, any of which may return a list."""
-
-    def __call__(self, value: Any, *args: Any, **kwargs: Any) -> list[Episode]:
-        return prepared(value, list(self.functions))

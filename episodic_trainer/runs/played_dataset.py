@@ -3,20 +3,19 @@
 import contextlib
 import pathlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.protocols import Agent
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.experiment import Experiment, Predictors
 from episodic_trainer.support.imports import gym
 
 
 def recording(
     experiment: Experiment,
     agent: Agent | None,
-    predictor: Any,
+    predictor: Predictors,
     seeds: Sequence[int],
     n_episodes: int | None,
     n_steps: int | None,

@@ -11,10 +11,9 @@ import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
-from episodic_trainer.config.bindings import Config
+from episodic_trainer.config.bindings import Config, changes
 from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.core.errors import DataError, UsageError
-from episodic_trainer.core.signatures import differences
 from episodic_trainer.runs.checkpoints import Checkpoints
 from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import try_lock
@@ -70,13 +69,17 @@ class RunFolder:
             saved = settings(Config.parse(read_text(self.config)))
         except SyntaxError as error:
             raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
-        return differences(saved, settings(config))
+        return changes(saved, settings(config), changeable_keys())
 
     def check_config(self, config: Config, saved: dict[str, str] | None) -> None:
         """Refuses a change from a checkpoint's `settings`, or if it has none, from `config.gin`."""
-        if changes := self.config_changes(config) if saved is None else differences(saved, settings(config)):
+        if saved is None:
+            changed = self.config_changes(config)
+        else:
+            changed = changes(saved, settings(config), changeable_keys())
+        if changed:
             raise UsageError(
-                f'{self.path} holds a run with another config: {changes}.\n'
+                f'{self.path} holds a run with another config: {changed}.\n'
                 f'Choose a new folder, or continue that run with the config that it wrote to {self.config}.'
             )
 

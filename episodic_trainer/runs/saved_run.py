@@ -5,21 +5,26 @@ from collections.abc import Iterable
 from typing import Any
 
 from episodic_trainer.config.files import load_config
+from episodic_trainer.core.protocols import Predicts
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_state
-from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.experiment import Experiment, Predictors
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.runs.saved_networks import saved_network
 from episodic_trainer.support.archive import Path
 
 
-def reopen_run(run_dir: Path, bindings: Iterable[str] = (), *, best: bool = False) -> tuple[Experiment, Any]:
+def reopen_run(
+    run_dir: Path, bindings: Iterable[str] = (), *, best: bool = False
+) -> tuple[Experiment, Predictors]:
     """Loads the run's config, with `bindings` on top, and its latest predictor, or a dict of several."""
     folder = RunFolder(run_dir)
     states = folder.checkpoints.read(('networks',), best=best)
     load_config([str(folder.config)], bindings)
-    predictors = {name: _network(name, state).predictor() for name, state in states.items()}
+    predictors: dict[str, Predicts] = {
+        name: _network(name, state).predictor() for name, state in states.items()
+    }
     return Experiment(), predictors.get('', predictors)
 
 

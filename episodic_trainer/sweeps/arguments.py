@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from episodic_trainer.config.bindings import Config, written_bindings
-from episodic_trainer.config.files import find_config
+from episodic_trainer.config.bindings import Config
+from episodic_trainer.config.files import find_config, written_bindings
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
 from episodic_trainer.rankings.scores import SCORES, Scoring
 from episodic_trainer.sweeps.grid import Grid

@@ -11,7 +11,8 @@ import warnings
 from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import Any
 
-from episodic_trainer.config.bindings import Config, is_macro, parse_value, references, written_bindings
+from episodic_trainer.config.bindings import Config, is_macro, parse_value, references
+from episodic_trainer.config.files import written_bindings
 from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.rankings.results import label
 from episodic_trainer.rankings.sweep_folder import write_text

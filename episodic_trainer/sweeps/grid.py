@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import gin
 import numpy as np
 
 from episodic_trainer.config.bindings import Reference, canonical
+from episodic_trainer.config.registry import is_configurable
 from episodic_trainer.core.errors import UsageError
 
 Point: TypeAlias = dict[str, Any]
@@ -35,7 +35,7 @@ class Range:
 
 
 @dataclasses.dataclass(frozen=True)
-class Axis:
+class GridAxis:
     """Keys that vary together, and a row of values for each choice. A range's rows are its two ends."""
 
     keys: tuple[str, ...]
@@ -55,7 +55,7 @@ class Axis:
 class Grid:
     """Every combination of one choice from each axis."""
 
-    axes: list[Axis]
+    axes: list[GridAxis]
 
     @classmethod
     def parse(cls, grid: Any) -> 'Grid':
@@ -106,7 +106,7 @@ class Grid:
                         stacklevel=1,
                     )
                 rows.setdefault(canonical(row), row)
-            axes.append(Axis(names, list(rows.values()), axis.range))
+            axes.append(GridAxis(names, list(rows.values()), axis.range))
         return Grid(axes)
 
 
@@ -114,7 +114,7 @@ def _joined(points: list[Point]) -> Point:
     return {key: value for point in points for key, value in point.items()}
 
 
-def _axis(key: Any, values: Any) -> Axis:
+def _axis(key: Any, values: Any) -> GridAxis:
     together = isinstance(key, tuple)
     keys = key if together else (key,)
     if not keys or not all(isinstance(each, str) and _KEY.fullmatch(each.strip()) for each in keys):
@@ -125,7 +125,7 @@ def _axis(key: Any, values: Any) -> Axis:
     keys = tuple(each.strip().removeprefix('%') for each in keys)
     if isinstance(values, Mapping) and not together:
         span = _range(key, values)
-        return Axis(keys, [(span.low,), (span.high,)], span)
+        return GridAxis(keys, [(span.low,), (span.high,)], span)
     if not isinstance(values, list | tuple | range | np.ndarray) or not len(values):
         raise UsageError(f'Sweep.grid must give a list of values for {key!r}, but it gives {values!r:.80}.')
     rows = [_literal(key, each if together else (each,)) for each in values]
@@ -135,7 +135,7 @@ def _axis(key: Any, values: Any) -> Axis:
                 f'Sweep.grid varies {key!r} together, so each choice must be a tuple of {len(keys)} values, '
                 f'but one is {row!r:.80}.'
             )
-    return Axis(keys, [tuple(row) for row in rows])
+    return GridAxis(keys, [tuple(row) for row in rows])
 
 
 def _range(key: str, fields: Mapping[str, Any]) -> Range:
@@ -164,16 +164,9 @@ def _literal(key: Any, value: Any) -> Any:
         return value
     if type(value) is float and math.isfinite(value):
         return value
-    if _is_configurable(value):
+    if is_configurable(value):
         return Reference(f'@{value.__name__}')
     raise UsageError(
         f'Sweep.grid gives {value!r:.80} for {key!r}, which a gin file cannot hold. Give finite numbers, '
         "text and containers of them, or a reference such as '@Adam()'."
     )
-
-
-def _is_configurable(value: Any) -> bool:
-    try:
-        return gin.get_configurable(value.__name__) is value
-    except (AttributeError, KeyError, ValueError):
-        return False

@@ -14,7 +14,7 @@ import numpy as np
 
 from episodic_trainer.config.bindings import canonical
 from episodic_trainer.support.imports import import_extra
-from episodic_trainer.sweeps.grid import Axis, Grid, Point
+from episodic_trainer.sweeps.grid import Grid, GridAxis, Point
 
 SEARCHES = ('grid', 'random', 'tpe')
 _TPE_DRAWS, _DRAWS = 5, 1000
@@ -50,7 +50,7 @@ class Search:
         self._axes = {' '.join(sorted(axis.keys)): axis for axis in grid.axes}
         self._space = {name: self._distribution(self._axes[name]) for name in sorted(self._axes)}
 
-    def _distribution(self, axis: Axis) -> Any:
+    def _distribution(self, axis: GridAxis) -> Any:
         kinds, span = self._optuna.distributions, axis.range
         if span is None:
             return kinds.CategoricalDistribution(range(len(axis.rows)))
@@ -111,7 +111,7 @@ class Search:
         return point
 
 
-def _coordinate(axis: Axis, point: Point) -> Any:
+def _coordinate(axis: GridAxis, point: Point) -> Any:
     """Returns the point's number in the axis's range, or the index of its row; `None` if it has neither."""
     row, span = [point[key] for key in axis.keys], axis.range
     if span is None:

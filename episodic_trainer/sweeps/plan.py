@@ -6,19 +6,15 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
-from episodic_trainer.config.bindings import Config, canonical, parse_value
+from episodic_trainer.config.bindings import Config, canonical, changes, parse_value
+from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.core.signatures import differences
 from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, write_text
 from episodic_trainer.runs.run import Run
 from episodic_trainer.runs.run_folder import RunFolder
-from episodic_trainer.support.text import read_text
 from episodic_trainer.sweeps.grid import Grid, Point
 
 SEED, N_EPOCHS, GOAL = 'Experiment.seed', 'Run.n_epochs', 'Run.goal'
-_HOUSEKEEPING = ('workers', 'ray_address', 'keep_checkpoints', 'checkpoint_share', 'progress', 'tensorboard')
-# Fewer than a single run may change, since callbacks decide where a trial ends, and so its score.
-_MAY_CHANGE = (N_EPOCHS, GOAL, *(f'Run.{each}' for each in _HOUSEKEEPING))
 
 
 def point_of(entry: Entry) -> Point:
@@ -47,15 +43,14 @@ class Plan:
 
     def entry(self, point: Point) -> Entry:
         """The id is of the whole config, so a setting keeps it when its value moves from base to grid."""
-        values = self.config(point).without(set(_MAY_CHANGE) - set(point)).values
+        values = self.config(point).without(changeable_keys(in_sweep=True) - set(point)).values
         id = hashlib.sha256(canonical(values).encode()).hexdigest()[:12]
         return Entry(id, {key: repr(value) for key, value in point.items()})
 
     def n_epochs(self, point: Point) -> Any:
         config = self.config(point)
-        return config.expand(
-            config.values.get(N_EPOCHS, inspect.signature(Run).parameters['n_epochs'].default)
-        )
+        default = inspect.signature(Run).parameters['n_epochs'].default
+        return config.expand(config.values.get(N_EPOCHS, default))
 
     @property
     def base_texts(self) -> dict[str, str]:
@@ -67,11 +62,7 @@ class Plan:
         return {key: texts[key] for key in (N_EPOCHS, GOAL) if texts.get(key, 'None') != 'None'}
 
     def write_config(self, folder: SweepFolder, entry: Entry) -> None:
-        """Keeps the spelling that the setting's checkpoints were made with, as a run refuses any other."""
-        path, config = folder.setting_config(entry), self.config(point_of(entry))
-        if path.is_file() and any(path.parent.glob('*/checkpoints/*')):
-            config |= Config.parse(read_text(path)).without(_MAY_CHANGE).values
-        write_text(path, str(config))
+        write_text(folder.setting_config(entry), str(self.config(point_of(entry))))
 
     def conflict(self, folder: SweepFolder, entries: Iterable[Entry]) -> str:
         """Says why the folder's results cannot be ranked with this plan's; '' if they can."""
@@ -80,26 +71,22 @@ class Plan:
             return 'a single run' if is_run else ''
         if not any(folder.path.glob('trials/*/*/metrics.jsonl')):
             return ''
-        if changes := self._changes(folder.read_manifest()):
-            return f'a sweep of another base config: {changes}'
+        if changed := self._changes(folder.read_manifest()):
+            return f'a sweep of another base config: {changed}'
         for entry in entries:
             wanted = self.n_epochs(point_of(entry))
             for trial in folder.setting_config(entry).parent.glob('seed-*'):
-                if (
-                    isinstance(wanted, int | float)
-                    and (done := len(RunFolder(trial).read_metrics())) > wanted
-                ):
+                done = len(RunFolder(trial).read_metrics())
+                if isinstance(wanted, int | float) and done > wanted:
                     return f'trials of {done} epochs, which cannot be ranked with trials of {wanted}'
         return ''
 
     def _changes(self, saved: Manifest) -> str:
-        free = {*_MAY_CHANGE, *self.grid.keys, *(key for entry in saved.entries for key in entry.bindings)}
+        varied = [key for entry in saved.entries for key in entry.bindings]
+        free = {*changeable_keys(in_sweep=True), *self.grid.keys, *varied}
         if GOAL in self.length and GOAL not in self.grid.keys:  # A goal may be dropped, but not set or moved.
             free.remove(GOAL)
-        old, new = (
-            {k: v for k, v in each.items() if k not in free} for each in (saved.base, self.base_texts)
-        )
-        return differences(old, new)
+        return changes(saved.base, self.base_texts, free)
 
     def check_folder(self, folder: SweepFolder, entries: Iterable[Entry]) -> None:
         if conflict := self.conflict(folder, entries):

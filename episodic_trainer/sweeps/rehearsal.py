@@ -1,4 +1,4 @@
-"""The side of `checking` that loads configs. It runs as a process of its own, and so sees what a trial sees.
+"""The side of `checks` that loads configs. It runs as a process of its own, and so sees what a trial sees.
 
 Its arguments are a task, and a folder with that task's `request.json`. Answers go to `answers.jsonl` there.
 """
@@ -14,10 +14,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import gin
-
-from episodic_trainer.config.bindings import Config, is_macro
-from episodic_trainer.config.files import bound_value, load_config, unread_bindings
+from episodic_trainer.config.active import active_config, bind, bound_value, clear_bindings, unread_bindings
+from episodic_trainer.config.bindings import Config, is_macro, short_key
+from episodic_trainer.config.files import load_config
+from episodic_trainer.config.gin_internals import shorten_references
 from episodic_trainer.core.errors import DivergenceError, UsageError
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.experiment import Experiment
@@ -68,10 +68,8 @@ def resolve(
 
 
 def _loaded() -> Config:
-    """Returns the config, with the shortest name for each reference. gin shortens only the keys itself."""
-    for reference in gin.config.iterate_references(gin.config._CONFIG):
-        reference._selector = gin.config._REGISTRY.minimal_selector(reference.configurable.selector)
-    return Config.parse(gin.config_str())
+    shorten_references()
+    return active_config()
 
 
 def _with_absolute_data(config: Config) -> Config:
@@ -111,7 +109,7 @@ def rehearse(configs: list[str], n_played: int, keys: list[str]) -> Iterator[dic
 
 
 def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
-    gin.clear_config()
+    clear_bindings()
     answer: dict[str, Any] = {}
     built = False
     try:
@@ -132,9 +130,7 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
             message if isinstance(error, UsageError) else f'{type(error).__name__}: {message}'
         )
     unread = set(unread_bindings())
-    return answer | {
-        'read': [key for key in config.values if re.sub(r'(\w+\.)+(?=\w+\.)', '', key) not in unread]
-    }
+    return answer | {'read': [key for key in config.values if short_key(key) not in unread]}
 
 
 def _metric_names(metrics: dict[str, Any]) -> list[str]:
@@ -151,8 +147,8 @@ def _shorten() -> None:
         if (cap := (_CAPS | _CAPS_IF_SET).get(name)) is not None:
             value = bound_value(key)
             if (value is None and name in _CAPS) or (type(value) in (int, float) and value > cap):
-                gin.bind_parameter(key, cap)
-    gin.parse_config(['Run.ray_address = None', 'Run.asynchronous = False'])
+                bind({key: cap})
+    bind({'Run.ray_address': None, 'Run.asynchronous': False})
 
 
 def _main(task: str, folder: pathlib.Path) -> None:

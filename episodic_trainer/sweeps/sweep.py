@@ -9,9 +9,8 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from episodic_trainer.config.active import active_config, is_bound, unwritable_bindings, written_value
-from episodic_trainer.config.bindings import written_bindings
-from episodic_trainer.config.files import find_config
+from episodic_trainer.config.active import active_config, is_bound, unwritable_bindings, written_values
+from episodic_trainer.config.files import find_config, written_bindings
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
 from episodic_trainer.rankings.results import SweepResults, read_sweep
@@ -99,7 +98,7 @@ class Sweep:
             )
         self._ambient = active_config()
         if self._has_bound_grid:
-            grid = expanded(written_value('Sweep.grid'), self._ambient)
+            grid = expanded(written_values()['Sweep.grid'], self._ambient)
         self._configs = [str(find_config(str(each)).resolve()) for each in as_list(base)]
         self._bindings = [str(each) for each in as_list(bindings)]
         self._grid = Grid.parse({} if grid is None else grid)

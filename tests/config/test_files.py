@@ -3,7 +3,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.config import files
-from episodic_trainer.config.active import active_config
+from episodic_trainer.config.active import active_config, unwritable_bindings
 from episodic_trainer.config.bindings import Config
 
 TEXT = "# Größe\nmlp.hidden_sizes = (3,\n    4)\nmlp.activation = 'tanh'\nmake_env.id = 'it’s'\n"
@@ -54,7 +54,7 @@ def test_a_mistake_in_a_config_is_named(tmp_path, line, message):
 def test_every_shipped_config_survives_being_saved(name):
     et.load_config([name])
     saved = gin.config_str()
-    assert not files.unwritable_bindings()
+    assert not unwritable_bindings()
     gin.clear_config()
     gin.parse_config(saved)
     assert active_config().plain_values() == Config.parse(saved).plain_values() != {}

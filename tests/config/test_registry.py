@@ -1,11 +1,12 @@
+import inspect
 import pickle
 
 import gin
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.config.files import unread_bindings
-from episodic_trainer.config.registry import configurable
+from episodic_trainer.config.active import unread_bindings
+from episodic_trainer.config.registry import changeable_keys, configurable
 
 
 @configurable
@@ -63,3 +64,11 @@ def test_a_reference_is_the_exported_function_and_pickles_by_name():
     gin.parse_config('scaled_for_test.factor = @target_return')
     assert gin.get_bindings(scaled_for_test)['factor'] is et.target_return
     assert pickle.loads(pickle.dumps(et.target_return)) is et.target_return
+
+
+def test_what_may_change_on_resume():
+    names = 'n_epochs goal workers ray_address keep_checkpoints checkpoint_share progress tensorboard'
+    in_sweep = {f'Run.{name}' for name in names.split()}
+    stopping = {f'EarlyStopping.{name}' for name in inspect.signature(et.EarlyStopping).parameters}
+    assert changeable_keys(in_sweep=True) == in_sweep
+    assert changeable_keys() == in_sweep | stopping | {'Run.callbacks'}

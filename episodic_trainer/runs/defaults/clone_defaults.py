@@ -1,4 +1,4 @@
-"""Sound defaults for cloning the behaviour in a dataset, as gin bindings.
+"""Sound defaults for cloning the behaviour in a dataset.
 
 They become part of the run's `config.gin`, where they can be read, and changed for the next run.
 """
@@ -6,10 +6,9 @@ They become part of the run's `config.gin`, where they can be read, and changed 
 import math
 from typing import Any
 
-import gin
 import numpy as np
 
-from episodic_trainer.config.files import bind_default, is_bound
+from episodic_trainer.config.bindings import Config, Reference
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.moments import RunningMoments
@@ -24,30 +23,29 @@ from episodic_trainer.support.imports import gym
 _MAX_CLASSES = 1000  # Whole-numbered actions of no stated space are quantities beyond this.
 
 
-def bind_cloning_defaults(dataset: Dataset, survey: Survey) -> None:
-    """Binds whatever the config leaves open for a 'policy' and a 'value' head."""
-    model = _bind_inputs(dataset, survey)
-    _bind_heads(dataset, survey, model)
+def with_cloning_defaults(config: Config, dataset: Dataset, survey: Survey) -> Config:
+    """Returns `config` with whatever it leaves open for a 'policy' and a 'value' head."""
+    config = _with_model(config, dataset, survey)
+    config = _with_heads(config, dataset, survey)
 
     # About 25 passes over a small dataset in each epoch, and one over a large one.
-    batch_size, fewest, usual = (256, 100, 1000) if model == 'mlp' else (32, 20, 200)
+    is_mlp = config.referent('KerasNetwork.model_fn') == 'mlp'
+    batch_size, fewest, usual = (256, 100, 1000) if is_mlp else (32, 20, 200)
     one_pass = survey.returns.count // batch_size
-    bind_default('SupervisedTrainer.batch_size', str(batch_size))
-    bind_default(
-        'SupervisedTrainer.n_steps_per_epoch',
-        str(max(fewest, min(25 * one_pass, usual), min(one_pass, 20 * usual))),
-    )
+    n_steps = max(fewest, min(25 * one_pass, usual), min(one_pass, 20 * usual))
+    config = config.with_default('SupervisedTrainer.batch_size', batch_size)
+    config = config.with_default('SupervisedTrainer.n_steps_per_epoch', n_steps)
     if survey.n_episodes >= 20:
-        bind_default('SupervisedTrainer.validation_fraction', '0.1')
-    bind_default('KerasNetwork.optimizer', '@Adam()', 'Adam.use_ema = True')
+        config = config.with_default('SupervisedTrainer.validation_fraction', 0.1)
+    return config.with_default('KerasNetwork.optimizer', Reference('@Adam()'), {'Adam.use_ema': True})
 
 
-def _bind_inputs(dataset: Dataset, survey: Survey) -> str:
-    """Chooses the model and how it sees each input, and returns the model's name."""
-    is_known = not is_bound('SupervisedTrainer.input')  # A function of the user's may give anything.
+def _with_model(config: Config, dataset: Dataset, survey: Survey) -> Config:
+    """Chooses the model, and how it sees each input."""
+    is_known = 'SupervisedTrainer.input' not in config  # A function of the user's may give anything.
     if survey.has_text:
-        bind_default('SupervisedTrainer.input', '@input_numeric_observation')
-        is_known = _bound_name('SupervisedTrainer.input') == 'input_numeric_observation'
+        config = config.with_default('SupervisedTrainer.input', Reference('@input_numeric_observation'))
+        is_known = config.referent('SupervisedTrainer.input') == 'input_numeric_observation'
         if is_known and not survey.observation:
             raise UsageError(
                 f'The observations in {dataset.path} hold no numbers. Bind SupervisedTrainer.input.'
@@ -58,51 +56,51 @@ def _bind_inputs(dataset: Dataset, survey: Survey) -> str:
         spaces = leaf_spaces(dataset.observation_space)
         sizes = [_n_values(spaces.get(path)) for path in structure.paths]
         if any(sizes):
-            bind_default('infer_signature.n_values', _literal(structure.unflatten(sizes)))
+            config = config.with_default('infer_signature.n_values', _literal(structure.unflatten(sizes)))
         scaled = [not (leaf.dtype == np.uint8 and is_picture(leaf)) for leaf in leaves]
-        bind_default('KerasNetwork.normalize_inputs', _literal(structure.unflatten(scaled)))
+        config = config.with_default('KerasNetwork.normalize_inputs', _literal(structure.unflatten(scaled)))
     if any(is_picture(leaf) or (len(leaf.shape) == 3 and min(leaf.shape[:2]) > 2) for leaf in leaves):
-        bind_default(
-            'KerasNetwork.model_fn', '@convnet', 'convnet.n_layers = 2', 'convnet.hidden_sizes = (256,)'
-        )
-    bind_default('KerasNetwork.model_fn', '@mlp', 'mlp.hidden_sizes = (256, 256)')
-    return _bound_name('KerasNetwork.model_fn')
+        details = {'convnet.n_layers': 2, 'convnet.hidden_sizes': (256,)}
+        return config.with_default('KerasNetwork.model_fn', Reference('@convnet'), details)
+    return config.with_default('KerasNetwork.model_fn', Reference('@mlp'), {'mlp.hidden_sizes': (256, 256)})
 
 
-def _bound_name(key: str) -> str:
-    """Returns the name of the function that `key` is bound to."""
-    return getattr(gin.query_parameter(key), 'selector', '').rpartition('.')[2]
-
-
-def _bind_heads(dataset: Dataset, survey: Survey, model: str) -> None:
+def _with_heads(config: Config, dataset: Dataset, survey: Survey) -> Config:
     structure, spaces = Structure(survey.action), leaf_spaces(dataset.action_space)
-    targets, activations, details = [], [], []
+    targets = []
+    activations: list[str | Reference] = []
+    details: dict[str, Any] = {}
     for index, (path, leaf) in enumerate(pytree.named_leaves(survey.action).items()):
         scope = f'policy_{index}' if path else 'policy'
         space = spaces.get(path)
         is_binary = leaf.dtype == bool or (space is not None and isinstance(space, gym.spaces.MultiBinary))
         size = None if is_binary else _n_classes(survey, path, leaf, space)
         if not path and (leaf.shape in ((), (1,)) if size else leaf.dtype.kind == 'f'):
-            targets.append('@target_action')
-            details += [f'target_action.n_actions = {size}'] if size else []
+            targets.append(Reference('@target_action'))
+            if size:
+                details['target_action.n_actions'] = size
         else:
-            targets.append(f'@{scope}/target_action_part')
-            details += [
-                f'{scope}/target_action_part.{key}' for key in (f'path = {path!r}', f'n_values = {size}')
-            ]
-        activations.append(
-            "'softmax'" if size else "'sigmoid'" if is_binary else _standardized(scope, survey.actions[path])
+            targets.append(Reference(f'@{scope}/target_action_part'))
+            details[f'{scope}/target_action_part.path'] = path
+            details[f'{scope}/target_action_part.n_values'] = size
+        if size or is_binary:
+            activations.append('softmax' if size else 'sigmoid')
+        else:
+            activations.append(Reference(f'@{scope}/Standardized()'))
+            config = _with_statistics(config, scope, survey.actions[path])
+
+    def heads(policy: list[Any], value: str) -> PyTree:
+        return {'policy': _literal(structure.unflatten(policy)), 'value': Reference(value)}
+
+    config = config.with_default('SupervisedTrainer.target', heads(targets, '@target_return'), details)
+    if (model := config.referent('KerasNetwork.model_fn')) in ('mlp', 'convnet', 'resnet'):
+        config = _with_statistics(config, 'value', survey.returns)
+        config = config.with_default(
+            f'{model}.output_activation', heads(activations, '@value/Standardized()')
         )
-
-    def heads(policy: list[str], value: str) -> str:
-        return _literal({'policy': structure.unflatten(map(_Verbatim, policy)), 'value': _Verbatim(value)})
-
-    bind_default('SupervisedTrainer.target', heads(targets, '@target_return'), *details)
-    if model in ('mlp', 'convnet', 'resnet'):
-        bind_default(f'{model}.output_activation', heads(activations, _standardized('value', survey.returns)))
-        bind_default(f'{model}.output_zero_init', 'True')
+        config = config.with_default(f'{model}.output_zero_init', True)
     # The value's loss is in standard deviations, so this weight means the same on any scale of reward.
-    bind_default('KerasNetwork.loss_weights', "{'value': 0.1}")
+    return config.with_default('KerasNetwork.loss_weights', {'value': 0.1})
 
 
 def _n_classes(survey: Survey, path: str, leaf: TensorSignature, space: Any) -> int | None:
@@ -121,27 +119,21 @@ def _is_placeholder(space: Any) -> bool:
     return isinstance(space, gym.spaces.Box) and bool(np.all(space.high == dtype_bounds(space.dtype)[1]))
 
 
-def _standardized(scope: str, moments: RunningMoments) -> str:
-    """Binds a `Standardized` head to the data's statistics, and returns the reference to it."""
+def _with_statistics(config: Config, scope: str, moments: RunningMoments) -> Config:
+    """Gives the `Standardized` head of this scope the data's statistics."""
     std = np.sqrt(moments.variance)
     std = np.where(std > 1e-6 * np.abs(moments.mean) + 1e-12, std, 1.0)
     for name, array in (('mean', moments.mean), ('std', std)):
         rounded = np.vectorize(lambda x: float(f'{x:.7g}'))(array)
-        bind_default(f'{scope}/Standardized.{name}', repr(rounded.tolist()))
-    return f'@{scope}/Standardized()'
+        config = config.with_default(f'{scope}/Standardized.{name}', rounded.tolist())
+    return config
 
 
-class _Verbatim(str):
-    """A piece of gin, which `repr` leaves unquoted."""
-
-    __repr__ = str.__str__
-
-
-def _literal(tree: PyTree) -> str:
-    """Writes a pytree as gin, which knows neither named tuples nor ordered dicts."""
+def _literal(tree: PyTree) -> PyTree:
+    """Returns a pytree in plain dicts and lists, as gin knows neither named tuples nor ordered dicts."""
     if isinstance(tree, dict):
-        return repr({key: _Verbatim(_literal(child)) for key, child in tree.items()})
-    return repr([_Verbatim(_literal(child)) for child in tree] if pytree.is_container(tree) else tree)
+        return {key: _literal(child) for key, child in tree.items()}
+    return [_literal(child) for child in tree] if pytree.is_container(tree) else tree
 
 
 def _n_values(space: Any) -> int | None:

@@ -3,16 +3,16 @@
 import re
 import warnings
 
-import gin
-
-from episodic_trainer.config.files import bind_default, bound_value, is_bound
+from episodic_trainer.config.active import Arguments, bind, written_values
+from episodic_trainer.config.bindings import Config
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.make import is_registered, make_env
 from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
+from episodic_trainer.functions.returns import target_return
 from episodic_trainer.replay.buffer import MAX_CAPACITY
-from episodic_trainer.runs.defaults.clone_defaults import bind_cloning_defaults
+from episodic_trainer.runs.defaults.clone_defaults import with_cloning_defaults
 from episodic_trainer.runs.defaults.survey import KeptSurvey, Survey, survey_episodes
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.archive import Path
@@ -31,22 +31,24 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
     dataset = experiment.dataset
     if dataset is None:
         return
+    given = Config(values=written_values())
+    config = given
     if experiment.env is None and dataset.env_id is not None:
-        _bind_environment(dataset)
-    if dataset.reward_threshold is None and is_registered(dataset.env_id):
-        threshold = gym.spec(dataset.env_id).reward_threshold
-        if threshold is not None and not dataset.env_kwargs and not dataset.env_wrappers:
-            bind_default('Experiment.solved_threshold', repr(float(threshold)))
-    if experiment.agent is None and not is_bound('SupervisedTrainer.replay_buffer'):
-        bind_default('SupervisedTrainer.replay_buffer_capacity', str(MAX_CAPACITY))
-    if not is_bound('SupervisedTrainer.target'):
-        bind_default('target_return.discount', str(_DISCOUNT))
-        bind_cloning_defaults(dataset, _survey(experiment, dataset, survey_dir))
+        config = _with_environment(config, dataset)
+    if (threshold := _registered_threshold(dataset)) is not None:
+        config = config.with_default('Experiment.solved_threshold', threshold)
+    if experiment.agent is None and 'SupervisedTrainer.replay_buffer' not in config:
+        config = config.with_default('SupervisedTrainer.replay_buffer_capacity', MAX_CAPACITY)
+    if 'SupervisedTrainer.target' not in config:
+        discount = Arguments(target_return).from_config().get('discount', _DISCOUNT)
+        survey = _survey(experiment, dataset, discount, survey_dir)
+        config = config.with_default('target_return.discount', discount)
+        config = with_cloning_defaults(config, dataset, survey)
+    bind(config.without(given.values).values)
 
 
-def _survey(experiment: Experiment, dataset: Dataset, folder: Path | None) -> Survey:
-    discount = bound_value('target_return.discount')
-    settings = discount, experiment.max_data_episodes, sorted(gin.get_bindings(open_dataset).items())
+def _survey(experiment: Experiment, dataset: Dataset, discount: float, folder: Path | None) -> Survey:
+    settings = discount, experiment.max_data_episodes, sorted(Arguments(open_dataset).from_config().items())
     kept = None if folder is None else KeptSurvey(folder, dataset, settings)
     if kept and (survey := kept.load()):
         return survey
@@ -56,7 +58,16 @@ def _survey(experiment: Experiment, dataset: Dataset, folder: Path | None) -> Su
     return survey
 
 
-def _bind_environment(dataset: Dataset) -> None:
+def _registered_threshold(dataset: Dataset) -> float | None:
+    """Returns Gymnasium's reward threshold, if the data states none and is of the unchanged environment."""
+    is_changed = dataset.env_kwargs or dataset.env_wrappers
+    if dataset.reward_threshold is not None or is_changed or not is_registered(dataset.env_id):
+        return None
+    threshold = gym.spec(dataset.env_id).reward_threshold
+    return None if threshold is None else float(threshold)
+
+
+def _with_environment(config: Config, dataset: Dataset) -> Config:
     """Evaluates in the dataset's environment only if it is registered here and is the same one."""
     kwargs = {key: value for key, value in dataset.env_kwargs.items() if key != 'render_mode'}
     if obstacle := _obstacle(dataset, kwargs):
@@ -65,15 +76,16 @@ def _bind_environment(dataset: Dataset) -> None:
             'bind Experiment.env.',
             stacklevel=1,
         )
-        return
-    bind_default('Experiment.env', repr(dataset.env_id))
+        return config
+    config = config.with_default('Experiment.env', dataset.env_id)
     if kwargs:
-        bind_default('make_env.kwargs', repr(kwargs))
+        config = config.with_default('make_env.kwargs', kwargs)
     spec = gym.spec(dataset.env_id)
     if dataset.max_episode_steps not in (None, spec.max_episode_steps):
-        bind_default('make_env.max_episode_steps', repr(dataset.max_episode_steps))
+        config = config.with_default('make_env.max_episode_steps', dataset.max_episode_steps)
     if dataset.reward_threshold not in (None, spec.reward_threshold):
-        bind_default('Experiment.solved_threshold', repr(dataset.reward_threshold))
+        config = config.with_default('Experiment.solved_threshold', dataset.reward_threshold)
+    return config
 
 
 def _obstacle(dataset: Dataset, kwargs: dict[str, object]) -> str:
