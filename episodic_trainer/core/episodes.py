@@ -38,7 +38,7 @@ class Episode:
     """One episode of T steps.
 
     Attributes:
-        transition_batch: Its steps.
+        transition_batch: Its steps. A record of your own needs only the fields that your functions read.
         return_: The sum of its rewards, unless given.
         solved: Whether it counts as a success; `None` if nobody has said.
         truncated: Whether a time limit or the end of a recording cut it off. It is the opposite of
@@ -62,17 +62,19 @@ class Episode:
     def __post_init__(self) -> None:
         if self.info is None:
             self.info = {}
-        if self.return_ is None and self.transition_batch.reward is not None:
-            self.return_ = float(np.sum(self.transition_batch.reward, dtype=np.float64))
+        reward = getattr(self.transition_batch, 'reward', None)
+        if self.return_ is None and reward is not None:
+            self.return_ = float(np.sum(reward, dtype=np.float64))
         self.truncated = not self.terminated and (self.truncated is None or bool(self.truncated))
 
     def __len__(self) -> int:
-        return len(self.transition_batch.reward)
+        reward = getattr(self.transition_batch, 'reward', None)
+        return len(pytree.leaves(self.transition_batch.observation)[0] if reward is None else reward)
 
     @property
     def terminated(self) -> bool:
         """Whether the environment ended the episode, so that nothing follows its last step."""
-        done = self.transition_batch.done
+        done = getattr(self.transition_batch, 'done', None)
         return done is not None and len(done) > 0 and bool(done[-1])
 
     @classmethod
@@ -141,10 +143,8 @@ class Episode:
 
 def _as_arrays(tree: PyTree) -> PyTree:
     """Makes every leaf an array, reading a list as a time axis (of dicts, too)."""
-    if isinstance(tree, dict):
-        return {key: _as_arrays(child) for key, child in tree.items()}
-    if isinstance(tree, tuple):
-        return getattr(tree, '_make', tuple)(map(_as_arrays, tree))
+    if isinstance(tree, dict | tuple):
+        return pytree.map_children(_as_arrays, tree)
     if isinstance(tree, list) and tree and isinstance(tree[0], dict):
         return _as_arrays({key: [step[key] for step in tree] for key in tree[0]})
     return None if tree is None else np.asarray(tree)

@@ -47,28 +47,33 @@ def state_holder(hook: Any) -> Stateful | None:
 
 def max_chunk_steps(hook: Any) -> float:
     """Returns the most training steps that everything in a hook allows between two of its calls."""
-    limits = [each.max_chunk_steps for each in walk(hook) if provides(each, LimitsChunks)]
-    return min(limits, default=math.inf)
+    limited = (each for each in walk(hook) if provides(each, LimitsChunks))
+    return min((each.max_chunk_steps or math.inf for each in limited), default=math.inf)
 
 
 class HookGroup:
-    """Several hooks as one `Stateful`, whose state is that of every holder inside them.
-
-    Attributes:
-        functions: The hooks.
-        holders: Their `state_holders`.
-    """
+    """Several hooks, its `functions`, as one `Stateful` whose state is that of every holder inside them."""
 
     def __init__(self, functions: Iterable[Any]) -> None:
         self.functions = tuple(functions)
-        self.holders = state_holders(*self.functions)
+
+    @functools.cached_property
+    def holders(self) -> list[Stateful]:
+        """Their `state_holders`."""
+        return state_holders(*self.functions)
 
     def get_state(self) -> dict[str, Any]:
         return {'holders': [_state_of(holder) for holder in self.holders]}
 
     def set_state(self, state: dict[str, Any]) -> None:
+        for holder, own in self.match(state):
+            holder.set_state(own)
+
+    def match(self, state: dict[str, Any]) -> list[tuple[Stateful, dict[str, Any]]]:
+        """Pairs each holder with its part of a state, and refuses the state of other hooks."""
         if 'members' in state:  # Version 0.1 saved only the hooks that were given bare, with repeats.
-            holders, states = [f for f in self.functions if isinstance(f, Stateful)], state['members']
+            holders = [each for each in self.functions if isinstance(each, Stateful)]
+            states = state['members']
         else:
             holders, states = self.holders, state['holders']
         if len(holders) != len(states):
@@ -76,9 +81,7 @@ class HookGroup:
                 f'What was saved had {len(states)} functions with state, but this one has {len(holders)}. '
                 'Give it the same hooks.'
             )
-        for holder, own in zip(holders, states, strict=True):
-            if own is not None:
-                holder.set_state(own)
+        return [(holder, own) for holder, own in zip(holders, states, strict=True) if own is not None]
 
 
 class _CycleError(Exception):

@@ -22,7 +22,9 @@ Role = TypeVar('Role')
 
 def missing_members(candidate: object, protocol: Callable[..., Any]) -> list[str]:
     """Returns the methods and attributes of a protocol that `candidate` lacks."""
-    return sorted(name for name in get_protocol_members(cast(type, protocol)) if not hasattr(candidate, name))
+    names = sorted(get_protocol_members(cast(type, protocol)))
+    # The class is asked first, so that no property is computed.
+    return [name for name in names if not (hasattr(type(candidate), name) or hasattr(candidate, name))]
 
 
 def provides(candidate: object, protocol: Callable[..., Role]) -> TypeGuard[Role]:
@@ -214,9 +216,6 @@ class SharedStore(Protocol):
 
     def batches_within_tolerance(self, batch_size: int, /) -> float:
         """Returns the most batches to sample at once, which may be infinite."""
-
-    def statistics(self) -> dict[str, int]:
-        """Returns, of one instant, the 'rows' held and those ever 'added'."""
 
 
 class Request(NamedTuple):

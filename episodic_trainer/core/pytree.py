@@ -6,7 +6,7 @@ and dicts.
 """
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,6 +46,10 @@ class Structure:
     def label(self, what: str, index: int) -> str:
         """Names a leaf in a message: `label('target', 0)` gives "target['value']"."""
         return what + ''.join(f'[{key!r}]' for key in self.keys[index])
+
+    def labels(self, what: str) -> list[str]:
+        """Returns the `label` of each leaf."""
+        return [self.label(what, index) for index in range(len(self.keys))]
 
     def flatten(self, tree: PyTree, what: str = 'the tree') -> list[Any]:
         """Returns what `tree` holds at each leaf's place. Any difference in nesting is an error."""
@@ -98,9 +102,7 @@ class Structure:
 
 
 def _unordered(tree: PyTree) -> PyTree:
-    if isinstance(tree, dict):
-        return {key: _unordered(child) for key, child in tree.items()}
-    return getattr(tree, '_make', type(tree))(map(_unordered, tree)) if is_container(tree) else tree
+    return map_children(_unordered, tree) if is_container(tree) else tree
 
 
 def is_container(node: PyTree) -> bool:
@@ -113,6 +115,25 @@ def children(node: PyTree) -> dict[Any, PyTree]:
     if isinstance(node, Mapping):
         return dict(node)
     return dict(zip(getattr(node, '_fields', range(len(node))), node, strict=True))
+
+
+def rebuild(node: PyTree, values: Iterable[PyTree]) -> PyTree:
+    """Returns an inner node like `node`, with `values` as its children. A dict comes back plain."""
+    if isinstance(node, dict):
+        return dict(zip(node, values, strict=True))
+    return list(values) if isinstance(node, list) else getattr(node, '_make', tuple)(values)
+
+
+def map_children(function: Callable[[PyTree], PyTree], node: PyTree) -> PyTree:
+    """Applies `function` to each child of an inner node."""
+    return rebuild(node, map(function, children(node).values()))
+
+
+def without_lists(tree: PyTree) -> PyTree:
+    """Returns `tree` with tuples in place of its lists, each of which TensorFlow would read as one tensor."""
+    if not is_container(tree):
+        return tree
+    return map_children(without_lists, tuple(tree) if isinstance(tree, list) else tree)
 
 
 def _pair(ours: PyTree, theirs: PyTree, where: str, partial: bool) -> dict[Any, PyTree]:

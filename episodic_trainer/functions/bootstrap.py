@@ -1,4 +1,4 @@
-"""Targets that are bootstrapped afresh at each draw, from a target network."""
+"""Targets that are bootstrapped afresh for each sample, from a target network."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.protocols import Cloneable, require
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature
 
@@ -18,12 +19,12 @@ _EXTRAS = ('return', 'discount', 'next_observation', 'known')
 
 @configurable
 class BootstrapTargets:
-    """A `batch_transform` that replaces heads' targets by `return + discount * (the next state's worth)`.
+    """A `batch_transform` that replaces heads' targets by `return + discount * (the next state's value)`.
 
     It reads the trainer's `extras=bootstrap_extras`. A Q head needs `mask_action_taken`.
 
     Args:
-        heads: For each head, how the target network's output gives that worth: 'value' (as it is),
+        heads: For each head, how the target network's output gives that value: 'value' (as it is),
             'max' (the best legal action's), 'double' (that of the live network's choice), 'soft'
             (`temperature * logsumexp(Q / temperature)`), 'sarsa' (the next action's), or `None` to leave
             the head alone. A dict may leave heads out.
@@ -54,11 +55,12 @@ class BootstrapTargets:
         self._polyak = polyak if polyak is None else check_range('polyak', polyak, 1e-9, 1)
         self._temperature = check_range('temperature', temperature, 1e-9)
         self.max_chunk_steps = self._period if self._polyak is None else max(1, int(0.1 / self._polyak))
-        self._network: Any = None
+        self._network: Cloneable | None = None
         self._params: list[np.ndarray] | None = None
         self._updated_at = 0
 
-    def __call__(self, batch: Batch, network: Any) -> Batch:
+    def __call__(self, batch: Batch, network: Cloneable) -> Batch:
+        require(network, Cloneable, 'BootstrapTargets')
         signature, extras = network.signature, batch.extras
         if not isinstance(extras, dict) or not all(key in extras for key in _EXTRAS):
             raise UsageError('BootstrapTargets needs the trainer to have extras=bootstrap_extras.')
@@ -71,24 +73,25 @@ class BootstrapTargets:
         if len(leading) > 1:  # Windows.
             extras = pytree.tree_map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), extras)
         inputs = extras['next_observation'] if self._next_input is None else self._next_input(extras)
-        self._follow(network)
-        outputs = structure.flatten(self._network.predict(inputs))
+        outputs = structure.flatten(self._follow(network).predict(inputs))
         live = structure.flatten(network.predict(inputs)) if 'double' in kinds else outputs
         targets, masks = structure.flatten(batch.target), structure.flatten(batch.mask)
         for index, (head, kind) in enumerate(zip(signature.heads, kinds, strict=True)):
             if kind is None:
                 continue
             _check_head(head, kind, masks[index])
-            worth = self._worth(kind, outputs[index], live[index], extras)
-            rows = (-1,) + (1,) * (worth.ndim - 1)
+            next_value = self._next_value(kind, outputs[index], live[index], extras)
+            rows = (-1,) + (1,) * (next_value.ndim - 1)
             discount = extras['discount'].reshape(rows)
-            fresh = extras['return'].reshape(rows) + discount * np.where(discount == 0, 0, worth)
+            fresh = extras['return'].reshape(rows) + discount * np.where(discount == 0, 0, next_value)
             targets[index] = np.broadcast_to(fresh, outputs[index].shape).reshape(leading + head.target.shape)
             masks[index] = masks[index] * extras['known'].reshape(leading + rows[1:])
         return batch.replace(target=structure.unflatten(targets), mask=structure.unflatten(masks))
 
-    def _worth(self, kind: str, output: np.ndarray, live: np.ndarray, extras: dict[str, Any]) -> np.ndarray:
-        """Returns the next state's worth, with an axis of 1 in place of a Q head's actions."""
+    def _next_value(
+        self, kind: str, output: np.ndarray, live: np.ndarray, extras: dict[str, Any]
+    ) -> np.ndarray:
+        """Returns the next state's value, with an axis of 1 in place of a Q head's actions."""
         if kind == 'value':
             return output
         by_action = (len(output),) + (1,) * (output.ndim - 2) + (-1,)
@@ -107,8 +110,8 @@ class BootstrapTargets:
             np.exp((scores - best) / self._temperature).sum(-1, keepdims=True)
         )
 
-    def _follow(self, network: Any) -> None:
-        """Brings the target network up to date with the steps that `network` has taken."""
+    def _follow(self, network: Cloneable) -> Cloneable:
+        """Returns the target network, brought up to date with the steps that `network` has taken."""
         before, now = self._params, network.n_steps
         if before is None or (
             self._polyak is None and now // self._period != self._updated_at // self._period
@@ -123,8 +126,9 @@ class BootstrapTargets:
         self._updated_at = now
         if self._network is None:
             self._network, before = network.clone(), None
-        if self._params is not before:
+        if self._params is not None and self._params is not before:
             self._network.params = self._params
+        return self._network
 
     def get_state(self) -> dict[str, Any]:
         return {'params': self._params, 'updated_at': self._updated_at}

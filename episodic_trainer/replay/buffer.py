@@ -1,6 +1,5 @@
 """The replay buffer."""
 
-import pathlib
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -9,22 +8,19 @@ import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.batches import ReplaySample, SampleInfo
-from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.errors import UsageError, check_choice, check_count
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import differences
 from episodic_trainer.replay.eviction import EVICTIONS
 from episodic_trainer.replay.hierarchy import PLAIN_KEYS, BucketPath, Hierarchy, bucket_key
+from episodic_trainer.replay.options import MAX_CAPACITY, BufferOptions
 from episodic_trainer.replay.priorities import PrioritizedQueues
 from episodic_trainer.replay.queues import SlotQueues
 from episodic_trainer.replay.row_layout import RowLayout
 from episodic_trainer.replay.sources import Source, flat_priorities
 from episodic_trainer.replay.storage import Storage, with_room
 from episodic_trainer.support.archive import Path, Saveable
-from episodic_trainer.support.compression import lz4_block
 from episodic_trainer.support.versions import check_version
-
-MAX_CAPACITY = 2**31 - 1
-"""A key is a slot number in its low 32 bits, under 31 bits of the row's serial number."""
 
 _STATE_VERSION = 2
 _MAX_SLIM_SERIAL = 2**32  # Serial numbers take 4 bytes a row until this many rows have been added.
@@ -71,29 +67,17 @@ class HierarchicalReplayBuffer(Source, Saveable):
         compression: str | None = None,
     ) -> None:
         super().__init__(seed)
-        self.capacity = min(check_count('capacity', capacity), MAX_CAPACITY)
+        self._options = BufferOptions(
+            capacity, eviction, priority_exponent, directory, memory_limit, compression
+        )
+        self.capacity, self.priority_exponent = self._options.capacity, priority_exponent
         self.hierarchy_depth = check_count('hierarchy_depth', hierarchy_depth, 0)
         self._eviction_kind = EVICTIONS[check_choice('eviction', eviction, EVICTIONS)]
-        if priority_exponent is not None:
-            check_range('priority_exponent', priority_exponent)
-        self.priority_exponent = priority_exponent
-        if compression is not None:
-            check_choice('compression', compression, ('lz4',))
-            lz4_block()
-            if directory is not None and not memory_limit:
-                raise UsageError(
-                    'Compressed rows are kept in memory: set a directory or compression, not both.'
-                )
-        place = None if directory is None else pathlib.Path(directory)
-        self._storage_options = (place, check_count('memory_limit', memory_limit, 0), compression is not None)
         self._lock = threading.RLock()
         layout = RowLayout(datapoint_signature)
         if datapoint_signature is not None and not layout.signatures:
             raise UsageError('datapoint_signature holds no TensorSignature.')
-        self._start(layout, self._new_storage(layout))
-
-    def _new_storage(self, layout: RowLayout) -> Storage:
-        return Storage(layout.signatures, self.capacity, *self._storage_options)
+        self._start(layout, Storage(layout.signatures, self._options))
 
     def _start(self, layout: RowLayout, storage: Storage) -> None:
         self._layout, self._storage = layout, storage
@@ -145,7 +129,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
             layout = self._layout if self._layout.signatures else RowLayout.of_rows(stacked)
             columns = layout.flatten(stacked)
             if layout is not self._layout:
-                self._start(layout, self._new_storage(layout))
+                self._start(layout, Storage(layout.signatures, self._options))
             if len(columns[0]):
                 self._insert(columns, path)
 
@@ -193,11 +177,11 @@ class HierarchicalReplayBuffer(Source, Saveable):
         if leaf.count == len(slots):
             self._eviction.note_start(leaf, first)
 
-    def _draw_slots(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _sample_slots(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         if not self._hierarchy.root.count:
             raise UsageError('Cannot sample: the replay buffer is empty. Add rows or episodes first.')
-        leaves = self._hierarchy.draw(n, rng)
-        return leaves, self._queues.draw(leaves, rng).astype(np.int64)
+        leaves = self._hierarchy.sample(n, rng)
+        return leaves, self._queues.sample(leaves, rng).astype(np.int64)
 
     def _read(self, slots: np.ndarray) -> PyTree:
         return self._layout.unflatten([column.read(slots) for column in self._storage.columns])
@@ -207,12 +191,12 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
     def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> PyTree:
         with self._lock:
-            return self._read(self._draw_slots(n_batches * batch_size, rng)[1])
+            return self._read(self._sample_slots(n_batches * batch_size, rng)[1])
 
     def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
         with self._lock:
             queues = self._queues
-            leaves, slots = self._draw_slots(n_batches * batch_size, rng)
+            leaves, slots = self._sample_slots(n_batches * batch_size, rng)
             priority = (
                 queues.priority[slots] if isinstance(queues, PrioritizedQueues) else np.ones(len(slots))
             )
@@ -290,7 +274,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
                 f'capacity of {self.capacity} and {self.hierarchy_depth} levels. Build it as the saved one '
                 'was.'
             )
-        storage = self._new_storage(layout)
+        storage = Storage(layout.signatures, self._options)
         if n_rows:
             storage.load(layout.reorder(saved, state['columns']), n_rows)
         with self._lock:
@@ -305,10 +289,12 @@ class HierarchicalReplayBuffer(Source, Saveable):
                 segments = state['segments'].tolist() if 'segments' in state else None
                 self._queues.priority = np.array(state.get('priority', np.ones(n_rows)))
                 self._queues.largest = state.get('largest_priority', 1.0)
-            end = 0
+            start = 0
             leaves = zip(state['paths'], state['counts'].tolist(), state['born'].tolist(), strict=True)
             for index, (path, count, born) in enumerate(leaves):
-                leaf, slots = self._hierarchy.leaf(path, born), state['slots'][end : (end := end + count)]
+                leaf = self._hierarchy.leaf(path, born)
+                slots = state['slots'][start : start + count]
+                start += count
                 leaf.change_count(count)
                 self._queues.place(leaf.number, slots, *segments[index] if segments else ())
                 self._eviction.note_start(leaf, self._serial.item(slots[0]))
@@ -339,14 +325,5 @@ class UniformReplayBuffer(HierarchicalReplayBuffer):
         memory_limit: int = 0,
         compression: str | None = None,
     ) -> None:
-        super().__init__(
-            datapoint_signature,
-            capacity,
-            0,
-            seed,
-            eviction=eviction,
-            priority_exponent=priority_exponent,
-            directory=directory,
-            memory_limit=memory_limit,
-            compression=compression,
-        )
+        options = BufferOptions(capacity, eviction, priority_exponent, directory, memory_limit, compression)
+        super().__init__(datapoint_signature, hierarchy_depth=0, seed=seed, **vars(options))

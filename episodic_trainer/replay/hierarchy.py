@@ -210,7 +210,7 @@ class Hierarchy:
                 return
             node = node.parent
 
-    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Returns the numbers of `n` leaves, each reached by a uniform choice at every level."""
         if self._odds is None:
             self._odds = self._tabulate_odds()

@@ -1,5 +1,6 @@
 """Drawing from demonstrations and from replay together."""
 
+from collections.abc import Sized
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +9,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import ReplaySample, SampleInfo
 from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.protocols import PrioritizedStore, provides
 from episodic_trainer.replay.sources import Source, flat_priorities
 
 
@@ -98,13 +100,13 @@ class Mixer(Source):
         for source in (demonstrations, replay):
             if not isinstance(source, Source) or isinstance(source, Mixer):
                 raise UsageError(f'A mixer draws from buffers or OfflineRows(rows), but got {source!r:.80}.')
-        if hasattr(demonstrations, '__len__') and not len(demonstrations):
+        if isinstance(demonstrations, Sized) and not len(demonstrations):
             raise UsageError('The demonstration set is empty. Add demonstrations before mixing them in.')
         self.demonstrations, self.replay = demonstrations, replay
         self.mixing = mixing or Interleaved()
         self._held_over: dict[int, ReplaySample] = {}  # By batch size.
 
-    def _draw_demonstrations(self, n: int, rng: np.random.Generator) -> ReplaySample:
+    def _sample_demonstrations(self, n: int, rng: np.random.Generator) -> ReplaySample:
         info, data = self.demonstrations.draw(1, n, rng)
         return ReplaySample(info._replace(key=~info.key), data)
 
@@ -118,7 +120,7 @@ class Mixer(Source):
             if n_demonstrations < order.size:  # Replay first: if it is empty, no demonstration is spent.
                 parts.append(self.replay.draw(1, order.size - n_demonstrations, rng))
             if n_demonstrations:
-                parts.insert(n_held > 0, self._draw_demonstrations(n_demonstrations, rng))
+                parts.insert(n_held > 0, self._sample_demonstrations(n_demonstrations, rng))
             index = np.concatenate([index, n_held + order.ravel()])
         rows = pytree.tree_map(_join, *parts)
         self._held_over.pop(batch_size, None)
@@ -131,13 +133,13 @@ class Mixer(Source):
         batch_size = check_count('batch_size', batch_size)
         first = self.replay.draw(1, batch_size, self._rng)
         second = pytree.tree_map(np.copy, first) if shared else self.replay.draw(1, batch_size, self._rng)
-        return AdversarialSample(first, second, self._draw_demonstrations(batch_size, self._rng))
+        return AdversarialSample(first, second, self._sample_demonstrations(batch_size, self._rng))
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Hands each priority to the source of its row, if that source uses priorities."""
         keys, priorities = flat_priorities(keys, priorities)
         for source, own_keys in ((self.demonstrations, ~keys), (self.replay, keys)):
-            if getattr(source, 'priority_exponent', 0) is not None:
+            if not provides(source, PrioritizedStore) or source.priority_exponent is not None:
                 source.update_priorities(own_keys[own_keys >= 0], priorities[own_keys >= 0])
 
     def get_state(self) -> dict[str, Any]:

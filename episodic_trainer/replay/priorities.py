@@ -37,7 +37,7 @@ class PrioritizedQueues(SlotQueues):
         self.priority = np.zeros(0)
         self.largest = 1.0
 
-    def draw(self, leaves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, leaves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         starts = self.start[leaves]
         roots, n_sums = starts // _WIDTH, self.size[leaves] // _WIDTH - 1
         cells = self._choose(roots, rng)

@@ -24,7 +24,7 @@ class SlotQueues:
         self._used = 0
         self.start, self.size, self.first, self.count = np.zeros((4, 0), np.int64)
 
-    def draw(self, leaves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, leaves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Returns one slot of each of `leaves`."""
         offsets = rng.random(len(leaves))
         offsets *= self.count[leaves]

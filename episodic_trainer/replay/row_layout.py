@@ -10,6 +10,10 @@ from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import TensorSignature, as_numbers
 
 
+class RowMismatchError(UsageError):
+    """Rows differ in nesting, shape or dtype from those that a buffer holds."""
+
+
 class RowLayout:
     """A pytree of `TensorSignature`s, with a column for each. A `None` leaf takes no column."""
 
@@ -19,7 +23,7 @@ class RowLayout:
         self._leaves = self._structure.flatten(tree)
         if not all(leaf is None or isinstance(leaf, TensorSignature) for leaf in self._leaves):
             raise UsageError(f'datapoint_signature must be a pytree of TensorSignatures, but it is {tree!r}.')
-        self._labels = [self._structure.label('rows', index) for index in range(len(self._leaves))]
+        self._labels = self._structure.labels('rows')
         self._gaps = [index for index, leaf in enumerate(self._leaves) if leaf is None]
         self._columns = [
             (i, leaf, self._labels[i]) for i, leaf in enumerate(self._leaves) if leaf is not None
@@ -45,14 +49,17 @@ class RowLayout:
 
     def flatten(self, rows: PyTree) -> list[np.ndarray]:
         """Checks stacked rows, and returns their columns."""
-        given, columns = self._structure.flatten(rows, 'rows'), []
-        for index in self._gaps:
-            if given[index] is not None:
-                raise UsageError(
-                    f'{self._labels[index]} is given, but the rows of this buffer have nothing there.'
-                )
-        for index, leaf, label in self._columns:
-            columns.append(leaf.conform(given[index], label))
+        try:
+            given, columns = self._structure.flatten(rows, 'rows'), []
+            for index in self._gaps:
+                if given[index] is not None:
+                    raise UsageError(
+                        f'{self._labels[index]} is given, but the rows of this buffer have nothing there.'
+                    )
+            for index, leaf, label in self._columns:
+                columns.append(leaf.conform(given[index], label))
+        except UsageError as error:
+            raise RowMismatchError(str(error)) from None
         if len(set(map(len, columns))) > 1:
             lengths = ', '.join(
                 f'{name} has {len(c)}' for name, c in zip(self.describe(), columns, strict=True)

@@ -9,6 +9,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import ReplaySample, SampleInfo
 from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.protocols import PrioritizedStore, ReplayStore, provides
 from episodic_trainer.core.pytree import PyTree
 
 
@@ -43,6 +44,29 @@ class Source(abc.ABC):
         """Sets the priorities of drawn rows. A source without priorities ignores them."""
 
 
+class StoreSource(Source):
+    """Makes a source of a user's `ReplayStore`. Without priorities, its sample info is neutral."""
+
+    def __init__(self, store: ReplayStore, seed: int | None) -> None:
+        super().__init__(seed)
+        self._store: Any = store
+        self._is_prioritized = priority_exponent_of(store) is not None
+
+    def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
+        if self._is_prioritized:
+            return self._store.draw(n_batches, batch_size, rng)
+        return neutral_sample(self._store.draw_rows(n_batches, batch_size, rng))
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        if self._is_prioritized:
+            self._store.update_priorities(*flat_priorities(keys, priorities))
+
+
+def priority_exponent_of(store: ReplayStore) -> float | None:
+    """Returns a store's priority exponent; `None` if it samples without priorities."""
+    return store.priority_exponent if provides(store, PrioritizedStore) else None
+
+
 def flat_priorities(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
     """Checks the arguments of `update_priorities`, and returns them as flat arrays."""
     keys, priorities = np.asarray(keys), np.asarray(priorities, np.float64)
@@ -55,9 +79,8 @@ def flat_priorities(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]
             f'Priorities must be finite and not negative, but they range from {priorities.min()} to '
             f'{priorities.max()}. Pass the absolute value of an error.'
         )
-    return keys.astype(np.int64).ravel(), priorities.ravel() if priorities.ndim else priorities.repeat(
-        keys.size
-    )
+    priorities = priorities.ravel() if priorities.ndim else priorities.repeat(keys.size)
+    return keys.astype(np.int64).ravel(), priorities
 
 
 @configurable

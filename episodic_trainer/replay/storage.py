@@ -15,6 +15,7 @@ import numpy as np
 
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.replay.options import BufferOptions
 from episodic_trainer.support.compression import lz4_block
 from episodic_trainer.support.locks import try_lock
 
@@ -28,7 +29,7 @@ def row_bytes(signature: TensorSignature) -> int:
     return math.prod(signature.shape) * signature.dtype.itemsize
 
 
-class Column:
+class MemoryColumn:
     """Rows in an array that grows in place."""
 
     def __init__(self, signature: TensorSignature) -> None:
@@ -70,7 +71,7 @@ class Column:
         return self.array[:n_rows]
 
 
-class DiskColumn(Column):
+class DiskColumn(MemoryColumn):
     """Rows in a memory-mapped scratch file, which goes when the column does."""
 
     def __init__(self, signature: TensorSignature, directory: pathlib.Path) -> None:
@@ -100,7 +101,7 @@ def _remove(descriptor: int, name: str) -> None:
         os.unlink(name)
 
 
-class CompressedColumn(Column):
+class CompressedColumn(MemoryColumn):
     """Rows compressed one by one with LZ4."""
 
     def __init__(self, signature: TensorSignature) -> None:
@@ -130,21 +131,15 @@ def _decompress(rows: Any, signature: TensorSignature) -> np.ndarray:
 class Storage:
     """The columns of a buffer. Slots are taken from 0 upwards, and reused once all are taken."""
 
-    def __init__(
-        self,
-        signatures: list[TensorSignature],
-        capacity: int,
-        directory: pathlib.Path | None,
-        memory_limit: int,
-        compress: bool,
-    ) -> None:
-        self._capacity, self._directory, self._memory_limit = capacity, directory, memory_limit
+    def __init__(self, signatures: list[TensorSignature], options: BufferOptions) -> None:
+        self._capacity, self._memory_limit = options.capacity, options.memory_limit
+        self._directory = None if options.directory is None else pathlib.Path(options.directory)
         self._n_slots = 0
         self.row_bytes = sum(map(row_bytes, signatures))
         self.columns = [
             CompressedColumn(each)
-            if compress and row_bytes(each) >= _MIN_COMPRESSED_ROW_BYTES
-            else Column(each)
+            if options.compression and row_bytes(each) >= _MIN_COMPRESSED_ROW_BYTES
+            else MemoryColumn(each)
             for each in signatures
         ]
 
@@ -156,7 +151,7 @@ class Storage:
         directory = self._directory if n_slots * self.row_bytes > self._memory_limit else None
         try:
             for index, column in enumerate(self.columns):
-                if directory and type(column) is Column and row_bytes(column.signature):
+                if directory and type(column) is MemoryColumn and row_bytes(column.signature):
                     moved = DiskColumn(column.signature, directory)
                     moved.grow(n_slots)
                     moved.array[: len(column.array)] = column.array

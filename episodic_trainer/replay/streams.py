@@ -41,7 +41,7 @@ def replay_iterator(
     check_count('batch_size', batch_size)
     place = functools.partial(_to_tensor, device) if isinstance(device, str) else device
 
-    def draw() -> ReplaySample:
+    def next_sample() -> ReplaySample:
         sample = source.sample_with_info(batch_size, n_steps=n_steps)
         if place is None:
             return sample
@@ -49,8 +49,8 @@ def replay_iterator(
         return ReplaySample(SampleInfo(info.key, *map(place, info[1:])), pytree.tree_map(place, data))
 
     if check_count('prefetch', prefetch, 0):
-        return _prefetched(draw, int(prefetch))
-    return (draw() for _ in itertools.count())
+        return _prefetched(next_sample, int(prefetch))
+    return (next_sample() for _ in itertools.count())
 
 
 def _to_tensor(device: str, array: Any) -> Any:
@@ -58,12 +58,12 @@ def _to_tensor(device: str, array: Any) -> Any:
         return tf.identity(array)
 
 
-def _prefetched(draw: Callable[[], ReplaySample], depth: int) -> Iterator[ReplaySample]:
+def _prefetched(next_sample: Callable[[], ReplaySample], depth: int) -> Iterator[ReplaySample]:
     thread = concurrent.futures.ThreadPoolExecutor(1)
     try:
-        pending = collections.deque(thread.submit(draw) for _ in range(depth))
+        pending = collections.deque(thread.submit(next_sample) for _ in range(depth))
         while True:
-            pending.append(thread.submit(draw))
+            pending.append(thread.submit(next_sample))
             yield pending.popleft().result()
     finally:  # From a service, each queued draw could wait out its timeout.
         thread.shutdown(cancel_futures=True)
@@ -104,8 +104,5 @@ def replay_dataset(
 
 
 def _as_dataset_element(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _as_dataset_element(child) for key, child in tree.items()}
-    if isinstance(tree, list | tuple):
-        return getattr(tree, '_make', tuple)(map(_as_dataset_element, tree))
-    return () if tree is None else tree
+    filled = optree.tree_map(lambda leaf: () if leaf is None else leaf, tree, none_is_leaf=True)
+    return pytree.without_lists(filled)

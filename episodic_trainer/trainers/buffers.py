@@ -1,30 +1,35 @@
 """The buffers that a trainer can be given in place of its own."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
-from episodic_trainer.replay.service.client import ReplayService
+from episodic_trainer.core.protocols import BucketedStore, ReplayStore, missing_members, provides, require
+from episodic_trainer.replay.options import BufferOptions
+from episodic_trainer.replay.sources import priority_exponent_of
 
-Buffer: TypeAlias = HierarchicalReplayBuffer | ReplayService
 
-
-def check_given_buffer(buffer: Any, depth: int, **options: tuple[Any, Any]) -> None:
-    """Refuses a buffer that does not fit the trainer's `options`, each a value and its default."""
-    if not isinstance(buffer, Buffer):
+def check_given_buffer(buffer: Any, depth: int, asked: BufferOptions) -> BufferOptions:
+    """Refuses a buffer that does not fit what the trainer was `asked`. Returns the options that it brings."""
+    if missing := missing_members(buffer, ReplayStore):
         raise UsageError(
-            f'replay_buffer must be a replay buffer or a ReplayService, but it is {buffer!r:.80}. In gin: '
-            '@ReplayService().'
+            f'replay_buffer must be a replay buffer, a ReplayService or another ReplayStore, but it is '
+            f'{buffer!r:.80}, which lacks {", ".join(missing)}. In gin: @ReplayService().'
         )
-    if buffer.hierarchy_depth != depth:
+    if depth:
+        require(buffer, BucketedStore, 'replay_buffer_sampling_hierarchy')
+    if provides(buffer, BucketedStore) and buffer.hierarchy_depth != depth:
         raise UsageError(
             f'The replay_buffer has a hierarchy_depth of {buffer.hierarchy_depth}, but '
             f'replay_buffer_sampling_hierarchy names {depth} levels. Make the two equal.'
         )
-    for name, (value, default) in options.items():
-        own = name.removeprefix('replay_buffer_')
-        if value not in (default, getattr(buffer, own, default)):
+    brought = BufferOptions(buffer.capacity, priority_exponent=priority_exponent_of(buffer))
+    for name, default in vars(BufferOptions()).items():
+        value = vars(asked)[name]
+        if value not in (default, vars(brought)[name]):
+            argument = name if name == 'priority_exponent' else f'replay_buffer_{name}'
             raise UsageError(
-                f'{name}={value!r} is for a buffer that the trainer makes, but it was given a replay_buffer. '
-                f'Leave it at {default!r}, and give {own} to the {type(buffer).__name__} instead.'
+                f'{argument}={value!r} is for a buffer that the trainer makes, but it was given a '
+                f'replay_buffer. Leave it at {default!r}, and give {name} to the {type(buffer).__name__} '
+                'instead.'
             )
+    return brought

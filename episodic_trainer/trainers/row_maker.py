@@ -1,5 +1,6 @@
 """From an episode, through the user's functions, to checked rows."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,16 +8,12 @@ import numpy as np
 import optree
 
 from episodic_trainer.core import pytree
+from episodic_trainer.core.batch_checks import LeafLabels, Rows, conform_rows
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.pytree import PyTree, Structure
-from episodic_trainer.core.signatures import (
-    HeadSignature,
-    NetworkSignature,
-    all_finite,
-    as_numbers,
-    conform_weight,
-)
+from episodic_trainer.core.signatures import HeadSignature, NetworkSignature, all_finite, as_numbers
+from episodic_trainer.functions.chain import flat_map
 from episodic_trainer.functions.episode_fields import is_plain_list
 from episodic_trainer.support.compression import CompressedEpisode
 
@@ -85,8 +82,8 @@ def prepared(episode: Any, rewrites: list[Any]) -> list[Any]:
         )
     episodes = [episode.decompress() if isinstance(episode, CompressedEpisode) else episode]
     for rewrite in filter(None, rewrites):
-        results = [call(rewrite, f'prepare ({function_name(rewrite)})', each) for each in episodes]
-        episodes = [each for result in results for each in (result if isinstance(result, list) else [result])]
+        labelled = functools.partial(call, rewrite, f'prepare ({function_name(rewrite)})')
+        episodes = flat_map(labelled, episodes)
     return episodes
 
 
@@ -108,10 +105,14 @@ class RowMaker:
         self._input, self._target = EpisodeFunctions('input', input), EpisodeFunctions('target', target)
         self._weight, self._extras = EpisodeFunctions('weight', weight), EpisodeFunctions('extras', extras)
         self._masks = heads.broadcast(mask, 'mask', default=None)
-        self._input_labels = labels('input', inputs, _per_leaf(inputs, input, 'input'))
-        self._target_labels = labels('target', heads, _per_leaf(heads, target, 'target'))
-        self._mask_labels = labels('mask', heads, self._masks)
-        self._weight_labels = labels('weight', heads, heads.broadcast(weight, 'weight', default=None))
+        self._labels = LeafLabels(
+            labels('input', inputs, _per_leaf(inputs, input, 'input')),
+            labels('target', heads, _per_leaf(heads, target, 'target')),
+            labels('mask', heads, self._masks),
+            labels('weight', heads, heads.broadcast(weight, 'weight', default=None)),
+        )
+        self._after = '' if transform is None else f', after transform ({function_name(transform)}),'
+        self._final_labels = LeafLabels(*([label + self._after for label in each] for each in self._labels))
         self._spreads_input = self._input.structure.keys != inputs.keys
         self._spreads_target = self._target.structure.keys != heads.keys
         self._has_weight, self._has_extras = weight is not None, extras is not None
@@ -134,7 +135,7 @@ class RowMaker:
         inputs = self._input.each(episode, results)
         if self._spreads_input:
             inputs = self._input.spread(inputs, signature.input_structure.flatten)
-        for index, label in enumerate(self._input_labels):
+        for index, label in enumerate(self._labels.inputs):
             inputs[index] = as_numbers(inputs[index], label)
         targets = self._target.each(episode, results)
         if self._spreads_target:
@@ -142,9 +143,9 @@ class RowMaker:
         masks: list[Any] = [None] * len(targets)
         for index, function in enumerate(self._masks):
             if targets[index] is not None:
-                targets[index] = as_numbers(targets[index], self._target_labels[index])
+                targets[index] = as_numbers(targets[index], self._labels.targets[index])
                 if function is not None:
-                    label = self._mask_labels[index]
+                    label = self._labels.masks[index]
                     masks[index] = as_numbers(call(function, label, episode, targets[index]), label)
         weight = as_arrays(self._weight(episode, results), 'weight') if self._has_weight else None
         extras = as_arrays(self._extras(episode, results), 'extras') if self._has_extras else None
@@ -153,7 +154,7 @@ class RowMaker:
     def finish(self, rows: Batch) -> Batch:
         """Applies the transform to what `read` gave, and checks the result against the signature."""
         if self._transform is None:
-            self._check(rows, '')
+            self._check(rows)
             return self._nest(rows)
         label = f'transform ({function_name(self._transform)})'
         leaves = pytree.named_leaves(vars(self._nest(rows.replace())))
@@ -162,18 +163,18 @@ class RowMaker:
             raise UsageError(
                 f'Every function must return one row a step, but their lengths differ: {lengths}.'
             )
-        rows.mask = list(map(_full_mask, self._signature.heads, rows.target, rows.mask, self._mask_labels))
+        rows.mask = list(map(_full_mask, self._signature.heads, rows.target, rows.mask, self._labels.masks))
         rows = call(self._transform, label, self._nest(rows))
         if not isinstance(rows, Batch):
             raise UsageError(f'{label} must return a Batch, but it returned {rows!r:.80}.')
-        after, heads = f', after {label},', self._signature.output_structure
+        after, heads = self._after, self._signature.output_structure
         rows = rows.replace(
             input=self._signature.input_structure.flatten(rows.input, f'input{after}'),
             target=heads.flatten(rows.target, f'target{after}'),
             mask=heads.broadcast(rows.mask, f'mask{after}'),
             valid=None if rows.valid is None else np.asarray(rows.valid, bool),
         )
-        self._check(rows, after)
+        self._check(rows)
         return self._nest(rows)
 
     def _nest(self, rows: Batch) -> Batch:
@@ -183,46 +184,32 @@ class RowMaker:
         rows.target, rows.mask = heads.unflatten(rows.target), heads.unflatten(rows.mask)
         return rows
 
-    def _check(self, rows: Batch, after: str) -> None:
+    def _check(self, rows: Batch) -> None:
         """Checks flat rows, and puts them in the signature's dtypes."""
-        signature = self._signature
-        inputs, targets, masks, valid = rows.input, rows.target, rows.mask, rows.valid
-        leading = signature.leading_axes(inputs, valid)
-        for index, leaf in enumerate(signature.inputs):
-            label = self._input_labels[index] + after
-            axes = leading if valid is None else signature.input_axes(index, leading)
-            inputs[index] = leaf.conform(inputs[index], label, axes)
-            _check_finite(inputs[index], label, 'Mend the data or the function.')
-        for index, head in enumerate(signature.heads):
-            if targets[index] is None:
-                continue
-            label = self._target_labels[index] + after
-            target = targets[index] = head.target.conform(targets[index], label, leading)
-            if masks[index] is not None:
-                masks[index] = head.conform_mask(masks[index], self._mask_labels[index] + after, leading)
-            if not all_finite(target):
-                counted = np.where(head.counted(masks[index], valid, target.shape), target, 0)
-                _check_finite(counted, label, 'Mend it, or leave it out with a mask.')
-        if rows.weight is not None or rows.extras is not None:
-            self._check_weight_and_extras(rows, leading, after)
+        signature, names = self._signature, self._final_labels
+        heads = signature.output_structure
+        is_per_head = pytree.is_container(rows.weight)
+        weights = heads.broadcast(rows.weight, 'weight', default=None) if is_per_head else [rows.weight]
+        flat = Rows(rows.input, rows.target, rows.mask, weights, rows.valid)
+        leading = conform_rows(signature, flat, names)
+        rows.weight = heads.unflatten(weights) if is_per_head else weights[0]
+        for index, leaf in enumerate(rows.input):
+            if not all_finite(leaf):
+                _check_finite(leaf, names.inputs[index], 'Mend the data or the function.')
+        for index, target in enumerate(rows.target):
+            if target is not None and not all_finite(target):
+                counted = signature.heads[index].counted(rows.mask[index], rows.valid, target.shape)
+                fix = 'Mend it, or leave it out with a mask.'
+                _check_finite(np.where(counted, target, 0), names.targets[index], fix)
+        if rows.extras is not None:
+            self._check_extras(rows.extras, leading[0])
 
-    def _check_weight_and_extras(self, rows: Batch, leading: tuple[int, ...], after: str) -> None:
-        structure, valid = self._signature.output_structure, rows.valid
-        if pytree.is_container(rows.weight):
-            weights = structure.broadcast(rows.weight, 'weight', default=None)
-            rows.weight = structure.unflatten(
-                weight if weight is None else conform_weight(weight, label, leading, valid)
-                for weight, label in zip(weights, self._weight_labels, strict=True)
-            )
-        elif rows.weight is not None:
-            rows.weight = conform_weight(rows.weight, self._weight_labels[0], leading, valid)
-        if rows.extras is not None and any(
-            np.shape(x)[:1] != leading[:1] for x in pytree.leaves(rows.extras)
-        ):
-            shapes = {path: np.shape(leaf) for path, leaf in pytree.named_leaves(rows.extras).items()}
+    def _check_extras(self, extras: PyTree, n_rows: int) -> None:
+        if any(np.shape(leaf)[:1] != (n_rows,) for leaf in pytree.leaves(extras)):
+            shapes = {path: np.shape(leaf) for path, leaf in pytree.named_leaves(extras).items()}
             names = ', '.join(function_name(each) for each in self._extras.functions if each)
             raise UsageError(
-                f'extras ({names}){after} must have {leading[0]} rows, but have the shapes {shapes}.'
+                f'extras ({names}){self._after} must have {n_rows} rows, but have the shapes {shapes}.'
             )
 
 

@@ -2,57 +2,39 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core import pytree
+from episodic_trainer.core.batch_checks import LeafLabels, Rows, conform_rows
 from episodic_trainer.core.batches import Batch, chunk_length
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.core.signatures import NetworkSignature, conform_weight
-
-
-class Rows(NamedTuple):
-    """A batch as lists in the signature's order, of arrays or of tensors. Absent ones are `None`."""
-
-    inputs: list[Any]
-    targets: list[Any]
-    masks: list[Any]
-    weights: list[Any]
-    valid: Any
-
-    @property
-    def size(self) -> int:
-        return len(self.inputs[0])
+from episodic_trainer.core.signatures import NetworkSignature
 
 
 def flatten_batch(signature: NetworkSignature, batch: Any) -> Rows:
-    """Checks the shapes of a `Batch` or an `(input, target, mask)` triple, and takes it apart."""
+    """Checks a `Batch`, an `(input, target)` pair or an `(input, target, mask)` triple; takes it apart."""
     if not isinstance(batch, Batch):
-        if not isinstance(batch, tuple | list) or len(batch) != 3:
-            raise UsageError(f'A batch is a Batch or an (input, target, mask) triple, but got {batch!r:.80}.')
-        batch = Batch(*batch)
-    given = signature.input_structure.flatten(batch.input, 'input')
-    valid = None if batch.valid is None else np.asarray(batch.valid, bool)
-    leading = signature.leading_axes(given, valid)
-    inputs = [
-        leaf.conform(rows, signature.input_structure.label('input', i), signature.input_axes(i, leading))
-        for i, (leaf, rows) in enumerate(zip(signature.inputs, given, strict=True))
-    ]
-    structure = signature.output_structure
-    targets = structure.broadcast(batch.target, 'target')
-    masks = structure.broadcast(batch.mask, 'mask', default=None)
-    weights = structure.broadcast(batch.weight, 'weight', default=None)
-    for index, head in enumerate(signature.heads):
-        if targets[index] is not None:
-            targets[index] = head.target.conform(targets[index], structure.label('target', index), leading)
-        if masks[index] is not None:
-            masks[index] = head.conform_mask(masks[index], structure.label('mask', index), leading)
-        if weights[index] is not None:
-            weights[index] = conform_weight(weights[index], structure.label('weight', index), leading, valid)
-    if all(target is None for target in targets):
+        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+            raise UsageError(
+                'A batch is a Batch, an (input, target) pair or an (input, target, mask) triple, but got '
+                f'{batch!r:.80}.'
+            )
+        batch = Batch(batch[0], batch[1], mask=batch[2] if len(batch) == 3 else None)
+    inputs, heads = signature.input_structure, signature.output_structure
+    rows = Rows(
+        inputs.flatten(batch.input, 'input'),
+        heads.broadcast(batch.target, 'target'),
+        heads.broadcast(batch.mask, 'mask', default=None),
+        heads.broadcast(batch.weight, 'weight', default=None),
+        None if batch.valid is None else np.asarray(batch.valid, bool),
+    )
+    labels = LeafLabels(inputs.labels('input'), *map(heads.labels, ('target', 'mask', 'weight')))
+    conform_rows(signature, rows, labels)
+    if all(target is None for target in rows.targets):
         raise UsageError('Every target is None, so there is no loss. Give at least one head a target.')
-    return Rows(inputs, targets, masks, weights, valid)
+    return rows
 
 
 def chunk_stream(

@@ -14,6 +14,7 @@ from episodic_trainer.core.batches import ReplaySample
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
+from episodic_trainer.replay.options import BufferOptions
 from episodic_trainer.replay.service.actor import RemoteServer
 from episodic_trainer.replay.service.limiter import Limiter
 from episodic_trainer.replay.sources import Source, flat_priorities
@@ -70,19 +71,12 @@ class ReplayService(Source, Saveable):
         address: str | None = None,
         actor_options: dict[str, Any] | None = None,
     ) -> None:
-        options: dict[str, Any] = {
-            'datapoint_signature': datapoint_signature,
-            'capacity': capacity,
-            'hierarchy_depth': hierarchy_depth,
-            'seed': seed,
-            'eviction': eviction,
-            'priority_exponent': priority_exponent,
-            'directory': None,
-            'memory_limit': memory_limit,
-            'compression': compression,
-        }
-        HierarchicalReplayBuffer(**options)  # Refuses bad options before the seconds that Ray takes to start.
-        options['directory'] = directory and os.path.abspath(directory)
+        options = BufferOptions(capacity, eviction, priority_exponent, directory, memory_limit, compression)
+        options.directory = directory and os.path.abspath(directory)
+        arguments: dict[str, Any] = dict(
+            vars(options), datapoint_signature=datapoint_signature, hierarchy_depth=hierarchy_depth, seed=seed
+        )
+        HierarchicalReplayBuffer(**arguments)  # Refuses bad ones before the seconds that Ray takes to start.
         limiter = Limiter(min_size, samples_per_insert, tolerance)
         if limiter.min_size > capacity:
             raise UsageError(
@@ -92,7 +86,7 @@ class ReplayService(Source, Saveable):
         if not isinstance(actor_options, dict | None):
             raise UsageError(f'actor_options must be a dict, but it is {actor_options!r:.80}.')
         self.timeout = check_range('timeout', timeout)
-        self._link(RemoteServer.start(name, address, actor_options or {}, options, limiter))
+        self._link(RemoteServer.start(name, address, actor_options or {}, arguments, limiter))
 
     @classmethod
     def attach(cls, name: str, address: str | None = None, *, timeout: float = 60.0) -> Self:
