@@ -51,10 +51,19 @@ def play(
             100,000 steps, with a warning.
         observers: Each is called with every episode, in order.
     """
-    n_episodes = check_count('n_episodes', n_episodes)
-    options: dict[str, Any] = {'solved_threshold': solved_threshold, 'max_steps': max_steps, 'n_envs': n_envs}
-    options |= {'seed': seed, 'n_episodes': n_episodes, 'first_episode': 0, 'observers': observers}
-    return list(iter_episodes(env_fn, agent, predictor, **options))
+    episodes = iter_episodes(
+        env_fn,
+        agent,
+        predictor,
+        seed=seed,
+        n_episodes=check_count('n_episodes', n_episodes),
+        first_episode=0,
+        n_envs=n_envs,
+        solved_threshold=solved_threshold,
+        max_steps=max_steps,
+        observers=observers,
+    )
+    return list(episodes)
 
 
 @configurable

@@ -27,6 +27,33 @@ class Script(NamedTuple):
     actions: Sequence[PyTree]
 
 
+class Track:
+    """An episode so far."""
+
+    def __init__(self, first_observation: PyTree) -> None:
+        self._first_observation = first_observation
+        self.steps: list[tuple[PyTree, dict[str, PyTree], float, PyTree]] = []
+        self.terminated = False
+
+    def add(self, decision: Decision, reward: float, observation: PyTree, terminated: bool) -> None:
+        """Adds a step and the observation after it. It keeps the arrays, so give it copies."""
+        self.steps.append((*decision, reward, observation))
+        self.terminated = bool(terminated)
+
+    def episode(self, action_space: Any, **fields: Any) -> Episode:
+        """Returns the steps as an episode, with any further `fields` of `Episode.from_arrays`."""
+        actions, agent_infos, rewards, observations = map(list, zip(*self.steps, strict=True))
+        return Episode.from_arrays(
+            _stack([self._first_observation, *observations], 'The observation'),
+            _stack(actions, 'The action'),
+            rewards,
+            terminated=self.terminated,
+            agent_info=_stack(agent_infos, 'agent_info'),
+            action_space_size=int(action_space.n) if isinstance(action_space, gym.spaces.Discrete) else None,
+            **fields,
+        )
+
+
 class Recorder:
     """Plays episodes in one environment, one after another."""
 
@@ -42,9 +69,6 @@ class Recorder:
         self._env = env
         self._copy_observation = spaces.element_copier(env.observation_space)
         self._copy_action = spaces.element_copier(env.action_space)
-        self._n_actions = (
-            int(env.action_space.n) if isinstance(env.action_space, gym.spaces.Discrete) else None
-        )
         spec = getattr(env, 'spec', None)
         self._threshold = (
             getattr(spec, 'reward_threshold', None) if solved_threshold is None else solved_threshold
@@ -58,20 +82,16 @@ class Recorder:
         env, limit = self._env, len(script.actions) if script else self._limit
         seed = script.seed if script else int(rng.integers(2**31))
         observation, info = env.reset(seed=seed)
-        observations = [self._copy_observation(observation)]
-        actions, agent_infos = [], []
-        rewards: list[float] = []
+        track = Track(self._copy_observation(observation))
         situation = Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
         terminated = truncated = False
-        while not (terminated or truncated or len(rewards) == (limit or STEP_LIMIT)):
+        while not (terminated or truncated or len(track.steps) == (limit or STEP_LIMIT)):
             action, agent_info = yield from ask(agent, situation)
             if script:
-                action = script.actions[len(rewards)]
-            actions.append(self._copy_action(action))
-            agent_infos.append(agent_info)
+                action = script.actions[len(track.steps)]
+            decision = self._copy_action(action), agent_info
             situation.observation, reward, terminated, truncated, situation.info = env.step(action)
-            observations.append(self._copy_observation(situation.observation))
-            rewards.append(float(reward))
+            track.add(decision, float(reward), self._copy_observation(situation.observation), terminated)
         if not (terminated or truncated or limit):
             warnings.warn(
                 f'An episode was cut off after {STEP_LIMIT:,} steps, because the environment has no time '
@@ -80,16 +100,7 @@ class Recorder:
             )
         solved = situation.info.get('solved', situation.info.get('is_success'))
         final_agent_info = None if terminated else (yield from ask(agent, situation))[1]
-        episode = Episode.from_arrays(
-            stack(observations, 'The observation'),
-            stack(actions, 'The action'),
-            rewards,
-            terminated=bool(terminated),
-            agent_info=stack(agent_infos, 'agent_info'),
-            action_space_size=self._n_actions,
-            info={'seed': seed},
-            final_agent_info=final_agent_info,
-        )
+        episode = track.episode(env.action_space, info={'seed': seed}, final_agent_info=final_agent_info)
         if solved is None and self._threshold is not None:
             solved = episode.return_ >= self._threshold  # type: ignore[operator]
         episode.solved = None if solved is None else bool(solved)
@@ -121,7 +132,7 @@ def check_decision(decision: Any, source: str, action: str = 'action') -> Decisi
     return decision
 
 
-def stack(steps: list[PyTree], what: str) -> PyTree:
+def _stack(steps: list[PyTree], what: str) -> PyTree:
     """Stacks the steps' pytrees on a time axis."""
     try:
         if not pytree.is_container(steps[0]):

@@ -1,12 +1,11 @@
 """Episodes from a Gymnasium vector environment, whose automatic resets are not steps."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from episodic_trainer.collection.rollout import check_decision, stack
+from episodic_trainer.collection.rollout import Track, check_decision
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
@@ -14,26 +13,6 @@ from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.protocols import Decision
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.support.imports import gym
-
-
-@dataclasses.dataclass
-class _Track:
-    """One episode so far: its first observation, and then (action, reward, agent_info, observation)."""
-
-    first: PyTree
-    steps: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
-    terminated: bool = False
-
-    def episode(self, n_actions: int | None) -> Episode:
-        actions, rewards, agent_infos, observations = map(list, zip(*self.steps, strict=True))
-        return Episode.from_arrays(
-            stack([self.first, *observations], 'The observation'),
-            stack(actions, 'The action'),
-            rewards,
-            terminated=self.terminated,
-            agent_info=stack(agent_infos, 'agent_info'),
-            action_space_size=n_actions,
-        )
 
 
 @configurable
@@ -58,8 +37,8 @@ def play_vector(
             f'SAME_STEP, but it is {mode}. For a single environment, use play.'
         )
     observations, _ = env.reset(seed=check_count('seed', seed, 0))
-    tracks = [_Track(_row(observations, index)) for index in range(env.num_envs)]
-    running: list[_Track | None] = list(tracks)
+    tracks = [Track(_row(observations, index)) for index in range(env.num_envs)]
+    running: list[Track | None] = list(tracks)
     for _ in range(check_count('n_steps', n_steps)):
         actions, agent_info = check_decision(policy(observations), 'policy', 'actions')
         actions = np.asarray(actions) if isinstance(actions, list) else actions
@@ -67,22 +46,18 @@ def play_vector(
         for index, track in enumerate(running):
             seen, has_ended = _row(observations, index), terminated[index] or truncated[index]
             if track is not None:  # Otherwise this call only reset the environment.
-                last = (
-                    pytree.tree_map(np.array, info['final_obs'][index])
-                    if has_ended and not resets_later
-                    else seen
-                )
-                track.steps.append((_row(actions, index), rewards[index], _row(agent_info, index), last))
-                track.terminated = bool(terminated[index])
+                last = seen
+                if has_ended and not resets_later:
+                    last = pytree.tree_map(np.array, info['final_obs'][index])
+                decision = _row(actions, index), _row(agent_info, index)
+                track.add(decision, rewards[index], last, terminated[index])
                 if not has_ended:
                     continue
             running[index] = None
             if track is None or not resets_later:
-                running[index] = new = _Track(seen)
+                running[index] = new = Track(seen)
                 tracks.append(new)
-    space = env.single_action_space
-    n_actions = int(space.n) if isinstance(space, gym.spaces.Discrete) else None
-    return [track.episode(n_actions) for track in tracks if track.steps]
+    return [track.episode(env.single_action_space) for track in tracks if track.steps]
 
 
 def _row(batch: PyTree, index: int) -> PyTree:

@@ -72,15 +72,16 @@ class EnvModel:
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[Outcome]]:
         yield from ()
-        return [_outcome(*state, action) for state, action in zip(states, actions, strict=True)]
+        return [_outcome(state, action) for state, action in zip(states, actions, strict=True)]
 
 
-def _outcome(simulator: Simulator, state: Any, steps_left: float, action: PyTree) -> Outcome:
+def _outcome(state: tuple[Simulator, Any, float], action: PyTree) -> Outcome:
+    simulator, saved, steps_left = state
     rng_before = simulator.rng.bit_generator.state
-    state, (observation, reward, terminated, truncated, info) = simulator.step(state, action)
+    saved, (observation, reward, terminated, truncated, info) = simulator.step(saved, action)
     is_random = simulator.rng.bit_generator.state != rng_before
     if simulator.rewinds:
         observation, info = detached(observation), detached(info)
     truncated = truncated or steps_left <= 1
-    next_state = simulator, state, steps_left - 1
+    next_state = simulator, saved, steps_left - 1
     return Outcome(next_state, observation, float(reward), terminated, truncated, info, is_random)
