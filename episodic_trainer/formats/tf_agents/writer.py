@@ -187,7 +187,7 @@ class _Encoder:
         }
         if isinstance(tree, dict):
             return {key: child for key, child in children.items() if pytree.leaves(child)}
-        return getattr(tree, '_make', tuple)(children.values())
+        return pytree.without_lists(pytree.rebuild(tree, children.values()))
 
     def _note_losses(self, episode: Episode) -> None:
         total = np.sum(episode.transition_batch.reward, dtype=np.float64)

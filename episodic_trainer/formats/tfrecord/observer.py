@@ -110,7 +110,7 @@ def read_records(path: discovery.Paths) -> Iterator[PyTree]:
 def records_dataset(path: discovery.Paths) -> Any:
     """Returns the records of `read_records` as a `tf.data.Dataset`, in which lists become tuples."""
     files, spec = _open(path)
-    nesting = pytree.Structure(_without_lists(spec.signature))
+    nesting = pytree.Structure(pytree.without_lists(spec.signature))
     flat = tuple(tf.TensorSpec((None, *leaf.shape), leaf.dtype) for leaf in spec.leaves)
     batches = tf.data.Dataset.from_generator(lambda: _batches(files, spec), output_signature=flat)
     nest = tf.autograph.experimental.do_not_convert(lambda *leaves: nesting.unflatten(leaves))
@@ -136,10 +136,3 @@ def _batches(files: list[pathlib.Path], spec: Spec) -> Iterator[tuple[np.ndarray
         for columns in spec.read(reader):
             yield tuple(columns[path] for path in spec.structure.paths)
         reader.warn_if_cut_off('records')
-
-
-def _without_lists(tree: PyTree) -> PyTree:
-    """`tf.data` would read a list as one tensor."""
-    if isinstance(tree, dict):
-        return {key: _without_lists(child) for key, child in tree.items()}
-    return getattr(tree, '_make', tuple)(map(_without_lists, tree)) if pytree.is_container(tree) else tree

@@ -11,7 +11,7 @@ from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.returns import target_return
-from episodic_trainer.replay.buffer import MAX_CAPACITY
+from episodic_trainer.replay.options import MAX_CAPACITY
 from episodic_trainer.runs.defaults.clone_defaults import with_cloning_defaults
 from episodic_trainer.runs.defaults.survey import KeptSurvey, Survey, survey_episodes
 from episodic_trainer.runs.experiment import Experiment
