@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import tokenize
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,10 +19,7 @@ def active_config() -> Config:
 
 def written_values() -> dict[str, Any]:
     """Returns every binding by its `short_key`, with dicts in their order and references unresolved."""
-    return {
-        key: parse_value(repr(value)) if gin_internals.is_writable(value) else value
-        for key, _, value in _bindings()
-    }
+    return {key: parse_value(repr(value)) if _is_writable(value) else value for key, _, value in _bindings()}
 
 
 def bind(values: Mapping[str, Any]) -> None:
@@ -35,16 +33,7 @@ def clear_bindings() -> None:
 
 def is_bound(key: str) -> bool:
     """Says whether the config sets 'scope/Name.parameter'."""
-    try:
-        gin.query_parameter(key)
-    except ValueError:
-        return False
-    return True
-
-
-def bound_value(key: str) -> Any:
-    """Returns the value of 'scope/Name.parameter' with its references resolved; `None` if it is not set."""
-    return copy.deepcopy(gin.query_parameter(key)) if is_bound(key) else None
+    return any(key == bound for bound, _, _ in _bindings())
 
 
 class Arguments:
@@ -92,7 +81,14 @@ def unread_bindings(read_elsewhere: Iterable[tuple[str, str, str]] = ()) -> list
 
 def unwritable_bindings() -> list[str]:
     """Returns the bindings whose values no config file can hold, such as a lambda that Python code bound."""
-    return [key for key, _, value in _bindings() if not gin_internals.is_writable(value)]
+    return [key for key, _, value in _bindings() if not _is_writable(value)]
+
+
+def _is_writable(value: Any) -> bool:
+    try:
+        return repr(parse_value(repr(value))) == repr(value)
+    except (SyntaxError, tokenize.TokenError):
+        return False
 
 
 def _bindings() -> Iterator[tuple[str, tuple[str, str, str], Any]]:

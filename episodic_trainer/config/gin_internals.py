@@ -47,11 +47,6 @@ def registered_names() -> list[str]:
     return [entry.name for _, entry in gin.config._REGISTRY.items()]
 
 
-def is_writable(value: Any) -> bool:
-    """Says whether a config file can hold the value."""
-    return gin.config._is_literally_representable(value)
-
-
 def shorten_references() -> None:
     """Makes gin write each reference under its shortest name, as it does each key."""
     for reference in bound_references():

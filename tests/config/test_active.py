@@ -2,7 +2,7 @@ import gin
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.config.active import Arguments, bind, unwritable_bindings, written_values
+from episodic_trainer.config.active import Arguments, active_config, bind, unwritable_bindings, written_values
 from episodic_trainer.config.bindings import Reference
 from episodic_trainer.config.scopes import scope
 
@@ -31,3 +31,11 @@ def test_written_values_include_what_a_file_cannot_hold():
     assert list(values['mlp.output_activation'].items()) == [('z', Reference('@Gaussian()')), ('a', None)]
     assert values['mlp.activation'] is abs
     assert unwritable_bindings() == ['mlp.activation']
+
+
+def test_a_reference_by_dynamic_registration_can_be_written(monkeypatch):
+    monkeypatch.setattr(gin.config, '_IMPORTS', set())  # `clear_config` would leave the feature on.
+    imports = 'from __gin__ import dynamic_registration\nimport episodic_trainer as own\n'
+    et.load_config((), [imports + 'own.KerasNetwork.model_fn = @own.convnet'])
+    assert unwritable_bindings() == []
+    assert active_config().plain_values() == {'KerasNetwork.model_fn': '@convnet'}
