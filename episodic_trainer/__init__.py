@@ -21,6 +21,15 @@ from episodic_trainer.config.files import load_config
 from episodic_trainer.core.batches import Batch, ReplaySample, SampleInfo
 from episodic_trainer.core.episodes import Episode, Transition
 from episodic_trainer.core.errors import DataError, DivergenceError, UsageError
+from episodic_trainer.core.head_kinds import (
+    BernoulliKind,
+    CandidateKind,
+    CategoricalKind,
+    HeadKind,
+    NormalKind,
+    SampledKind,
+    ValueKind,
+)
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.protocols import Agent, Request, Situation
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
@@ -54,6 +63,7 @@ from episodic_trainer.functions.hindsight import hindsight
 from episodic_trainer.functions.inputs import (
     input_action,
     input_agent_info,
+    input_noise,
     input_numeric_observation,
     input_observation,
     input_state,
@@ -108,6 +118,7 @@ from episodic_trainer.networks.heads.activations import (
     HeadActivation,
     Standardized,
 )
+from episodic_trainer.networks.heads.feature_head import FeatureHead
 from episodic_trainer.networks.heads.output_heads import make_inputs, make_output_heads
 from episodic_trainer.networks.lazy_keras import own_layers as _layers
 from episodic_trainer.networks.models.architectures import convnet, ensemble, mlp, recurrent, resnet
@@ -144,9 +155,12 @@ __all__ = [
     'Agent',
     'BalancingAgent',
     'Batch',
+    'BernoulliKind',
     'BestFirstAgent',
     'BootstrapTargets',
     'Callback',
+    'CandidateKind',
+    'CategoricalKind',
     'CategoricalValue',
     'CompressedEpisode',
     'DataError',
@@ -157,10 +171,12 @@ __all__ = [
     'EnvModel',
     'Episode',
     'Experiment',
+    'FeatureHead',
     'FixedRatio',
     'Gaussian',
     'GumbelAgent',
     'HeadActivation',
+    'HeadKind',
     'HierarchicalReplayBuffer',
     'InGroups',
     'Interleaved',
@@ -172,6 +188,7 @@ __all__ = [
     'Model',
     'NStepTransition',
     'NetworkSignature',
+    'NormalKind',
     'OfflineRows',
     'Outcome',
     'PUCTAgent',
@@ -187,6 +204,7 @@ __all__ = [
     'Run',
     'RunningMoments',
     'SampleInfo',
+    'SampledKind',
     'SarsaTransition',
     'ServiceGoneError',
     'ShootingAgent',
@@ -203,6 +221,7 @@ __all__ = [
     'Transition',
     'UniformReplayBuffer',
     'UsageError',
+    'ValueKind',
     'WholeBatches',
     'WorkerError',
     'add_symmetries',
@@ -226,6 +245,7 @@ __all__ = [
     'infer_signature',
     'input_action',
     'input_agent_info',
+    'input_noise',
     'input_numeric_observation',
     'input_observation',
     'input_state',

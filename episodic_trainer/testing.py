@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.agents.choices import guess_kind
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.head_kinds import CategoricalKind, ValueKind
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import STATE, HeadSignature, NetworkSignature, TensorSignature
+from episodic_trainer.core.signatures import NOISE, STATE, HeadSignature, NetworkSignature, TensorSignature
 from episodic_trainer.envs.make import make_env
 from episodic_trainer.envs.spaces import map_space, space_signature
 from episodic_trainer.support.imports import gym
@@ -29,8 +31,8 @@ def fake_episode(
     Args:
         source: A Gymnasium environment or its id, of which only the spaces are read. Or a
             `NetworkSignature`, whose input gives the observations (and 'state', if it is recurrent). Its
-            'policy', 'qualities' or only head gives the actions: continuous for a Gaussian head, and
-            otherwise one per element; with no such head there are two.
+            'policy', 'qualities' or only head gives the actions: continuous for a distribution over them,
+            such as a Gaussian, and otherwise one per element; with no such head there are two.
         length: The number of steps.
         seed: The same seed gives the same episode.
         terminated: If false, the episode is truncated and has a `final_agent_info`.
@@ -44,6 +46,9 @@ def fake_episode(
         observations = pytree.tree_map(lambda leaf: _values(leaf, count, rng), source.input)
         if source.is_recurrent:
             agent_info[STATE] = observations.pop(STATE)
+        if source.takes_noise:
+            del observations[NOISE]
+        if source.is_recurrent or source.takes_noise:
             observations = observations.get('observation', observations)
         action_signature = _action_signature(source)
         actions, n_actions = _values(action_signature, count, rng), action_signature.n_values
@@ -96,7 +101,8 @@ def fake_batch(source: Any, batch_size: int, *, seed: int = 0) -> Batch:
         leaves = signature.flatten_inputs(_sample(observation_space, size, rng))
         inputs = signature.input_structure.unflatten(leaves)
     targets, masks = zip(*(_target_and_mask(head, size, rng) for head in signature.heads), strict=True)
-    return Batch(inputs, *map(signature.output_structure.unflatten, (targets, masks)))
+    heads = signature.output_structure
+    return Batch(inputs, heads.unflatten(targets), heads.unflatten(masks)).for_signature(signature)
 
 
 def _spaces(source: Any) -> tuple[Any, Any]:
@@ -122,8 +128,10 @@ def _action_signature(signature: NetworkSignature) -> TensorSignature:
     heads = {head.path: head for head in signature.heads}
     only = signature.heads[0] if len(heads) == 1 and 'value' not in heads else None
     head = heads.get('policy') or heads.get('qualities') or only
-    if head is not None and head.output.shape == (2, *head.target.shape) and head.target.dtype.kind == 'f':
-        return head.target
+    if head is not None and head.target.dtype.kind == 'f' and not isinstance(head.kind, CategoricalKind):
+        kind = guess_kind(head, head.target.shape)
+        if not isinstance(kind, ValueKind):
+            return head.target
     return TensorSignature((), np.int64, head.output.shape[-1] if head and head.output.shape else 2)
 
 

@@ -65,8 +65,7 @@ def learn_candidates(demonstrations: list[et.Episode], seed: int) -> et.Predicto
     trainer = et.SupervisedTrainer(signature, target=et.target_action, n_steps_per_epoch=3000, seed=seed)
     for episode in demonstrations:
         trainer.add_episode(episode)
-    model_fn = functools.partial(et.mlp, output_activation=head)
-    network = et.KerasNetwork(signature, model_fn=model_fn, seed=seed)
+    network = et.KerasNetwork(signature, seed=seed)
     trainer.train_epoch(network)
     return network.predictor()
 

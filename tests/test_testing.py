@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.head_kinds import CandidateKind, CategoricalKind
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.testing import fake_batch, fake_episode
 
@@ -55,6 +56,17 @@ def test_a_recurrent_gaussian_signature_gives_states_and_continuous_actions():
     steps = fake_episode(signature).transition_batch
     shapes = steps.observation.shape, steps.agent_info['state'].shape, steps.action.shape
     assert shapes == ((10, 4), (10, 6), (10, 3))
+
+
+@pytest.mark.parametrize(
+    ('kind', 'output', 'target', 'action'),
+    [(CandidateKind(), (5, 3), (3,), ((10, 3), 'f')), (CategoricalKind(), (2,), (), ((10,), 'i'))],
+)
+def test_the_kind_of_the_head_says_whether_actions_are_continuous(kind, output, target, action):
+    output, target = TensorSignature(output), TensorSignature(target)
+    signature = NetworkSignature(TensorSignature((4,)), output, target=target, kinds=kind)
+    actions = fake_episode(signature).transition_batch.action
+    assert (actions.shape, actions.dtype.kind) == action
 
 
 @pytest.mark.parametrize('size', [1, 200])

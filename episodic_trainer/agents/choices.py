@@ -1,14 +1,21 @@
-"""What the agents share: legal moves, reading heads, and drawing an action."""
+"""What the agents share: legal moves, reading heads, and exploring."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError, suggestion
+from episodic_trainer.core.head_kinds import (
+    BernoulliKind,
+    CategoricalKind,
+    HeadKind,
+    LinearKind,
+    NormalKind,
+    ValueKind,
+)
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.core.signatures import HeadSignature, NetworkSignature
 
 
 def legal_mask(info: dict[str, Any], n_actions: int) -> np.ndarray | None:
@@ -59,6 +66,30 @@ def check_head(signature: NetworkSignature, path: str, shapes: list[tuple[int, .
         raise UsageError(f"{agent} needs head '{path}' to have shape {shapes[0]}, not {shape}.")
 
 
+def guess_kind(head: HeadSignature, action_shape: tuple[int, ...] | None) -> HeadKind:
+    """Returns the kind by which to act on a head: its own, and a guess only where that leaves it open.
+
+    No other code reads a kind from a name or a shape. When sampling, the guessed kinds refuse a negative
+    probability or standard deviation.
+
+    Args:
+        head: One of a network's heads.
+        action_shape: That of a continuous action, or `None` for a choice among discrete ones.
+    """
+    kind = head.kind
+    if action_shape is None:
+        # A linear policy may be fitted probabilities, and sigmoids may be a policy or chances of winning.
+        is_open = isinstance(kind, BernoulliKind) or (isinstance(kind, LinearKind) and head.path == 'policy')
+        if kind is not None and not is_open:
+            return kind
+        return ValueKind() if head.path == 'qualities' else CategoricalKind()
+    if kind is not None and not isinstance(kind, ValueKind | CategoricalKind | BernoulliKind):
+        return kind
+    # Plain numbers that are trained on one action, but hold two, get their meaning from the user's loss.
+    is_open = kind is None or head.target.shape == action_shape
+    return NormalKind() if is_open and head.output.shape == (2, *action_shape) else ValueKind()
+
+
 def head_masks(signature: NetworkSignature, legal: np.ndarray | None) -> PyTree:
     """Returns a request's masks: `legal` for each 'legal' head that has an element per action."""
     if legal is None:
@@ -68,28 +99,6 @@ def head_masks(signature: NetworkSignature, legal: np.ndarray | None) -> PyTree:
         for head in signature.heads
     ]
     return signature.output_structure.unflatten(masks) if any(m is not None for m in masks) else None
-
-
-def sharpen(weights: Sequence[float], temperature: float) -> list[float]:
-    """Returns probabilities in proportion to `weights ** (1 / temperature)`; at 0 the largest share it."""
-    top = max(weights)
-    if temperature == 0 or top == 0:
-        powers = [float(weight == top) for weight in weights]
-    else:
-        powers = [math.pow(weight / top, 1 / temperature) for weight in weights]
-    total = sum(powers)
-    return [power / total for power in powers]
-
-
-def draw(probabilities: Sequence[float], rng: np.random.Generator) -> int:
-    """Returns a random index, never one of probability 0. For a short list it far outruns `rng.choice`."""
-    remaining, last = rng.random(), 0
-    for index, probability in enumerate(probabilities):
-        if probability > 0:
-            remaining, last = remaining - probability, index
-            if remaining < 0:
-                break
-    return last
 
 
 def per_action(values: Sequence[float], allowed: Sequence[int], n_actions: int) -> np.ndarray:

@@ -11,9 +11,16 @@ from episodic_trainer.agents.baselines import random_action
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_range
+from episodic_trainer.core.head_kinds import (
+    BernoulliKind,
+    CategoricalKind,
+    HeadKind,
+    NormalKind,
+    sample_index,
+)
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import STATE, NetworkSignature
+from episodic_trainer.core.signatures import NOISE, STATE, NetworkSignature
 from episodic_trainer.support.imports import gym
 
 
@@ -21,26 +28,29 @@ class _Setup(NamedTuple):
     """What holds for a whole episode: the action space, and the head that chooses in it."""
 
     space: Any
-    kind: str
+    space_name: str
     head: str
-    recurrent: bool
+    kind: HeadKind
+    recurrent: bool = False
+    takes_noise: bool = False
 
 
 @configurable
 class PolicyAgent:
     """Acts on one head of the network, without search.
 
-    | Action space     | Head                  | Action                                              |
-    |------------------|-----------------------|-----------------------------------------------------|
-    | `Discrete(A)`    | `[A]`                 | Drawn from p^(1/T); for qualities, softmax(q/T)     |
-    | `MultiDiscrete`  | `[*shape, most]`      | The same for each element                           |
-    | `MultiBinary`    | `[*shape]`            | The same, from each element's probability of 1      |
-    | `Box`            | `[*shape]`            | The output, clipped to the bounds                   |
-    | `Box`            | `[2, *shape]`         | Drawn from N(mean, (T · deviation)²), then clipped  |
+    | Action space     | Head                  | Action                                                   |
+    |------------------|-----------------------|----------------------------------------------------------|
+    | `Discrete(A)`    | `[A]`                 | Sampled from p^(1/T); for action values, softmax(q/T)    |
+    | `MultiDiscrete`  | `[*shape, most]`      | The same for each element                                |
+    | `MultiBinary`    | `[*shape]`            | The same, from each element's probability of 1           |
+    | `Box`            | Of any kind           | The kind's `sample`, or at T = 0 its `mode`, clipped     |
+
+    A `Gaussian` head gives N(mean, (T · deviation)²), and a head that takes noise gets N(0, T²).
 
     It records 'value' and 'qualities' if there are such heads, and for a recurrent network the 'state'
     that it held before the step. With `Discrete` actions it also records 'legal_actions', and as
-    'action_histogram' the probabilities that the action was drawn with.
+    'action_histogram' the probabilities that the action was sampled with.
 
     Args:
         head: The head's path. By default 'policy', else 'qualities', else the only head.
@@ -58,20 +68,23 @@ class PolicyAgent:
         if 'policy_setup' not in memory:
             memory['policy_setup'] = self._set_up(situation.env.action_space, signature)
         setup: _Setup = memory['policy_setup']
-        discrete = setup.kind == 'Discrete'
+        discrete = setup.space_name == 'Discrete'
         legal = choices.legal_mask(situation.info, int(setup.space.n)) if discrete else None
 
         agent_info: dict[str, PyTree] = {}
         if signature is None:
             heads = _untrained_heads(setup)
         else:
-            input = situation.observation
+            carried = {}
             if setup.recurrent:
                 if STATE not in memory:
                     zeros = pytree.tree_map(lambda x: np.zeros(x.shape, x.dtype), signature.input[STATE])
                     memory[STATE] = zeros
-                agent_info[STATE] = memory[STATE]
-                input = {'observation': input, STATE: memory[STATE]}
+                carried[STATE] = agent_info[STATE] = memory[STATE]
+            if setup.takes_noise:
+                noise = situation.rng.standard_normal(signature.input[NOISE].shape, np.float32)
+                carried[NOISE] = self._temperature * noise
+            input = {'observation': situation.observation, **carried} if carried else situation.observation
             outputs = yield Request(input, choices.head_masks(signature, legal))
             if setup.recurrent:
                 memory[STATE] = pytree.tree_map(np.array, outputs[STATE])
@@ -87,28 +100,31 @@ class PolicyAgent:
         if discrete:
             n_actions = len(output)
             allowed, scores = choices.allowed_actions(legal, n_actions), output.tolist()
-            chances = self._chances([scores[action] for action in allowed], setup.head)
+            chances = self._chances([scores[action] for action in allowed], setup)
             if self._epsilon:
                 chances = [(1 - self._epsilon) * p + self._epsilon / len(allowed) for p in chances]
             agent_info['action_histogram'] = choices.per_action(chances, allowed, n_actions)
             agent_info['legal_actions'] = np.ones(n_actions, bool) if legal is None else legal
-            return allowed[choices.draw(chances, rng)], agent_info
+            return allowed[sample_index(chances, rng)], agent_info
         if self._epsilon and rng.random() < self._epsilon:
             return random_action(situation), agent_info
-        choose = self._continuous_action if setup.kind == 'Box' else self._factored_action
+        choose = self._continuous_action if setup.space_name == 'Box' else self._factored_action
         return choose(output, setup, rng), agent_info
 
     def _set_up(self, space: Any, signature: NetworkSignature | None) -> _Setup:
-        kind, shapes = _head_shapes(space)
+        name, needed = _describe_space(space)
         if signature is None:
-            return _Setup(space, kind, 'policy', recurrent=False)
+            return _Setup(space, name, 'policy', NormalKind() if name == 'Box' else CategoricalKind())
         head = signature.heads[choices.find_head(signature, self._head_path(signature), 'PolicyAgent')]
-        if head.output.shape not in shapes:
+        kind = choices.guess_kind(head, needed if name == 'Box' else None)
+        given = np.shape(kind.mode(np.ones(head.output.shape))) if name == 'Box' else head.output.shape
+        if given != needed:
             raise UsageError(
-                f'To act in {space}, PolicyAgent needs a head of shape {" or ".join(map(str, shapes))}, but '
-                f'{head} has shape {head.output.shape}. Choose another with head=, or another environment.'
+                f'To act in {space}, PolicyAgent needs a head that gives shape {needed}, but {head}, of '
+                f'{type(kind).__name__}, gives {given}. Choose another with head=, or state its kind with '
+                "kinds= in the network's signature."
             )
-        return _Setup(space, kind, head.path, signature.is_recurrent)
+        return _Setup(space, name, head.path, kind, signature.is_recurrent, signature.takes_noise)
 
     def _head_path(self, signature: NetworkSignature) -> str:
         if self._head is not None:
@@ -126,54 +142,44 @@ class PolicyAgent:
             raise UsageError(f'PolicyAgent cannot tell which of the heads {paths} to act on. Set its head=.')
         return paths[0]
 
-    def _chances(self, scores: Sequence[float], head: str) -> list[float]:
-        """Turns one choice's outputs into the probabilities to draw it with."""
+    def _chances(self, scores: Sequence[float], setup: _Setup) -> list[float]:
+        """Turns one choice's outputs into the probabilities to sample it with."""
         if not math.isfinite(sum(scores)):
-            raise _diverged(head, scores)
-        if self._temperature and head == 'qualities':
-            top = max(scores)
-            return choices.sharpen([math.exp((q - top) / self._temperature) for q in scores], 1.0)
-        if self._temperature and min(scores) < 0:
-            raise UsageError(
-                f"PolicyAgent samples from probabilities, but head '{head}' gave {scores}. Give the head a "
-                "softmax activation, name it 'qualities' if it holds action values, or set temperature=0."
-            )
-        return choices.sharpen(scores, self._temperature)
+            raise _diverged(setup.head, scores)
+        return setup.kind.probabilities(scores, self._temperature)
 
     def _factored_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
         space = setup.space
-        if setup.kind == 'MultiBinary':
-            parts = [[1 - p, p] for p in np.clip(output, 0, 1).ravel().tolist()]
-        else:
-            rows = output.reshape(space.nvec.size, -1).tolist()
-            parts = [row[:size] for row, size in zip(rows, space.nvec.flat, strict=True)]
-        drawn = [choices.draw(self._chances(scores, setup.head), rng) for scores in parts]
-        return np.array(drawn, space.dtype).reshape(space.shape)
+        if setup.space_name == 'MultiBinary':
+            if np.isnan(output).any():
+                raise _diverged(setup.head, output.tolist())
+            return BernoulliKind().sample(output, rng, self._temperature).astype(space.dtype)
+        rows = output.reshape(space.nvec.size, -1).tolist()
+        parts = [row[:size] for row, size in zip(rows, space.nvec.flat, strict=True)]
+        indices = [sample_index(self._chances(scores, setup), rng) for scores in parts]
+        return np.array(indices, space.dtype).reshape(space.shape)
 
     def _continuous_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
-        space, action = setup.space, output
+        space, kind = setup.space, setup.kind
         if not np.isfinite(output).all():
             raise _diverged(setup.head, output.tolist())
-        if output.shape != space.shape:
-            action = output[0]
-            if self._temperature:
-                action = action + self._temperature * output[1] * rng.standard_normal(space.shape)
+        action = kind.sample(output, rng, self._temperature) if self._temperature else kind.mode(output)
         if space.dtype.kind != 'f':
             action = np.rint(action)
         return np.asarray(np.minimum(np.maximum(action, space.low), space.high), space.dtype)
 
 
-def _head_shapes(space: Any) -> tuple[str, list[tuple[int, ...]]]:
-    """Returns the kind of an action space, and the shapes of the heads that can act in it."""
+def _describe_space(space: Any) -> tuple[str, tuple[int, ...]]:
+    """Returns the name of an action space, and the shape that a head must give to act in it."""
     spaces = gym.spaces
     if isinstance(space, spaces.Discrete):
-        return 'Discrete', [(int(space.n),)]
+        return 'Discrete', (int(space.n),)
     if isinstance(space, spaces.MultiDiscrete):
-        return 'MultiDiscrete', [(*space.shape, int(space.nvec.max()))]
+        return 'MultiDiscrete', (*space.shape, int(space.nvec.max()))
     if isinstance(space, spaces.MultiBinary):
-        return 'MultiBinary', [space.shape]
+        return 'MultiBinary', space.shape
     if isinstance(space, spaces.Box):
-        return 'Box', [space.shape, (2, *space.shape)]
+        return 'Box', space.shape
     raise UsageError(
         f'PolicyAgent acts in Discrete, MultiDiscrete, MultiBinary and Box spaces, but not in {space}. '
         'Wrap the environment to use one of those, or write an agent of your own.'
@@ -182,12 +188,12 @@ def _head_shapes(space: Any) -> tuple[str, list[tuple[int, ...]]]:
 
 def _untrained_heads(setup: _Setup) -> dict[str, np.ndarray]:
     """Returns what a zero-initialised network would: no value, and no preference among actions."""
-    shape = _head_shapes(setup.space)[1][-1]
+    shape = _describe_space(setup.space)[1]
     heads = {'value': np.zeros(1, np.float32), 'policy': np.full(shape, 0.5, np.float32)}
-    if setup.kind == 'Discrete':
+    if setup.space_name == 'Discrete':
         heads['qualities'] = np.zeros(shape, np.float32)
-    elif setup.kind == 'Box':
-        heads['policy'][0], heads['policy'][1] = 0.0, 1.0
+    elif setup.space_name == 'Box':
+        heads['policy'] = np.stack([np.zeros(shape, np.float32), np.ones(shape, np.float32)])
     return heads
 
 

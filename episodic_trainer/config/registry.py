@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar, cast
 import gin
 
 from episodic_trainer.config.gin_internals import install_shortcut
+from episodic_trainer.core import head_kinds
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 
@@ -56,6 +57,12 @@ def changeable_keys(*, in_sweep: bool = False) -> frozenset[str]:
 
 
 # `core` knows nothing of configs.
+configurable(head_kinds.BernoulliKind)
+configurable(head_kinds.CandidateKind)
+configurable(head_kinds.CategoricalKind)
+configurable(head_kinds.NormalKind)
+configurable(head_kinds.SampledKind)
+configurable(head_kinds.ValueKind)
 configurable(NetworkSignature)
 configurable(RunningMoments)
 configurable(TensorSignature)

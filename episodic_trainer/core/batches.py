@@ -8,6 +8,7 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import STATE, NetworkSignature
 
 
 class SampleInfo(NamedTuple):
@@ -61,13 +62,39 @@ class Batch:
         """The number of rows."""
         return len(pytree.leaves(self.input)[0])
 
+    @property
+    def has_state(self) -> bool:
+        """Whether the input has a recurrent state. Until `for_signature` says, any key 'state' is one."""
+        return isinstance(self.input, dict) and STATE in self.input
+
+    def for_signature(self, signature: NetworkSignature) -> 'Batch':
+        """Returns these rows, knowing from `signature` whether an input 'state' is recurrent or observed."""
+        if not self.has_state or signature.is_recurrent or self._has_initial_state(signature):
+            return self
+        return _StatelessBatch(**vars(self))
+
+    def _has_initial_state(self, signature: NetworkSignature) -> bool:
+        """Says whether the signature has a time axis of its own, which its input 'state' lacks."""
+        state = pytree.leaves(self.input[STATE])[0]
+        if self.valid is not None:
+            return np.shape(state)[:2] != np.shape(self.valid)
+        inputs = zip(signature.input_structure.flatten(self.input, 'input'), signature.inputs, strict=True)
+        lacks_time = any(np.ndim(rows) == len(leaf.shape) for rows, leaf in inputs)
+        return lacks_time and np.ndim(state) > len(pytree.leaves(signature.input[STATE])[0].shape)
+
     def map(self, function: Callable[..., Any], *others: 'Batch') -> 'Batch':
         """Applies `function` to every array of this batch, with the matching arrays of `others`."""
-        return Batch(**pytree.tree_map(function, vars(self), *map(vars, others)))
+        return type(self)(**pytree.tree_map(function, vars(self), *map(vars, others)))
 
     def replace(self, **changes: Any) -> 'Batch':
         """Returns a copy with the given fields replaced."""
         return dataclasses.replace(self, **changes)
+
+
+class _StatelessBatch(Batch):
+    """Rows whose input 'state' is an ordinary observation. A class says so, since every field holds rows."""
+
+    has_state = False
 
 
 def chunk_length(batch_bytes: int) -> int:

@@ -1,22 +1,33 @@
 """The shapes and dtypes that a trainer and a network agree on."""
 
+import copy
 import dataclasses
 import functools
 import itertools
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_choice, check_count
+from episodic_trainer.core.head_kinds import (
+    HeadDescription,
+    HeadKind,
+    description_from_json,
+    description_to_json,
+)
 from episodic_trainer.core.pytree import PyTree, Structure
 
 MASK_MODES = ('loss', 'legal', 'add')
 
 STATE = 'state'
 """The key under which a recurrent network takes its state, and under which it returns the next."""
+
+NOISE = 'noise'
+"""The key under which a network takes standard normal numbers, if the kind of one of its heads asks."""
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -153,12 +164,19 @@ def signature_leaves(tree: PyTree, what: str) -> tuple[Structure, list[TensorSig
 
 @dataclasses.dataclass(frozen=True)
 class HeadSignature:
-    """Everything that a `NetworkSignature` says about one head."""
+    """Everything that a `NetworkSignature` says about one head.
+
+    Attributes:
+        kind: What the output means, if the signature or the network's model says so.
+        stated: The `HeadKind` or `HeadActivation` that the signature was given for this head.
+    """
 
     path: str
     output: TensorSignature
     target: TensorSignature
     mask_mode: str
+    kind: HeadKind | None = dataclasses.field(default=None, compare=False)
+    stated: HeadDescription | None = dataclasses.field(default=None, compare=False)
 
     @functools.cached_property
     def mask(self) -> TensorSignature:
@@ -230,12 +248,20 @@ class NetworkSignature:
         mask_mode: 'loss', 'legal' or 'add' for each head. A dict may leave out the 'loss' heads.
         target: What each head is trained on, where that differs from its output (integer labels, or
             the action for a Gaussian policy). A dict may leave out the other heads.
+        kinds: For all heads or for each, an activation such as `Gaussian()`, which the built-in models then
+            use, or a `HeadKind`, which only says what the output means. A network learns the other kinds
+            from its model. They play no part in equality.
         inputs: The leaves of `input`, in the order of `input_structure`.
         heads: A `HeadSignature` for each head, in the order of `output_structure`.
     """
 
     def __init__(
-        self, input: PyTree, output: PyTree, mask_mode: PyTree = 'loss', target: PyTree = None
+        self,
+        input: PyTree,
+        output: PyTree,
+        mask_mode: PyTree = 'loss',
+        target: PyTree = None,
+        kinds: PyTree = None,
     ) -> None:
         self.input, self.output = input, output
         self.input_structure, self.inputs = signature_leaves(input, 'input')
@@ -250,17 +276,61 @@ class NetworkSignature:
             raise UsageError(f'target must have one TensorSignature for each head, but it is {target!r}.')
         self.mask_mode, self.target = structure.unflatten(modes), structure.unflatten(targets)
         signature_leaves(self.target, 'target')
+        stated = structure.broadcast(kinds, 'kinds', default=None)
+        if not all(isinstance(each, HeadDescription | None) for each in stated):
+            raise UsageError(
+                f'kinds must hold objects such as Gaussian() or ValueKind(), but it is {kinds!r}.'
+            )
+        meanings = [each and each.output_kind() for each in stated]
         self.heads = [
-            HeadSignature(*row) for row in zip(structure.paths, outputs, targets, modes, strict=True)
+            HeadSignature(*row)
+            for row in zip(structure.paths, outputs, targets, modes, meanings, stated, strict=True)
         ]
 
+    @property
+    def kinds(self) -> PyTree:
+        return self.output_structure.unflatten(head.stated for head in self.heads)
+
+    @property
+    def _shapes(self) -> tuple[PyTree, PyTree, PyTree, PyTree]:
+        return self.input, self.output, self.mask_mode, self.target
+
+    def with_kinds(self, kinds: Sequence[HeadKind | None]) -> 'NetworkSignature':
+        """Returns a copy that has a model's kinds, one for each head. A stated `HeadKind` prevails."""
+        result = copy.copy(self)
+        result.heads = []
+        for head, kind in zip(self.heads, kinds, strict=True):
+            if head.stated and (kind is None or isinstance(head.stated, HeadKind)):
+                kind = head.stated.output_kind()
+            result.heads.append(dataclasses.replace(head, kind=kind))
+        return result
+
+    def for_acting(self) -> 'NetworkSignature':
+        """Returns a copy that has the heads' kinds, but nothing that belongs to Keras or to training."""
+        return NetworkSignature(*self._shapes, None).with_kinds([head.kind for head in self.heads])
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the entries under which a checkpoint or an export holds this signature."""
+        kinds = [[description_to_json(head.kind), description_to_json(head.stated)] for head in self.heads]
+        return {'signature': self._shapes, 'kinds': kinds}
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> 'NetworkSignature':
+        """Returns the signature that `get_state` described. Older files name no kinds."""
+        signature = NetworkSignature(*state['signature'], kinds=None)  # type: ignore[misc]
+        for index, (kind, stated) in enumerate(state.get('kinds', ())):
+            signature.heads[index] = dataclasses.replace(
+                signature.heads[index],
+                kind=description_from_json(kind, HeadKind),
+                stated=description_from_json(stated, HeadDescription),
+            )
+        return signature
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return NetworkSignature, (self.input, self.output, self.mask_mode, self.target)
+        return functools.partial(NetworkSignature, kinds=None), self._shapes, {'heads': self.heads}
 
     def __repr__(self) -> str:
-        return 'NetworkSignature(input={!r}, output={!r}, mask_mode={!r}, target={!r})'.format(
-            *self.__reduce__()[1]
-        )
+        return 'NetworkSignature(input={!r}, output={!r}, mask_mode={!r}, target={!r})'.format(*self._shapes)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, NetworkSignature) and self.describe() == other.describe()
@@ -283,6 +353,15 @@ class NetworkSignature:
         """Whether the network carries a state: both its input and its output have the key 'state'."""
         return all(isinstance(tree, dict) and STATE in tree for tree in (self.input, self.output))
 
+    @property
+    def takes_noise(self) -> bool:
+        """Whether the kind of some head declares the input 'noise' to be noise."""
+        return any(head.kind and head.kind.takes_noise for head in self.heads)
+
+    def is_observed(self, path: str) -> bool:
+        """Says whether an input leaf is data, and neither a recurrent state nor noise."""
+        return not ((path == STATE and self.is_recurrent) or (path == NOISE and self.takes_noise))
+
     def leading_axes(self, inputs: list[Any], valid: np.ndarray | None) -> tuple[int, ...]:
         """Returns the axes that a batch has before the signature's: `(B,)`, or `(B, L)` for windows of steps.
 
@@ -294,8 +373,9 @@ class NetworkSignature:
         return valid.shape if valid.ndim == 2 and 2 in ranks else valid.shape[:1] or (1,)
 
     def input_axes(self, index: int, leading: tuple[int, ...]) -> tuple[int, ...]:
-        """Returns the leading axes of one input leaf. A window holds only its first state."""
-        return leading[:1] if self.input_structure.keys[index] == (STATE,) else leading
+        """Returns the leading axes of one input leaf. A window holds only its first recurrent state."""
+        is_state = self.input_structure.keys[index][:1] == (STATE,) and self.is_recurrent
+        return leading[:1] if is_state else leading
 
     def flatten_inputs(self, inputs: PyTree) -> list[np.ndarray]:
         """Checks a batch of inputs, and returns its leaves in their dtypes."""

@@ -1,11 +1,13 @@
 """What a network is shown: functions from an episode to `[T, ...]`."""
 
+import zlib
+
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
-from episodic_trainer.core.pytree import PyTree, named_leaves
+from episodic_trainer.core.pytree import PyTree, leaves, named_leaves
 from episodic_trainer.core.signatures import STATE, as_numbers
 from episodic_trainer.functions import episode_fields
 
@@ -19,8 +21,8 @@ def input_observation(episode: Episode) -> PyTree:
 @configurable
 def input_numeric_observation(episode: Episode) -> dict[str, np.ndarray]:
     """Returns the observation's numeric leaves in a flat dict by path, leaving out text."""
-    leaves = named_leaves(episode_fields.field(episode, 'observation'))
-    return {path: leaf for path, leaf in leaves.items() if np.asarray(leaf).dtype.kind in 'biuf'}
+    by_path = named_leaves(episode_fields.field(episode, 'observation'))
+    return {path: leaf for path, leaf in by_path.items() if np.asarray(leaf).dtype.kind in 'biuf'}
 
 
 @configurable
@@ -62,6 +64,19 @@ def input_state(episode: Episode, size: int, stored: bool = True) -> np.ndarray:
             'that the agent recorded, or pass stored=False to start from zeros.'
         )
     return state.astype(np.float32, copy=False)
+
+
+@configurable
+def input_noise(episode: Episode, size: int) -> np.ndarray:
+    """Returns `[T, size]` standard normal float32, seeded by the actions, for the input 'noise'.
+
+    Validation uses these numbers. A training step replaces them with fresh ones.
+    """
+    seed = [
+        zlib.crc32(np.asarray(leaf).tobytes()) for leaf in leaves(episode_fields.field(episode, 'action'))
+    ]
+    shape = (episode_fields.n_steps(episode), check_count('size', size))
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 @configurable

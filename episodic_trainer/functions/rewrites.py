@@ -10,6 +10,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_choice, check_range
+from episodic_trainer.core.head_kinds import CandidateKind, ValueKind
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.protocols import Predicts
 from episodic_trainer.core.signatures import as_numbers
@@ -38,7 +39,7 @@ def snap_actions(episode: Episode, predictor: Predicts, head: str | None = None)
     Args:
         episode: If its actions are integers already, it is returned as it is.
         predictor: Gives `[T, K, *action shape]` candidates for the observations.
-        head: The path of the output that holds them, if there are several.
+        head: The path of the output that holds them. By default the only head, or the only one of candidates.
 
     Returns:
         An episode with `[T]` integer actions, whose `action_space_size` is K.
@@ -47,9 +48,18 @@ def snap_actions(episode: Episode, predictor: Predicts, head: str | None = None)
     if actions.dtype.kind != 'f':
         return episode
     outputs = pytree.named_leaves(predictor.predict(episode_fields.field(episode, 'observation')))
-    if head is None and len(outputs) == 1:
-        head = next(iter(outputs))
-    candidates = np.asarray(outputs[check_choice('head', head, outputs)], np.float64)
+    signature = getattr(predictor, 'signature', None)
+    kinds = {each.path: each.kind for each in signature.heads} if signature else {}
+    declared = [path for path, kind in kinds.items() if isinstance(kind, CandidateKind)] or list(outputs)
+    if head is None and len(declared) == 1:
+        head = declared[0]
+    head = check_choice('head', head, outputs)
+    if not isinstance(kinds.get(head), CandidateKind | ValueKind | None):
+        raise UsageError(
+            f'snap_actions needs candidates, but the head is of {type(kinds[head]).__name__}. Train it with '
+            'ActionCandidates.'
+        )
+    candidates = np.asarray(outputs[head], np.float64)
     length, shape = len(actions), actions.shape[1:]
     shapes = ((), (1,)) if shape in ((), (1,)) else (shape,)
     if candidates.ndim < 2 or len(candidates) != length or candidates.shape[2:] not in shapes:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -24,7 +25,7 @@ ArrayMap: TypeAlias = Callable[[np.ndarray], np.ndarray]
 class Symmetry:
     """One way to turn a row into another that is just as true. Call it on a `Batch` of rows or windows.
 
-    Weights, extras and a recurrent 'state' input stay as they are.
+    Weights, extras and a recurrent state (`rows.has_state`) stay as they are.
 
     Attributes:
         input: An array map, such as `functools.partial(flip, axis=1)`, or a pytree of them. A dict may
@@ -44,7 +45,7 @@ class Symmetry:
         inputs = Structure(rows.input)
         arrays = inputs.flatten(rows.input)
         for index, function in _maps(inputs, self.input, 'Symmetry.input'):
-            if inputs.keys[index][:1] != (STATE,):
+            if not (rows.has_state and inputs.keys[index][0] == STATE):
                 arrays[index] = _move(function, arrays[index], leading, inputs.label('input', index))
 
         heads = Structure(rows.target)
@@ -112,11 +113,11 @@ class RandomSymmetry:
         rng = np.random.default_rng([self._seed, self._n_calls])
         choices = rng.integers(len(self._symmetries) + 1, size=batch.size)
         # Extras may be large, and they do not move.
-        moving = _IDENTITY(Batch(batch.input, batch.target, batch.mask, valid=batch.valid)).map(np.array)
+        moving = _IDENTITY(batch.replace(weight=None, extras=None, info=None)).map(np.array)
         for choice, symmetry in enumerate(self._symmetries):
             chosen = np.flatnonzero(choices == choice)
             if len(chosen):
-                image = symmetry(Batch(**pytree.take(vars(moving), chosen)))
+                image = symmetry(moving.map(operator.itemgetter(chosen)))
                 moving.map(functools.partial(_assign, chosen), image)
         self._n_calls += 1
         return batch.replace(input=moving.input, target=moving.target, mask=moving.mask)

@@ -19,7 +19,7 @@ def windows(rows: Batch, length: int, period: int | None = None, burn_in: int = 
     The last window is padded with zeros. No window is made that would add no step to the loss.
 
     Args:
-        rows: If their input is a dict with the key 'state', each window keeps only its first state.
+        rows: If they have a recurrent state (`rows.has_state`), each window keeps only its first state.
         length: The steps in a window, burn-in included.
         period: The steps from one window's start to the next. With the default, `length - burn_in`,
             each step counts once; a shorter one repeats steps, and a longer one skips some.
@@ -49,8 +49,8 @@ def windows(rows: Batch, length: int, period: int | None = None, burn_in: int = 
         result[padding] = 0
         return result
 
-    result = rows.replace(input=without_state(rows.input)).map(cut)
-    if has_state(rows.input):
+    result = rows.replace(input=_without_state(rows)).map(cut)
+    if rows.has_state:
         result.input[STATE] = pytree.take(rows.input[STATE], starts)
     result.valid = valid
     return result
@@ -62,7 +62,7 @@ def flatten_sequences(sequences: PyTree, valid: np.ndarray | None = None) -> PyT
 
     Args:
         sequences: A `Batch` of windows, or any pytree of steps, such as a `Transition`. A `[B]` array,
-            such as sample info, is repeated for each step. A batch loses its 'state' input, which is
+            such as sample info, is repeated for each step. A batch loses its recurrent state, which is
             known only for each window's first step.
         valid: `[B, L]`, true on the steps to keep. By default a batch's own, and all of a pytree's.
     """
@@ -70,21 +70,18 @@ def flatten_sequences(sequences: PyTree, valid: np.ndarray | None = None) -> PyT
         valid = sequences.valid if valid is None else valid
         if valid is None:
             raise UsageError('This batch is not made of windows: its `valid` is None.')
-        steps = sequences.replace(input=without_state(sequences.input), valid=None)
-        return Batch(**_flatten(vars(steps), valid))
+        steps = sequences.replace(input=_without_state(sequences), valid=None)
+        return steps.replace(**_flatten(vars(steps), valid))
     if valid is None:
         valid = np.ones(max((np.shape(leaf)[:2] for leaf in pytree.leaves(sequences)), key=len), bool)
     return _flatten(sequences, valid)
 
 
-def has_state(inputs: PyTree) -> bool:
-    """Says whether `inputs` include a recurrent state."""
-    return isinstance(inputs, dict) and STATE in inputs
-
-
-def without_state(inputs: PyTree) -> PyTree:
+def _without_state(rows: Batch) -> PyTree:
     """Returns the inputs that windows have for every step."""
-    return {key: value for key, value in inputs.items() if key != STATE} if has_state(inputs) else inputs
+    if not rows.has_state:
+        return rows.input
+    return {key: value for key, value in rows.input.items() if key != STATE}
 
 
 def _flatten(tree: PyTree, valid: np.ndarray) -> PyTree:

@@ -11,7 +11,7 @@ from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.support.archive import decode, encode
 from episodic_trainer.support.versions import VersionError, check_version
 
-VERSION = 1
+VERSION = 2  # Version 1 names no kinds of head.
 LABEL_KEY = 'episodic_trainer'
 SERVING = 'serving_default'
 GRAPH_FILE = 'saved_model.pb'
@@ -66,11 +66,11 @@ class Label:
             while name in outputs or name in inputs:
                 name = f'input{separator}{name}'
             inputs.append(name)
-        return cls(format, signature, inputs, outputs)
+        return cls(format, signature.for_acting(), inputs, outputs)
 
     def to_text(self) -> str:
         """Returns one line of JSON."""
-        fields = vars(self) | {'signature': encode(self.signature.__reduce__()[1], [])}
+        fields = vars(self) | {key: encode(value, []) for key, value in self.signature.get_state().items()}
         return json.dumps({'episodic_trainer_export': VERSION, **fields}) + '\n'
 
 
@@ -90,7 +90,8 @@ def read_export(path: pathlib.Path) -> tuple[Label, bytes]:
     try:
         fields = json.loads(found[0])
         check_version(path, fields.pop('episodic_trainer_export'), VERSION)
-        label = Label(**fields | {'signature': NetworkSignature(*decode(fields['signature'], None))})
+        signature = NetworkSignature.from_state(fields | {'signature': decode(fields['signature'], None)})
+        label = Label(fields['format'], signature, fields['inputs'], fields['outputs'])
         if not re.match(FORMATS[label.format].beginning, content, re.DOTALL):
             raise ValueError(f'it does not begin like a file of the format {label.format!r}')
     except VersionError:

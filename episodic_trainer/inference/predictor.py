@@ -50,11 +50,11 @@ class Predictor:
     small model takes microseconds.
 
     Attributes:
-        signature: The network's.
+        signature: The network's, with the kind of each head.
     """
 
     def __init__(self, signature: NetworkSignature, program: Program) -> None:
-        self.signature, self._program = signature, program
+        self.signature, self._program = signature.for_acting(), program
         self._threads = threading.local()  # A shared interpreter gives wrong answers in silence.
         self._flatten = signature.input_structure.flatten
         self._unflatten = signature.output_structure.unflatten

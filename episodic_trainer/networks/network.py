@@ -62,7 +62,7 @@ class KerasNetwork(Saveable):
         device: Where the weights live and the steps run, such as 'GPU:1'. By default TensorFlow chooses.
 
     Attributes:
-        signature: The signature.
+        signature: The signature, with the kinds of head that the model has.
         optimizer: The Keras optimizer.
         n_steps: The training steps taken so far.
         missing_code: For a loaded network, which of 'loss' and 'optimizer' were the user's own code.
@@ -87,11 +87,13 @@ class KerasNetwork(Saveable):
         dtype_policy: str | None = None,
         device: str | None = None,
     ) -> None:
-        self.signature = network_signature
         self._blueprint = Blueprint(
             network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, device
         )
         self._graph = self._blueprint.build(seed)
+        self.signature = network_signature.with_kinds(
+            [each.output_kind() for each in self._graph.activations]
+        )
         with keras.device(self.device):
             self.optimizer = build_optimizer(optimizer, weight_decay, self._graph.model)
         self._first_rate = fixed_rate(self.optimizer)
@@ -283,7 +285,7 @@ class KerasNetwork(Saveable):
 
     def get_state(self) -> dict[str, Any]:
         return {
-            'signature': self.signature.__reduce__()[1],
+            **self.signature.get_state(),
             'recipe': {
                 'architecture': self._architecture,
                 **describe_training(self._objective, self.optimizer),
@@ -295,7 +297,7 @@ class KerasNetwork(Saveable):
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        saved = NetworkSignature(*state['signature'])
+        saved = NetworkSignature.from_state(state)
         if different := differences(self.signature.describe(), saved.describe()):
             raise UsageError(f'The saved network has another signature: {different}.')
         self._write(

@@ -1,9 +1,11 @@
 """Rebuilding a network from its saved state alone."""
 
+import json
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.networks.heads.activations import HeadActivation
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.graph import from_json
 from episodic_trainer.networks.network import KerasNetwork
@@ -20,10 +22,11 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
     Users' own losses and optimizers are not saved. Unless they are given again, the network predicts,
     but refuses to train or evaluate.
     """
-    signature, recipe = NetworkSignature(*state['signature']), state['recipe']
+    signature, recipe = NetworkSignature.from_state(state), state['recipe']
     heads = signature.output_structure
     if 'model_fn' not in options:
         if (graph := from_json(recipe['architecture'])) is None:
+            json.loads(recipe['architecture'] or 'null', object_hook=_check_head_is_defined)
             newer = ' It may also be from a newer Keras than this one.' if recipe['architecture'] else ''
             raise NeedsModelFn(
                 'The saved model has layers of your own, and a checkpoint holds no code. Pass the model_fn '
@@ -47,6 +50,15 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
         state = state | {'optimizer': _state_of_stand_in(network.get_state(), state)}
     network.set_state(state)
     return network
+
+
+def _check_head_is_defined(config: dict[str, Any]) -> None:
+    """Sees each dict of an architecture, and refuses the one that describes an unknown head."""
+    if config.keys() == {'kind', 'options'}:
+        try:
+            HeadActivation.find_class(config['kind'])
+        except UsageError as error:
+            raise NeedsModelFn(*error.args) from None
 
 
 def _stand_in(recipe: dict[str, Any]) -> Any:

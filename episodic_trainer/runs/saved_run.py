@@ -47,6 +47,6 @@ def _network(name: str, state: dict[str, Any]) -> KerasNetwork:
     try:
         return network_from_state(state)
     except NeedsModelFn:  # The config names the code that the checkpoint cannot hold.
-        network = Experiment().build_network(NetworkSignature(*state['signature']), name)
+        network = Experiment().build_network(NetworkSignature.from_state(state), name)
         network.set_state(state)
         return network

@@ -6,6 +6,7 @@ import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.head_kinds import HeadDescription
 from episodic_trainer.core.pytree import PyTree, Structure, tree_map
 from episodic_trainer.core.signatures import STATE, NetworkSignature, TensorSignature
 from episodic_trainer.functions.inputs import input_observation
@@ -30,8 +31,9 @@ def infer_signature(
         input: The trainer's input functions.
         target: The trainer's target functions.
         mask_mode: As in `NetworkSignature`.
-        output: For each head whose output is not shaped like its target, a `TensorSignature`, or its
-            activation (such as `Gaussian()`). A dict may leave out the other heads.
+        output: For each head, its activation (such as `Gaussian()`), which the built-in models then use; a
+            `HeadKind`; or a `TensorSignature`, if its output is not shaped like its target. A dict may
+            leave heads out.
         n_values: For each input that holds discrete values, how many there are.
     """
     results: dict[int, Any] = {}
@@ -48,6 +50,7 @@ def infer_signature(
     heads = Structure(targets)
     heads.broadcast(mask_mode, 'mask_mode', default='loss')  # So that gin blames this function's binding.
     outputs, targets = heads.broadcast(output, 'output', default=None), heads.flatten(targets)
+    kinds = heads.unflatten(each if isinstance(each, HeadDescription) else None for each in outputs)
     for index, (given, seen) in enumerate(zip(outputs, targets, strict=True)):
         if isinstance(given, TensorSignature):
             continue
@@ -60,7 +63,7 @@ def infer_signature(
             outputs[index] = inputs[STATE]
         else:
             raise UsageError(f'{heads.label("target", index)} is None, so give its shape in output=.')
-    return NetworkSignature(inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets))
+    return NetworkSignature(inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets), kinds)
 
 
 def _leaf_signature(rows: np.ndarray) -> TensorSignature:

@@ -164,7 +164,7 @@ class RowMaker:
                 f'Every function must return one row a step, but their lengths differ: {lengths}.'
             )
         rows.mask = list(map(_full_mask, self._signature.heads, rows.target, rows.mask, self._labels.masks))
-        rows = call(self._transform, label, self._nest(rows))
+        rows = call(self._transform, label, self._nest(rows).for_signature(self._signature))
         if not isinstance(rows, Batch):
             raise UsageError(f'{label} must return a Batch, but it returned {rows!r:.80}.')
         after, heads = self._after, self._signature.output_structure

@@ -84,7 +84,7 @@ class Sampler:
         leading = signature.leading_axes(signature.input_structure.flatten(batch.input), batch.valid)
         pairs = zip(signature.heads, heads.broadcast(batch.mask, 'mask', default=None), strict=True)
         masks = [head.neutral_mask(leading) if mask is None else mask for head, mask in pairs]
-        return batch.replace(mask=heads.unflatten(masks))
+        return batch.replace(mask=heads.unflatten(masks)).for_signature(signature)
 
 
 def scan_length(row_bytes: int) -> int:

@@ -5,6 +5,7 @@ import pytest
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.collection.play import play, summarize
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.head_kinds import CandidateKind, CategoricalKind, ValueKind
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from tests.agents.doubles import Counter, FunctionNetwork, constant_network
 
@@ -97,3 +98,30 @@ def test_without_a_network_it_acts_as_an_untrained_one():
 def test_mistakes_are_explained(outputs, options, info, message):
     with pytest.raises(UsageError, match=message):
         steps(PolicyAgent(**options), constant_network(outputs), info=lambda _: info)
+
+
+def with_kind(network, kind):
+    network.signature = network.signature.with_kinds([kind])
+    return network
+
+
+@pytest.mark.parametrize(
+    ('name', 'kind', 'expected'),
+    [
+        ('q', ValueKind(), [np.e / (2 + np.e), 1 / (2 + np.e), 1 / (2 + np.e)]),
+        ('qualities', CategoricalKind(), [1, 0, 0]),
+    ],
+)
+def test_the_kind_and_not_the_name_says_how_to_choose(name, kind, expected):
+    played = steps(PolicyAgent(temperature=1), with_kind(constant_network({name: [1, 0, 0]}), kind), 1)
+    np.testing.assert_allclose(played.agent_info['action_histogram'][0], expected, atol=1e-6)
+
+
+def test_the_kind_and_not_the_shape_says_how_to_sample():
+    agent, box = PolicyAgent(temperature=1), {'action_space': gym.spaces.Box(-5, 5, (1,))}
+    network = constant_network([[1], [-2]])
+    with pytest.raises(UsageError, match='not a mean and a standard deviation'):
+        steps(agent, network, 1, **box)
+    assert set(steps(agent, with_kind(network, CandidateKind()), 20, **box).action.flat) == {1, -2}
+    with pytest.raises(UsageError, match=r'of ValueKind, gives \(2, 1\)'):
+        steps(agent, with_kind(network, ValueKind()), 1, **box)

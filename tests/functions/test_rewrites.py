@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import episodic_trainer as et
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.functions.rewrites import RewardNormalizer, floor_rewards, replace_rewards, snap_actions
@@ -58,6 +59,17 @@ def test_snapping_with_several_heads():
         snap_actions(episode, predictor, 'a')
     with pytest.raises(UsageError, match='NaN'):
         snap_actions(episode, Neighbours(lambda candidates: candidates * np.nan))
+
+
+def test_snapping_follows_the_kinds_of_the_heads():
+    episode = Episode.from_arrays([0.0, 5.0], [0.9, 3.0], [0, 0])
+    predictor = Neighbours(lambda candidates: {'a': candidates[:, :2], 'b': candidates})
+    heads = {'a': et.TensorSignature((2,)), 'b': et.TensorSignature((3,))}
+    kinds = {'a': et.NormalKind(), 'b': et.CandidateKind()}
+    predictor.signature = et.NetworkSignature(et.TensorSignature(()), heads, kinds=kinds)
+    assert snap_actions(episode, predictor).transition_batch.action.tolist() == [2, 0]
+    with pytest.raises(UsageError, match='needs candidates, but the head is of NormalKind'):
+        snap_actions(episode, predictor, 'a')
 
 
 @given(st.lists(st.integers(2, 20), min_size=1, max_size=4))

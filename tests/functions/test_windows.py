@@ -3,6 +3,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import episodic_trainer as et
 from episodic_trainer.core.batches import Batch, SampleInfo
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.functions.windows import flatten_sequences, windows
@@ -89,3 +90,32 @@ def test_flattening_a_pytree():
 def test_mistakes_are_explained(call, message):
     with pytest.raises(UsageError, match=message):
         call(numbered_rows(3))
+
+
+def sample(signature, **options):
+    """Returns rows of an episode whose observed 'state' equals its reward."""
+    numbers = np.arange(1.0, 7)
+    observations = {'state': numbers[:, None], 'goal': np.ones((6, 1))}
+    trainer = et.SupervisedTrainer(signature, target=et.target_reward, seed=0, **options)
+    trainer.add_episode(et.Episode.from_arrays(observations, np.zeros(6, int), numbers))
+    return trainer.sample(16)
+
+
+def test_an_observation_named_state_is_not_a_recurrent_state():
+    one = et.TensorSignature((1,))
+    signature = et.NetworkSignature({'state': one, 'goal': one}, one)
+    mirror = et.Symmetry({'state': et.negate}, et.negate)
+    cut = sample(signature, transform=lambda rows: windows(rows, 3))
+    mirrored = sample(signature, transform=mirror)
+    assert cut.input['state'].shape == (16, 3, 1)
+    assert mirrored.target.max() < 0
+    for rows in (cut, mirrored, flatten_sequences(cut), mirror(cut), et.RandomSymmetry([mirror])(cut)):
+        np.testing.assert_array_equal(rows.input['state'], rows.target)
+
+
+def test_a_model_of_whole_windows_may_take_their_first_state():
+    steps = et.TensorSignature((3, 1))
+    signature = et.NetworkSignature({'state': et.TensorSignature((1,)), 'goal': steps}, steps)
+    cut = sample(signature, transform=lambda rows: windows(rows, 3))
+    np.testing.assert_array_equal(cut.input['state'], cut.target[:, 0])
+    assert cut.has_state

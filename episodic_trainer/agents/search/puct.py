@@ -5,11 +5,11 @@ from collections.abc import Generator
 
 import numpy as np
 
-from episodic_trainer.agents import choices
 from episodic_trainer.agents.search.tree import Tree, TreeNode
 from episodic_trainer.agents.simulators.model import Model, check_model
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import check_count, check_range
+from episodic_trainer.core.head_kinds import sample_index, sharpen
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 
@@ -76,12 +76,12 @@ class PUCTAgent:
         shares = [visits / self._n_simulations for visits in root.visits]
         value = sum(share * quality for share, quality in zip(shares, root.qualities, strict=True))
         qualities = [q if visits else value for q, visits in zip(root.qualities, root.visits, strict=True)]
-        chances = choices.sharpen(shares, self._temperature)
+        chances = sharpen(shares, self._temperature)
         if not self._temperature:  # Among the most visited, the best.
             best = max(q for q, chance in zip(qualities, chances, strict=True) if chance)
             ties = [chance * (q == best) for q, chance in zip(qualities, chances, strict=True)]
-            chances = choices.sharpen(ties, 0.0)
-        return root.actions[choices.draw(chances, rng)], tree.agent_info(value, qualities, shares)
+            chances = sharpen(ties, 0.0)
+        return root.actions[sample_index(chances, rng)], tree.agent_info(value, qualities, shares)
 
 
 def _select(node: TreeNode, exploration: float, rng: np.random.Generator) -> int:

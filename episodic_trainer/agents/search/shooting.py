@@ -11,6 +11,7 @@ from episodic_trainer.agents.baselines import random_action
 from episodic_trainer.agents.simulators.model import Model, check_model
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.head_kinds import sample_index, sharpen
 from episodic_trainer.core.players import mover, signed_discount
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
@@ -70,8 +71,8 @@ class ShootingAgent:
         returns = yield from self._roll_out(situation, firsts, sample)
         by_move = [returns[index :: len(allowed)] for index in range(len(allowed))]
         qualities = [sum(each) / len(each) if self._takes_mean else max(each) for each in by_move]
-        value, chances = max(qualities), choices.sharpen(qualities, 0.0)
-        action = choices.explore(allowed[choices.draw(chances, rng)], allowed, self._epsilon, rng)
+        value, chances = max(qualities), sharpen(qualities, 0.0)
+        action = choices.explore(allowed[sample_index(chances, rng)], allowed, self._epsilon, rng)
         return action, choices.search_info(value, qualities, chances, allowed, n_actions)
 
     def _roll_out(

@@ -55,6 +55,8 @@ def _connect(operation: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(operation.head, Elementwise):  # Not every such function takes symbolic tensors.
             return keras.layers.Activation(operation.head.function)(*args)
         return operation.call(*args)
+    if isinstance(operation, own_layers.FreshNoise):
+        return args[0]
     if isinstance(operation, own_layers.RunningNormalization):
         return operation.normalize(*args, operation.mean.numpy(), operation.scale.numpy())
     if isinstance(operation, own_layers.Logits) and (logits := _logits(*args)) is not None:

@@ -1,4 +1,4 @@
-"""Kinds of head: how a head's logits become its output, and the loss that goes with that."""
+"""How a head's logits become its output, and the loss that goes with that."""
 
 import math
 from typing import Any, ClassVar
@@ -7,33 +7,28 @@ import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_count, check_range, suggestion
+from episodic_trainer.core.head_kinds import (
+    BernoulliKind,
+    CandidateKind,
+    CategoricalKind,
+    HeadDescription,
+    HeadKind,
+    LinearKind,
+    NormalKind,
+    ValueKind,
+)
 from episodic_trainer.core.signatures import HeadSignature, TensorSignature
 from episodic_trainer.networks.lazy_keras import Tensor, keras
-from episodic_trainer.support.imports import tf
 
 
-class HeadActivation:
+class HeadActivation(HeadDescription):
     """The base of what `output_activation` accepts. On its own: a linear output and squared error.
 
     A subclass keeps its constructor's arguments as attributes of the same names and keeps nothing
-    else, which is how it is saved.
+    else, which is how it is saved. Its `output_kind` tells agents how to act on the output.
     """
 
-    _by_name: ClassVar[dict[str, type['HeadActivation']]] = {}
     limits_targets: ClassVar[bool] = False  # Whether `check_targets` has anything to check.
-
-    def __init_subclass__(cls) -> None:
-        HeadActivation._by_name[cls.__name__] = cls
-
-    def get_config(self) -> dict[str, Any]:
-        return {'kind': type(self).__name__, 'options': dict(vars(self))}
-
-    @staticmethod
-    def from_config(config: dict[str, Any]) -> 'HeadActivation':
-        kind = (
-            HeadActivation if config['kind'] == 'HeadActivation' else HeadActivation._by_name[config['kind']]
-        )
-        return kind(**config['options'])
 
     def output_signature(self, target: TensorSignature) -> TensorSignature:
         """Returns the output of a head that is trained on `target`."""
@@ -67,7 +62,14 @@ class HeadActivation:
             raise UsageError(
                 f'squared error cannot compare a target {target.shape[1:]} with an output {logits.shape[1:]}'
             )
-        return tf.square(self.activate(logits) - target)
+        return keras.ops.square(self.activate(logits) - target)
+
+
+class NoActivation(HeadActivation):
+    """A head known to be linear. The base class also marks users' own outputs, which may be anything."""
+
+    def output_kind(self) -> HeadKind | None:
+        return LinearKind()
 
 
 class Elementwise(HeadActivation):
@@ -78,7 +80,10 @@ class Elementwise(HeadActivation):
 
     def get_config(self) -> dict[str, Any]:
         name = keras.activations.serialize(keras.activations.get(self.function))
-        return {'kind': 'Elementwise', 'options': {'function': name}}
+        return super().get_config() | {'options': {'function': name}}
+
+    def output_kind(self) -> HeadKind | None:
+        return ValueKind((-1, 1)) if _library_name(keras.activations.get(self.function)) == 'tanh' else None
 
     def activate(self, logits: Tensor) -> Tensor:
         return keras.activations.get(self.function)(logits)
@@ -88,6 +93,9 @@ class Sigmoid(HeadActivation):
     """Independent probabilities, with binary cross-entropy."""
 
     limits_targets = True
+
+    def output_kind(self) -> HeadKind | None:
+        return BernoulliKind()
 
     def check_targets(self, head: HeadSignature, targets: np.ndarray) -> None:
         if targets.size and (targets.min() < 0 or targets.max() > 1):
@@ -100,11 +108,14 @@ class Sigmoid(HeadActivation):
         return keras.activations.sigmoid(logits)
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
-        return tf.nn.sigmoid_cross_entropy_with_logits(target, logits)
+        return keras.ops.binary_crossentropy(target, logits, from_logits=True)
 
 
 class Softmax(HeadActivation):
     """A distribution over the last axis, with cross-entropy to a distribution or to an integer label."""
+
+    def output_kind(self) -> HeadKind | None:
+        return CategoricalKind()
 
     def check(self, head: HeadSignature) -> None:
         if head.output.shape[-1:] in ((), (1,)):
@@ -117,7 +128,7 @@ class Softmax(HeadActivation):
         return keras.activations.softmax(logits)
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
-        return -tf.reduce_sum(as_distribution(target, logits) * tf.nn.log_softmax(logits), -1)
+        return -keras.ops.sum(as_distribution(target, logits) * keras.ops.log_softmax(logits), -1)
 
 
 def has_labels(head: HeadSignature) -> bool:
@@ -140,7 +151,8 @@ def as_distribution(target: Tensor, output: Tensor) -> Tensor:
     """Returns `target` shaped like `output`, making labels one-hot."""
     if target.shape[1:] == output.shape[1:]:
         return target
-    return tf.one_hot(tf.reshape(tf.cast(target, tf.int32), (-1, *output.shape[1:-1])), output.shape[-1])
+    labels = keras.ops.reshape(keras.ops.cast(target, 'int32'), (-1, *output.shape[1:-1]))
+    return keras.ops.one_hot(labels, output.shape[-1], dtype='float32')
 
 
 @configurable
@@ -157,6 +169,9 @@ class Standardized(HeadActivation):
             raise UsageError(
                 f'Standardized needs a finite mean and a positive std, but got {mean} and {std}.'
             )
+
+    def output_kind(self) -> HeadKind | None:
+        return ValueKind()
 
     def prepare(self, dense: Tensor) -> Tensor:
         # The minimum changes nothing. It stops LiteRT's converter from folding the scale into the weights,
@@ -184,6 +199,9 @@ class CategoricalValue(HeadActivation):
         if not -math.inf < low < high < math.inf:
             raise UsageError(f'CategoricalValue needs low < high, but got {low} and {high}.')
 
+    def output_kind(self) -> HeadKind | None:
+        return ValueKind((self.low, self.high))
+
     def logits_shape(self, head: HeadSignature) -> tuple[int, ...]:
         return (*head.output.shape, self.n_bins)
 
@@ -192,15 +210,16 @@ class CategoricalValue(HeadActivation):
         return keras.ops.sum(keras.ops.softmax(logits) * bins, -1)
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
+        ops = keras.ops
         place = (target[..., None] - self.low) * ((self.n_bins - 1) / (self.high - self.low))
-        distance = np.arange(self.n_bins, dtype=np.float32) - tf.clip_by_value(place, 0, self.n_bins - 1)
+        distance = np.arange(self.n_bins, dtype=np.float32) - ops.clip(place, 0, self.n_bins - 1)
         if self.sigma:
             scale = 1 / (self.sigma * math.sqrt(2))
-            mass = tf.math.erf((distance + 0.5) * scale) - tf.math.erf((distance - 0.5) * scale)
-            mass /= tf.reduce_sum(mass, -1, keepdims=True)
+            mass = ops.erf((distance + 0.5) * scale) - ops.erf((distance - 0.5) * scale)
+            mass /= ops.sum(mass, -1, keepdims=True)
         else:
-            mass = tf.nn.relu(1 - tf.abs(distance))
-        return -tf.reduce_sum(mass * tf.nn.log_softmax(logits), -1)
+            mass = ops.relu(1 - ops.abs(distance))
+        return -ops.sum(mass * ops.log_softmax(logits), -1)
 
 
 class _Stacked(HeadActivation):
@@ -228,6 +247,9 @@ class Gaussian(_Stacked):
     def __init__(self, min_std: float = 1e-3) -> None:
         self.min_std = check_range('min_std', min_std)
 
+    def output_kind(self) -> HeadKind | None:
+        return NormalKind()
+
     def output_signature(self, target: TensorSignature) -> TensorSignature:
         return TensorSignature((2, *target.shape))
 
@@ -237,8 +259,9 @@ class Gaussian(_Stacked):
         return ops.concatenate([logits[:, :1], self.min_std + softplus], 1)
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
-        mean, std = logits[:, 0], self.min_std + tf.nn.softplus(logits[:, 1])
-        return 0.5 * tf.square((target - mean) / std) + tf.math.log(std) + 0.5 * math.log(2 * math.pi)
+        ops = keras.ops
+        mean, std = logits[:, 0], self.min_std + ops.softplus(logits[:, 1])
+        return 0.5 * ops.square((target - mean) / std) + ops.log(std) + 0.5 * math.log(2 * math.pi)
 
 
 @configurable
@@ -254,12 +277,16 @@ class ActionCandidates(_Stacked):
         self.n_candidates = check_count('n_candidates', n_candidates)
         self.temperature = check_range('temperature', temperature, 1e-12)
 
+    def output_kind(self) -> HeadKind | None:
+        return CandidateKind()
+
     def output_signature(self, target: TensorSignature) -> TensorSignature:
         return TensorSignature((self.n_candidates, *target.shape))
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
-        distances = tf.reduce_sum(tf.square(logits - target[:, None]), list(range(2, len(logits.shape))))
-        soft_minimum = tf.reduce_logsumexp(-distances / self.temperature, 1) - math.log(self.n_candidates)
+        ops = keras.ops
+        distances = ops.sum(ops.square(logits - target[:, None]), tuple(range(2, len(logits.shape))))
+        soft_minimum = ops.logsumexp(-distances / self.temperature, 1) - math.log(self.n_candidates)
         return -self.temperature * soft_minimum
 
 
@@ -276,10 +303,12 @@ def get_activation(activation: Any, what: str) -> HeadActivation:
     except (ValueError, TypeError) as error:
         hint = suggestion(str(activation), dir(keras.activations))
         raise UsageError(f'{what} is {activation!r}, which is not an activation.{hint}') from error
-    if function is keras.activations.linear:
-        return HeadActivation()
-    if function in (keras.activations.softmax, keras.ops.softmax, tf.nn.softmax):
-        return Softmax()
-    if function in (keras.activations.sigmoid, keras.ops.sigmoid, tf.nn.sigmoid):
-        return Sigmoid()
-    return Elementwise(activation)
+    own_classes = {'linear': NoActivation, 'softmax': Softmax, 'softmax_v2': Softmax, 'sigmoid': Sigmoid}
+    own_class = own_classes.get(_library_name(function))
+    return own_class() if own_class else Elementwise(activation)
+
+
+def _library_name(function: Any) -> str:
+    """Returns the name of a function of Keras or of its back end, and '' for a user's own."""
+    is_library = getattr(function, '__module__', '').startswith(('keras.', 'tensorflow.'))
+    return getattr(function, '__name__', '') if is_library else ''

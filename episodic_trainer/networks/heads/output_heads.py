@@ -5,9 +5,11 @@ from typing import Any
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.head_kinds import UnknownKind
 from episodic_trainer.core.pytree import PyTree, is_container
-from episodic_trainer.core.signatures import STATE, HeadSignature, NetworkSignature, signature_leaves
+from episodic_trainer.core.signatures import NOISE, STATE, HeadSignature, NetworkSignature, signature_leaves
 from episodic_trainer.networks.heads.activations import ActionCandidates, HeadActivation, get_activation
+from episodic_trainer.networks.heads.feature_head import BuiltHead, FeatureHead
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
 
 
@@ -20,7 +22,12 @@ def make_inputs(input_signature: PyTree) -> PyTree:
 
 @configurable
 def make_output_heads(
-    hidden: PyTree, signature: NetworkSignature, output_activation: PyTree = None, zero_init: PyTree = False
+    hidden: PyTree,
+    signature: NetworkSignature,
+    output_activation: PyTree = None,
+    zero_init: PyTree = False,
+    *,
+    noise: Tensor = None,
 ) -> tuple[PyTree, PyTree]:
     """Gives each head a Dense layer, its mask and its activation.
 
@@ -31,8 +38,10 @@ def make_output_heads(
         hidden: One tensor, or one for each head. Given for each head of a recurrent network, its
             'state' is the next state itself.
         signature: The network's.
-        output_activation: For all heads or for each: `None`, a Keras activation, or a `HeadActivation`.
+        output_activation: For all heads or for each: a Keras activation or a `HeadActivation`. `None`
+            stands for the one that the signature states, or else for none.
         zero_init: For all heads or for each: whether the Dense layer starts at zero.
+        noise: The model's input 'noise', if a head takes it.
 
     Returns:
         The heads, and the `keras.Input`s of their masks, both nested like `signature.output`.
@@ -49,13 +58,17 @@ def make_output_heads(
         if head.path == STATE and signature.is_recurrent and is_container(hidden):
             activation, logits = HeadActivation(), features
         else:
-            activation = get_activation(activations[index], structure.label('output_activation', index))
+            given = _stated_activation(head) if activations[index] is None else activations[index]
+            activation = get_activation(given, structure.label('output_activation', index))
             if zero[index] and isinstance(activation, ActionCandidates):
                 raise UsageError(
                     f'The candidates of {head} would stay equal if zero-initialised; turn that off.'
                 )
-            activation.check(head)
-            logits = activation.prepare(_dense(features, activation.logits_shape(head), zero[index]))
+            if isinstance(activation, FeatureHead):
+                activation, logits = _build(activation, head, features, noise)
+            else:
+                activation.check(head)
+                logits = activation.prepare(_dense(features, activation.logits_shape(head), zero[index]))
         masks.append(mask_input(head))
         heads.append(finish_head(logits, masks[-1], head, activation))
     return structure.unflatten(heads), structure.unflatten(masks)
@@ -69,6 +82,31 @@ def mask_input(head: HeadSignature) -> Tensor:
 def finish_head(logits: Tensor, mask: Tensor, head: HeadSignature, activation: HeadActivation) -> Tensor:
     """Applies a head's mask and activation."""
     return own_layers.Activate(activation)(own_layers.AddMask(head.mask_mode)([logits, mask]))
+
+
+def _stated_activation(head: HeadSignature) -> HeadActivation | None:
+    if isinstance(head.stated, UnknownKind):
+        raise UsageError(head.stated.reason)
+    return head.stated if isinstance(head.stated, HeadActivation) else None
+
+
+def _build(
+    own: FeatureHead, head: HeadSignature, features: Tensor, noise: Tensor
+) -> tuple[BuiltHead, Tensor]:
+    """Returns the head with its layers, and its logits."""
+    logits = keras.layers.Flatten(dtype='float32')(features)
+    n_features = logits.shape[1]
+    if (kind := own.output_kind()) and kind.takes_noise:
+        if noise is None or len(noise.shape) != 2 or not (head.kind and head.kind.takes_noise):
+            raise UsageError(
+                f'{type(own).__name__} takes noise. State it in the signature, as with infer_signature('
+                f"output=...), and add a vector to the input: {{'observation': input_observation, {NOISE!r}: "
+                'input_noise}. A model of your own passes that input to make_output_heads(noise=...).'
+            )
+        logits = keras.layers.Concatenate(dtype='float32')([logits, own_layers.FreshNoise()(noise)])
+    built = BuiltHead(own, n_features, logits.shape[1] - n_features, head.output.shape)
+    built.check(head)
+    return built, logits
 
 
 def _dense(features: Tensor, shape: tuple[int, ...], zero_init: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """Ready-made `model_fn`s. Each takes pytree inputs that mix images, vectors and discrete values."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import STATE, NetworkSignature, TensorSignature
+from episodic_trainer.core.signatures import NOISE, STATE, NetworkSignature, TensorSignature
 from episodic_trainer.networks.heads.activations import get_activation
 from episodic_trainer.networks.heads.output_heads import (
     finish_head,
@@ -43,7 +43,7 @@ def mlp(
 ) -> Any:
     """Flattens and joins all inputs, and passes them through dense layers to the heads."""
     inputs = make_inputs(signature.input)
-    features = _join(_features(signature, inputs))
+    features = _join(_features(signature, inputs).values())
     hidden = _dense_layers(features, hidden_sizes, activation, dropout, layer_norm)
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
@@ -109,7 +109,9 @@ def resnet(
             signature, inputs, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
         )
     else:
-        features = trunk(_convolve(_join(_features(signature, inputs)), n_filters, activation, batch_norm))
+        features = trunk(
+            _convolve(_join(_features(signature, inputs).values()), n_filters, activation, batch_norm)
+        )
         hidden = _dense_layers(features, hidden_sizes, activation)
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
@@ -140,8 +142,8 @@ def recurrent(
     if len(state_signature.shape) != 1 or state_signature.shape[0] % n_parts:
         raise UsageError(f"The state must be a vector, of even size for 'lstm', but it is {state_signature}.")
     inputs = make_inputs(signature.input)
-    pairs = zip(signature.input_structure.paths, _features(signature, inputs), strict=True)
-    features = _dense_layers(_join([each for path, each in pairs if path != STATE]), hidden_sizes, activation)
+    observed = _features(signature, inputs, with_state=False)
+    features = _dense_layers(_join(observed.values()), hidden_sizes, activation)
     layer = (keras.layers.LSTMCell if cell == 'lstm' else keras.layers.GRUCell)(
         state_signature.shape[0] // n_parts
     )
@@ -163,7 +165,7 @@ def ensemble(signature: NetworkSignature, *, member_fn: Callable[[NetworkSignatu
         pytree.tree_map(lambda leaf: TensorSignature(leaf.shape[1:], leaf.dtype), tree)
         for tree in (signature.output, signature.target)
     )
-    member_signature = NetworkSignature(signature.input, outputs, target=targets)
+    member_signature = NetworkSignature(signature.input, outputs, target=targets, kinds=signature.kinds)
     members = [build_graph(member_fn, member_signature) for _ in range(sizes.pop()[0])]
     inputs = make_inputs(signature.input)
     masks = [mask_input(head) for head in signature.heads]
@@ -188,25 +190,29 @@ def _one_member(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _model(
     signature: NetworkSignature, inputs: PyTree, hidden: PyTree, activation: PyTree, zero_init: PyTree
 ) -> Any:
-    heads, masks = make_output_heads(hidden, signature, activation, zero_init)
+    noise = inputs.get(NOISE) if signature.takes_noise and isinstance(inputs, dict) else None
+    heads, masks = make_output_heads(hidden, signature, activation, zero_init, noise=noise)
     return keras.Model((inputs, masks), heads)
 
 
-def _features(signature: NetworkSignature, inputs: PyTree) -> list[Tensor]:
-    """Returns each input leaf as floats."""
-    features = []
-    for leaf, tensor in zip(signature.inputs, signature.input_structure.flatten(inputs), strict=True):
+def _features(signature: NetworkSignature, inputs: PyTree, *, with_state: bool = True) -> dict[int, Tensor]:
+    """Returns the input leaves as floats, by index. Noise is left out, since it goes only to its heads."""
+    structure, features = signature.input_structure, {}
+    for index, tensor in enumerate(structure.flatten(inputs)):
+        leaf, path = signature.inputs[index], structure.paths[index]
+        if not signature.is_observed(path) and not (path == STATE and with_state):
+            continue
         if leaf.n_values:
             tensor = keras.ops.one_hot(keras.ops.cast(tensor, 'int32'), leaf.n_values)
         elif leaf.dtype != np.float32:
             tensor = keras.ops.cast(tensor, 'float32')
             if leaf.dtype == np.uint8 and is_picture(leaf):
                 tensor = keras.layers.Rescaling(1 / 255)(tensor)
-        features.append(tensor)
+        features[index] = tensor
     return features
 
 
-def _join(tensors: list[Tensor]) -> Tensor:
+def _join(tensors: Iterable[Tensor]) -> Tensor:
     flat = [tensor if len(tensor.shape) == 2 else keras.layers.Flatten()(tensor) for tensor in tensors]
     return flat[0] if len(flat) == 1 else keras.layers.Concatenate()(flat)
 
@@ -255,7 +261,8 @@ def _grid_hidden(
     """Returns each head's hidden tensor. Grids of one size share a tower."""
     grids: dict[tuple[int, ...], list[Tensor]] = collections.defaultdict(list)
     vectors = []
-    for leaf, tensor in zip(signature.inputs, _features(signature, inputs), strict=True):
+    for index, tensor in _features(signature, inputs).items():
+        leaf = signature.inputs[index]
         if len(leaf.shape) in (2, 3):
             grids[leaf.shape[:2]].append(keras.layers.Reshape((*leaf.shape[:2], -1))(tensor))
         else:

@@ -9,7 +9,7 @@ from typing import Any
 from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import STATE, NetworkSignature
+from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.networks.backend_protocol import backend_class
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.graph import (
@@ -49,10 +49,7 @@ class Blueprint:
         structure = signature.input_structure
         wishes = structure.broadcast(normalize_inputs, 'normalize_inputs', default=False)
         self._normalized = [
-            bool(wish)
-            and not leaf.n_values
-            and leaf.dtype != bool
-            and not (signature.is_recurrent and path == STATE)
+            bool(wish) and not leaf.n_values and leaf.dtype != bool and signature.is_observed(path)
             for wish, leaf, path in zip(wishes, signature.inputs, structure.paths, strict=True)
         ]
 

@@ -10,6 +10,7 @@ from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.signatures import HeadSignature, NetworkSignature, TensorSignature
 from episodic_trainer.networks.backend_protocol import Ending, backend_class
 from episodic_trainer.networks.heads.activations import HeadActivation, Sigmoid, Softmax
+from episodic_trainer.networks.heads.feature_head import BuiltHead
 from episodic_trainer.networks.heads.output_heads import finish_head, make_inputs, mask_input
 from episodic_trainer.networks.keras_private import all_layers, consumers, producer
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
@@ -43,6 +44,12 @@ class Graph:
         """Runs the model, or connects it into a larger one. The logits are float32 under any policy."""
         logits = pytree.leaves(self.logits_model([*inputs, *masks], **options))
         return [x if x.dtype == 'float32' else keras.ops.cast(x, 'float32') for x in logits]
+
+    def penalties(self) -> list[Tensor]:
+        """Returns the regularisation losses of the latest `logits_of`, and those of the heads' own layers."""
+        heads = [each for each in self.activations if isinstance(each, BuiltHead)]
+        weights = [weight for head in heads for weight in head.layers.trainable_weights if weight.regularizer]
+        return [*self.logits_model.losses, *(weight.regularizer(weight) for weight in weights)]
 
     def normalizers(self) -> dict[int, Any]:
         """Returns the `RunningNormalization` layers by the index of the input that each reads."""
@@ -126,10 +133,10 @@ def build_normalized_graph(
     seen = [
         TensorSignature(leaf.shape) if on else leaf for leaf, on in zip(signature.inputs, chosen, strict=True)
     ]
-    inner = build_graph(
-        model_fn,
-        NetworkSignature(structure.unflatten(seen), signature.output, signature.mask_mode, signature.target),
+    inner_signature = NetworkSignature(
+        structure.unflatten(seen), signature.output, signature.mask_mode, signature.target, signature.kinds
     )
+    inner = build_graph(model_fn, inner_signature)
     inputs = structure.flatten(make_inputs(signature.input))
     masks = [mask_input(head) for head in signature.heads]
     normalized = [

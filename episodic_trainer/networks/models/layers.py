@@ -9,6 +9,7 @@ from episodic_trainer.core.errors import check_choice
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.signatures import MASK_MODES
 from episodic_trainer.networks.heads.activations import HeadActivation
+from episodic_trainer.networks.heads.feature_head import BuiltHead
 from episodic_trainer.networks.keras_private import logits_behind
 from episodic_trainer.networks.lazy_keras import Tensor
 
@@ -59,12 +60,27 @@ class Activate(_Float32Layer):
     def __init__(self, head: HeadActivation | dict[str, Any], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.head = head if isinstance(head, HeadActivation) else HeadActivation.from_config(head)
+        self.owned = self.head.layers if isinstance(self.head, BuiltHead) else None  # So Keras tracks them.
 
     def call(self, logits: Tensor) -> Tensor:
         return self.head.activate(logits)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), 'head': self.head.get_config()}
+
+
+@_serializable
+class FreshNoise(_Float32Layer):
+    """Passes noise on, except in a training step, where it samples new standard normal numbers."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.seed_generator = keras.random.SeedGenerator()
+
+    def call(self, noise: Tensor, training: bool = False) -> Tensor:
+        if not training:
+            return noise
+        return keras.random.normal(keras.ops.shape(noise), dtype='float32', seed=self.seed_generator)
 
 
 @_serializable

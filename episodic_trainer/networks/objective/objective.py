@@ -154,7 +154,7 @@ class Objective:
                     values *= align(rows.weights[index], values)
             sums.append(ops.sum(values))
             counts.append(ops.sum(counted))
-        penalties = [ops.sum(ops.cast(each, 'float32')) for each in self.graph.logits_model.losses]
+        penalties = [ops.sum(ops.cast(each, 'float32')) for each in self.graph.penalties()]
         penalty = functools.reduce(ops.add, penalties) if penalties else ops.zeros((), 'float32')
         return Measured(sums, counts, penalty, row_losses)
 

@@ -243,7 +243,7 @@ def test_a_damaged_or_newer_file_is_refused(folder, name, tmp_path):
     for changed, message in [
         (content[:half], 'damaged'),
         (content[:40] + content[half:], 'damaged'),
-        (content.replace(b'_export": 1', b'_export": 7'), 'format version 7'),
+        (content.replace(b'_export": 2', b'_export": 7'), 'format version 7'),
     ]:
         path.write_bytes(changed)
         with pytest.raises(et.DataError, match=message):
