@@ -10,7 +10,7 @@ from typing import Any
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_count
-from episodic_trainer.core.hooks import state_holder
+from episodic_trainer.core.hooks import state_holders
 from episodic_trainer.parallel.pool import WorkerPool
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
@@ -44,7 +44,7 @@ class InGroups:
             check_count('n_to_confirm', self.n_to_confirm)
         size = min(16, -(-n_episodes // 4)) if self.group_size is None else self.group_size
         vars(self).update(n_episodes=n_episodes, group_size=check_count('group_size', size))
-        vars(self)['__wrapped__'] = self.play  # So that `state_holder` finds its state.
+        vars(self)['__wrapped__'] = self.play  # So that `walk` goes into it.
 
 
 class Collector:
@@ -83,7 +83,7 @@ class Collector:
 
     def check_stateless(self) -> None:
         """Refuses a function that workers would get wrong."""
-        if state_holder(self._function) is not None:
+        if state_holders(self._function):
             raise UsageError(
                 f'{self._name}, or its agent, has state (get_state and set_state), which each worker would '
                 'change in a copy of its own. Use no workers, or keep the state in a callback that sets its '

@@ -1,18 +1,16 @@
 """What a report says about one run."""
 
-import re
 import tokenize
 from typing import Any
 
 from episodic_trainer.config.bindings import Config
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.reports import totals
 from episodic_trainer.reports.curves import MetricValues, columns, is_number, run_curve
 from episodic_trainer.reports.words import counted, metric_name, number, shortened
-from episodic_trainer.runs.metrics import meets, score, usual_metric
+from episodic_trainer.runs.directions import Direction, Directions, headline_metric
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.text import read_text
-
-_MORE_IS_BETTER = ('/return_mean', '/solved_rate')
 
 
 def run_facts(folder: RunFolder) -> dict[str, Any]:
@@ -24,13 +22,15 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
     bound = _bindings(config)
     goal = bound['Run.goal'] if isinstance(bound.get('Run.goal'), dict) else {}
     goal = {str(name): value for name, value in goal.items() if is_number(value)}
-    is_reached = meets(goal, {name: value for name, value in last.items() if is_number(value)})
+    best_metric = str(bound.get('Run.best_metric') or '')
+    directions = Directions.read(folder.path).over(_stated(bound, best_metric, goal))
+    is_reached = directions.meets(goal, {name: value for name, value in last.items() if is_number(value)})
     facts: dict[str, Any] = {
         'epochs': last['epoch'],
         'planned_epochs': int(bound['Run.n_epochs']) if is_number(bound.get('Run.n_epochs')) else None,
         'goal': goal,
         'reached_goal': is_reached if goal else None,
-        'result': _result(metrics, goal, str(bound.get('Run.best_metric') or '')),
+        'result': _result(metrics, [best_metric, *goal], directions),
         'latest': {name: each.values[-1].item() for name, each in metrics.items() if len(each.values)},
         'seconds': totals.added([totals.seconds(metrics)]),
         'buckets': totals.buckets(last),
@@ -50,6 +50,14 @@ def _bindings(config: str) -> dict[str, Any]:
     return {k: values.get(v[1:]) if isinstance(v, str) and v[:1] == '%' else v for k, v in values.items()}
 
 
+def _stated(bound: dict[str, Any], best_metric: str, goal: dict[str, float]) -> dict[str, Direction]:
+    """Returns the directions in the config, for a run that has recorded none."""
+    try:
+        return Directions.stated(bound.get('Run.directions'), [best_metric], goal).known
+    except UsageError:
+        return {}
+
+
 def _hierarchy(bound: dict[str, Any], network: str) -> list[str]:
     key = 'SupervisedTrainer.replay_buffer_sampling_hierarchy'
     levels = bound.get(f'{network}/{key}', bound.get(key, ()))
@@ -57,18 +65,11 @@ def _hierarchy(bound: dict[str, Any], network: str) -> list[str]:
 
 
 def _result(
-    metrics: dict[str, MetricValues], goal: dict[str, float], best_metric: str
+    metrics: dict[str, MetricValues], chosen: list[str], directions: Directions
 ) -> dict[str, Any] | None:
     """Describes the metric that tells best how the run did: the one that its config names, if any."""
     metrics = {name: column for name, column in metrics.items() if len(column.values)}
-    chosen = [best_metric.removeprefix('-'), *goal]
-    evaluated = ['eval/return_mean', *(name for name in metrics if name.startswith('eval/'))]
-    losses = [
-        name for group in ('valid/', 'train/') for name in metrics if re.fullmatch(f'{group}.*loss', name)
-    ]
-    name = next(
-        (each for each in (*chosen, *evaluated, usual_metric(metrics), *losses) if each in metrics), None
-    )
+    name = headline_metric(metrics, chosen)
     if name is None:
         return None
     points = [
@@ -76,10 +77,9 @@ def _result(
         for epoch, value in zip(metrics[name].epochs, metrics[name].values.tolist(), strict=True)
     ]
     result = {'metric': name, 'first': points[0], 'last': points[-1]}
-    # Nothing says which way any other metric is better. Of equals, a run keeps the latest.
-    if name in chosen or name in losses or name.endswith(_MORE_IS_BETTER):
-        signed = best_metric if name == chosen[0] else name
-        result['best'] = max(reversed(points), key=lambda point: score(signed, {name: point['value']}) or 0)
+    if name in chosen or directions.is_sure(name):
+        pick = min if directions.of(name) == 'min' else max
+        result['best'] = pick(reversed(points), key=lambda point: point['value'])  # Of equals, the latest.
     return result
 
 
@@ -94,10 +94,9 @@ def _summary(facts: dict[str, Any]) -> str:
     metric, last, goal = result['metric'], result['last'], facts['goal']
     value = number(last['value'])
     state = f'is {value}' if last['epoch'] == epochs else f'was last {value}, at epoch {last["epoch"]:,}'
-    if list(goal) == [metric]:
-        state += (
-            f', {"which meets" if facts["reached_goal"] else "short of"} the goal of {number(goal[metric])}'
-        )
+    if list(goal) in ([metric], [f'-{metric}']):
+        verb = 'which meets' if facts['reached_goal'] else 'short of'
+        state += f', {verb} the goal of {number(*goal.values())}'
     elif goal:
         state += f', and the goal is {"met" if facts["reached_goal"] else "not met"}'
     return f'After {done}, the {shortened(metric_name(metric), 80)} {state}.'

@@ -2,16 +2,35 @@
 
 import collections
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from episodic_trainer.config.registry import MayChangeInRun, configurable
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.hooks import state_holder
-from episodic_trainer.core.protocols import Stateful
-from episodic_trainer.runs.metrics import check_metric, score, warn_if_missing
+from episodic_trainer.runs.metrics import check_metric, warn_if_missing
+from episodic_trainer.runs.run_folder import RunFolder
 
-if TYPE_CHECKING:
-    from episodic_trainer.runs.run import Run
+
+class RunView(Protocol):
+    """What a callback may use of the `Run` that it is given. `Run` describes each member."""
+
+    trainer: Any
+    network: Any
+    folder: RunFolder
+    epoch: int
+    n_epochs: int
+    history: list[dict[str, Any]]
+    is_stopped: bool
+
+    @property
+    def best_metric(self) -> str | None: ...
+
+    @property
+    def reached_goal(self) -> bool: ...
+
+    def score(self, metric: str | None, metrics: dict[str, Any]) -> float | None: ...
+
+    def stop(self) -> None: ...
 
 
 class Callback:
@@ -20,13 +39,13 @@ class Callback:
     A callback with `get_state` and `set_state` is saved in checkpoints.
     """
 
-    def on_start(self, run: 'Run') -> None:
+    def on_start(self, run: RunView) -> None:
         """Called first. After a resume, `run.history` holds the epochs that are kept."""
 
-    def on_epoch(self, run: 'Run', metrics: dict[str, Any]) -> None:
+    def on_epoch(self, run: RunView, metrics: dict[str, Any]) -> None:
         """Called after each epoch, before it is saved. It may call `run.stop()`."""
 
-    def on_end(self, run: 'Run') -> None:
+    def on_end(self, run: RunView) -> None:
         """Called last, also after an error or an interruption."""
 
 
@@ -47,14 +66,14 @@ def check_callbacks(callbacks: Any) -> list[Callback]:
     return [each if isinstance(each, Callback) else _Function(each) for each in callbacks]
 
 
-def stateful_callbacks(callbacks: Any) -> dict[str, Stateful]:
+def stateful_callbacks(callbacks: Any) -> dict[str, Any]:
     """Returns those with state, named by their class, since the list may differ at a resume."""
     named, counts = {}, collections.Counter[str]()
-    for holder in map(state_holder, callbacks):
-        if holder is not None:
+    for callback in callbacks:
+        if (holder := state_holder(callback)) is not None:
             kind = type(holder).__name__
             counts[kind] += 1
-            named[f'callback {kind} {counts[kind]}'] = holder
+            named[f'callback {kind} {counts[kind]}'] = callback
     return named
 
 
@@ -75,24 +94,24 @@ class EarlyStopping(Callback):
         patience: MayChangeInRun[int] = 5,
         min_change: MayChangeInRun[float] = 0.0,
     ) -> None:
-        self._metric = check_metric('metric', metric)
+        self.metric = check_metric('metric', metric)
         self._patience = check_count('patience', patience)
         self._min_change = check_range('min_change', min_change)
 
-    def on_start(self, run: 'Run') -> None:
+    def on_start(self, run: RunView) -> None:
         self._best, self._n_worse = -math.inf, 0
         for metrics in run.history:
             self._count(run, metrics)
 
-    def on_epoch(self, run: 'Run', metrics: dict[str, Any]) -> None:
+    def on_epoch(self, run: RunView, metrics: dict[str, Any]) -> None:
         if run.epoch == 1:
-            warn_if_missing(self._metric, metrics, "EarlyStopping's metric")
+            warn_if_missing(self.metric, metrics, "EarlyStopping's metric")
         self._count(run, metrics)
         if self._n_worse >= self._patience:
             run.stop()
 
-    def _count(self, run: 'Run', metrics: dict[str, Any]) -> None:
-        value = score(self._metric or run.best_metric, metrics)
+    def _count(self, run: RunView, metrics: dict[str, Any]) -> None:
+        value = run.score(self.metric or run.best_metric, metrics)
         if value is not None and value > self._best + self._min_change:
             self._best, self._n_worse = value, 0
         elif value is not None:

@@ -1,21 +1,15 @@
 """A run's `checkpoints/`: `epoch-N.ckpt` to resume from, and `best-N.ckpt` with the networks alone."""
 
+import contextlib
 import pathlib
 import re
-import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.support.archive import read_archive, write_archive
 
 KIND = 'checkpoint'
-_FREE_SECONDS = 0.25
-_ASSUMED_BYTES_PER_SECOND = 2.5e8  # Until a save has been timed.
 
 
 def is_checkpoint(path: pathlib.Path, prefix: str = 'epoch|best') -> bool:
@@ -78,34 +72,30 @@ class Checkpoints:
     def write(self, state: dict[str, Any], best: dict[str, Any] | None, keep: int) -> None:
         """Saves a new best, if there is one, and then `state`. Only then does it remove older files."""
         if best is not None:
-            write_archive(self._folder / f'best-{best["epoch"]:06d}.ckpt', KIND, best)
-        path = self._folder / f'epoch-{state["epoch"]:06d}.ckpt'
-        write_archive(path, KIND, state)
-        self._damaged.discard(path)
+            self._write('best', best)
+        self._damaged.discard(self._write('epoch', state))
         kept = [each for each in self.files() if each not in self._damaged][:keep]
         # A run that falls back to an older checkpoint needs the best of that time.
         needed = {*kept, *(self._best_until(epoch_of(each)) for each in kept)}
         for old in {*self.files(), *self.files('best')} - needed:
             old.unlink()
 
+    def kept_networks(self, until: int) -> dict[int, dict[str, Any]]:
+        """Returns the networks' states of each epoch up to `until` that some whole file still holds."""
+        networks = {}
+        for path in [*self.files(), *self.files('best')]:
+            if epoch_of(path) <= until:
+                with contextlib.suppress(DataError):
+                    networks[epoch_of(path)] = read_archive(path, KIND, ('networks',))
+        return networks
 
-class SavingBudget:
-    """Says when a checkpoint is affordable, so that all of them together take at most a share of the time.
+    def replace_best(self, best: dict[str, Any] | None) -> None:
+        """Makes `best` the only best checkpoint."""
+        kept = best and self._write('best', best)
+        for old in set(self.files('best')) - {kept}:
+            old.unlink()
 
-    Time for the last checkpoint, which is always written, is set aside from the start.
-    """
-
-    def __init__(self, share: float) -> None:
-        self._share, self._start = share, time.perf_counter()
-        self._spent = 0.0
-        self._cost: float | None = None
-
-    def allows(self, get_state: Callable[[], dict[str, Any]]) -> bool:
-        if self._cost is None:
-            sizes = [leaf.nbytes for leaf in pytree.leaves(get_state()) if isinstance(leaf, np.ndarray)]
-            self._cost = sum(sizes) / _ASSUMED_BYTES_PER_SECOND
-        allowance = max(_FREE_SECONDS, self._share * (time.perf_counter() - self._start))
-        return self._share == 1 or self._spent + 2 * self._cost <= allowance
-
-    def spend(self, seconds: float) -> None:
-        self._spent, self._cost = self._spent + seconds, seconds
+    def _write(self, prefix: str, state: dict[str, Any]) -> pathlib.Path:
+        path = self._folder / f'{prefix}-{state["epoch"]:06d}.ckpt'
+        write_archive(path, KIND, state)
+        return path

@@ -2,27 +2,33 @@
 
 import concurrent.futures
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.collection.play import summarize
 from episodic_trainer.config.gin_internals import Reads
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.core.protocols import Metrics
+from episodic_trainer.core.protocols import MakesPredictors, Metrics, require
 from episodic_trainer.parallel.pool import WorkerPool
+from episodic_trainer.runs.metrics import Stopwatch
 
 
 class Player:
-    """Collects and evaluates with the predictor that it is given, and owns the workers.
+    """Collects and evaluates with a snapshot of the network, and owns the workers.
 
     Args:
+        network: A network, or a dict of them, which gives a dict of predictors.
         collector: Of the episodes to train on, if there are any.
         evaluate_fn: As `Run`'s.
     """
 
     def __init__(
-        self, collector: Collector | None, evaluate_fn: Callable[[Any, int], Metrics] | InGroups | None
+        self,
+        network: MakesPredictors | Mapping[str, MakesPredictors],
+        collector: Collector | None,
+        evaluate_fn: Callable[[Any, int], Metrics] | InGroups | None,
+        timed: Stopwatch,
     ) -> None:
         if not (evaluate_fn is None or callable(evaluate_fn) or isinstance(evaluate_fn, InGroups)):
             raise UsageError(
@@ -36,6 +42,8 @@ class Player:
             self._evaluator = Collector(evaluate_fn, 'evaluate_fn')
             if (n_episodes := evaluate_fn.n_to_confirm) is not None:
                 self._confirmer = Collector(InGroups(evaluate_fn.play, n_episodes, None), 'evaluate_fn')
+        self._network, self._timed = network, timed
+        self._predictor: Any = None
         self._pool: WorkerPool | None = None
         self._ahead: concurrent.futures.Future[list[Any]] | None = None
 
@@ -63,8 +71,19 @@ class Player:
         """The gin bindings that workers have read."""
         return self._pool.reads if self._pool else set()
 
-    def collect(self, predictor: Any, seed: int, next_seed: int | None = None) -> Iterable[Any]:
+    def forget_predictor(self) -> None:
+        """Has the next play take a new snapshot, because the network may have changed."""
+        self._predictor = None
+
+    def _current_predictor(self) -> Any:
+        if self._predictor is None:
+            with self._timed('predictor'):
+                self._predictor = _snapshot(self._network)
+        return self._predictor
+
+    def collect(self, seed: int, next_seed: int | None = None) -> Iterable[Any]:
         """Returns an epoch's episodes. Given `next_seed`, it starts on those that the next call returns."""
+        predictor = self._current_predictor()
         ahead, self._ahead = self._ahead, None
         episodes = self._collector.collect(predictor, seed, self._pool) if ahead is None else ahead.result()
         if next_seed is not None:
@@ -73,11 +92,18 @@ class Player:
             self._ahead = self._background.submit(list, following)
         return episodes
 
-    def evaluate(self, predictor: Any, seed: int, meets_goal: Callable[[Metrics], bool]) -> Metrics:
+    def evaluate(self, seed: int, meets_goal: Callable[[Metrics], bool]) -> Metrics:
         """Returns an evaluation, or the longer one that checks it if it `meets_goal`."""
+        predictor = self._current_predictor()
         if not isinstance(self._evaluator, Collector):
             return self._evaluator(predictor, seed)
         result = summarize(self._evaluator.collect(predictor, seed, self._pool))
         if self._confirmer is not None and meets_goal(result):
             result = summarize(self._confirmer.collect(predictor, seed, self._pool))
         return result
+
+
+def _snapshot(network: object) -> Any:
+    if isinstance(network, Mapping):
+        return {name: _snapshot(each) for name, each in network.items()}
+    return require(network, MakesPredictors, 'Collecting or evaluating').predictor()

@@ -2,13 +2,10 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from episodic_trainer.runs.callbacks import Callback
+from episodic_trainer.runs.callbacks import Callback, RunView
 from episodic_trainer.support.imports import tqdm
-
-if TYPE_CHECKING:
-    from episodic_trainer.runs.run import Run
 
 
 def headline(metrics: dict[str, Any]) -> str:
@@ -33,7 +30,7 @@ def _has_room_for_a_bar() -> bool:
 class ProgressDisplay(Callback):
     """Shows the headline of each epoch."""
 
-    def on_start(self, run: 'Run') -> None:
+    def on_start(self, run: RunView) -> None:
         self._bar = None
         if run.epoch < run.n_epochs and _has_room_for_a_bar():
             layout = 'epoch {n}/{total} {bar:12} {elapsed}<{remaining}  {desc}'
@@ -41,13 +38,13 @@ class ProgressDisplay(Callback):
                 total=run.n_epochs, initial=run.epoch, bar_format=layout, dynamic_ncols=True
             )
 
-    def on_epoch(self, run: 'Run', metrics: dict[str, Any]) -> None:
+    def on_epoch(self, run: RunView, metrics: dict[str, Any]) -> None:
         if self._bar is None:
             print(f'epoch {run.epoch}/{run.n_epochs}  {headline(metrics)}', flush=True)
         else:
             self._bar.set_description_str(headline(metrics), refresh=False)
             self._bar.update()
 
-    def on_end(self, run: 'Run') -> None:
+    def on_end(self, run: RunView) -> None:
         if self._bar is not None:
             self._bar.close()

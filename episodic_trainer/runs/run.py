@@ -1,24 +1,23 @@
 """The epoch loop."""
 
 import contextlib
-import copy
-import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from typing import Any, Protocol
 
 import numpy as np
 
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.config.active import active_config, unread_bindings, unwritable_bindings
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
-from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range
-from episodic_trainer.core.hooks import state_holder
-from episodic_trainer.core.protocols import Metrics
-from episodic_trainer.runs.callbacks import Callback, check_callbacks, stateful_callbacks
-from episodic_trainer.runs.checkpoints import SavingBudget
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_count
+from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
+from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
+from episodic_trainer.runs.checkpointer import Checkpointer
+from episodic_trainer.runs.directions import Direction, in_words
 from episodic_trainer.runs.interruption import Interruption
-from episodic_trainer.runs.metrics import BestScore, Stopwatch, check_goal, meets, prefixed, warn_if_missing
+from episodic_trainer.runs.metrics import Stopwatch, prefixed
+from episodic_trainer.runs.monitor import Monitor
 from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import ProgressDisplay
 from episodic_trainer.runs.run_folder import RunFolder, settings
@@ -27,6 +26,18 @@ from episodic_trainer.support.archive import Path
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
 _COLLECTION, _EVALUATION, _GLOBALS = range(3)
+
+
+class Trainer(Stateful, Protocol):
+    """What a run needs of a trainer. Each epoch calls these in order. `SupervisedTrainer` describes them."""
+
+    def add_episode(self, episode: Any, /) -> object: ...
+
+    def train_epoch(self, network: Any, /) -> Metrics: ...
+
+    def validate(self, network: Any, /) -> Metrics: ...
+
+    def statistics(self) -> Mapping[str, float]: ...
 
 
 @configurable
@@ -43,8 +54,8 @@ class Run:
         seed: From which each call's seed is derived, and those of `random` and `np.random`.
         fill_fn: `(trainer) -> None`, called once before the first epoch to add stored episodes.
         evaluate_every: Epochs between evaluations. Epochs 1 and `n_epochs` are always evaluated.
-        goal: Ends the run once all these metrics reach these values: `{'eval/return_mean': 495}`. A loss,
-            or a name that begins with '-', must fall to its value.
+        goal: Ends the run once all these metrics reach these values: `{'eval/return_mean': 495}`. One
+            that is better when lower, such as a loss, must fall to its value.
         collect_episodes, collect_steps: A budget for each epoch. `collect_fn` is then called with one
             seed after another until it is met, and workers share those calls.
         workers: How many processes collect. With 0 this one does. It changes no result.
@@ -52,9 +63,11 @@ class Run:
         asynchronous: Whether workers collect the next epoch during this one's training. Their network
             is then an epoch older, and a resumed run differs from an unbroken one.
         callbacks: `Callback`s, or functions `(run, metrics)` to call after each epoch.
-        best_metric: The networks of the epoch in which it is highest are kept; lowest, if it begins with
-            '-' or ends in 'loss'. By default the evaluation's return, or failing that the validation
-            loss, the collected return or the training loss.
+        best_metric: The networks of the epoch in which it is best are kept. By default the evaluation's
+            return, or failing that the validation loss, the collected return or the training loss.
+        directions: Which way metrics are better, where their names do not tell: `{'eval/gap': 'min'}`, or
+            'max'. It holds for `goal`, `best_metric`, `EarlyStopping`, reports and sweeps. A '-' before a
+            name in the first three also says 'min'.
         keep_checkpoints: How many of the latest to keep.
         checkpoint_share: The most of the run's time that goes to checkpoints. 1 saves every epoch.
         progress: Whether to show a bar, or print a line an epoch.
@@ -68,8 +81,8 @@ class Run:
 
     def __init__(
         self,
-        trainer: Any,
-        network: Any,
+        trainer: Trainer | Mapping[str, Trainer],
+        network: Learner | Mapping[str, Learner],
         collect_fn: Callable[[Any, int], Iterable[Any]] | InGroups | None,
         output_dir: Path,
         *,
@@ -86,15 +99,17 @@ class Run:
         asynchronous: bool = False,
         callbacks: MayChangeInRun[Sequence[Callback | Callable[['Run', dict[str, Any]], Any]]] = (),
         best_metric: str | None = None,
+        directions: MayChangeInRun[dict[str, Direction] | None] = None,
         keep_checkpoints: MayChange[int] = 2,
         checkpoint_share: MayChange[float] = 0.04,
         progress: MayChange[bool] = True,
         tensorboard: MayChange[bool] = True,
     ) -> None:
-        self.trainer, self.network, self.folder = trainer, network, RunFolder(output_dir)
-        self._trainers, self._networks = (
-            each if isinstance(each, dict) else {'': each} for each in (trainer, network)
-        )
+        self.trainer: Any = trainer
+        self.network: Any = network
+        self.folder = RunFolder(output_dir)
+        self._trainers = dict(trainer) if isinstance(trainer, Mapping) else {'': trainer}
+        self._networks = dict(network) if isinstance(network, Mapping) else {'': network}
         if set(self._trainers) != set(self._networks):
             raise UsageError(
                 f'The trainers are named {list(self._trainers)}, but the networks {list(self._networks)}. '
@@ -103,26 +118,30 @@ class Run:
         collector = None
         if collect_fn is not None:
             collector = Collector(collect_fn, 'collect_fn', collect_episodes, collect_steps)
-        self._player, self._fill_fn, self._goal = Player(collector, evaluate_fn), fill_fn, check_goal(goal)
-        self.n_epochs, self._seed = check_count('n_epochs', n_epochs), check_count('seed', seed, 0)
+        self._timed = Stopwatch()
+        self._player = Player(network, collector, evaluate_fn, self._timed)
+        self._fill_fn = fill_fn
+        self.n_epochs = check_count('n_epochs', n_epochs)
+        self._seed = check_count('seed', seed, 0)
         self._evaluate_every = check_count('evaluate_every', evaluate_every)
         self._n_workers = check_count('workers', workers, 0) or int(asynchronous and ray_address is None)
         self._ray_address, self._is_asynchronous = ray_address, asynchronous
-        self._best = BestScore(best_metric)
-        self._keep = check_count('keep_checkpoints', keep_checkpoints)
-        self._checkpoint_share = check_range('checkpoint_share', checkpoint_share, 0, 1)
         self._callbacks = check_callbacks(callbacks)
         self._displays = ([TensorBoard()] if tensorboard else []) + ([ProgressDisplay()] if progress else [])
+        watched = [each.metric for each in callbacks if isinstance(each, EarlyStopping)]
+        self._monitor = Monitor(goal, best_metric, directions, watched)
         hooks = {'collector': collector, 'collect_fn': collect_fn, 'evaluate_fn': evaluate_fn}
-        self._hooks = {name: x for name, each in hooks.items() if (x := state_holder(each)) is not None}
-        self._hooks |= stateful_callbacks(callbacks)
-        self.epoch = self._saved_epoch = 0
+        hooks |= stateful_callbacks(callbacks)
+        self._checkpointer = Checkpointer(
+            self.folder, self._networks, self._trainers, hooks, keep_checkpoints, checkpoint_share
+        )
+        self.epoch = 0
         self.history: list[dict[str, Any]] = []
         self.is_stopped = self._has_begun = False
 
     def run(self) -> dict[str, Any]:
         """Runs the epochs that remain, and returns the last one's metrics."""
-        interruption = Interruption(lambda: self.epoch > self._saved_epoch)
+        interruption = Interruption(self._has_unsaved_epochs)
         with interruption, self.folder.locked(), contextlib.ExitStack() as stack:
             self._start()
             if (self._n_workers or self._ray_address is not None) and not self._is_over():
@@ -131,10 +150,11 @@ class Run:
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)
             first = self.epoch + 1
-            while self.epoch > self._saved_epoch or not (self._is_over() or interruption.signal):
+            while self._has_unsaved_epochs() or not (self._is_over() or interruption.signal):
                 with seeded_globals(derived_seed(self._seed, self.epoch + 1, _GLOBALS)):
                     self._record(self._run_epoch())
-                self._save(is_last=self._is_over() or bool(interruption.signal))
+                with self._timed('save'):
+                    self._checkpointer.save(self._progress(), self._is_over() or bool(interruption.signal))
                 if self.epoch == first:
                     self._point_out_mistakes(self.history[0])
         return self.history[-1] if self.history else {}
@@ -146,12 +166,19 @@ class Run:
     @property
     def reached_goal(self) -> bool:
         """Whether the latest epoch meets `goal`."""
-        return bool(self._goal and self.history) and meets(self._goal, self.history[-1])
+        return bool(self.history) and self._monitor.meets_goal(self.history[-1])
 
     @property
     def best_metric(self) -> str | None:
         """The metric that decides which epoch is the best."""
-        return self._best.metric
+        return self._monitor.best_metric
+
+    def score(self, metric: str | None, metrics: dict[str, Any]) -> float | None:
+        """Returns a metric of one epoch, negated if lower is better; `None` if missing or not finite."""
+        return self._monitor.directions.score(metric, metrics)
+
+    def _has_unsaved_epochs(self) -> bool:
+        return self.epoch > self._checkpointer.saved_epoch
 
     def _is_over(self) -> bool:
         return self.epoch >= self.n_epochs or self.reached_goal or self.is_stopped
@@ -160,26 +187,31 @@ class Run:
         return epoch in (1, self.n_epochs) or epoch % self._evaluate_every == 0
 
     def _start(self) -> None:
-        self._timed, self._budget = Stopwatch(), SavingBudget(self._checkpoint_share)
-        self._predictor: Any = None
-        self._unsaved_best: dict[str, Any] | None = None
+        for network in self._networks.values():
+            require(network, Stateful, "Saving a run's network")
+        self._timed.read()
+        self._player.forget_predictor()
         if left_out := unwritable_bindings():
             warnings.warn(f'config.gin cannot hold the values of {", ".join(left_out)}.', stacklevel=3)
-        state = self.folder.checkpoints.read() if self.folder.checkpoints.files() else {}
+        state = self._checkpointer.start()
         config = active_config()
         self.folder.check_config(config, state.get('settings'))
+        self._monitor.find_directions(self._networks, self.folder.path if state else None)
         if state:
-            self._set_state(state)
+            self._restore(state)
         elif self._has_begun:
             raise UsageError(
                 f'This run has begun before, and {self.folder.path} has no checkpoint to take its trainer '
                 'and network back to. Make them and the Run anew.'
             )
         self.folder.write_config(config)
+        self._monitor.directions.write(self.folder.path)
         self.history = self.folder.roll_back(self.epoch)
         if 'best' not in state:
             for metrics in self.history:
-                self._best.offer(metrics)
+                self._monitor.offer(metrics)
+        elif self._monitor.has_turned:
+            self._choose_best_again()
         if self.history and not (self._is_over() or self._is_evaluated(self.history[-1]['epoch'])):
             # That epoch is no longer the last, so an unbroken run would not have evaluated it.
             self.history[-1] = {k: v for k, v in self.history[-1].items() if not k.startswith('eval/')}
@@ -189,13 +221,28 @@ class Run:
             with self._timed('fill'), seeded_globals(derived_seed(self._seed, 0, _GLOBALS)):
                 self._fill_fn(self.trainer)
 
+    def _choose_best_again(self) -> None:
+        """Replaces a best epoch that was chosen in the other direction, by the best that is still on disk."""
+        kept = self.folder.checkpoints.kept_networks(until=self.epoch)
+        best = None
+        for metrics in self.history:
+            if metrics['epoch'] in kept and self._monitor.offer(metrics):
+                best = {'epoch': metrics['epoch'], 'networks': kept[metrics['epoch']]}
+        self.folder.checkpoints.replace_best(best)
+        direction = self._monitor.get_state()['direction']
+        warnings.warn(
+            f"For '{self.best_metric}' {in_words(direction)}, but the run had kept its best network the "
+            f'other way round. It is chosen again from the epochs that are still saved: {sorted(kept)}.',
+            stacklevel=4,
+        )
+
     def _run_epoch(self) -> dict[str, Any]:
         epoch = self.epoch + 1
         metrics: dict[str, Any] = {'epoch': epoch}
         if self._player.collects:
             with self._timed('collect'):
                 metrics |= prefixed(self._store(self._collect(epoch)), 'collect')
-        self._predictor = None
+        self._player.forget_predictor()
         for name, trainer in self._trainers.items():
             with self._timed('train'):
                 metrics |= prefixed(self._train(trainer, name), 'train', name)
@@ -210,14 +257,13 @@ class Run:
     def _collect(self, epoch: int) -> Iterable[Any]:
         epochs = [epoch, epoch + 1] if self._is_asynchronous and epoch < self.n_epochs else [epoch]
         seeds = (derived_seed(self._seed, each, _COLLECTION) for each in epochs)
-        return self._player.collect(self._current_predictor(), *seeds)
+        return self._player.collect(*seeds)
 
     def _evaluate(self, epoch: int, metrics: dict[str, Any]) -> Metrics:
         def meets_goal(result: Metrics) -> bool:
-            return bool(self._goal) and meets(self._goal, metrics | prefixed(result, 'eval'))
+            return self._monitor.meets_goal(metrics | prefixed(result, 'eval'))
 
-        seed = derived_seed(self._seed, epoch, _EVALUATION)
-        return self._player.evaluate(self._current_predictor(), seed, meets_goal)
+        return self._player.evaluate(derived_seed(self._seed, epoch, _EVALUATION), meets_goal)
 
     def _store(self, episodes: Iterable[Any]) -> Metrics:
         facts: dict[str, list[Any]] = {'return_mean': [], 'solved_rate': []}
@@ -228,11 +274,11 @@ class Run:
                     trainer.add_episode(episode)
             facts['return_mean'].append(getattr(episode, 'return_', None))
             facts['solved_rate'].append(getattr(episode, 'solved', None))
-            n_steps += len(episode) if hasattr(episode, '__len__') else 0
+            n_steps += len(episode) if isinstance(episode, Sized) else 0
         means = {name: float(np.mean(each)) for name, each in facts.items() if each and None not in each}
         return {'episodes': len(facts['return_mean']), 'steps': n_steps} | means
 
-    def _train(self, trainer: Any, name: str) -> Metrics:
+    def _train(self, trainer: Trainer, name: str) -> Metrics:
         try:
             return trainer.train_epoch(self._networks[name])
         except DivergenceError as error:
@@ -243,74 +289,44 @@ class Run:
                 f'Training{which} stopped in epoch {self.epoch + 1}. {error}\n{kept}'
             ) from None
 
-    def _current_predictor(self) -> Any:
-        if self._predictor is None:
-            with self._timed('predictor'):
-                predictors = {name: network.predictor() for name, network in self._networks.items()}
-            self._predictor = predictors if isinstance(self.network, dict) else predictors['']
-        return self._predictor
-
     def _record(self, metrics: dict[str, Any]) -> None:
         self.epoch += 1
         self.history.append(metrics)
         self.folder.append_metrics(metrics)
-        if self._best.offer(metrics):
+        if self._monitor.offer(metrics):
             with self._timed('save'):
-                self._unsaved_best = {'epoch': self.epoch, 'networks': _states(self._networks)}
+                self._checkpointer.note_best(self.epoch)
         for callback in (*self._callbacks, *self._displays):
             callback.on_epoch(self, dict(metrics))
         if self._callbacks:  # They may have changed the network.
-            self._predictor = None
+            self._player.forget_predictor()
 
-    def _save(self, is_last: bool) -> None:
-        with self._timed('save'):
-            if is_last or self._budget.allows(self._get_state):
-                start = time.perf_counter()
-                self.folder.sync_metrics()
-                self.folder.checkpoints.write(self._get_state(), self._unsaved_best, self._keep)
-                self._saved_epoch, self._unsaved_best = self.epoch, None
-                self._budget.spend(time.perf_counter() - start)
-
-    def _get_state(self) -> dict[str, Any]:
+    def _progress(self) -> dict[str, Any]:
         return {
             'epoch': self.epoch,
             'seed': self._seed,
             'settings': self._settings,
-            'best': self._best.get_state(),
+            'best': self._monitor.get_state(),
             'stopped_short_of': self.n_epochs if self.is_stopped else 0,
-            'networks': _states(self._networks),
-            'trainers': _states(self._trainers),
-            'hooks': _states(self._hooks),
         }
 
-    def _set_state(self, state: dict[str, Any]) -> None:
-        if set(state['networks']) != set(self._networks):
-            raise UsageError(f'{self.folder.path} holds a run of other networks: {list(state["networks"])}.')
+    def _restore(self, state: dict[str, Any]) -> None:
         if state.get('seed', self._seed) != self._seed:
             raise UsageError(
                 f'{self.folder.path} holds a run with seed {state["seed"]}, not {self._seed}. Give each seed '
                 'a folder of its own.'
             )
         if 'best' in state:
-            self._best.set_state(state['best'])
-        hooks = copy.deepcopy(state.get('hooks', {}))  # A file's arrays are read-only.
-        for parts, saved in [
-            (self._networks, state['networks']),
-            (self._trainers, state['trainers']),
-            (self._hooks, hooks),
-        ]:
-            for name in (name for name in parts if name in saved):
-                parts[name].set_state(saved[name])
-        self.epoch = self._saved_epoch = state['epoch']
+            self._monitor.set_state(state['best'])
+        self._checkpointer.restore(state)
+        self.epoch = state['epoch']
         self.is_stopped = self.n_epochs <= state.get('stopped_short_of', 0)
 
     def _point_out_mistakes(self, metrics: dict[str, Any]) -> None:
-        """Warns of what shows in the first epoch's `metrics`. The goal may be new at a resume."""
-        for name in self._goal if metrics['epoch'] == 1 else ():
-            warn_if_missing(name, metrics, 'The goal')
+        """Warns of what shows in the first epoch's `metrics`."""
+        self._monitor.warn_of_missing_metrics(metrics, is_resumed=self.epoch > 1)
         if self.epoch > 1:
             return
-        warn_if_missing(self.best_metric, metrics, 'best_metric')
         if unread := unread_bindings(self._player.reads):
             warnings.warn(
                 f'Nothing has read these bindings, so they had no effect: {", ".join(unread)}.', stacklevel=3
@@ -322,7 +338,3 @@ class Run:
                     'is solved, or the targets are what the head began with.',
                     stacklevel=3,
                 )
-
-
-def _states(parts: dict[str, Any]) -> dict[str, Any]:
-    return {name: part.get_state() for name, part in parts.items()}

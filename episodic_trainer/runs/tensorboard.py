@@ -5,17 +5,14 @@ import pathlib
 import time
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from episodic_trainer.config.active import active_config
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.formats.tfrecord import protos, record_files
-from episodic_trainer.runs.callbacks import Callback
-
-if TYPE_CHECKING:
-    from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.callbacks import Callback, RunView
 
 _FILE = 'events.out.tfevents.{}.episodic_trainer'
 _SESSION_START = 1
@@ -33,7 +30,7 @@ class TensorBoard(Callback):
     def __init__(self) -> None:
         self._path: pathlib.Path | None = None
 
-    def on_start(self, run: 'Run') -> None:
+    def on_start(self, run: RunView) -> None:
         seconds = [metrics.get('time/epoch') or 0.0 for metrics in run.history]
         start = time.time() - sum(seconds)  # As if the run had never paused.
         events = [
@@ -52,7 +49,7 @@ class TensorBoard(Callback):
                 old.unlink()
             self._path.write_bytes(record_files.frame(events))
 
-    def on_epoch(self, run: 'Run', metrics: dict[str, Any]) -> None:
+    def on_epoch(self, run: RunView, metrics: dict[str, Any]) -> None:
         if self._path is not None:
             with self._giving_up_on_errors(), self._path.open('ab') as file:
                 file.write(record_files.frame([_scalars(time.time(), metrics)]))

@@ -196,7 +196,7 @@ def test_ctrl_c_waits_only_if_finished_epochs_are_unsaved(tmp_path, monkeypatch,
             signal.raise_signal(signal.SIGINT)
         return collect(predictor, seed)
 
-    monkeypatch.setattr('episodic_trainer.runs.checkpoints._FREE_SECONDS', 0)
+    monkeypatch.setattr('episodic_trainer.runs.checkpointer._FREE_SECONDS', 0)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     run = build(tmp_path, 9, interrupted, checkpoint_share=share)
     with pytest.raises(KeyboardInterrupt):

@@ -1,0 +1,103 @@
+"""Saving and restoring the parts of a run, as often as it can afford."""
+
+import copy
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.hooks import HookGroup, state_holder, state_holders
+from episodic_trainer.core.protocols import Stateful
+from episodic_trainer.runs.run_folder import RunFolder
+
+_FREE_SECONDS = 0.25
+_ASSUMED_BYTES_PER_SECOND = 2.5e8  # Until a save has been timed.
+
+
+class Checkpointer:
+    """Writes checkpoints so that all of them together take at most a share of the run's time.
+
+    Args:
+        hooks: The user's functions by name. Everything with state inside them is saved.
+        keep, share: `Run`'s `keep_checkpoints` and `checkpoint_share`.
+
+    Attributes:
+        saved_epoch: That of the latest checkpoint.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        networks: Mapping[str, Stateful],
+        trainers: Mapping[str, Stateful],
+        hooks: Mapping[str, Any],
+        keep: int,
+        share: float,
+    ) -> None:
+        self._folder = folder
+        self._parts = {'networks': networks, 'trainers': trainers, 'hooks': _named_holders(hooks)}
+        self._keep = check_count('keep_checkpoints', keep)
+        self._share = check_range('checkpoint_share', share, 0, 1)
+        self.saved_epoch = 0
+
+    def start(self) -> dict[str, Any]:
+        """Starts the clock, and returns the state to resume from; `{}` if there is none."""
+        self._started, self._seconds_spent = time.perf_counter(), 0.0
+        self._seconds_per_save: float | None = None
+        self._unsaved_best: dict[str, Any] | None = None
+        return self._folder.checkpoints.read() if self._folder.checkpoints.files() else {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Sets the parts' states. A hook that is new stays as it is."""
+        if set(state['networks']) != set(self._parts['networks']):
+            raise UsageError(f'{self._folder.path} holds a run of other networks: {list(state["networks"])}.')
+        saved = state | {'hooks': copy.deepcopy(state.get('hooks', {}))}  # A file's arrays are read-only.
+        for kind, parts in self._parts.items():
+            for name, part in parts.items():
+                if name in saved[kind]:
+                    part.set_state(saved[kind][name])
+        self.saved_epoch = state['epoch']
+
+    def note_best(self, epoch: int) -> None:
+        """Takes the networks as they are now, to write as the best with the next checkpoint."""
+        self._unsaved_best = {'epoch': epoch, 'networks': self._states('networks')}
+
+    def save(self, progress: dict[str, Any], is_last: bool) -> None:
+        """Writes the run's `progress` with the parts' states, if this is the last epoch or there is time."""
+        if not (is_last or self._is_affordable()):
+            return
+        start = time.perf_counter()
+        self._folder.sync_metrics()
+        state = progress | {kind: self._states(kind) for kind in self._parts}
+        self._folder.checkpoints.write(state, self._unsaved_best, self._keep)
+        self.saved_epoch, self._unsaved_best = progress['epoch'], None
+        self._seconds_per_save = time.perf_counter() - start
+        self._seconds_spent += self._seconds_per_save
+
+    def _is_affordable(self) -> bool:
+        if self._seconds_per_save is None:
+            leaves = pytree.leaves([self._states(kind) for kind in self._parts])
+            n_bytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
+            self._seconds_per_save = n_bytes / _ASSUMED_BYTES_PER_SECOND
+        allowance = max(_FREE_SECONDS, self._share * (time.perf_counter() - self._started))
+        # Time for the last checkpoint, which is always written, is set aside from the start.
+        return self._share == 1 or self._seconds_spent + 2 * self._seconds_per_save <= allowance
+
+    def _states(self, kind: str) -> dict[str, Any]:
+        return {name: part.get_state() for name, part in self._parts[kind].items()}
+
+
+def _named_holders(hooks: Mapping[str, Any]) -> dict[str, Stateful]:
+    """Gives a hook's name to its outermost holder of state, and numbers those inside that."""
+    named = {}
+    for name, hook in hooks.items():
+        if (outermost := state_holder(hook)) is None:
+            continue
+        named[name] = outermost
+        covered = [outermost, *outermost.holders] if isinstance(outermost, HookGroup) else [outermost]
+        inner = [each for each in state_holders(hook) if id(each) not in map(id, covered)]
+        named |= {f'{name} inner {number}': each for number, each in enumerate(inner, 1)}
+    return named

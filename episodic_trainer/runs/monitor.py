@@ -1,0 +1,97 @@
+"""Judging a run's epochs: which is the best, and whether the goal is met."""
+
+import numbers
+import pathlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.protocols import provides
+from episodic_trainer.runs.directions import DeclaresDirections, Direction, Directions, usual_metric
+from episodic_trainer.runs.metrics import check_metric, warn_if_missing
+
+
+class Monitor:
+    """Holds `Run`'s `goal`, `best_metric` and `directions`, and the best score so far.
+
+    Args:
+        watched: Further metrics that the run acts on, such as that of `EarlyStopping`.
+
+    Attributes:
+        has_turned: Whether the restored best epoch was chosen in the other direction, and so is void.
+    """
+
+    def __init__(
+        self, goal: Any, best_metric: str | None, directions: Any, watched: Iterable[str | None]
+    ) -> None:
+        self.goal = _check_goal(goal)
+        self.best_metric = check_metric('best_metric', best_metric)
+        self._watched = [name for name in (best_metric, *watched) if name]
+        self.directions = self._stated = Directions.stated(directions, self._watched, self.goal)
+        self._best_score: float | None = None
+        self.has_turned = False
+
+    def find_directions(self, networks: Mapping[str, object], resumed_dir: pathlib.Path | None) -> None:
+        """Adds to the stated directions those of earlier starts, and those that the networks declare."""
+        declared: dict[str, Direction] = {}
+        for name, network in networks.items():
+            own = network.metric_directions() if provides(network, DeclaresDirections) else {}
+            for group in ('train', 'valid'):
+                prefix = f'{group}/{name}/' if name else f'{group}/'
+                declared |= {prefix + metric: direction for metric, direction in own.items()}
+        recorded = Directions.read(resumed_dir).known if resumed_dir else {}
+        self.directions = self._stated.over(recorded).over(declared)
+        one_sided = [name for name in self.goal if f'-{name}' not in self.goal]
+        for metric in dict.fromkeys([*self._watched, *one_sided]):
+            self.directions.warn_if_unsure(metric)
+
+    def meets_goal(self, metrics: dict[str, Any]) -> bool:
+        return bool(self.goal) and self.directions.meets(self.goal, metrics)
+
+    def offer(self, metrics: dict[str, Any]) -> bool:
+        """Takes the next epoch's metrics, and says whether it is now the best."""
+        self.best_metric = self.best_metric or usual_metric(metrics)
+        score = self.directions.score(self.best_metric, metrics)
+        if score is None or (self._best_score is not None and score < self._best_score):
+            return False
+        self._best_score = score
+        return True
+
+    def warn_of_missing_metrics(self, metrics: dict[str, Any], is_resumed: bool) -> None:
+        """Checks the names against the first epoch's `metrics`. Only the goal may be new at a resume."""
+        for name in self.goal if metrics['epoch'] == 1 else ():
+            warn_if_missing(name, metrics, 'The goal')
+        if not is_resumed:
+            warn_if_missing(self.best_metric, metrics, 'best_metric')
+
+    def get_state(self) -> dict[str, Any]:
+        direction = self.best_metric and self.directions.of(self.best_metric)
+        return {'metric': self.best_metric, 'score': self._best_score, 'direction': direction}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        metric, score = state['metric'], state['score']
+        if score is not None and self.best_metric not in (None, metric):
+            raise UsageError(
+                f"The run has kept its best network by '{metric}', so best_metric cannot become "
+                f"'{self.best_metric}'. Leave it as it was, or choose a new folder."
+            )
+        self.best_metric = self.best_metric or metric
+        self.has_turned = score is not None and _saved_direction(state) != self.directions.of(metric)
+        self._best_score = None if self.has_turned else score
+
+
+def _saved_direction(state: dict[str, Any]) -> Direction:
+    """Version 0.1 saved none, and took only a loss or a name with a '-' to be better when lower."""
+    was_minimized = state['metric'].startswith('-') or state['metric'].endswith('loss')
+    return state.get('direction', 'min' if was_minimized else 'max')
+
+
+def _check_goal(goal: Any) -> dict[str, float]:
+    if goal is not None and not (
+        isinstance(goal, dict)
+        and all(isinstance(name, str) and isinstance(value, numbers.Real) for name, value in goal.items())
+    ):
+        raise UsageError(
+            f"goal must be a dict of numbers, such as {{'eval/return_mean': 495}}, not {goal!r}."
+        )
+    return goal or {}
