@@ -25,6 +25,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{close[0]}'?" if close else ''
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns '1 seed' or '2 seeds'."""
+    return f'{count:,} {noun}{"s" * (count != 1)}'
+
+
 def function_name(function: Any) -> str:
     """Returns what to call a function, a partial or a callable object in a message."""
     while isinstance(function, functools.partial):

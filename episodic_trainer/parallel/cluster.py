@@ -8,7 +8,6 @@ import os
 import pathlib
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -18,6 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.parallel import ray_internals
+from episodic_trainer.parallel.child import Child, ChildLost
 from episodic_trainer.support.imports import import_extra
 
 _PACKAGE = pathlib.Path(__file__).resolve().parents[1]
@@ -54,33 +55,24 @@ class LocalNode:
 
     def __init__(self, **options: Any) -> None:
         import_ray()
-        program = pathlib.Path(__file__).with_name('ray_node.py')
         options = {'include_log_monitor': _shows_worker_output(), **options}
         with tempfile.TemporaryFile() as log:
-            self._process = subprocess.Popen(
-                [sys.executable, '-P', program, str(os.getpid()), json.dumps(options)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | _PRIVATE,
-                start_new_session=True,
-            )
-            self.pid = self._process.pid
+            holder = f'{ray_internals.__name__}:NodeHolder'
+            self._child = Child(holder, stderr=log, env=os.environ | _PRIVATE)
+            self.pid = self._child.pid
             try:
-                assert self._process.stdout is not None
-                if not (answer := self._process.stdout.readline()):
-                    log.seek(0)
-                    reason = '\n'.join(log.read().decode(errors='replace').splitlines()[-3:])
-                    raise UsageError(f'Ray did not start on this machine. It said:\n{reason}')
+                self.address, self.node_id = self._child.call(json.dumps(options).encode()).decode().split()
+            except ChildLost:
+                log.seek(0)
+                reason = '\n'.join(log.read().decode(errors='replace').splitlines()[-3:])
+                raise UsageError(f'Ray did not start on this machine. It said:\n{reason}') from None
             except BaseException:
-                self.kill()
+                self._child.kill()
                 raise
-        self.address, self.node_id = answer.decode().split()
 
     def kill(self) -> None:
         """Ends the node and its workers, without notice to the rest of the cluster."""
-        if self._process.returncode is None:
-            self._process.communicate(b'\n')
+        self._child.close()
 
 
 _lock = threading.RLock()
@@ -132,27 +124,16 @@ def _connection(ray: ModuleType, address: str | None) -> Iterator[None]:
 def _join(ray: ModuleType, address: str) -> None:
     if address == 'auto':
         try:
-            address = ray._private.services.get_ray_address_from_environment(address, None)
+            address = ray_internals.running_cluster(ray)
         except ConnectionError:
             raise UsageError(f"The Ray address 'auto' found no cluster on this machine. {_ADVICE}") from None
     is_near = _answering_host(address) in _LOOPBACK
-    job = ray.job_config.JobConfig()
-    if not _IS_INSTALLED and is_near:
-        job._py_driver_sys_path.append(str(_PACKAGE.parent))
-    constants = ray._private.ray_constants
-    settings = {
-        'RAY_DISABLE_FAILURE_SIGNAL_HANDLER': True,  # It takes SIGTERM over where Python cannot see it.
-        'NUM_REDIS_GET_RETRIES': 2,  # Something answers, so there is no server to wait for.
-        # Otherwise Ray swaps a loopback address for the one that faces the internet.
-        'ENABLE_RAY_CLUSTER': constants.ENABLE_RAY_CLUSTER and not is_near,
-    }
-    before = {name: getattr(constants, name) for name in settings}
-    vars(constants).update(settings)
+    path = [str(_PACKAGE.parent)] if is_near and not _IS_INSTALLED else []
     try:
-        with _environment_kept(), _handlers_kept():
+        with ray_internals.joining_settings(ray, is_near), _environment_kept(), _handlers_kept():
             ray.init(
                 address,
-                job_config=job,
+                job_config=ray_internals.job_config(ray, path),
                 runtime_env=None if _IS_INSTALLED or is_near else {'py_modules': [str(_PACKAGE)]},
                 logging_level=logging.ERROR,
                 log_to_driver=_shows_worker_output(),
@@ -163,8 +144,6 @@ def _join(ray: ModuleType, address: str) -> None:
             f"Cannot join the Ray cluster at '{address}': {reason}\nThis machine must run one of its nodes "
             '(`ray start --address`), with the same versions of Ray and Python, and have its token if any.'
         ) from error
-    finally:
-        vars(constants).update(before)
 
 
 def _leave(ray: ModuleType) -> None:

@@ -13,8 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 from episodic_trainer.config.gin_internals import Reads
+from episodic_trainer.parallel.child import ChildLost
 from episodic_trainer.parallel.cluster import connect
-from episodic_trainer.parallel.links import Link, ProcessLink, RayLink, WorkerLost
+from episodic_trainer.parallel.links import Link, RayLink, process_link
 from episodic_trainer.parallel.transfer import dump_bindings, dumps
 from episodic_trainer.parallel.user_code import UserCode
 from episodic_trainer.parallel.worker import Reply, WorkerError
@@ -60,7 +61,7 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
         self._lock, self._is_closed = threading.Lock(), False
         self._failure: concurrent.futures.Future[bytes] = concurrent.futures.Future()
         self._connection = contextlib.ExitStack()
-        self._launch: Callable[[], Link] = ProcessLink
+        self._launch: Callable[[], Link] = process_link
         if ray_address is not None:
             ray = self._connection.enter_context(connect(ray_address))
             n_workers = n_workers or max(1, int(ray.cluster_resources().get('CPU', 0)))
@@ -125,9 +126,9 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
                     return None
                 link = self._links[place] = self._launch()
             try:
-                link.wait_until_ready()
+                link.call(b'')
                 return link
-            except WorkerLost as error:
+            except ChildLost as error:
                 how = str(error)
         raise WorkerError(
             f'Workers die as they start ({how}). Each machine needs the same Python and episodic_trainer.'
@@ -142,7 +143,7 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
             sent |= changed
             try:
                 job.reply.set_result(link.call(pickle.dumps((changed, job.name, job.arguments))))
-            except WorkerLost as error:
+            except ChildLost as error:
                 job.deaths.append(str(error))
                 job.n_blamed += born > job.number  # An older worker may have died while it was idle.
                 if job.n_blamed == _MAX_DEATHS:

@@ -34,6 +34,8 @@ class Worker:
         self._unread: dict[str, bytes] = {}
 
     def handle(self, message: bytes) -> bytes:
+        if not message:  # It only asks whether the worker has started.
+            return message
         with warnings.catch_warnings(record=True) as caught:
             try:
                 result = self._run(*pickle.loads(message))
@@ -47,6 +49,9 @@ class Worker:
                 return dumps(reply, 'the episodes from the workers')
             except (Exception, SystemExit) as error:
                 return dumps(Reply(None, _portable(error), [], set()), 'an error')
+
+    def close(self) -> None:
+        """A worker has nothing to clean up."""
 
     def _run(self, parts: dict[str, bytes], name: str, arguments: tuple[Any, ...]) -> Any:
         self._unread |= parts  # After an error, the next job tries the rest again.

@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Iterable
 from typing import Literal
 
-from episodic_trainer.core.errors import suggestion
+from episodic_trainer.core.errors import counted, suggestion
 from episodic_trainer.rankings.scores import Scoring, mean_interval
 from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, read_outcome
 from episodic_trainer.runs.run_folder import RunFolder
@@ -79,6 +79,33 @@ class SweepResults:
     def best(self) -> Setting | None:
         """The first setting, once any trial has finished."""
         return self.settings[0] if self.settings and self.settings[0].n_completed else None
+
+    @property
+    def doubt(self) -> str:
+        """Why the first setting may not be the best, as a sentence; '' if there is no reason."""
+        if (best := self.best) is None or best.mean is None or len(self.settings) == 1:
+            return ''
+        sign = 1 if self.maximize else -1
+        rivals = [each for each in self.settings[1:] if each.mean is not None]
+        leads = [sign * (best.mean - (each.mean or 0)) for each in rivals]
+        margins = [_margin(best) + _margin(each) for each in rivals]
+        if not best.is_complete:
+            return 'No setting finished all its seeds, so the ranking is of the trials that did.'
+        if not rivals:
+            return 'No other setting has a finished trial.'
+        if ahead := sum(lead < 0 for lead in leads):
+            return f'It is behind {counted(ahead, "setting")} with seeds missing.'
+        if tied := leads.count(0):
+            return f'It is tied with {counted(tied, "other setting")}.'
+        if best.low is None:
+            return 'One seed cannot tell a better setting from luck.'
+        if close := sum(lead <= margin for lead, margin in zip(leads, margins, strict=True)):
+            return f'Its interval overlaps with {counted(close, "other setting")}, so the order may be luck.'
+        return ''
+
+
+def _margin(setting: Setting) -> float:
+    return 0.0 if setting.low is None or setting.high is None else (setting.high - setting.low) / 2
 
 
 def is_sweep(path: Path) -> bool:

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from episodic_trainer.runs.directions import Direction, in_words
+
 SCORES = ('last', 'mean', 'best')
 
 
@@ -18,10 +20,14 @@ class Scoring:
     score: str = 'last'
     window: int | None = None
 
+    @property
+    def direction(self) -> Direction:
+        return 'max' if self.maximize else 'min'
+
     def __str__(self) -> str:
         span = f'its last {self.window} values' if self.window else 'all epochs'
         taken = 'last value' if self.score == 'last' else f'{self.score} of {span}'
-        return f'{self.metric} ({taken}; {"higher" if self.maximize else "lower"} is better)'
+        return f'{self.metric} ({taken}; {in_words(self.direction)})'
 
     def curve(self, epochs: Sequence[dict[str, Any]]) -> dict[int, float]:
         """Returns the metric by epoch, where it was logged. What is not a number becomes NaN."""

@@ -9,10 +9,11 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 
+from episodic_trainer.core.errors import counted
 from episodic_trainer.reports.axes import Scale, epoch_axis, value_axis
 from episodic_trainer.reports.curves import Curve
 from episodic_trainer.reports.markup import Html, tag
-from episodic_trainer.reports.words import counted, number, shortened
+from episodic_trainer.reports.words import number, shortened
 
 N_COLOURS = 6
 """`page.css` has the classes c0 to c5. Any further series is grey."""

@@ -4,11 +4,11 @@ import tokenize
 from typing import Any
 
 from episodic_trainer.config.bindings import Config
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import counted
 from episodic_trainer.reports import totals
 from episodic_trainer.reports.curves import MetricValues, columns, is_number, run_curve
-from episodic_trainer.reports.words import counted, metric_name, number, shortened
-from episodic_trainer.runs.directions import Direction, Directions, headline_metric
+from episodic_trainer.reports.words import metric_name, number, shortened
+from episodic_trainer.runs.directions import Directions, headline_metric
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.text import read_text
 
@@ -23,7 +23,7 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
     goal = bound['Run.goal'] if isinstance(bound.get('Run.goal'), dict) else {}
     goal = {str(name): value for name, value in goal.items() if is_number(value)}
     best_metric = str(bound.get('Run.best_metric') or '')
-    directions = Directions.read(folder.path).over(_stated(bound, best_metric, goal))
+    directions = Directions.read(folder.path).over(Directions.configured(bound).known)
     is_reached = directions.meets(goal, {name: value for name, value in last.items() if is_number(value)})
     facts: dict[str, Any] = {
         'epochs': last['epoch'],
@@ -48,14 +48,6 @@ def _bindings(config: str) -> dict[str, Any]:
     except (SyntaxError, ValueError, TypeError, tokenize.TokenError):
         return {}
     return {k: values.get(v[1:]) if isinstance(v, str) and v[:1] == '%' else v for k, v in values.items()}
-
-
-def _stated(bound: dict[str, Any], best_metric: str, goal: dict[str, float]) -> dict[str, Direction]:
-    """Returns the directions in the config, for a run that has recorded none."""
-    try:
-        return Directions.stated(bound.get('Run.directions'), [best_metric], goal).known
-    except UsageError:
-        return {}
 
 
 def _hierarchy(bound: dict[str, Any], network: str) -> list[str]:

@@ -4,9 +4,10 @@ import collections
 import re
 from collections.abc import Iterable, Sequence
 
+from episodic_trainer.core.errors import counted
 from episodic_trainer.reports.markup import Content, Html, tag
 from episodic_trainer.reports.totals import BUCKET
-from episodic_trainer.reports.words import counted, split_metric
+from episodic_trainer.reports.words import split_metric
 
 _GROUPS = ('eval', 'collect', 'train', 'valid')
 _FIRST = ('return', 'solved rate')

@@ -3,11 +3,12 @@
 import collections
 from typing import Any
 
+from episodic_trainer.core.errors import counted
 from episodic_trainer.rankings.results import Setting, SweepResults
 from episodic_trainer.reports import totals
 from episodic_trainer.reports.charts import N_COLOURS
 from episodic_trainer.reports.curves import MAX_POINTS, columns, seeds_curve
-from episodic_trainer.reports.words import counted, number, shortened
+from episodic_trainer.reports.words import number, shortened
 from episodic_trainer.runs.run_folder import RunFolder
 
 _SKETCH_POINTS = 60
@@ -82,7 +83,7 @@ def _verdict(results: SweepResults, statuses: collections.Counter) -> tuple[str,
         failed = f'{statuses["failed"]:,} of {statuses.total():,} failed.' if statuses['failed'] else ''
         return f'No trial has finished{" yet" * is_open}.', failed
     rivals = [each for each in results.settings[1:] if each.mean is not None]
-    doubt = _doubt(best, rivals, results.maximize)
+    doubt = results.doubt
     if len(results.settings) == 1:
         verb = 'reached'
     elif is_open:
@@ -92,27 +93,6 @@ def _verdict(results: SweepResults, statuses: collections.Counter) -> tuple[str,
     score = f'a mean score of {number(best.mean)}'
     interval = '' if best.low is None else f' (95% interval {number(best.low)} to {number(best.high)})'
     summary = f'{_name(best)} {verb} {score} over {counted(best.n_completed, "seed")}{interval}.'
-    if not rivals:
-        return summary, doubt if results.settings[1:] else ''
-    return summary, doubt or f'No other interval overlaps it, and the next mean is {number(rivals[0].mean)}.'
-
-
-def _doubt(best: Setting, rivals: list[Setting], maximize: bool) -> str:
-    """Says why `best` may not be the best setting, if there is a reason."""
-    if not rivals:
-        return 'No other setting has a finished trial.'
-    sign = 1 if maximize else -1
-    leads = [sign * ((best.mean or 0) - (each.mean or 0)) for each in rivals]
-    if ahead := sum(lead < 0 for lead in leads):
-        return f'It is behind {counted(ahead, "setting")} with seeds missing.'
-    if tied := leads.count(0):
-        return f'It is tied with {counted(tied, "other setting")}.'
-    if best.low is None:
-        return 'One seed cannot tell a better setting from luck.'
-    if close := sum(lead <= _margin(best) + _margin(each) for lead, each in zip(leads, rivals, strict=True)):
-        return f'Its interval overlaps with {counted(close, "other setting")}, so the order may be luck.'
-    return ''
-
-
-def _margin(setting: Setting) -> float:
-    return 0.0 if setting.low is None or setting.high is None else (setting.high - setting.low) / 2
+    if doubt or not rivals:
+        return summary, doubt
+    return summary, f'No other interval overlaps it, and the next mean is {number(rivals[0].mean)}.'

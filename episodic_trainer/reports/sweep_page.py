@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from episodic_trainer.core.errors import counted
 from episodic_trainer.rankings.results import short_names
 from episodic_trainer.reports import charts, sections
 from episodic_trainer.reports.axes import Scale, value_axis
 from episodic_trainer.reports.charts import Series
 from episodic_trainer.reports.curves import is_number
 from episodic_trainer.reports.markup import Content, Html, tag
-from episodic_trainer.reports.words import counted, duration, metric_name, number, shortened
+from episodic_trainer.reports.words import duration, metric_name, number, shortened
 
 _STATUSES = {'failed': 'failed', 'stopped': 'stopped early', 'running': 'running', 'waiting': 'waiting'}
 _MAX_LISTED = 5

@@ -24,11 +24,6 @@ def duration(seconds: float) -> str:
     return '{:,} h {} min'.format(*divmod(round(seconds / 60), 60))
 
 
-def counted(count: int, noun: str) -> str:
-    """Returns '1 seed' or '2 seeds'."""
-    return f'{count:,} {noun}{"s" * (count != 1)}'
-
-
 def shortened(text: str, length: int) -> str:
     """Cuts the middle out of a long text, as names tend to differ at their ends."""
     return text if len(text) <= length else f'{text[: length // 2]}…{text[-(length // 2) + 1 :]}'

@@ -15,6 +15,9 @@ from episodic_trainer.support.versions import VersionError, check_version
 
 Direction: TypeAlias = Literal['min', 'max']
 
+BETWEEN_RUNS: dict[str, Direction] = {'epoch': 'min'}
+"""Where whole runs are compared, as in a sweep, the one that needed fewer epochs is better."""
+
 _FILE, _VERSION = 'directions.json', 1
 _USUAL = ('eval/return_mean', 'valid/loss', f'valid/{AGENT}/loss', 'collect/return_mean', 'train/loss')
 _OWN: dict[Direction, str] = {
@@ -68,6 +71,15 @@ class Directions:
         return stated
 
     @classmethod
+    def configured(cls, values: Mapping[str, Any]) -> 'Directions':
+        """Returns what a config's values state. What a run would refuse states nothing."""
+        metrics = [str(values.get(key)) for key in ('Run.best_metric', 'EarlyStopping.metric')]
+        try:
+            return cls.stated(values.get('Run.directions'), metrics, list(values.get('Run.goal') or ()))
+        except (UsageError, TypeError):
+            return cls()
+
+    @classmethod
     def read(cls, run_dir: pathlib.Path) -> 'Directions':
         """Returns what a run has recorded, which may be nothing."""
         path = run_dir / _FILE
@@ -102,11 +114,11 @@ class Directions:
         """Says whether the direction is known, or the name leaves no doubt of it."""
         return bool(self._look_up(metric) or _match(_OWN, metric)) or _guess(metric)[1]
 
-    def warn_if_unsure(self, metric: str) -> None:
+    def warn_if_unsure(self, metric: str, other_fix: str = '') -> None:
         if not self.is_sure(metric):
             warnings.warn(
                 f"'{metric}' has no known direction, so it is assumed that {in_words(self.of(metric))}. "
-                f"State it with Run.directions = {{'{metric}': 'min'}}, or 'max'.",
+                f"State it with Run.directions = {{'{metric}': 'min'}}, or 'max'.{other_fix}",
                 stacklevel=1,
             )
 

@@ -2,7 +2,6 @@
 
 import itertools
 import pathlib
-import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import find_config, written_bindings
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
 from episodic_trainer.rankings.scores import SCORES, Scoring
+from episodic_trainer.runs.directions import BETWEEN_RUNS, Directions
 from episodic_trainer.sweeps.grid import Grid
 
 MAX_TRIALS = 10_000
@@ -82,13 +82,13 @@ def check_scoring(metric: Any, maximize: Any, score: Any, window: Any) -> Scorin
     if not isinstance(metric, str):
         raise UsageError(f"Sweep.metric must be a name such as 'eval/return_mean', but it is {metric!r:.80}.")
     if maximize is None:
-        maximize = not re.search(r'(loss|error|entropy|mse|mae|divergence)$|^time/|^epoch$', metric)
+        maximize = Directions(BETWEEN_RUNS).of(metric) == 'max'
+    elif check_flag('maximize', maximize) and metric.startswith('-'):
+        raise UsageError(f"'{metric}' says that lower is better, but Sweep.maximize is True. Drop one.")
     if window is not None and score == 'last':
         raise UsageError("Sweep.window has no effect on the last value. Set Sweep.score = 'mean' or 'best'.")
     window = None if window is None else check_count('Sweep.window', window)
-    return Scoring(
-        metric, check_flag('maximize', maximize), check_choice('Sweep.score', score, SCORES), window
-    )
+    return Scoring(metric.removeprefix('-'), maximize, check_choice('Sweep.score', score, SCORES), window)
 
 
 def check_flag(name: str, value: Any) -> bool:

@@ -45,7 +45,7 @@ class Search:
 
     def __init__(self, kind: str, grid: Grid, *, maximize: bool, n_startup: int, seed: int) -> None:
         self._optuna = import_optuna()
-        self._kind, self._grid, self._maximize = kind, grid, maximize
+        self._kind, self._grid, self.maximize = kind, grid, maximize
         self._n_startup, self._seed = n_startup, seed
         self._axes = {' '.join(sorted(axis.keys)): axis for axis in grid.axes}
         self._space = {name: self._distribution(self._axes[name]) for name in sorted(self._axes)}
@@ -74,7 +74,7 @@ class Search:
         optuna, known = self._optuna, {canonical(point) for point, _ in tried}
         seed = int(np.random.default_rng([self._seed, len(tried)]).integers(2**31))
         with _quiet(optuna):
-            study = _study(optuna, self._maximize, sampler=optuna.samplers.RandomSampler(seed))
+            study = _study(optuna, self.maximize, sampler=optuna.samplers.RandomSampler(seed))
             if self._kind == 'tpe':
                 study.sampler = optuna.samplers.TPESampler(
                     seed=seed, n_startup_trials=self._n_startup, multivariate=True, constant_liar=True

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable
 
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import UsageError, counted
 from episodic_trainer.rankings.results import Trial, label, read_trial, summarize_setting
 from episodic_trainer.rankings.sweep_folder import (
     LOG,
@@ -77,7 +77,7 @@ class Scheduler:
         for seed in self.manifest.seeds:
             for entry in self.manifest.entries:
                 self._enter(entry, seed)
-        self.say(f'{self._n_trials} trial{"s" * (self._n_trials > 1)}, {len(self._ended)} done.')
+        self.say(f'{counted(self._n_trials, "trial")}, {len(self._ended)} done.')
         if len(self._ended) < self._n_trials:
             logs = self.folder.path / 'trials/*/*/train.log'
             self.say(f'Running up to {self.launcher.slots()} at once. Their epochs are logged in {logs}.')

@@ -1,6 +1,7 @@
 """`Sweep`: checks the settings, runs their trials, and ranks them."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -16,6 +17,7 @@ from episodic_trainer.core.errors import UsageError, check_choice, check_count, 
 from episodic_trainer.rankings.results import SweepResults, read_sweep
 from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder
 from episodic_trainer.reports import write_report
+from episodic_trainer.runs.directions import BETWEEN_RUNS, Direction, Directions, in_words
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.text import printable
@@ -50,8 +52,8 @@ class Sweep:
             '@Adam()'. A search also takes ranges: `{'low': 1e-4, 'high': 1e-2, 'log': True}`.
         output_dir: By default a folder under runs/sweeps.
         seeds: A list, or how many, counting from `Experiment.seed`.
-        metric: A name in the trials' `metrics.jsonl`.
-        maximize: By default, losses, errors, times and 'epoch' are minimized, and all else is maximized.
+        metric: A name in the trials' `metrics.jsonl`. A '-' before it says that lower is better.
+        maximize: By default as in a run, whose `Run.directions` it follows; but 'epoch' is minimized.
         score: Which of the metric's values scores a trial: the 'last', their 'mean', or the 'best'.
         window: If set, 'mean' and 'best' look only at the last so many values.
         bindings: Further gin bindings for every trial.
@@ -105,6 +107,7 @@ class Sweep:
         self._name = pathlib.Path(self._configs[-1]).stem if self._configs else 'sweep'
         self._output_dir, self._seeds = output_dir, check_seeds(seeds)
         self._scoring = check_scoring(metric, maximize, score, window)
+        self._has_stated_direction = maximize is not None or metric.startswith('-')
         self._search = check_choice('Sweep.search', search, SEARCHES)
         self._n_settings = 0 if search == 'grid' else check_count('Sweep.n_settings', n_settings)
         self._early_stopping = check_flag('early_stopping', early_stopping)
@@ -170,6 +173,11 @@ class Sweep:
             plan.check_folder(folder, entries)
             self._say(f'{"Resuming the sweep" if folder.manifest.exists() else "Sweeping"} in {folder.path}')
             self._rehearse(plan, folder, checks.known_scopes(plan, self._configs, bindings), seeds[0])
+            if not self._has_stated_direction:
+                maximize = self._find_direction(plan, folder) == 'max'
+                self._scoring = dataclasses.replace(self._scoring, maximize=maximize)
+            if search is not None:
+                search.maximize = self._scoring.maximize
             manifest = Manifest(
                 self._scoring, seeds, entries, plan.base_texts, self._description(plan, seeds), plan.length
             )
@@ -226,6 +234,24 @@ class Sweep:
         if points and self._check_seconds:
             self._say('Checking the settings.')
             checks.Rehearsal(plan, points, metric, scopes, proven, seed).run(self._check_seconds)
+
+    def _find_direction(self, plan: Plan, folder: SweepFolder) -> Direction:
+        """Returns the direction that the sweep has had, or else the one that its trials give the metric."""
+        metric, trials = self._scoring.metric, sorted(folder.path.glob('trials/*/*/metrics.jsonl'))
+        values = {key: plan.base.expand(value) for key, value in plan.base.values.items()}
+        recorded = Directions.read(trials[0].parent).known if trials else {}
+        directions = Directions.configured(values).over(recorded).over(BETWEEN_RUNS)
+        saved = folder.read_manifest().scoring if trials and folder.manifest.exists() else None
+        if saved is None or saved.metric != metric:
+            directions.warn_if_unsure(metric, ' For the ranking alone, set Sweep.maximize.')
+            return directions.of(metric)
+        if directions.is_sure(metric) and directions.of(metric) != saved.direction:
+            warnings.warn(
+                f"This sweep has ranked '{metric}' as if {in_words(saved.direction)}, and goes on so. To "
+                f'rank it the other way, set Sweep.maximize = {not saved.maximize}.',
+                stacklevel=3,
+            )
+        return saved.direction
 
     def _run_trials(
         self, plan: Plan, folder: SweepFolder, manifest: Manifest, search: Search | None

@@ -58,24 +58,7 @@ def _unfinished(setting: Setting) -> str:
 
 
 def _doubts(results: SweepResults) -> list[str]:
-    if (best := results.best) is None or best.mean is None:
-        return []
-    if not best.is_complete:
-        return ['No setting finished all its seeds, so the ranking is of the trials that did.']
-    doubts, others = [], list(enumerate(results.settings, 1))[1:]
-    for rank, each in others:
-        if each.mean is not None and (each.mean > best.mean if results.maximize else each.mean < best.mean):
-            doubts.append(f'Rank {rank} has a better mean than rank 1, but not all its seeds finished.')
-    if close := [str(rank) for rank, each in others if each.is_complete and _overlap(best, each)]:
-        ranks = f'that of rank {close[0]}' if len(close) == 1 else f'those of {len(close)} other settings'
-        doubts.append(f'The interval of rank 1 overlaps {ranks}. More seeds may change the order.')
-    return doubts
-
-
-def _overlap(one: Setting, other: Setting) -> bool:
-    if one.low is None or one.high is None or other.low is None or other.high is None:
-        return False
-    return one.low <= other.high and other.low <= one.high
+    return [f'Rank 1 is not a sure winner. {results.doubt}'] if results.doubt else []
 
 
 def _failures(results: SweepResults) -> list[str]:

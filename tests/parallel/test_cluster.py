@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import pathlib
+import pkgutil
 import shutil
 import signal
 import socket
@@ -16,6 +17,7 @@ import psutil
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.parallel import ray_internals
 from episodic_trainer.parallel.cluster import LocalNode, connect
 
 ray = pytest.importorskip('ray')
@@ -160,6 +162,28 @@ def test_an_address_where_a_web_server_answers_is_refused():
 def test_what_is_not_an_address_is_refused(address):
     with pytest.raises(et.UsageError, match="Ray address.*'local'"), connect(address):
         pass
+
+
+def test_the_private_names_that_we_use_exist():
+    for module, names in {
+        'authentication.authentication_token_setup': ['ensure_token_if_auth_enabled'],
+        'node': [
+            'Node.start_api_server',
+            'Node.destroy_external_storage',
+            'Node.gcs_address',
+            'Node.node_id',
+        ],
+        'parameter': ['RayParams'],
+        'services': ['get_ray_address_from_environment'],
+        'ray_constants': [
+            'RAY_DISABLE_FAILURE_SIGNAL_HANDLER',
+            'NUM_REDIS_GET_RETRIES',
+            'ENABLE_RAY_CLUSTER',
+        ],
+    }.items():
+        for name in names:
+            assert pkgutil.resolve_name(f'ray._private.{module}:{name}') is not None
+    assert ray_internals.job_config(ray, ['here'])._py_driver_sys_path == ['here']
 
 
 def test_a_node_that_cannot_start_says_why():

@@ -100,7 +100,17 @@ def said(folder):
             "Run.best_metric = '-eval/regret'",
             'After 4 epochs, the evaluation regret is 3. Its best was 1, at epoch 3.',
         ),
-        ({'eval__regret': [5, 1, 3]}, '', 'After 3 epochs, the evaluation regret is 3.'),
+        ({'eval__gap': [5, 1, 3]}, '', 'After 3 epochs, the evaluation gap is 3.'),
+        (
+            {'eval__regret': [5, 1, 3]},
+            '',
+            'After 3 epochs, the evaluation regret is 3. Its best was 1, at epoch 2.',
+        ),
+        (
+            {'eval__gap': [5, 1, 3]},
+            "Run.directions = {'gap': 'min'}\nRun.goal = {'eval/gap': 2}",
+            'After 3 epochs, the evaluation gap is 3, short of the goal of 2. Its best was 1, at epoch 2.',
+        ),
         ({'train__loss': [None], 'note': ['text']}, '', 'After 1 epoch, there is no return or loss to show.'),
         ({'train__loss': []}, 'Run.n_epochs = 8', 'No epoch has finished yet.'),
     ],

@@ -301,6 +301,21 @@ def test_agents_and_callbacks_with_state_or_that_change_the_network_resume_exact
     assert (other.count[0], counter.count[0]) == (1, 2)
 
 
+def test_state_inside_a_wrapper_with_state_is_saved_too(tmp_path):
+    class Wrapper(Counter):
+        def __init__(self):
+            super().__init__()
+            self.__wrapped__ = Counter()
+
+        def __call__(self, run, metrics):
+            self.count += 1
+            self.__wrapped__.count += 10
+
+    for n_epochs in (1, 2):
+        build(tmp_path, n_epochs, callbacks=[wrapper := Wrapper()]).run()
+    assert (wrapper.count[0], wrapper.__wrapped__.count[0]) == (2, 20)
+
+
 def test_the_checkpoint_outweighs_a_lost_or_edited_config_and_lost_metrics(tmp_path):
     trainer, network = parts()
 

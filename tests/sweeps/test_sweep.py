@@ -63,6 +63,18 @@ def test_more_seeds_and_epochs_carry_on_but_another_base_is_refused():
     assert sorted(map(len, starts('out').values())) == [1, 2]
 
 
+def test_a_sweep_follows_the_direction_of_its_runs_and_then_keeps_its_own():
+    lines = ["Sweep.grid = {'toy.height': [1, 2]}", "Run.directions = {'score': 'min'}"]
+    assert means(sweep(*lines)) == [('height=1', 3), ('height=2', 6)]
+    assert sweep(*lines, maximize=True).best.mean == 6
+    with pytest.warns(UserWarning, match='goes on so.*Sweep.maximize = False'):
+        assert sweep(*lines).best.mean == 6
+    assert sweep(*lines, metric='-score').best.mean == 3
+    assert et.report_facts('out')['maximize'] is False
+    with pytest.raises(et.UsageError, match='Drop one'):
+        sweep(*lines, metric='-score', maximize=True)
+
+
 def test_a_failure_is_shown_with_its_cause_and_does_not_win(capsys):
     results = sweep(
         'Sweep.seeds = 2', "Sweep.grid = {('toy.text', 'h'): [('fail', 9), ('', 2)]}", 'toy.height = %h'
@@ -70,7 +82,7 @@ def test_a_failure_is_shown_with_its_cause_and_does_not_win(capsys):
     assert means(results) == [("text='', h=2", 6.5), ("text='fail', h=9", 27)]
     assert results.settings[1].trials[1].error.startswith('RuntimeError: =the toy broke')
     printed = capsys.readouterr().out
-    assert 'Rank 2 has a better mean than rank 1, but not all its seeds finished.' in printed
+    assert 'Rank 1 is not a sure winner. It is behind 1 setting with seeds missing.' in printed
     assert 'Rank 2 failed on seed 1: RuntimeError: =the toy broke' in printed
     assert Config.parse(pathlib.Path('out/best.gin').read_text()).values['h'] == 2
     assert pathlib.Path('out/report.html').is_file()
