@@ -35,11 +35,12 @@ class Child:
 
     def __init__(self, target: str, *arguments: str, path: Sequence[str] = (), **options: Any) -> None:
         folders = dict.fromkeys(map(str, [*sys.path, *path, pathlib.Path(__file__).parents[2]]))
+        options.setdefault('stdout', subprocess.PIPE)
         self._process: Any = subprocess.Popen(
             [sys.executable, '-P', '-u', tied.__file__, json.dumps(list(folders)), target, *arguments],
             stdin=subprocess.PIPE,
             start_new_session=True,
-            **{'stdout': subprocess.PIPE} | options,
+            **options,
         )
         self.pid: int = self._process.pid
         _children.add(self)

@@ -65,9 +65,9 @@ class Checkpointer:
         """Takes the networks as they are now, to write as the best with the next checkpoint."""
         self._unsaved_best = {'epoch': epoch, 'networks': self._states('networks')}
 
-    def save(self, progress: dict[str, Any], is_last: bool) -> None:
-        """Writes the run's `progress` with the parts' states, if this is the last epoch or there is time."""
-        if not (is_last or self._is_affordable()):
+    def save(self, progress: dict[str, Any], is_required: bool) -> None:
+        """Writes the run's `progress` with the parts' states, if that is required or there is time."""
+        if not (is_required or self._is_affordable()):
             return
         start = time.perf_counter()
         self._folder.sync_metrics()

@@ -210,13 +210,13 @@ class Run:
         if 'best' not in state:
             for metrics in self.history:
                 self._monitor.offer(metrics)
-        elif self._monitor.has_turned:
-            self._choose_best_again()
         if self.history and not (self._is_over() or self._is_evaluated(self.history[-1]['epoch'])):
             # That epoch is no longer the last, so an unbroken run would not have evaluated it.
             self.history[-1] = {k: v for k, v in self.history[-1].items() if not k.startswith('eval/')}
             self.folder.write_metrics(self.history)
         self._settings, self._has_begun = settings(config), True
+        if self._monitor.has_turned:
+            self._choose_best_again()
         if not self.epoch and self._fill_fn is not None:
             with self._timed('fill'), seeded_globals(derived_seed(self._seed, 0, _GLOBALS)):
                 self._fill_fn(self.trainer)
@@ -229,6 +229,7 @@ class Run:
             if metrics['epoch'] in kept and self._monitor.offer(metrics):
                 best = {'epoch': metrics['epoch'], 'networks': kept[metrics['epoch']]}
         self.folder.checkpoints.replace_best(best)
+        self._checkpointer.save(self._progress(), is_required=True)
         direction = self._monitor.get_state()['direction']
         warnings.warn(
             f"For '{self.best_metric}' {in_words(direction)}, but the run had kept its best network the "

@@ -7,8 +7,9 @@ import episodic_trainer as et
 from episodic_trainer.runs.directions import Directions
 from episodic_trainer.support.archive import read_archive, write_archive
 
-LOWER = """loss logloss mae MSE rmse mean_absolute_error MeanSquaredError crossentropy cross_entropy kl_divergence
-    sparse_categorical_crossentropy error error_rate regret regret_mean reward_error squared_hinge log_cosh"""
+LOWER = """loss logloss mae MSE rmse mean_absolute_error MeanSquaredError crossentropy cross_entropy
+    kl_divergence sparse_categorical_crossentropy error error_rate regret regret_mean reward_error
+    squared_hinge log_cosh"""
 HIGHER = 'accuracy top_k_categorical_accuracy auc AUC f1_score recall_at_5 return_min solved_rate win_rate'
 
 
@@ -116,7 +117,8 @@ def test_a_direction_can_be_stated_at_a_resume_and_is_remembered(tmp_path):
         train(tmp_path, 'gap', values[:2])
     with pytest.warns(UserWarning, match='chosen again'):
         assert best_epoch(train(tmp_path, 'gap', values[:2], directions={'gap': 'min'})) == 2
-    assert best_epoch(train(tmp_path, 'gap', values)) == 2
+    with warnings.catch_warnings(action='error'):
+        assert best_epoch(train(tmp_path, 'gap', values)) == 2
 
 
 def test_a_keras_metric_keeps_its_direction_under_any_name(tmp_path):
