@@ -106,6 +106,16 @@ def test_train_takes_exactly_its_steps_from_one_stream_that_may_reuse_its_arrays
         network.train(lambda: batches[:2], 3)
 
 
+def test_pairs_and_triples_are_batches_too():
+    model_fn = functools.partial(et.mlp, hidden_sizes=(), output_zero_init=True)
+    signature = et.NetworkSignature(*[et.TensorSignature((1,))] * 2)
+    network = et.KerasNetwork(signature, model_fn=model_fn, jit_compile=False)
+    inputs, targets = [[0], [0]], [[1], [3]]
+    assert network.evaluate([(inputs, targets)]) == {'loss': 5}
+    assert network.evaluate([(inputs, targets, [[0], [1]])]) == {'loss': 9}
+    assert network.train(lambda: [(inputs, targets)], 1) == {'loss': 5}
+
+
 def test_zero_initialised_heads_start_neutral_and_learn():
     network = et.KerasNetwork(
         SIGNATURE,
