@@ -10,18 +10,18 @@ HAS_LITERT = (
 )
 
 REQUIREMENTS = [
-    f'ai-edge-litert>=2.1; {HAS_LITERT}',
+    f'ai-edge-litert>=2.1,<2.5; {HAS_LITERT}',
     'charset-normalizer>=3.4',
     'cloudpickle>=3.0',
     'gin-config>=0.5,<0.6',
     'gymnasium>=1.3,<1.5',  # envs/gym_internals.py uses private parts.
     'google-crc32c>=1.7.1',
     'h5py>=3.11',
-    'keras>=3.16',
+    'keras>=3.16,<3.17',
     'numpy>=2.0',
     'optree>=0.14',
     'protobuf>=6.31.1',
-    'tensorflow>=2.21',
+    'tensorflow>=2.21,<2.23',
     'tqdm>=4.66',
     'typing-extensions>=4.7',
 ]

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.networks.lazy_keras import keras
 
 if TYPE_CHECKING:
-    from episodic_trainer.networks.objective.flat_batch import Rows
     from episodic_trainer.networks.objective.objective import Objective
 
 
@@ -41,14 +41,14 @@ class Backend(Protocol):
         """How many times it has compiled its training loop."""
 
     def take_steps(
-        self, rows: 'Rows', batch_size: int, capacity: int, with_row_losses: bool
+        self, rows: Rows, batch_size: int, capacity: int, with_row_losses: bool
     ) -> tuple[Steps, bool]:
         """Takes a step on each `batch_size` rows, and also returns whether the weights are still finite.
 
         It stops after a loss that is not finite. There are at most `capacity` batches.
         """
 
-    def measure(self, rows: 'Rows') -> list[np.ndarray]:
+    def measure(self, rows: Rows) -> list[np.ndarray]:
         """Returns the sums, the counts and the penalty of `Objective.measure`, outside training."""
 
     def forward(self, feed: list[np.ndarray]) -> list[np.ndarray]:

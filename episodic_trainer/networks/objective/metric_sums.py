@@ -5,10 +5,10 @@ import collections
 import numpy as np
 
 from episodic_trainer.core import pytree
+from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.inference.predictor import piece_size
 from episodic_trainer.networks.backend_protocol import Backend, Steps
-from episodic_trainer.networks.objective.flat_batch import Rows
 from episodic_trainer.networks.objective.objective import Objective
 
 

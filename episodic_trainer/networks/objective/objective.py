@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError, check_range
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.core.pytree import PyTree
@@ -13,7 +14,6 @@ from episodic_trainer.core.signatures import STATE, HeadSignature, NetworkSignat
 from episodic_trainer.networks.heads.activations import Softmax, check_labels, has_labels
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph
-from episodic_trainer.networks.objective.flat_batch import Rows
 from episodic_trainer.networks.objective.losses import Term, align, make_loss, make_metric
 
 ScanStep = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]

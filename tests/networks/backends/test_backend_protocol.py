@@ -6,7 +6,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.core import pytree
-from episodic_trainer.networks.objective.flat_batch import Rows
+from episodic_trainer.core.batch_checks import Rows
 
 S = et.TensorSignature
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.core import pytree
+from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.networks.backend_protocol import Backend, Ending, Steps
 from episodic_trainer.networks.backends.tensorflow.calls import (
@@ -19,7 +20,6 @@ from episodic_trainer.networks.backends.tensorflow.calls import (
 from episodic_trainer.networks.backends.tensorflow.training_loop import TrainingLoop
 from episodic_trainer.networks.keras_private import logits_behind
 from episodic_trainer.networks.lazy_keras import Tensor
-from episodic_trainer.networks.objective.flat_batch import Rows
 from episodic_trainer.networks.objective.objective import Objective, model_arguments
 from episodic_trainer.networks.precision import in_float32
 from episodic_trainer.support.lazy_tensorflow import tf

@@ -8,11 +8,11 @@ import numpy as np
 import optree
 
 from episodic_trainer.core import pytree
+from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.inference.runtimes import operations_in
 from episodic_trainer.networks.backend_protocol import Steps
 from episodic_trainer.networks.backends.tensorflow.calls import OnArrays, on_arrays, scan, trace
 from episodic_trainer.networks.lazy_keras import Tensor
-from episodic_trainer.networks.objective.flat_batch import Rows
 from episodic_trainer.networks.objective.objective import Objective
 from episodic_trainer.support.lazy_tensorflow import tf
 
