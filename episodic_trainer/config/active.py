@@ -33,7 +33,16 @@ def clear_bindings() -> None:
 
 def is_bound(key: str) -> bool:
     """Says whether the config sets 'scope/Name.parameter'."""
-    return any(key == bound for bound, _, _ in _bindings())
+    try:
+        gin.query_parameter(key)
+    except ValueError:
+        return False
+    return True
+
+
+def bound_value(key: str) -> Any:
+    """Returns the value of 'scope/Name.parameter', or `None`. The macros in it then count as read."""
+    return copy.deepcopy(gin.query_parameter(key)) if is_bound(key) else None
 
 
 class Arguments:

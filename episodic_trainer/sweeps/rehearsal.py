@@ -14,14 +14,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from episodic_trainer.config.active import (
-    active_config,
-    bind,
-    clear_bindings,
-    unread_bindings,
-    written_values,
-)
-from episodic_trainer.config.bindings import Config, Reference, is_macro, short_key
+from episodic_trainer.config.active import active_config, bind, bound_value, clear_bindings, unread_bindings
+from episodic_trainer.config.bindings import Config, is_macro, short_key
 from episodic_trainer.config.files import load_config
 from episodic_trainer.config.gin_internals import shorten_references
 from episodic_trainer.core.errors import DivergenceError, UsageError
@@ -121,7 +115,7 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
     try:
         load_config((), [str(config)])
         bind_data_defaults()
-        bind(_caps(Config(values=written_values())))
+        _shorten()
         run = Experiment().build_run(folder)
         built = True
         if play:
@@ -141,24 +135,20 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
 
 def _metric_names(metrics: dict[str, Any]) -> list[str]:
     """Includes those of validation, for which so few episodes may have left none."""
-    config = Config(values=written_values())
-    fractions = [value for key, value in config.values.items() if key.endswith('.validation_fraction')]
-    holds_out = any(map(config.expand, fractions))
+    holds_out = any(key.endswith('.validation_fraction') and bound_value(key) for key in _loaded().values)
     validation = [re.sub('^train/', 'valid/', name) for name in metrics if holds_out]
     return list(dict.fromkeys([*metrics, *validation]))
 
 
-def _caps(config: Config) -> dict[str, Any]:
-    """Returns the bindings that make an epoch short, and keep it in this process. Bad values stay."""
-    caps: dict[str, Any] = {'Run.ray_address': None, 'Run.asynchronous': False}
-    for key in {*_CAPS, *config.values}:
+def _shorten() -> None:
+    """Lowers the counts that make an epoch long, and keeps it in this process. Bad values stay."""
+    for key in {*_CAPS, *_loaded().values}:
         name = key.rpartition('/')[2]
         if (cap := (_CAPS | _CAPS_IF_SET).get(name)) is not None:
-            value = config.expand(config.values.get(key))
-            may_exceed = isinstance(value, Reference) or (type(value) in (int, float) and value > cap)
-            if may_exceed or (value is None and name in _CAPS):
-                caps[key] = cap
-    return caps
+            value = bound_value(key)
+            if (value is None and name in _CAPS) or (type(value) in (int, float) and value > cap):
+                bind({key: cap})
+    bind({'Run.ray_address': None, 'Run.asynchronous': False})
 
 
 def _main(task: str, folder: pathlib.Path) -> None:
