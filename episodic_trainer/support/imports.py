@@ -96,6 +96,5 @@ class LazyModule:
         return getattr(importlib.import_module(self._name), attribute)
 
 
-tf: Any = LazyModule('tensorflow')
 gym: Any = LazyModule('gymnasium')
 tqdm: Any = LazyModule('tqdm')

@@ -47,9 +47,10 @@ def declared_form(loss: Any) -> LossForm | None:
     """Returns the form of one of Keras's own losses (an object, a function or a partial), or `None`."""
     is_keras_class = type(loss) is getattr(keras.losses, type(loss).__name__, None)
     function = getattr(loss, 'fn' if is_keras_class else 'func', loss)
+    is_over_last_axis = options_of(loss).get('axis', -1) == -1
     for form, names in _KERAS_FORMS.items():
         if any(function is keras.losses.get(name) for name in names.split()):
-            return form._replace(is_elementwise=False) if options_of(loss).get('axis', -1) != -1 else form
+            return form if is_over_last_axis else form._replace(is_elementwise=False)
     return None
 
 
@@ -57,9 +58,9 @@ def guessed_form(
     whole: Measure, by_element: Measure, head: HeadSignature, activation: HeadActivation
 ) -> LossForm:
     """Finds the form of a user's own loss by trying it, on whole rows and on single elements."""
+    is_like_output = head.target.shape == head.output.shape
     return LossForm(
-        is_elementwise=head.target.shape == head.output.shape
-        and _is_mean_of(whole, by_element, head, activation),
+        is_elementwise=is_like_output and _is_mean_of(whole, by_element, head, activation),
         reads_labels=has_labels(head) and _refuses_wrong_labels(whole, head, activation),
         reads_scores=head.mask_mode == 'legal' and _ignores_low_logits(whole, head),
     )

@@ -33,6 +33,18 @@ def test_a_subclass_of_a_keras_loss_is_tried_and_not_taken_for_its_parent():
     assert step(constant([0, 0], loss=MeanSquaredError()), [[1, 3]])[0] == 9
 
 
+@pytest.mark.parametrize(
+    'name',
+    [
+        'SparseCategoricalCrossentropy',
+        'SparseCategoricalFocalCrossentropy',
+        'CategoricalGeneralizedCrossEntropy',
+    ],
+)
+def test_the_losses_on_labels_are_listed(name):
+    assert declared_form(getattr(keras.losses, name)()).reads_labels
+
+
 def own_cross_entropy(target, output):
     return keras.losses.sparse_categorical_crossentropy(target, output, from_logits=True)
 
