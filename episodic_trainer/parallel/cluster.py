@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.parallel import ray_internals
+from episodic_trainer.parallel import ray_private
 from episodic_trainer.parallel.child import Child, ChildLost
 from episodic_trainer.support.imports import import_extra
 
@@ -57,7 +57,7 @@ class LocalNode:
         import_ray()
         options = {'include_log_monitor': _shows_worker_output(), **options}
         with tempfile.TemporaryFile() as log:
-            holder = f'{ray_internals.__name__}:NodeHolder'
+            holder = f'{ray_private.__name__}:NodeHolder'
             self._child = Child(holder, stderr=log, env=os.environ | _PRIVATE)
             self.pid = self._child.pid
             try:
@@ -124,16 +124,16 @@ def _connection(ray: ModuleType, address: str | None) -> Iterator[None]:
 def _join(ray: ModuleType, address: str) -> None:
     if address == 'auto':
         try:
-            address = ray_internals.running_cluster(ray)
+            address = ray_private.running_cluster(ray)
         except ConnectionError:
             raise UsageError(f"The Ray address 'auto' found no cluster on this machine. {_ADVICE}") from None
     is_near = _answering_host(address) in _LOOPBACK
     path = [str(_PACKAGE.parent)] if is_near and not _IS_INSTALLED else []
     try:
-        with ray_internals.joining_settings(ray, is_near), _environment_kept(), _handlers_kept():
+        with ray_private.joining_settings(ray, is_near), _environment_kept(), _handlers_kept():
             ray.init(
                 address,
-                job_config=ray_internals.job_config(ray, path),
+                job_config=ray_private.job_config(ray, path),
                 runtime_env=None if _IS_INSTALLED or is_near else {'py_modules': [str(_PACKAGE)]},
                 logging_level=logging.ERROR,
                 log_to_driver=_shows_worker_output(),

@@ -5,14 +5,12 @@ import dataclasses
 import json
 import pathlib
 import re
-import time
-from collections.abc import Iterator
 from typing import Any
 
-from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.core.errors import DataError
 from episodic_trainer.rankings.scores import Scoring
 from episodic_trainer.support.archive import Path, replacing
-from episodic_trainer.support.locks import try_lock
+from episodic_trainer.support.locks import folder_lock, try_lock
 from episodic_trainer.support.versions import VersionError, check_version
 
 VERSION = 1
@@ -75,25 +73,9 @@ class SweepFolder:
     def trial(self, entry: Entry, seed: int) -> pathlib.Path:
         return self.path / 'trials' / entry.id / f'seed-{seed}'
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other sweeps out. The lock dies with its owner."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = self._lock.open('w')
-        except OSError as error:
-            raise UsageError(
-                f'Cannot keep a sweep in {self.path}: {error.strerror}. Choose another folder.'
-            ) from error
-        with lock:
-            deadline = time.monotonic() + 0.5  # `is_running` holds the lock for an instant.
-            while not try_lock(lock.fileno()):
-                if time.monotonic() > deadline:
-                    raise UsageError(
-                        f'Another sweep is running in {self.path}. Wait for it, or choose another folder.'
-                    )
-                time.sleep(0.02)
-            yield
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps other sweeps out. It is patient because `is_running` holds the lock for an instant."""
+        return folder_lock(self._lock, 'a sweep', 'Another sweep is running', patience=0.5)
 
     def is_running(self) -> bool:
         with contextlib.suppress(OSError), self._lock.open('rb') as lock:

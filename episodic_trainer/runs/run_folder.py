@@ -5,9 +5,7 @@ import json
 import math
 import os
 import pathlib
-import sys
 import warnings
-import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -16,12 +14,8 @@ from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.runs.checkpoints import Checkpoints
 from episodic_trainer.support.archive import Path, replacing
-from episodic_trainer.support.locks import try_lock
+from episodic_trainer.support.locks import folder_lock
 from episodic_trainer.support.text import read_text
-
-_LOCKS: weakref.WeakSet[IO[str]] = weakref.WeakSet()
-if sys.platform != 'win32':  # A fork, such as a vector environment's, would hold the lock after its owner.
-    os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _LOCKS])
 
 
 def settings(config: Config) -> dict[str, str]:
@@ -39,27 +33,13 @@ class RunFolder:
         self.metrics = self.path / 'metrics.jsonl'
         self.checkpoints = Checkpoints(self.path)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other processes from writing here. The lock dies with its owner."""
+    def locked(self, patience: float = 0) -> contextlib.AbstractContextManager[None]:
+        """Keeps other processes from writing here, after waiting `patience` seconds for them."""
         if self.metrics.exists() and not (self.config.exists() or self.checkpoints.files()):
             raise UsageError(
                 f'{self.path} holds a metrics.jsonl that is not from a run. Choose another folder.'
             )
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / '.lock').open('w')
-        except OSError as error:
-            raise UsageError(
-                f'Cannot keep a run in {self.path}: {error.strerror}. Choose another folder.'
-            ) from error
-        _LOCKS.add(lock)
-        with lock:
-            if not try_lock(lock.fileno()):
-                raise UsageError(
-                    f'Another process is training in {self.path}. Wait for it, or choose another folder.'
-                )
-            yield
+        return folder_lock(self.path / '.lock', 'a run', 'Another process is training', patience)
 
     def config_changes(self, config: Config) -> str:
         """Says how a config differs from the saved one in what shapes results; '' if the run can go on."""

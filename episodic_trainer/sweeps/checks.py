@@ -70,6 +70,7 @@ class Rehearsal:
     Attributes:
         scopes: Those that the config is known to use. Code may open others, which only an epoch shows.
         proven: The keys of the grid that passed at an earlier start.
+        directions: Those of the metrics, as the runs that were tried recorded them.
     """
 
     plan: Plan
@@ -78,6 +79,7 @@ class Rehearsal:
     scopes: Collection[str]
     proven: Collection[str] = ()
     seed: int = 0
+    directions: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.points, self._n_played = _covering_first(self.points)
@@ -107,6 +109,7 @@ class Rehearsal:
                 warnings.warn(f'A short try of {name} failed: {answer["failure"]}', stacklevel=1)
             if 'metrics' in answer:
                 _check_metric(self.metric, answer['metrics'], name)
+            self.directions |= answer.get('directions', {})
             unread -= set(answer.get('read', ()))
             n_done += 1
             if n_done == self._n_played:

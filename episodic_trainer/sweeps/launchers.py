@@ -65,11 +65,9 @@ class LocalLauncher:
 
 def _start_trial(command: Command, n_threads: int) -> Process:
     """Gives a trial that was killed a moment ago the time to let go of its folder."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while command.log.exists() and time.monotonic() < deadline:
-        with contextlib.suppress(UsageError), RunFolder(command.log.parent).locked():
-            break
-        time.sleep(0.1)
+    if command.log.exists():
+        with contextlib.suppress(UsageError), RunFolder(command.log.parent).locked(_LOCK_SECONDS):
+            pass
     return Process(command, n_threads)
 
 
@@ -103,6 +101,7 @@ class RayLauncher:
         if not nodes:
             warnings.warn(f'No Ray node has {self._resources}. Trials wait until one joins.', stacklevel=1)
             return
+        hosts = {node['NodeID']: node['NodeManagerHostname'] for node in ray.nodes()}
         on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         probe = ray.remote(num_cpus=0, max_retries=0)(_sees)
         with tempfile.NamedTemporaryFile(prefix='.probe-', dir=folder) as token:
@@ -111,9 +110,7 @@ class RayLauncher:
             for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_PROBE_SECONDS)[0]:
                 with contextlib.suppress(ray.exceptions.RayError):  # A lost node gets no trial either.
                     if not ray.get(answer):
-                        host = next(
-                            n['NodeManagerHostname'] for n in ray.nodes() if n['NodeID'] == asked[answer]
-                        )
+                        host = hosts[asked[answer]]
                         raise UsageError(
                             f'The Ray node {host} does not see {folder.absolute()}. Give an --output_dir on '
                             'a file system that every node has at the same path.'

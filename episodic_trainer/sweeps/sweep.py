@@ -172,9 +172,9 @@ class Sweep:
             entries = _entries(plan, folder, search)
             plan.check_folder(folder, entries)
             self._say(f'{"Resuming the sweep" if folder.manifest.exists() else "Sweeping"} in {folder.path}')
-            self._rehearse(plan, folder, checks.known_scopes(plan, self._configs, bindings), seeds[0])
+            tried = self._rehearse(plan, folder, checks.known_scopes(plan, self._configs, bindings), seeds[0])
             if not self._has_stated_direction:
-                maximize = self._find_direction(plan, folder) == 'max'
+                maximize = self._find_direction(plan, folder, tried) == 'max'
                 self._scoring = dataclasses.replace(self._scoring, maximize=maximize)
             if search is not None:
                 search.maximize = self._scoring.maximize
@@ -211,8 +211,8 @@ class Sweep:
             self._say(f'{folder.path} holds {conflict}.')
         return folder
 
-    def _rehearse(self, plan: Plan, folder: SweepFolder, scopes: set[str], seed: int) -> None:
-        """Checks what has not run before: new settings, and a new metric."""
+    def _rehearse(self, plan: Plan, folder: SweepFolder, scopes: set[str], seed: int) -> dict[str, Direction]:
+        """Checks new settings and a new metric. Returns the directions that the tried runs recorded."""
         saved = folder.read_manifest() if folder.manifest.exists() else None
         has_run = [RunFolder(path.parent) for path in folder.path.glob('trials/*/*/metrics.jsonl')]
         known, proven, metric = set(), set(), self._scoring.metric
@@ -231,15 +231,18 @@ class Sweep:
             points = []
         else:
             points = list(itertools.islice(itertools.chain(plan.grid.diagonal(), plan.grid.points()), 32))
-        if points and self._check_seconds:
-            self._say('Checking the settings.')
-            checks.Rehearsal(plan, points, metric, scopes, proven, seed).run(self._check_seconds)
+        if not (points and self._check_seconds):
+            return {}
+        self._say('Checking the settings.')
+        rehearsal = checks.Rehearsal(plan, points, metric, scopes, proven, seed)
+        rehearsal.run(self._check_seconds)
+        return rehearsal.directions
 
-    def _find_direction(self, plan: Plan, folder: SweepFolder) -> Direction:
+    def _find_direction(self, plan: Plan, folder: SweepFolder, tried: dict[str, Direction]) -> Direction:
         """Returns the direction that the sweep has had, or else the one that its trials give the metric."""
         metric, trials = self._scoring.metric, sorted(folder.path.glob('trials/*/*/metrics.jsonl'))
         values = {key: plan.base.expand(value) for key, value in plan.base.values.items()}
-        recorded = Directions.read(trials[0].parent).known if trials else {}
+        recorded = Directions.read(trials[0].parent).known if trials else tried
         directions = Directions.configured(values).over(recorded).over(BETWEEN_RUNS)
         saved = folder.read_manifest().scoring if trials and folder.manifest.exists() else None
         if saved is None or saved.metric != metric:

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.parallel import ray_internals
+from episodic_trainer.parallel import ray_private
 from episodic_trainer.parallel.cluster import LocalNode, connect
 
 ray = pytest.importorskip('ray')
@@ -183,7 +183,7 @@ def test_the_private_names_that_we_use_exist():
     }.items():
         for name in names:
             assert pkgutil.resolve_name(f'ray._private.{module}:{name}') is not None
-    assert ray_internals.job_config(ray, ['here'])._py_driver_sys_path == ['here']
+    assert ray_private.job_config(ray, ['here'])._py_driver_sys_path == ['here']
 
 
 def test_a_node_that_cannot_start_says_why():
