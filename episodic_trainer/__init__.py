@@ -134,9 +134,10 @@ from episodic_trainer.replay.service.limiter import LimiterTimeoutError
 from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
 from episodic_trainer.reports import report_facts, write_report
-from episodic_trainer.runs.callbacks import Callback, EarlyStopping
+from episodic_trainer.runs.callbacks import Callback, EarlyStopping, RunView
+from episodic_trainer.runs.directions import DeclaresDirections
 from episodic_trainer.runs.experiment import Experiment
-from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.run import Run, Trainer
 from episodic_trainer.runs.saved_networks import load_network
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.support.compression import CompressedEpisode
@@ -165,6 +166,7 @@ __all__ = [
     'CompressedEpisode',
     'DataError',
     'Dataset',
+    'DeclaresDirections',
     'Demonstrations',
     'DivergenceError',
     'EarlyStopping',
@@ -202,6 +204,7 @@ __all__ = [
     'Request',
     'RewardNormalizer',
     'Run',
+    'RunView',
     'RunningMoments',
     'SampleInfo',
     'SampledKind',
@@ -218,6 +221,7 @@ __all__ = [
     'TFRecordObserver',
     'TensorBoard',
     'TensorSignature',
+    'Trainer',
     'Transition',
     'UniformReplayBuffer',
     'UsageError',

@@ -20,6 +20,7 @@ from episodic_trainer.config.files import load_config
 from episodic_trainer.config.gin_internals import shorten_references
 from episodic_trainer.core.errors import DivergenceError, UsageError
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
+from episodic_trainer.runs.directions import Directions
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.imports import is_users_code
 
@@ -120,6 +121,7 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
         built = True
         if play:
             answer['metrics'] = _metric_names(run.run())
+            answer['directions'] = Directions.read(run.folder.path).known
     except Exception as error:
         message = re.sub(r"\n\s*In call to configurable '.*", '', str(error))
         # So short an epoch can fail where a whole one would not, as when it leaves the buffer empty.

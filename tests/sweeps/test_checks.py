@@ -68,6 +68,7 @@ def rehearse(grid, metric='eval/return_mean', extra=''):
     scopes = checks.known_scopes(plan, ['tiny.gin'], [])
     check = checks.Rehearsal(plan, list(plan.grid.points()), metric, scopes)
     check.review(rehearsal.rehearse(**check.request()))
+    return check
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,8 @@ def test_a_rehearsal_finds_a_misspelt_metric():
 def test_a_binding_that_only_one_setting_reads_passes():
     grid = {'KerasNetwork.optimizer': ['adam', '@SGD()'], 'SGD.momentum': [0.5], 'steps': [1000]}
     extra = 'SupervisedTrainer.n_steps_per_epoch = %steps\nSupervisedTrainer.validation_fraction = 0.01'
-    rehearse(grid, metric='valid/loss', extra=extra)
+    check = rehearse(grid, metric='valid/loss', extra=f"{extra}\nKerasNetwork.metrics = 'mae'")
+    assert check.directions['valid/qualities/mae'] == 'min'
     assert gin.query_parameter('SupervisedTrainer.n_steps_per_epoch') == 2
 
 
