@@ -43,7 +43,7 @@ CHECKS = [
 OPEN_SPIEL = ['open-spiel>=1.6']
 ONNX = ['onnxruntime>=1.20', 'tf2onnx>=1.17']
 OPTUNA = ['optuna>=4.0']
-RAY = ['ray>=2.61']
+RAY = ['ray>=2.61,<2.62']  # parallel/ray_private.py uses private parts.
 EXTRAS = {
     'formats': FORMATS,
     'onnx': ONNX,

@@ -23,6 +23,7 @@ SECTIONS = {
     'runs': 'Runs',
     'config': 'Configs',
     'sweeps': 'Sweeps',
+    'rankings': 'Results of sweeps',
     'reports': 'Reports',
     'collection': 'Collection',
     'parallel': 'Workers',
