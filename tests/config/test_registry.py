@@ -71,4 +71,4 @@ def test_what_may_change_on_resume():
     in_sweep = {f'Run.{name}' for name in names.split()}
     stopping = {f'EarlyStopping.{name}' for name in inspect.signature(et.EarlyStopping).parameters}
     assert changeable_keys(in_sweep=True) == in_sweep
-    assert changeable_keys() == in_sweep | stopping | {'Run.callbacks'}
+    assert changeable_keys() == in_sweep | stopping | {'Run.callbacks', 'Run.directions'}
