@@ -64,3 +64,11 @@ def test_stack_concatenate_and_take_keep_none():
     stacked = pytree.stack([{'x': 1, 'y': None}, {'y': None, 'x': 2}])
     joined = pytree.concatenate([stacked, pytree.take(stacked, slice(1))])
     assert (joined['x'].tolist(), joined['y']) == ([1, 2, 1], None)
+
+
+def test_containers_are_rebuilt_as_their_own_kind_or_without_lists():
+    for node, expected in [([1, 2], [-1, -2]), ((1, 2), (-1, -2)), (Pair(1, 2), Pair(-1, -2))]:
+        negated = pytree.map_children(lambda x: -x, node)
+        assert (negated, type(negated)) == (expected, type(expected))
+    tree = pytree.without_lists({'b': [1, Pair([2], None)], 'a': []})
+    assert tree == {'b': (1, ((2,), None)), 'a': ()} and tree['b'][1].left == (2,)

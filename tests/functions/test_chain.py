@@ -40,3 +40,15 @@ def test_state_goes_to_the_members_that_have_any():
 def test_only_functions_are_chained():
     with pytest.raises(UsageError, match="got 'windows'"):
         chain(['windows'])
+
+
+def test_after_a_list_of_episodes_each_goes_on_alone_but_other_lists_stay_whole():
+    def with_double(episode):
+        return [episode, episode.with_steps(reward=2 * episode.transition_batch.reward)]
+
+    floor = functools.partial(floor_rewards, minimum=2)
+    made = chain(with_double, chain(with_double, floor))(numbered([1, 3]))
+    assert [episode.return_ for episode in made] == [5, 8, 8, 16]
+    assert chain(lambda episode: [], floor)(numbered([1])) == []
+    assert chain(lambda episode: list(episode.transition_batch.reward), sum)(numbered([1, 3])) == 4
+    assert chain(len)(made) == 4
