@@ -188,7 +188,7 @@ class RowMaker:
         """Checks flat rows, and puts them in the signature's dtypes."""
         signature, names = self._signature, self._final_labels
         heads = signature.output_structure
-        is_per_head = pytree.is_container(rows.weight)
+        is_per_head = rows.weight is not None and pytree.is_container(rows.weight)
         weights = heads.broadcast(rows.weight, 'weight', default=None) if is_per_head else [rows.weight]
         flat = Rows(rows.input, rows.target, rows.mask, weights, rows.valid)
         leading = conform_rows(signature, flat, names)
