@@ -28,7 +28,7 @@ REQUIREMENTS = [
 FORMATS = ['lz4>=4.3.2', 'msgpack>=1.0.5', 'pillow>=10.0', 'pyarrow>=16.0']
 CHECKS = [
     'hypothesis>=6.100',
-    'import-linter>=2.5',
+    'import-linter>=2.18',
     'minari>=0.5.3',
     'mypy>=1.11',
     'psutil>=6.0',
