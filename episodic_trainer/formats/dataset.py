@@ -10,6 +10,9 @@ from typing import Any
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.pytree import PyTree
 
+ENV_FACTS = ('env_id', 'env_kwargs', 'env_wrappers', 'max_episode_steps', 'reward_threshold')
+"""The attributes of `Dataset` that describe its environment."""
+
 
 @dataclasses.dataclass
 class Dataset:
@@ -72,5 +75,5 @@ def chain(datasets: list[Dataset]) -> Dataset:
         files=tuple(file for dataset in datasets for file in dataset.files),
         **shared('observation_space'),
         **shared('action_space'),
-        **shared('env_id', 'env_kwargs', 'env_wrappers', 'max_episode_steps', 'reward_threshold'),
+        **shared(*ENV_FACTS),
     )

@@ -1,62 +1,66 @@
 """Finds the episode files that a path stands for, and the format of each."""
 
+import functools
 import glob
-import importlib
 import os
 import pathlib
 import re
-import warnings
-from collections.abc import Iterator, Sequence
-from types import ModuleType
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
 
 from episodic_trainer.core.errors import DataError, UsageError, suggestion
+from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.folders import natural_key, walk
+from episodic_trainer.formats.io.remarks import warn
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-class Format(NamedTuple):
-    """A readable format.
+class Reader(Protocol):
+    """What the module that reads a format offers.
 
     Attributes:
-        title: Its name in messages.
-        module: Its reader, which has `detect(path) -> bool` to look at the content of one file, and
-            `open_files(paths, *, options...) -> Dataset` for all the files that it detected.
+        TITLE: The format's name in messages.
     """
 
-    title: str
-    module: str
+    TITLE: str
+
+    def detect(self, path: pathlib.Path, /) -> bool:
+        """Says from its content whether a file that is not empty belongs to the format."""
+
+    def open_files(self, paths: list[pathlib.Path], /) -> Dataset:
+        """Opens all the files that it detected. Any keyword-only parameters are the format's options."""
 
 
-FORMATS = {
-    'minari': Format('Minari', 'minari.reader'),
-    'rlds': Format('RLDS', 'rlds.reader'),
-    'tf_agents': Format('TF-Agents TFRecords', 'tf_agents.reader'),
-    'example_episodes': Format('one tf.Example per episode', 'tfrecord.example_episodes'),
-    'rllib': Format('RLlib', 'rllib.reader'),
-    'd3rlpy': Format('d3rlpy', 'arrays.d3rlpy'),
-    'd4rl': Format('D4RL', 'arrays.d4rl'),
-    'npz': Format('.npz', 'arrays.npz'),
-    'tables': Format('tables (CSV, TSV, JSON Lines, Parquet)', 'tables.reader'),
-}
-"""From the most particular to the most general, which is the order in which they are tried."""
+@functools.cache
+def readers() -> dict[str, Reader]:
+    """Returns the readers from the most particular to the most general, the order in which they are tried."""
+    from episodic_trainer.formats.arrays import d3rlpy, d4rl, npz
+    from episodic_trainer.formats.minari import reader as minari
+    from episodic_trainer.formats.rlds import reader as rlds
+    from episodic_trainer.formats.rllib import reader as rllib
+    from episodic_trainer.formats.tables import reader as tables
+    from episodic_trainer.formats.tf_agents import reader as tf_agents
+    from episodic_trainer.formats.tfrecord import example_episodes
 
-_KNOWN = f'The formats that can be read are: {", ".join(each.title for each in FORMATS.values())}.'
+    return {
+        'minari': minari,
+        'rlds': rlds,
+        'tf_agents': tf_agents,
+        'example_episodes': example_episodes,
+        'rllib': rllib,
+        'd3rlpy': d3rlpy,
+        'd4rl': d4rl,
+        'npz': npz,
+        'tables': tables,
+    }
+
+
 _DATA_NAME = re.compile(r'\.(h5|hdf5|npz|csv|tsv|jsonl|ndjson|parquet|arrow|tfrecords?)\b', re.IGNORECASE)
 _PROSE_NAME = re.compile(r'^(readme|licen[cs]e|notice)\b|\.(md|rst|html|py|ipynb|gin|log)$', re.IGNORECASE)
 _RESULTS = {'metrics.jsonl': 'config.gin', 'results.csv': 'sweep.json'}
 """Each table that this library writes, and the file beside it that shows it to be ours."""
-
-
-def reader(format: str) -> ModuleType:
-    """Returns the module that reads `format`."""
-    return importlib.import_module(f'{__package__}.{FORMATS[format].module}')
-
-
-def natural_key(path: object) -> list[str | int]:
-    """Sorts 'episode_2' before 'episode_10'."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r'([0-9]{1,100})', str(path)))]
 
 
 def detect(file: pathlib.Path) -> str | None:
@@ -65,7 +69,7 @@ def detect(file: pathlib.Path) -> str | None:
         with file.open('rb') as stream:
             if not stream.read(1):
                 return None
-        return next((name for name in FORMATS if reader(name).detect(file)), None)
+        return next((name for name, reader in readers().items() if reader.detect(file)), None)
 
 
 def find_files(paths: Paths, format: str | None = None) -> dict[str, list[pathlib.Path]]:
@@ -83,38 +87,32 @@ def find_files(paths: Paths, format: str | None = None) -> dict[str, list[pathli
     return {name: list(files.values()) for name, files in found.items()}
 
 
-def walk(path: pathlib.Path, seen: set[pathlib.Path] | None = None) -> Iterator[pathlib.Path]:
-    """Yields the files at or beneath `path` that are not hidden, in natural order."""
-    seen = set() if seen is None else seen
-    if path.is_file():
-        yield path
-    elif path.is_dir() and path.resolve() not in seen:  # Links can form a loop.
-        seen.add(path.resolve())
-        metadata = path / 'metadata.json'
-        if metadata.is_file() and metadata.stat().st_size and reader('minari').detect(metadata):
-            yield metadata  # It speaks for its whole folder, which may hold a million files.
-            return
-        for child in sorted(path.iterdir(), key=natural_key):
-            if not child.name.startswith('.') and child.name != '__MACOSX':
-                yield from walk(child, seen)
+def _known() -> str:
+    return f'The formats that can be read are: {", ".join(each.TITLE for each in readers().values())}.'
+
+
+def _minari_metadata(folder: pathlib.Path) -> pathlib.Path | None:
+    """Returns the file that speaks for a whole Minari folder, which may hold a million others."""
+    file = folder / 'metadata.json'
+    return file if file.is_file() and file.stat().st_size and readers()['minari'].detect(file) else None
 
 
 def _find(entry: str, format: str | None) -> dict[pathlib.Path, str]:
     path = pathlib.Path(entry)
     if path.is_file():
         if not path.stat().st_size:
-            raise DataError(f'{path} is empty. {_KNOWN}')
+            raise DataError(f'{path} is empty. {_known()}')
         if not (name := format or detect(path)):
-            raise DataError(f'{path} is damaged, or is not an episode file. {_KNOWN}')
+            raise DataError(f'{path} is damaged, or is not an episode file. {_known()}')
         return {path: name}
-    files = [file for root in _roots(entry) for file in walk(root) if _may_be_data(file)]
+    files = [file for root in _roots(entry) for file in walk(root, _minari_metadata) if _may_be_data(file)]
     detected = {file: detect(file) for file in files}
     chosen = _choose(detected, format)
     if not chosen:
         listed = ', '.join(file.name for file in files[:5]) + (', ...' if len(files) > 5 else '')
         others = f' Its files ({listed}) are empty, damaged or of another kind.' if files else ''
         raise DataError(
-            f'{entry} holds no {FORMATS[format].title if format else "episode"} files.{others} {_KNOWN}'
+            f'{entry} holds no {readers()[format].TITLE if format else "episode"} files.{others} {_known()}'
         )
     _report_left_out([file for file in files if file not in chosen], chosen)
     return chosen
@@ -145,7 +143,7 @@ def _roots(entry: str) -> list[pathlib.Path]:
         )
     beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
     problem = 'matches no file' if glob.has_magic(entry) else 'does not exist'
-    raise DataError(f'{entry} {problem}.{suggestion(str(path), beside)} {_KNOWN}')
+    raise DataError(f'{entry} {problem}.{suggestion(str(path), beside)} {_known()}')
 
 
 def _choose(detected: dict[pathlib.Path, str | None], format: str | None) -> dict[pathlib.Path, str]:
@@ -163,18 +161,15 @@ def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str])
     last_shards = {_pattern(file): file for file in chosen}
     for file in files:
         if sibling := last_shards.get(_pattern(file)):
-            title = FORMATS[chosen[sibling]].title
+            title = readers()[chosen[sibling]].TITLE
             problem = f'{file} is named like {sibling.name} but is not in its format, {title}.'
             if file.stat().st_size and natural_key(file) < natural_key(sibling):
                 raise DataError(
                     f'{problem} It is probably damaged: restore it, or move it away to read the rest.'
                 )
-            warnings.warn(f'{problem} It is left out: its recording was probably killed.', stacklevel=2)
+            warn(f'{problem} It is left out: its recording was probably killed.')
         elif _DATA_NAME.search(file.name):
-            warnings.warn(
-                f'{file} is left out: it is damaged, or of another kind than the episode files beside it.',
-                stacklevel=2,
-            )
+            warn(f'{file} is left out: it is damaged, or of another kind than the episode files beside it.')
 
 
 def _pattern(file: pathlib.Path) -> str:

@@ -1,5 +1,6 @@
 """The options of readers and writers, which are their keyword-only parameters."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,9 +9,9 @@ from episodic_trainer.core.errors import UsageError, suggestion
 
 
 def option_names(function: Callable[..., Any]) -> list[str]:
-    """Returns the options that `function` takes."""
-    parameters = inspect.signature(function).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    """Returns the options that `function` takes, without those that it fixes as a partial."""
+    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    return [name for name in inspect.getfullargspec(function).kwonlyargs if name not in fixed]
 
 
 def check_options(owner: str, given: Iterable[str], known: list[str]) -> None:

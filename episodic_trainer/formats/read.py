@@ -30,11 +30,12 @@ def open_dataset(path: discovery.Paths, *, format: str | None = None, **options:
     Raises:
         DataError: A file is missing, damaged or of an unknown kind. Iterating may raise it too.
     """
+    readers = discovery.readers()
     if format is not None:
-        check_choice('format', format, discovery.FORMATS)
+        check_choice('format', format, readers)
     found = discovery.find_files(path, format)
-    accepted = {name: option_names(discovery.reader(name).open_files) for name in found}
-    titles = ' and '.join(discovery.FORMATS[name].title for name in found)
+    accepted = {name: option_names(readers[name].open_files) for name in found}
+    titles = ' and '.join(readers[name].TITLE for name in found)
     check_options(f'The reader for {titles}', options, sorted(set().union(*accepted.values())))
     return chain(
         [
@@ -54,7 +55,7 @@ def read_episodes(path: discovery.Paths, *, format: str | None = None, **options
 
 def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Dataset:
     with blame(common_path(files)):
-        dataset = discovery.reader(format).open_files(files, **options)
+        dataset = discovery.readers()[format].open_files(files, **options)
     return dataclasses.replace(dataset, read=functools.partial(_read, dataset), files=tuple(files))
 
 

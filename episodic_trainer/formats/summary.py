@@ -16,7 +16,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs.spaces import leaf_spaces, space_bounds
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.formats.rows.cutter import differing_rows
+from episodic_trainer.formats.rows.blocks import breaks, differing_rows
 
 N_BINS = 10
 _MAX_EXAMPLES = 5
@@ -61,7 +61,7 @@ def _finding(kind: str, message: str) -> dict[str, Any]:
     return {'kind': kind, 'message': message, 'count': 0, 'episodes': []}
 
 
-class _Leaf:
+class _LeafRange:
     """The range of each element of a leaf, over the episodes in which it has its first shape."""
 
     def __init__(self, rows: np.ndarray) -> None:
@@ -101,7 +101,7 @@ class _Summary:
         self._digests = bytearray()
         self._counts: collections.Counter[str] = collections.Counter()
         self._actions: collections.Counter[int] | None = collections.Counter()
-        self._leaves: dict[str, _Leaf] = {}
+        self._leaves: dict[str, _LeafRange] = {}
         self._findings: dict[tuple[str, str], dict[str, Any]] = {}
         self._final: dict[str, np.ndarray] | None = None
         spaces = leaf_spaces(dataset.action_space, 'action')
@@ -142,7 +142,7 @@ class _Summary:
                 self._note('changing_signature', f'{path} is missing from some episodes.', f'{path} missing')
         for path, rows in leaves.items():
             if path not in self._leaves:
-                self._leaves[path] = _Leaf(rows)
+                self._leaves[path] = _LeafRange(rows)
                 if len(self._lengths) > 1:
                     self._note(
                         'changing_signature', f'{path} is absent at first, and appears later.', f'{path} new'
@@ -184,7 +184,7 @@ class _Summary:
             self._note('missing_final_observation', message)
         if not _are_comparable(now, following):
             return
-        if differing_rows(pytree.take(following, slice(-1)), pytree.take(now, slice(1, None))).any():
+        if breaks(now, following).any():
             message = (
                 "A step's next observation is not the following step's observation; rows may be missing."
             )

@@ -1,7 +1,6 @@
 """Writes episodes in any writable format, without ever putting existing data at risk."""
 
 import functools
-import importlib
 import itertools
 import os
 import pathlib
@@ -9,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
@@ -19,15 +18,17 @@ from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.options import check_options, option_names
 from episodic_trainer.formats.tfrecord import record_files
 
-WRITERS: dict[str, tuple[str, dict[str, Any]]] = {
-    'minari': ('minari.writer', {}),
-    'tf_agents': ('tf_agents.writer', {'transitions': False}),
-    'tf_agents_transitions': ('tf_agents.writer', {'transitions': True}),
-}
-"""For each format, the module whose `write(episodes, path, *, source, ...)` makes it, and fixed options."""
+WRITERS = ('minari', 'tf_agents', 'tf_agents_transitions')
 
 _READ_ONLY_SUFFIXES = ('.csv', '.tsv', '.json', '.jsonl', '.parquet', '.arrow', '.npz', '.h5', '.hdf5', '.gz')
 _MINARI_FILE = re.compile(r'(data/)?(main_data\.hdf5|\.?metadata\.json|\d+/(metadata\.json|part-\d+\.\w+))')
+
+
+class Writer(Protocol):
+    """The function that writes a format. Any further keyword-only parameters are the format's options."""
+
+    def __call__(self, episodes: Iterable[Episode], path: pathlib.Path, /, *, source: Dataset | None) -> int:
+        """Writes one or more episodes to a free path as they arrive, and returns their number."""
 
 
 @configurable
@@ -65,7 +66,9 @@ def write_episodes(
                 'records, or give it no suffix for a Minari folder.'
             )
         format = 'tf_agents' if path.suffix.lower() in record_files.SUFFIXES else 'minari'
-    write = _writer(format, source, options)
+    write = functools.partial(_writer(format), source=source)
+    check_options(f"The '{format}' format", options, option_names(write))
+    write = functools.partial(write, **options)
     try:
         existing = _find_existing(path)
         inputs = source.files if source else ()
@@ -84,12 +87,14 @@ def write_episodes(
         raise UsageError(f'{path} cannot be written ({error}). Choose another place.') from error
 
 
-def _writer(format: str, source: Dataset | None, options: dict[str, Any]) -> Callable[..., int]:
-    module, fixed = WRITERS[check_choice('format', format, WRITERS)]
-    write = importlib.import_module(f'{__package__}.{module}').write
-    known = [name for name in option_names(write) if name not in (*fixed, 'source')]
-    check_options(f"The '{format}' format", options, known)
-    return functools.partial(write, source=source, **fixed, **options)
+def _writer(format: str) -> Writer:
+    if check_choice('format', format, WRITERS) == 'minari':
+        from episodic_trainer.formats.minari import writer as minari  # Importing h5py is slow.
+
+        return minari.write
+    from episodic_trainer.formats.tf_agents import writer as tf_agents
+
+    return functools.partial(tf_agents.write, transitions=format == 'tf_agents_transitions')
 
 
 def _find_existing(path: pathlib.Path) -> list[pathlib.Path]:

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import pathlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +13,12 @@ from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.arrays import hdf5_arrays
 from episodic_trainer.formats.arrays.flat import FlatFile
 from episodic_trainer.formats.dataset import Dataset, common_path
-from episodic_trainer.formats.io import hdf5, limits
+from episodic_trainer.formats.io import hdf5
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows.cutter import Alignment
+
+TITLE = 'd3rlpy'
 
 
 def detect(path: pathlib.Path) -> bool:
@@ -30,7 +32,7 @@ def detect(path: pathlib.Path) -> bool:
                 ('num_episodes', 'actions_0'),
                 ('discrete_action', 'terminals'),
             )
-            return any(all(hdf5_arrays.has(file, name) for name in names) for names in marks)
+            return any(all(hdf5.has(file, name) for name in names) for names in marks)
     except Exception:
         return False
 
@@ -40,9 +42,7 @@ def open_files(paths: list[pathlib.Path]) -> Dataset:
     counts = []
     for path in paths:
         with blame(path), hdf5.open_file(path) as file:
-            counts.append(
-                int(_load(file, 'num_episodes')[0]) if hdf5_arrays.has(file, 'num_episodes') else None
-            )
+            counts.append(int(_load(file, 'num_episodes')[0]) if hdf5.has(file, 'num_episodes') else None)
 
     def read() -> Iterator[Episode]:
         for path, count in zip(paths, counts, strict=True):
@@ -60,9 +60,7 @@ def open_files(paths: list[pathlib.Path]) -> Dataset:
 
 def _episode(file: Any, index: int) -> Episode:
     name, rewards = f'observations_{index}', _load(file, f'rewards_{index}')
-    parts = itertools.takewhile(
-        lambda part: hdf5_arrays.has(file, part), (f'{name}_{i}' for i in itertools.count())
-    )
+    parts = itertools.takewhile(lambda part: hdf5.has(file, part), (f'{name}_{i}' for i in itertools.count()))
     return Episode.from_arrays(
         tuple(_load(file, part) for part in parts) or _load(file, name),
         _without_unit_axis(_load(file, f'actions_{index}')),
@@ -84,10 +82,9 @@ def _flat_episodes(path: pathlib.Path, file: Any) -> Iterator[Episode]:
     # Version 1 began to store its number, and moved each reward to the row of the action that earned it.
     is_early = 'version' not in arrays
     if is_early:
-        warnings.warn(
+        warn(
             f"{path} has no 'version', so each reward is taken from the row after its action, as d3rlpy did "
-            "before 1.0. To take it from the same row, set format='d4rl'.",
-            stacklevel=2,
+            "before 1.0. To take it from the same row, set format='d4rl'."
         )
     yield from FlatFile(path, arrays, {'agent_info': None}, Alignment(reward_offset=int(is_early)))
 
@@ -101,5 +98,4 @@ def _load(file: Any, name: str) -> np.ndarray:
     array = hdf5_arrays.array(file, name)
     if array.dtype.kind not in 'biuf':
         raise DataError(f'{name!r} holds {array.dtype}, not numbers.')
-    limits.check_array(array.shape, array.dtype.itemsize, repr(name))
-    return array.read(0, len(array)).astype(array.dtype.newbyteorder('='), copy=False)
+    return array.load(0, len(array), repr(name))

@@ -4,13 +4,18 @@ import dataclasses
 import math
 import pathlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows import conventions, interleaved
+from episodic_trainer.formats.rows.blocks import Rows
 from episodic_trainer.formats.rows.columns import (
     FLAG_ROLES,
     NESTED_ROLES,
@@ -22,7 +27,7 @@ from episodic_trainer.formats.rows.columns import (
     resolve,
     used_names,
 )
-from episodic_trainer.formats.rows.cutter import Alignment, Cutter, Rows
+from episodic_trainer.formats.rows.cutter import Alignment, Cutter
 
 BLOCK_BYTES = 4 << 20
 _MAX_BLOCK_BYTES = 256 << 20
@@ -47,6 +52,52 @@ class Array:
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 0
 
+    def load(self, start: int, stop: int, what: str) -> np.ndarray:
+        """Returns some rows in this machine's byte order, if they are within the limits."""
+        limits.check_array((stop - start, *self.shape[1:]), self.dtype.itemsize, what)
+        return self.read(start, stop).astype(self.dtype.newbyteorder('='), copy=False)
+
+
+def open_files(
+    format: str,
+    open_arrays: Callable[[pathlib.Path], AbstractContextManager[dict[str, Array]]],
+    paths: list[pathlib.Path],
+    *,
+    expects_timeouts: bool,
+    columns: Columns | None = None,
+    action_offset: int = 0,
+    reward_offset: int = 0,
+    closing_row: bool = False,
+    max_episode_steps: int | None = None,
+) -> Dataset:
+    """Opens files, each of which holds whole episodes. The options after `columns` are those of `Alignment`.
+
+    Args:
+        format: Their format, in words.
+        open_arrays: Gives the arrays of one file by name.
+        paths: The files.
+        expects_timeouts: Whether to warn if only termination shows where episodes end.
+        columns: Maps roles to the names of arrays, where those are not the usual ones.
+    """
+    alignment = Alignment(action_offset, reward_offset, closing_row, max_episode_steps)
+    root = common_path(paths)
+    with blame(paths[0]), open_arrays(paths[0]) as arrays:
+        first = FlatFile(paths[0], arrays, columns, alignment)
+        if not first.has_borders():
+            conventions.report_no_borders(root, is_alone=len(paths) == 1)
+        elif expects_timeouts and not first.has_borders(without='terminated'):
+            warn(
+                f"{root} has no 'timeouts', so an episode that hit a time limit runs on into the next. "
+                'If the environment has one, give it as max_episode_steps.'
+            )
+
+    def read() -> Iterator[Episode]:
+        for path in paths:
+            with blame(path), open_arrays(path) as arrays:
+                yield from FlatFile(path, arrays, columns, alignment)
+
+    return Dataset(root, format, read, max_episode_steps=max_episode_steps)
+
 
 class FlatFile:
     """The arrays of one file, each with its role. Nothing is read until it is iterated over.
@@ -61,28 +112,19 @@ class FlatFile:
         self._path, self._arrays, self._columns, self._alignment = path, arrays, columns, alignment
         # A scalar describes the whole file, even if it is called 'discount' or 'episodes'.
         layout = resolve([name for name, array in arrays.items() if array.shape], columns, is_table=False)
-        actions = self._names(layout, 'action')[0]
+        actions = used_names(layout, 'action')[0]
         self._count = len(arrays[actions])
         self._starts = self._take_starts(layout)
         self._per_episode: dict[str, np.ndarray] = {}
-        self._n_observations = len(arrays[self._names(layout, 'observation')[0]])
+        self._n_observations = len(arrays[used_names(layout, 'observation')[0]])
         self.layout: Layout = {}
         for leaf_path, leaf in layout.items():
             if all(self._is_per_row(leaf_path[0], name, actions) for name in used_names({leaf_path: leaf})):
                 self.layout[leaf_path] = leaf
 
-    @property
-    def has_borders(self) -> bool:
-        """Whether anything shows where its episodes end."""
-        return self._has_borders(self.layout)
-
-    @property
-    def hides_time_limits(self) -> bool:
-        """Whether only termination shows where its episodes end."""
-        others = {path: leaf for path, leaf in self.layout.items() if path != ('terminated',)}
-        return not self._has_borders(others)
-
-    def _has_borders(self, layout: Layout) -> bool:
+    def has_borders(self, without: str | None = None) -> bool:
+        """Says whether anything but the role `without` shows where its episodes end."""
+        layout = {path: leaf for path, leaf in self.layout.items() if path != (without,)}
         is_implied = self._starts is not None or self._n_observations != self._count
         return is_implied or bool(self._alignment.max_episode_steps) or has_borders(layout, self._columns)
 
@@ -102,11 +144,9 @@ class FlatFile:
         order = interleaved.IdOrder()
         for block in self._blocks({'episode'}):
             order.update(block['episode'])
-        return (
-            None
-            if order.rises
-            else interleaved.last_rows(rows['episode'] for rows in self._blocks({'episode'}))
-        )
+        if order.rises:
+            return None
+        return interleaved.last_rows(rows['episode'] for rows in self._blocks({'episode'}))
 
     def _with_final_observations(self, cutter: Cutter, blocks: Iterable[Rows]) -> Iterator[Episode]:
         """Reads a file that has T+1 observations for each episode of T rows."""
@@ -123,7 +163,7 @@ class FlatFile:
                 yield episode
 
     def _blocks(self, roles: set[str]) -> Iterator[Rows]:
-        arrays = [self._arrays[name] for role in roles for name in self._names(self.layout, role)]
+        arrays = [self._arrays[name] for role in roles for name in used_names(self.layout, role)]
         row_bytes = 8 + sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
         chunk_rows = min(
             max((array.chunk_rows for array in arrays), default=1), _MAX_BLOCK_BYTES // row_bytes
@@ -154,9 +194,7 @@ class FlatFile:
         return rows
 
     def _rows(self, role: str, name: str, start: int, stop: int) -> np.ndarray:
-        array = self._arrays[name]
-        limits.check_array((stop - start, *array.shape[1:]), array.dtype.itemsize, f'{self._path}: {name!r}')
-        values = array.read(start, stop).astype(array.dtype.newbyteorder('='), copy=False)
+        values = self._arrays[name].load(start, stop, f'{self._path}: {name!r}')
         if role in NESTED_ROLES:
             return values
         values = values.reshape(stop - start)
@@ -241,7 +279,3 @@ class FlatFile:
                 f'into episodes. If it is something else, set columns={{{role!r}: None}}.'
             )
         return borders[:-1].astype(np.int64)
-
-    @staticmethod
-    def _names(layout: Layout, role: str) -> list[str]:
-        return used_names({path: leaf for path, leaf in layout.items() if path[0] == role})

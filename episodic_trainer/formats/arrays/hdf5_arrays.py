@@ -7,14 +7,9 @@ from typing import Any
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.arrays.flat import Array
 from episodic_trainer.formats.io import limits
-from episodic_trainer.formats.io.hdf5 import h5py, stored_elsewhere
+from episodic_trainer.formats.io.hdf5 import h5py, has, open_member
 
 _MAX_COMPRESSION = 10_000  # Deflate reaches about 1,000 on zeros.
-
-
-def has(group: Any, name: str) -> bool:
-    """Says whether `group` has the entry `name`, without following it."""
-    return bool(group.id.links.exists(name.encode()))
 
 
 def is_array(group: Any, name: str) -> bool:
@@ -45,14 +40,11 @@ def array(group: Any, name: str) -> Array:
 
 
 def _child(group: Any, name: str) -> Any:
-    if group.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
-        raise stored_elsewhere(name)
+    open_member(group.id, name.encode())
     return group[name]
 
 
 def _as_array(dataset: Any) -> Array:
-    if dataset.is_virtual or dataset.external:
-        raise stored_elsewhere(dataset.name)
     shape, dtype, chunks = dataset.shape or (), dataset.dtype, dataset.chunks
     if chunks:
         limits.check_array(chunks, dtype.itemsize, f'A chunk of {dataset.name!r}')

@@ -1,6 +1,7 @@
 """NumPy's .npz archives of flat arrays, streamed from the zip and never unpickled."""
 
 import contextlib
+import functools
 import math
 import pathlib
 import zipfile
@@ -8,15 +9,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError
-from episodic_trainer.formats.arrays.flat import Array, FlatFile
-from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.arrays import flat
 from episodic_trainer.formats.io import limits
-from episodic_trainer.formats.io.blame import blame
-from episodic_trainer.formats.rows import conventions
-from episodic_trainer.formats.rows.columns import Columns
-from episodic_trainer.formats.rows.cutter import Alignment
+
+TITLE = '.npz'
 
 
 def detect(path: pathlib.Path) -> bool:
@@ -27,47 +24,17 @@ def detect(path: pathlib.Path) -> bool:
         return header.startswith(b'PK\x03\x04') and file.read(name_length).endswith(b'.npy')
 
 
-def open_files(
-    paths: list[pathlib.Path],
-    *,
-    columns: Columns | None = None,
-    action_offset: int = 0,
-    reward_offset: int = 0,
-    closing_row: bool = False,
-    max_episode_steps: int | None = None,
-) -> Dataset:
-    """Opens archives, each of which holds whole episodes.
-
-    Args:
-        paths: The files.
-        columns: Maps roles to the names of arrays, where those are not the usual ones.
-        action_offset: See `cutting.Alignment`, as for the remaining options.
-        reward_offset: Likewise.
-        closing_row: Likewise.
-        max_episode_steps: Likewise.
-    """
-    alignment = Alignment(action_offset, reward_offset, closing_row, max_episode_steps)
-    root = common_path(paths)
-    with blame(paths[0]), _open(paths[0]) as arrays:
-        if not FlatFile(paths[0], arrays, columns, alignment).has_borders:
-            conventions.report_no_borders(root, is_alone=len(paths) == 1)
-
-    def read() -> Iterator[Episode]:
-        for path in paths:
-            with blame(path), _open(path) as arrays:
-                yield from FlatFile(path, arrays, columns, alignment)
-
-    return Dataset(root, 'NumPy (.npz)', read, max_episode_steps=max_episode_steps)
-
-
 @contextlib.contextmanager
-def _open(path: pathlib.Path) -> Iterator[dict[str, Array]]:
+def _open(path: pathlib.Path) -> Iterator[dict[str, flat.Array]]:
     with zipfile.ZipFile(path) as archive, contextlib.ExitStack() as members:
         yield {
             info.filename.removesuffix('.npy'): _member(archive, info, members)
             for info in archive.infolist()
             if _is_array(archive, info)
         }
+
+
+open_files = functools.partial(flat.open_files, 'NumPy (.npz)', _open, expects_timeouts=False)
 
 
 def _is_array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:
@@ -78,7 +45,7 @@ def _is_array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:
     return info.filename.endswith('.npy')
 
 
-def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, members: contextlib.ExitStack) -> Array:
+def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, members: contextlib.ExitStack) -> flat.Array:
     stream, what = members.enter_context(archive.open(info)), repr(info.filename)
     version = np.lib.format.read_magic(stream)
     read_header = (
@@ -105,4 +72,4 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, members: contextlib
             whole.append(take(0, limits.check_array(shape, dtype.itemsize, what)).reshape(shape, order='F'))
         return whole[0][start:stop].copy()
 
-    return Array(shape, dtype, read)
+    return flat.Array(shape, dtype, read)

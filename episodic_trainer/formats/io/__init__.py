@@ -1,1 +1,1 @@
-"""Reading JSON, HDF5, Arrow, images and pickles within limits, for any format."""
+"""What any format needs: folders, JSON, HDF5, Arrow, images and pickles within limits, and messages."""

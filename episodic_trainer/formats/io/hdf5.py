@@ -28,8 +28,20 @@ def open_file(path: pathlib.Path, mode: str = 'r') -> Any:
     return file
 
 
-def stored_elsewhere(name: str) -> DataError:
-    """Returns the refusal of a link, or of virtual or external storage."""
-    return DataError(
-        f'{name!r} points to data elsewhere, which is never followed. Store it in the file itself.'
+def has(group: Any, name: str) -> bool:
+    """Says whether an `h5py.Group` has the member `name`, without following it."""
+    return bool(group.id.links.exists(name.encode()))
+
+
+def open_member(group: Any, name: bytes) -> Any:
+    """Returns the low-level id of a member, given its group's. Links and outside storage are refused."""
+    if group.links.get_info(name).type == h5py.h5l.TYPE_HARD:
+        member = h5py.h5o.open(group, name)
+        if not isinstance(member, h5py.h5d.DatasetID):
+            return member
+        storage = member.get_create_plist()
+        if storage.get_layout() != h5py.h5d.VIRTUAL and not storage.get_external_count():
+            return member
+    raise DataError(
+        f'{name.decode()!r} points to data elsewhere, which is never followed. Store it in the file itself.'
     )

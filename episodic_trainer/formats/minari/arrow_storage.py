@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from episodic_trainer.core import pytree
-from episodic_trainer.formats import discovery
 from episodic_trainer.formats.io import arrow_arrays
+from episodic_trainer.formats.io.folders import natural_key
 from episodic_trainer.formats.io.json_files import read_json
 from episodic_trainer.formats.minari.episode_decoder import DERIVED_ATTRIBUTES
 
@@ -55,9 +55,7 @@ def _load_episodes(root: pathlib.Path, numbers: list[int]) -> dict[int, dict[str
 
 def _read_table(folder: str) -> Any:
     """Returns an episode's rows, or `None` if none were written."""
-    parts = sorted(
-        (name for name in os.listdir(folder) if name.startswith('part-')), key=discovery.natural_key
-    )
+    parts = sorted((name for name in os.listdir(folder) if name.startswith('part-')), key=natural_key)
     return arrow_arrays.read_tables([os.path.join(folder, part) for part in parts]) if parts else None
 
 

@@ -1,7 +1,6 @@
 """Turns what any of Minari's storages holds for an episode into an `Episode`."""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs.spaces import subspaces
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.io import images, limits
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.minari import extension
 from episodic_trainer.formats.rows.columns import nest
 from episodic_trainer.support.imports import gym
@@ -42,9 +42,7 @@ def decode_episode(stored: dict[str, Any], dataset: Dataset) -> Episode:
             'but needs one of each for every step.'
         )
     if terminations[:-1].any() or truncations[:-1].any():
-        warnings.warn(
-            f'{dataset.path} has end flags before the ends of episodes; they are ignored.', stacklevel=2
-        )
+        warn(f'{dataset.path} has end flags before the ends of episodes; they are ignored.')
     observations = _decode(stored['observations'], dataset.observation_space, 'observations', length, 1)
     actions = _decode(stored['actions'], dataset.action_space, 'actions', length, 0)
     agent_info, final_agent_info, info = _split_infos(stored.get('infos', {}), length)

@@ -1,7 +1,7 @@
 """Reads HDF5's variable-length values: strings, and rows of bytes such as JPEG frames.
 
-They lie in "global heap collections", which libhdf5 (1.14) does not check: a damaged one makes it loop
-for ever or crash. Their layout is simple, so they are read here instead, with every size checked.
+They lie in "global heap collections", which libhdf5 (1.14) does not check: one changed bit can make it
+loop for ever. Their layout is simple, so they are read here instead, with every size checked.
 """
 
 import struct

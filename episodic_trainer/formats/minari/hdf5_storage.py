@@ -15,7 +15,7 @@ import numpy as np
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import limits
-from episodic_trainer.formats.io.hdf5 import open_file, stored_elsewhere
+from episodic_trainer.formats.io.hdf5 import open_file, open_member
 from episodic_trainer.formats.minari import hdf5_heap
 from episodic_trainer.formats.minari.episode_decoder import DERIVED_ATTRIBUTES
 
@@ -29,7 +29,7 @@ def holds_episodes(path: pathlib.Path) -> bool:
     try:
         with open_file(path) as file:
             first = b'episode_0'
-            return file.id.links.exists(first) and b'terminations' in _names(_open(file.id, first))
+            return file.id.links.exists(first) and b'terminations' in _names(open_member(file.id, first))
     except Exception:
         return False
 
@@ -66,10 +66,10 @@ def open_episodes(
         is_finished: False if `append_episode` may have been interrupted.
     """
     with open_file(path) as file, path.open('rb') as stream:
-        reader = _Reader(file, stream)
+        reader = _EpisodeLoader(file, stream)
         if is_finished:
             numbers = sorted(int(match[1]) for match in map(_EPISODE.fullmatch, _names(file.id)) if match)
-            yield numbers, lambda number: reader.load_episode(_open(file.id, b'episode_%d' % number))
+            yield numbers, lambda number: reader.load_episode(open_member(file.id, b'episode_%d' % number))
         else:
             chain = _follow_chain(file)
             yield list(range(len(chain))), lambda number: reader.load_episode(file[chain[number]].id)
@@ -82,11 +82,11 @@ def _follow_chain(file: h5py.File) -> list[h5py.Reference]:
         group = file[reference]
         if chain.setdefault(h5py.h5o.get_info(group.id).addr, reference) is not reference:
             raise DataError('Its episodes refer to each other in a loop. It is damaged.')
-        reference = h5py.Dataset(_open(group.id, _PREVIOUS))[()]
+        reference = h5py.Dataset(open_member(group.id, _PREVIOUS))[()]
     return list(chain.values())[::-1]
 
 
-class _Reader:
+class _EpisodeLoader:
     """Reads groups and arrays, but nothing that lies outside the file."""
 
     def __init__(self, file: h5py.File, stream: BinaryIO) -> None:
@@ -102,7 +102,7 @@ class _Reader:
         for name in _names(group):
             if name == _PREVIOUS:
                 continue
-            node = _open(group, name)
+            node = open_member(group, name)
             is_group = isinstance(node, h5py.h5g.GroupID)
             tree[name.decode()] = (
                 self._read_group(node, depth + 1) if is_group else self._read_array(node, name)
@@ -110,12 +110,10 @@ class _Reader:
         return tree
 
     def _read_array(self, dataset: Any, name: bytes) -> np.ndarray:
-        storage = dataset.get_create_plist()
-        if storage.get_layout() == h5py.h5d.VIRTUAL or storage.get_external_count():
-            raise stored_elsewhere(name.decode())
         shape, dtype = dataset.shape, dataset.dtype
         size = limits.check_array(shape, dtype.itemsize, repr(name.decode()))
-        if size > self._file_size * (_MAX_COMPRESSION if storage.get_nfilters() else 1):
+        is_compressed = size > self._file_size and dataset.get_create_plist().get_nfilters()
+        if size > self._file_size * (_MAX_COMPRESSION if is_compressed else 1):
             raise DataError(f'{name.decode()!r} declares the shape {shape}, more than the file holds.')
         if dtype.kind not in 'biuf':
             return self._read_bytes(dataset, name)
@@ -139,12 +137,6 @@ class _Reader:
 @functools.cache
 def _memory_type(dtype: np.dtype) -> Any:
     return h5py.h5t.py_create(dtype)
-
-
-def _open(group: Any, name: bytes) -> Any:
-    if group.links.get_info(name).type != h5py.h5l.TYPE_HARD:
-        raise stored_elsewhere(name.decode())
-    return h5py.h5o.open(group, name)
 
 
 def _names(group: Any) -> list[bytes]:

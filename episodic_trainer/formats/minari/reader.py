@@ -2,7 +2,6 @@
 
 import json
 import pathlib
-import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -13,11 +12,13 @@ from episodic_trainer.formats.dataset import Dataset, chain
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.hdf5 import is_hdf5
 from episodic_trainer.formats.io.json_files import read_json, read_text
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.minari import arrow_storage, extension
 from episodic_trainer.formats.minari.episode_decoder import check_complete, decode_episode
 from episodic_trainer.formats.minari.space_json import parse_space
 from episodic_trainer.support.versions import check_version
 
+TITLE = 'Minari'
 METADATA = 'metadata.json'
 MAIN_DATA = 'main_data.hdf5'
 
@@ -134,8 +135,7 @@ def _read(dataset: Dataset, data: pathlib.Path, is_finished: bool) -> Iterator[E
             yield episode
     if count and (problem or not is_finished or declared not in (None, count)):
         stated = '' if declared in (None, count) else f', though its metadata counts {declared}'
-        warnings.warn(
+        warn(
             f'{dataset.path} was not recorded or copied to the end: it holds {count} whole episodes{stated}.'
-            f'{problem}',
-            stacklevel=2,
+            f'{problem}'
         )

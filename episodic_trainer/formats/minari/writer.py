@@ -4,7 +4,6 @@ import json
 import pathlib
 import re
 import shutil
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,9 +17,11 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import differences
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.io import hdf5
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.minari import extension, hdf5_storage
 from episodic_trainer.formats.minari.reader import MAIN_DATA, METADATA
 from episodic_trainer.formats.minari.space_json import describe_space, infer_space
+from episodic_trainer.formats.rows.blocks import breaks
 from episodic_trainer.support.imports import gym
 
 _MINARI_VERSION = '0.5.0'
@@ -64,10 +65,9 @@ def write(episodes: Iterable[Episode], path: pathlib.Path, *, source: Dataset | 
         else:
             shutil.rmtree(path if is_new else folder)
     if n_padded:
-        warnings.warn(
+        warn(
             f'{n_padded} episodes have no final observation, which Minari requires, so {path.name} repeats '
-            'their last one. episodic_trainer leaves it out when reading; other tools will take it as real.',
-            stacklevel=2,
+            'their last one. episodic_trainer leaves it out when reading; other tools will take it as real.'
         )
     return count
 
@@ -83,7 +83,7 @@ def _members(episode: Episode) -> dict[str, PyTree]:
     observations = episode.observations()
     if not episode.has_final_observation:
         observations = pytree.tree_map(lambda rows: np.concatenate([rows, rows[-1:]]), observations)
-    elif not _follow_on(steps.observation, steps.next_observation):
+    elif breaks(steps.observation, steps.next_observation, exact=True).any():
         raise UsageError('Its next observations are not the observations of the following steps.')
     members = {
         'observations': observations,
@@ -99,13 +99,6 @@ def _members(episode: Episode) -> dict[str, PyTree]:
         if not pytree.leaves(members[name]):
             raise UsageError(f'It has no {name}, which Minari requires.')
     return {name: _storable(tree, name) for name, tree in members.items() if tree is not None}
-
-
-def _follow_on(observations: PyTree, following: PyTree) -> bool:
-    def same(now: np.ndarray, then: np.ndarray) -> bool:
-        return np.array_equal(now[1:], then[:-1], equal_nan=np.asarray(now).dtype.kind == 'f')
-
-    return all(pytree.leaves(pytree.tree_map(same, observations, following)))
 
 
 def _with_final_row(rows: PyTree, final: PyTree) -> PyTree:
@@ -217,10 +210,7 @@ def _env_spec(source: Dataset) -> dict[str, str]:
     try:
         return {'env_spec': json.dumps(spec)}
     except TypeError as error:
-        warnings.warn(
-            f'The dataset will not name {source.env_id}, whose arguments cannot be saved: {error}.',
-            stacklevel=2,
-        )
+        warn(f'The dataset will not name {source.env_id}, whose arguments cannot be saved: {error}.')
         return {}
 
 

@@ -5,11 +5,9 @@ discount mean nothing, so that only `is_terminal` tells termination from truncat
 """
 
 import collections
-import dataclasses
 import functools
 import pathlib
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -18,15 +16,17 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, UsageError, suggestion
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.formats import discovery
 from episodic_trainer.formats.dataset import Dataset, chain
 from episodic_trainer.formats.io import json_files
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.folders import walk
+from episodic_trainer.formats.io.remarks import Remarks, warn
 from episodic_trainer.formats.rlds.features import Feature, NoArrayError, parse_features
 from episodic_trainer.formats.tf_agents import specs
 from episodic_trainer.formats.tfrecord import example, record_files
 from episodic_trainer.formats.tfrecord.example import Values
 
+TITLE = 'RLDS'
 FEATURES, INFO = 'features.json', 'dataset_info.json'
 
 _FLAGS = ('is_first', 'is_last', 'is_terminal')
@@ -93,14 +93,14 @@ def _open(
         ]
         patterns = [_pattern(template) for template in dict.fromkeys([*templates, _DEFAULT_TEMPLATE])]
     splits = collections.defaultdict(list)
-    for shard in shards or [file for file in discovery.walk(root) if record_files.peek(file, 1) == b'\n']:
+    for shard in shards or [file for file in walk(root) if record_files.peek(file, 1) == b'\n']:
         matches = (pattern.search(shard.absolute().as_posix()) for pattern in patterns)
         match = next(filter(None, matches), None)
         splits[(match and match.groupdict().get('split')) or 'train'].append(shard)
     split = _choose(root, sorted(splits), split)
     lengths = stated.get(split, [])
     if is_whole and (missing := sum(map(bool, lengths)) - len(splits[split])) > 0:
-        warnings.warn(f"{root} lacks {missing} of the {len(lengths)} shards of '{split}'.", stacklevel=2)
+        warn(f"{root} lacks {missing} of the {len(lengths)} shards of '{split}'.")
     expected = lengths if len(lengths) == len(splits[split]) else [0] * len(splits[split])
     return Dataset(
         path=root,
@@ -156,32 +156,25 @@ def _check_steps(steps: PyTree) -> None:
 def _read(shards: dict[pathlib.Path, int], features: PyTree, keep_last_action: bool) -> Iterator[Episode]:
     decoder = _Decoder(features, keep_last_action)
     for shard, expected in shards.items():
-        reader = record_files.Reader(shard)
+        reader = record_files.RecordReader(shard)
         for index, record in enumerate(reader):
             with blame(shard, f'episode {index}'):
-                episode = decoder.episode(example.parse(record))
-            for remark in decoder.take_remarks():
-                warnings.warn(f'{shard}, episode {index}: {remark}', stacklevel=2)
+                episode = decoder.episode(example.parse(record), f'{shard}, episode {index}')
             if episode is not None:
                 yield episode
         reader.is_cut_off |= reader.count < expected
         reader.warn_if_cut_off('episodes')
 
 
-@dataclasses.dataclass
 class _Decoder:
-    """Turns parsed Examples into episodes, and collects remarks on them, each of which it makes once."""
+    """Turns parsed Examples into episodes."""
 
-    features: dict[str, PyTree]
-    keep_last_action: bool
-    remarks: dict[str, bool] = dataclasses.field(default_factory=dict)
+    def __init__(self, features: dict[str, PyTree], keep_last_action: bool) -> None:
+        self.features, self.keep_last_action = features, keep_last_action
+        self._remarks = Remarks()
 
-    def take_remarks(self) -> list[str]:
-        fresh = [remark for remark, is_made in self.remarks.items() if not is_made]
-        self.remarks |= dict.fromkeys(fresh, True)
-        return fresh
-
-    def episode(self, values: Mapping[str, Values]) -> Episode | None:
+    def episode(self, values: Mapping[str, Values], where: str) -> Episode | None:
+        self._remark = functools.partial(self._remarks.make, f'{where}:')
         fields = dict(self.features['steps'])
         present = {key: fields.pop(key) for key in _SCALARS if key in fields}
         count = len(next(iter(present.values())).decode(values))
@@ -248,9 +241,6 @@ class _Decoder:
             except NoArrayError as error:
                 self._remark(f'{error} It is left out.')
         return decoded
-
-    def _remark(self, remark: str) -> None:
-        self.remarks.setdefault(remark, False)
 
 
 def _select(tree: PyTree, *, is_text: bool) -> PyTree:

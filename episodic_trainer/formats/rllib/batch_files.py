@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import pathlib
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -13,6 +12,7 @@ import numpy as np
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import arrow_arrays, json_files, limits
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.support.text import open_text
 
 _RUN_FOLDER = re.compile(r'run-\d+-\d+')
@@ -51,10 +51,7 @@ def _records(file: TextIO, path: pathlib.Path) -> Iterator[tuple[str, dict[str, 
         except DataError:
             if is_first or line.endswith('\n'):
                 raise
-            warnings.warn(
-                f'{path} is cut off in line {number}, as when a recording is killed. That line is left out.',
-                stacklevel=2,
-            )
+            warn(f'{path} is cut off in line {number}, as when a recording is killed. That line is left out.')
             return
         is_first = False
         yield f'line {number}', record

@@ -11,6 +11,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.rllib.fragments import Fragment
+from episodic_trainer.formats.rows.blocks import breaks
 
 MAX_OPEN_EPISODES = 10_000
 """How many episodes may await more steps. Beyond it, the one idle for longest counts as unfinished."""
@@ -93,13 +94,8 @@ def _gaps(steps: dict[str, PyTree]) -> np.ndarray:
     unnumbered = np.full(len(steps['rewards']) - 1, 'new_obs' in steps)
     is_gap = np.diff(steps['t']) != 1 if 't' in steps else unnumbered
     if 'new_obs' in steps and is_gap.any():
-        is_gap &= np.any(pytree.leaves(pytree.tree_map(_differs, steps['new_obs'], steps['obs'])), axis=0)
+        is_gap &= breaks(steps['obs'], steps['new_obs'], exact=True)
     return np.flatnonzero(is_gap | steps['terminateds'][:-1] | steps['truncateds'][:-1]) + 1
-
-
-def _differs(following: np.ndarray, observations: np.ndarray) -> np.ndarray:
-    left, right = following[:-1], observations[1:]
-    return ((left != right) & ((left == left) | (right == right))).any(axis=tuple(range(1, left.ndim)))
 
 
 def _episode(whole: Fragment) -> Episode:

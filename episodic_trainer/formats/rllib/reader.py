@@ -2,7 +2,6 @@
 
 import pathlib
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +11,13 @@ from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.io import arrow_arrays
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.json_files import read_head
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rllib import column_codecs, fragments
 from episodic_trainer.formats.rllib.batch_files import read_batches, without_repeats
 from episodic_trainer.formats.rllib.fragments import Fragment
 from episodic_trainer.formats.rllib.joiner import Joiner
 
+TITLE = 'RLlib'
 _HEAD_CHARACTERS = 1 << 16
 _JSON_LINE = re.compile(r'^[ \t]*[{\[]', re.MULTILINE)
 _BATCH = re.compile(r'"type"\s*:\s*"(Sample|MultiAgent)Batch"|"policy_batches"\s*:')
@@ -64,10 +65,9 @@ def _read(paths: list[pathlib.Path], root: pathlib.Path, module_id: str | None) 
     if module_id not in (None, *modules):
         raise UsageError(f'{root} has no module_id {module_id!r}, only {sorted(map(str, modules))}.')
     if joiner.n_broken:
-        warnings.warn(
+        warn(
             f'{root}: steps are missing from {joiner.n_broken} episodes, so each unbroken stretch is read as '
-            'an episode of its own. Check that all the files of the recording are there.',
-            stacklevel=2,
+            'an episode of its own. Check that all the files of the recording are there.'
         )
 
 

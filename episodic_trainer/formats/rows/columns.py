@@ -58,7 +58,7 @@ def normalise(name: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Column:
+class _ParsedName:
     """A name taken apart: 'obs/arm_2' is the stem 'obs', the keys ('arm',) and the index 2."""
 
     name: str
@@ -67,7 +67,7 @@ class _Column:
     index: int | None
 
     @classmethod
-    def of(cls, name: str) -> '_Column':
+    def of(cls, name: str) -> '_ParsedName':
         whole = normalise(name)
         if whole in _NAMES:
             return cls(name, whole, (), None)
@@ -99,7 +99,9 @@ def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) ->
         layout.update(_select((role,), spec, names))
     taken = set(used_names(layout))
     rest = [
-        _Column.of(name) for name in names if name not in taken and not _ROW_NUMBER.fullmatch(normalise(name))
+        _ParsedName.of(name)
+        for name in names
+        if name not in taken and not _ROW_NUMBER.fullmatch(normalise(name))
     ]
     # next_observation goes first, or observation would take 'obs_next_0' for one of its own.
     for role in sorted(ROLES, key=lambda role: role != 'next_observation'):
@@ -118,9 +120,10 @@ def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) ->
     return layout
 
 
-def used_names(layout: Layout) -> list[str]:
-    """Returns all the names in `layout`."""
-    return [name for leaf in layout.values() for name in ([leaf] if isinstance(leaf, str) else leaf)]
+def used_names(layout: Layout, *start: str) -> list[str]:
+    """Returns the names in `layout`, or those at and beneath a role, or a role and its keys."""
+    leaves = (leaf for path, leaf in layout.items() if path[: len(start)] == start)
+    return [name for leaf in leaves for name in ([leaf] if isinstance(leaf, str) else leaf)]
 
 
 def nest(leaves: Mapping[Path, Any]) -> dict[str, Any]:
@@ -187,7 +190,7 @@ def _named(path: Path, wanted: str, names: Sequence[str]) -> Layout:
         return {path: wanted}
     if '*' in wanted:
         matches = [name for name in names if fnmatch.fnmatchcase(name.strip().lower(), wanted.lower())]
-        columns = [_Column.of(name) for name in matches]
+        columns = [_ParsedName.of(name) for name in matches]
         if len({(column.stem, column.keys) for column in columns}) == 1:
             matches = [column.name for column in sorted(columns, key=lambda column: column.index or 0)]
         if matches:
@@ -196,7 +199,7 @@ def _named(path: Path, wanted: str, names: Sequence[str]) -> Layout:
         return {path: alike[0]}
     elif beneath := [
         dataclasses.replace(column, keys=column.keys[depth:])
-        for column in map(_Column.of, names)
+        for column in map(_ParsedName.of, names)
         for depth in range(len(column.keys) + 1)
         if normalise('_'.join((column.stem, *column.keys[:depth]))) == key
     ]:
@@ -207,7 +210,7 @@ def _named(path: Path, wanted: str, names: Sequence[str]) -> Layout:
     )
 
 
-def _find(role: str, columns: list[_Column], is_table: bool) -> Layout:
+def _find(role: str, columns: list[_ParsedName], is_table: bool) -> Layout:
     """Returns the leaves of `role` by its most preferred name that is present."""
     stems = [stem for stem, other in _NAMES.items() if other == role]
     for stem in stems:
@@ -227,9 +230,9 @@ def _find(role: str, columns: list[_Column], is_table: bool) -> Layout:
     return {}
 
 
-def _leaves(path: Path, columns: list[_Column]) -> Layout:
+def _leaves(path: Path, columns: list[_ParsedName]) -> Layout:
     """Nests `columns` under `path` by their keys, and stacks those that are numbered."""
-    groups: dict[Path, list[_Column]] = {}
+    groups: dict[Path, list[_ParsedName]] = {}
     for column in columns:
         groups.setdefault(path + column.keys, []).append(column)
     layout: Layout = {}
@@ -254,9 +257,9 @@ def _leaves(path: Path, columns: list[_Column]) -> Layout:
     return layout
 
 
-def _extras(columns: list[_Column], is_table: bool) -> Iterator[tuple[Path, str | list[str]]]:
+def _extras(columns: list[_ParsedName], is_table: bool) -> Iterator[tuple[Path, str | list[str]]]:
     """Places the remaining columns in 'agent_info'. Those that do not nest or stack keep their whole name."""
-    groups: dict[str, list[_Column]] = {}
+    groups: dict[str, list[_ParsedName]] = {}
     for column in columns:
         path = (column.stem, *column.keys)
         if not is_table:  # An array's name is not typed by hand, and a number in it is no index.
@@ -276,7 +279,7 @@ def _extras(columns: list[_Column], is_table: bool) -> Iterator[tuple[Path, str 
 
 def _check_complete(layout: Layout, names: Sequence[str], given: dict[str, Any]) -> None:
     for role in ('observation', 'action', 'reward'):
-        if not any(path[0] == role for path in layout) and not (role == 'reward' and role in given):
+        if not used_names(layout, role) and not (role == 'reward' and role in given):
             without = " Without rewards, set columns={'reward': None}." if role == 'reward' else ''
             example = "['a name', 'another']" if role == 'observation' else "'its name'"
             raise DataError(

@@ -1,13 +1,14 @@
 """Speaks up where a file of flat steps leaves open which convention it follows."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from episodic_trainer.core.errors import DataError
-from episodic_trainer.formats.rows.columns import Columns, Layout, Path, spelling
-from episodic_trainer.formats.rows.cutter import Alignment, Rows
+from episodic_trainer.formats.io.remarks import warn
+from episodic_trainer.formats.rows.blocks import Rows
+from episodic_trainer.formats.rows.columns import Columns, Layout, Path, spelling, used_names
+from episodic_trainer.formats.rows.cutter import Alignment
 
 
 def report_no_borders(what: object, *, is_alone: bool) -> None:
@@ -18,14 +19,14 @@ def report_no_borders(what: object, *, is_alone: bool) -> None:
             f"{what}: {problem}. Name one, as in columns={{'episode': 'run'}}; or, if the file is one "
             "episode, set columns={'episode': None}."
         )
-    warnings.warn(f'{what}: {problem}. Each file is read as one truncated episode.', stacklevel=2)
+    warn(f'{what}: {problem}. Each file is read as one truncated episode.')
 
 
 def watch_flags(
     blocks: Iterable[Rows], layout: Layout, columns: Columns | None, alignment: Alignment, what: object
 ) -> Iterator[Rows]:
     """Passes `blocks` on, warning about flags whose names mean different things in different tools."""
-    has_next = any(path[0] == 'next_observation' for path in layout)
+    has_next = bool(used_names(layout, 'next_observation'))
     doubts_last = spelling(layout, columns, 'end') == 'is_last' and not (alignment.always_closes or has_next)
     doubts_done = spelling(layout, columns, 'terminated') in ('done', 'dones', 'is_done')
     done_at_limit = limit_alone = False
@@ -33,10 +34,9 @@ def watch_flags(
         if doubts_last and block['end'].any():
             doubts_last = False
             if 'blank' not in block or not block['blank']['action'][block['end']].all():
-                warnings.warn(
+                warn(
                     f"{what}: a row with 'is_last' is read as a step. If it holds only the final "
-                    'observation, set closing_row=True (RLDS), or both offsets to 1 (Dreamer).',
-                    stacklevel=2,
+                    'observation, set closing_row=True (RLDS), or both offsets to 1 (Dreamer).'
                 )
         if doubts_done and 'truncated' in block:
             done_at_limit |= bool((block['truncated'] & block['terminated']).any())
@@ -44,10 +44,9 @@ def watch_flags(
         yield block
     if done_at_limit and not limit_alone:
         name = layout['terminated',]
-        warnings.warn(
+        warn(
             f'{what}: {name!r} is set wherever an episode is truncated, so those episodes count as '
-            f"terminated. If it only means that the episode is over, set columns={{'end': {name!r}}}.",
-            stacklevel=2,
+            f"terminated. If it only means that the episode is over, set columns={{'end': {name!r}}}."
         )
 
 

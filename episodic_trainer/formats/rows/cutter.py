@@ -1,9 +1,8 @@
 """Turns a stream of blocks of rows, one row per step, into episodes, holding one episode at a time."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +11,8 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, UsageError, check_count
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import limits
-
-Rows: TypeAlias = dict[str, PyTree]
-"""Consecutive rows: pytrees of `[N, ...]` under the roles that `columns` lists. Flags are booleans.
-
-'row' numbers them for messages. 'blank' may map roles to the rows in which they have no value.
-"""
-
-_END_FLAGS = ('terminated', 'truncated', 'end')
+from episodic_trainer.formats.io.remarks import Remarks
+from episodic_trainer.formats.rows.blocks import Rows, breaks, ended, size_in_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,31 +50,6 @@ class Alignment:
         return bool(self.closing_row or self.action_offset or self.reward_offset)
 
 
-def ended(rows: Rows) -> np.ndarray:
-    """Returns `[N]` booleans: whether a row has any end flag set."""
-    flags = np.zeros(len(rows['row']), bool)
-    for role in _END_FLAGS:
-        if role in rows:
-            flags |= rows[role]
-    return flags
-
-
-def size_in_bytes(rows: Rows) -> int:
-    return sum(leaf.nbytes for leaf in pytree.leaves(rows))
-
-
-def differing_rows(first: PyTree, second: PyTree) -> np.ndarray:
-    """Returns `[N]` booleans: where two pytrees of `[N, ...]` differ by more than float32 rounding."""
-    differing: Any = False
-    for ours, theirs in zip(pytree.leaves(first), pytree.leaves(second), strict=True):
-        same = ours == theirs
-        if not same.all() and 'f' in (ours.dtype.kind, theirs.dtype.kind):
-            with np.errstate(all='ignore'):
-                same = np.isclose(ours, theirs, equal_nan=True)
-        differing = differing | ~same.all(axis=tuple(range(1, same.ndim)))
-    return differing
-
-
 class Cutter:
     """Cuts rows into episodes.
 
@@ -92,7 +60,7 @@ class Cutter:
     def __init__(self, alignment: Alignment, where: Callable[[Any], str]) -> None:
         """`where` gives the file and the line that a value of 'row' stands for."""
         self._alignment, self._where = alignment, where
-        self._warned: set[str] = set()
+        self._remarks = Remarks()
 
     def episodes(self, blocks: Iterable[Rows]) -> Iterator[Episode]:
         """Yields the episodes in `blocks`. Rows left over at the end make a truncated one."""
@@ -154,10 +122,7 @@ class Cutter:
 
     def _resets(self, marks: Rows, starts: np.ndarray, first: int) -> np.ndarray:
         """Returns, for the rows from `first` on, whether one does not follow from the row before it."""
-        resets = differing_rows(
-            pytree.take(marks['next_observation'], slice(first - 1, -1)),
-            pytree.take(marks['observation'], slice(first, None)),
-        )
+        resets = breaks(marks['observation'], marks['next_observation'])[first - 1 :]
         resets &= ~starts[first:] & ~marks['closes'][first:]
         if resets.any():
             self._warn(
@@ -287,9 +252,7 @@ class Cutter:
             )
 
     def _warn(self, row: Any, message: str, kind: str | None = None) -> None:
-        if (kind or message) not in self._warned:
-            self._warned.add(kind or message)
-            warnings.warn(f'{self._where(row)}: {message}', stacklevel=3)
+        self._remarks.make(f'{self._where(row)}:', message, kind)
 
 
 def _join(pieces: list[Rows]) -> Rows:

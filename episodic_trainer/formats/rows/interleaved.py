@@ -9,7 +9,7 @@ import numpy as np
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import limits
-from episodic_trainer.formats.rows.cutter import Rows, size_in_bytes
+from episodic_trainer.formats.rows.blocks import Rows, size_in_bytes
 
 
 class IdOrder:

@@ -35,8 +35,8 @@ class Block(NamedTuple):
 
 
 @dataclasses.dataclass
-class Source(abc.ABC):
-    """One table file.
+class RawTable(abc.ABC):
+    """The cells of one table file, before they have roles or dtypes.
 
     Attributes:
         path: The file.
@@ -86,7 +86,7 @@ def open_bytes(path: pathlib.Path) -> io.BufferedReader:
     return io.BufferedReader(_Unzipped(path) if is_zipped else io.FileIO(path))
 
 
-def _chunks(source: Source, skip: int, quote: str | None) -> Iterator[tuple[int, str]]:
+def _chunks(source: RawTable, skip: int, quote: str | None) -> Iterator[tuple[int, str]]:
     """Yields runs of whole lines, each with the number of its first. No run ends between quotes."""
     stream = open_bytes(source.path)
     with open_text(source.path, stream) as file:
@@ -117,7 +117,7 @@ def _is_cut(stream: io.BufferedReader) -> bool:
 
 
 @dataclasses.dataclass
-class Delimited(Source):
+class Delimited(RawTable):
     """CSV and its kin. A cell that a short row lacks is null, and a blank one is ''."""
 
     delimiter: str
@@ -194,7 +194,7 @@ def split_lines(lines: Any, delimiter: str, *, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-class JsonLines(Source):
+class JsonLines(RawTable):
     """One JSON object a line. `names` grows as keys are met; nested keys are joined with '.'."""
 
     def blocks(self, names: list[str]) -> Iterator[Block]:
@@ -268,7 +268,7 @@ def _flatten(node: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[st
             yield prefix + key, value
 
 
-class Parquet(Source):
+class Parquet(RawTable):
     """Parquet, whose rows are counted from 0."""
 
     def where(self, number: int) -> str:

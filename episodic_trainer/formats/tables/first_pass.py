@@ -1,21 +1,20 @@
 """The first pass over the tables of a dataset, which settles their columns and dtypes."""
 
-import warnings
-
 import numpy as np
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows.columns import Columns, Path, normalise, resolve
-from episodic_trainer.formats.tables.file_kinds import JsonLines, Parquet, Source
-from episodic_trainer.formats.tables.table_file import Leaf, TableFile
+from episodic_trainer.formats.tables.file_kinds import JsonLines, Parquet, RawTable
+from episodic_trainer.formats.tables.table_file import LeafType, TableFile
 
 
 def survey_files(
-    sources: list[Source], columns: Columns | None, decimal: str | None, discrete_actions: bool | None
+    sources: list[RawTable], columns: Columns | None, decimal: str | None, discrete_actions: bool | None
 ) -> list[TableFile]:
     """Reads every file once, and makes them agree on their leaves."""
-    leaves: dict[Path, Leaf] = {}
+    leaves: dict[Path, LeafType] = {}
     files = []
     for source in sources:
         with blame(source.path):
@@ -23,7 +22,7 @@ def survey_files(
         if file.first:
             files.append(file)
         elif len(sources) > 1:
-            warnings.warn(f'{source.path} has no rows.', stacklevel=2)
+            warn(f'{source.path} has no rows.')
     if not files:
         raise DataError(f'{sources[0].path} has a header but no whole row below it.')
     common = set.intersection(*(set(file.layout) for file in files))
@@ -34,7 +33,7 @@ def survey_files(
             if path[0] not in ('agent_info', 'time'):
                 raise DataError(f'{problem}. Give the tables the same columns, or read them one by one.')
             if path in leaves:
-                warnings.warn(f'{problem}, so it is left out.', stacklevel=2)
+                warn(f'{problem}, so it is left out.')
             del file.layout[path]
             leaves.pop(path, None)
     is_typed = all(isinstance(file.source, Parquet) for file in files)
@@ -50,7 +49,11 @@ def survey_files(
 
 
 def _survey_file(
-    source: Source, first: Source, columns: Columns | None, decimal: str | None, leaves: dict[Path, Leaf]
+    source: RawTable,
+    first: RawTable,
+    columns: Columns | None,
+    decimal: str | None,
+    leaves: dict[Path, LeafType],
 ) -> TableFile:
     if isinstance(source, JsonLines):
         next(source.blocks([]), None)  # Learns the keys that the first line lacks.
@@ -64,7 +67,7 @@ def _survey_file(
             return file
 
 
-def _settle_actions(leaf: Leaf, discrete: bool | None, may_guess: bool, what: object) -> None:
+def _settle_actions(leaf: LeafType, discrete: bool | None, may_guess: bool, what: object) -> None:
     if discrete and not leaf.is_index and leaf.dtype.kind == 'f':
         raise DataError(f'{what}: discrete_actions is set, but not every action is a whole number from 0 up.')
     # pandas writes 1.0 for 1 in a column with a blank, and spreadsheets write 1 for 1.0.

@@ -2,7 +2,6 @@
 
 import functools
 import pathlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,23 +10,26 @@ from episodic_trainer.core.errors import DataError, UsageError, check_choice
 from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.io import arrow_arrays
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows import conventions, interleaved
+from episodic_trainer.formats.rows.blocks import Rows, ended
 from episodic_trainer.formats.rows.columns import Columns, has_borders, resolve, roles_in
-from episodic_trainer.formats.rows.cutter import Alignment, Cutter, Rows, ended
+from episodic_trainer.formats.rows.cutter import Alignment, Cutter
 from episodic_trainer.formats.tables import sniffer
-from episodic_trainer.formats.tables.file_kinds import Delimited, JsonLines, Source
+from episodic_trainer.formats.tables.file_kinds import Delimited, JsonLines, RawTable
 from episodic_trainer.formats.tables.first_pass import survey_files
 from episodic_trainer.formats.tables.shared_episodes import ids_rise, join_files
 from episodic_trainer.formats.tables.table_file import TableFile
 from episodic_trainer.support.imports import import_extra
 
+TITLE = 'tables (CSV, TSV, JSON Lines, Parquet)'
 _LINE_BITS = 40  # A value of 'row' holds the line in these bits, and the index of the file above them.
 
 
 def detect(path: pathlib.Path) -> bool:
     """Says whether `path` is Parquet, or text with names above rows of numbers, or lines of JSON objects."""
     try:
-        return arrow_arrays.is_parquet(path) or sniffer.open_source(path) is not None
+        return arrow_arrays.is_parquet(path) or sniffer.open_table(path) is not None
     except Exception:  # Damaged gzip, for one.
         return False
 
@@ -45,13 +47,11 @@ def open_files(
 ) -> Dataset:
     """Opens tables. The first iteration reads them twice, as the last row can change a column's dtype.
 
+    The options from `action_offset` to `max_episode_steps` are those of `Alignment`.
+
     Args:
         paths: The files, which have the same columns.
         columns: Maps roles to the names of columns, where those are not the usual ones.
-        action_offset: See `cutting.Alignment`, as for the next three.
-        reward_offset: Likewise.
-        closing_row: Likewise.
-        max_episode_steps: Likewise.
         decimal: '.' or ',', for files whose numbers do not show their decimal mark.
         discrete_actions: Whether actions are integers or floats. By default they are integers if they
             are written as such, or if there is one per row and all are whole numbers from 0 up.
@@ -82,12 +82,12 @@ def open_files(
     return Dataset(root, f'Table ({kinds})', read, max_episode_steps=max_episode_steps)
 
 
-def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[Source]:
+def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[RawTable]:
     """Opens the files, leaving out logs and summaries that lie beside tables of steps."""
     sources = []
     for path in paths:
         with blame(path):
-            source = sniffer.open_source(path)
+            source = sniffer.open_table(path)
         if source is None or (isinstance(source, Delimited) and not source.has_header):
             raise DataError(
                 f'{path} has no header above rows of numbers in its first {sniffer.MAX_TITLE_LINES} '
@@ -97,11 +97,11 @@ def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[So
     chosen = [source for source in sources if _may_hold_steps(source, columns)] or sources
     for source in sources:
         if source not in chosen:
-            warnings.warn(f'{source.path} is left out: it has no observations or actions.', stacklevel=2)
+            warn(f'{source.path} is left out: it has no observations or actions.')
     return chosen
 
 
-def _may_hold_steps(source: Source, columns: Columns | None) -> bool:
+def _may_hold_steps(source: RawTable, columns: Columns | None) -> bool:
     try:
         return bool(
             roles_in(source.names) & {'observation', 'action'}
@@ -131,10 +131,7 @@ def _episodes(files: list[TableFile], columns: Columns | None, alignment: Alignm
     if source.cut_at is None:
         yield from cutter.episodes(blocks)
         return
-    warnings.warn(
-        f'{source.where(source.cut_at)}: the file is cut off here. An unfinished episode is left out.',
-        stacklevel=2,
-    )
+    warn(f'{source.where(source.cut_at)}: the file is cut off here. An unfinished episode is left out.')
     waiting = None
     for following in cutter.cut(blocks):
         if waiting and (episode := cutter.build(waiting)):

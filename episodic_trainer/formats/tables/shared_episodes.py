@@ -6,24 +6,25 @@ own episodes from 0. Files are joined only where their rows show the first.
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from episodic_trainer.formats.io.blame import blame
-from episodic_trainer.formats.rows.cutter import Alignment, Rows, ended
+from episodic_trainer.formats.io.remarks import warn
+from episodic_trainer.formats.rows.blocks import Rows, ended
+from episodic_trainer.formats.rows.cutter import Alignment
 from episodic_trainer.formats.rows.interleaved import id_rank, rows_by_id
 from episodic_trainer.formats.tables.table_file import TableFile
 
-Run: TypeAlias = list[TableFile]
+FileRun: TypeAlias = list[TableFile]
 """Files that are read as one table."""
 
 _MARKS = ('episode', 'step', 'start', 'terminated', 'truncated', 'end', 'action', 'reward')
 
 
-def join_files(files: list[TableFile], alignment: Alignment) -> list[Run]:
+def join_files(files: list[TableFile], alignment: Alignment) -> list[FileRun]:
     """Groups surveyed files, in order, so that no episode is known to span two groups."""
     runs = [[files[0]]]
     for file in files[1:]:
@@ -45,12 +46,11 @@ def join_files(files: list[TableFile], alignment: Alignment) -> list[Run]:
         recordings[-1].add(run, pieces)
     recordings[-1].close({})
     if doubt := next((each.doubt for each in recordings if each.doubt), None):
-        warnings.warn(
+        warn(
             f'{doubt[1].source.path}: episode {doubt[0]} has not ended, and its id comes back in a later '
             'file, but nothing shows that it goes on there. The parts are read as separate episodes. If they '
             "are one, add a step column that counts each episode's rows, or put them in one file; if not, "
-            'give each episode an id of its own or an end flag.',
-            stacklevel=2,
+            'give each episode an id of its own or an end flag.'
         )
     return [run for each in recordings for run in each.runs]
 
@@ -63,7 +63,7 @@ def ids_rise(files: list[TableFile]) -> bool:
     )
 
 
-def _runs_on(run: Run, file: TableFile) -> bool:
+def _runs_on(run: FileRun, file: TableFile) -> bool:
     """Says whether the first row of `file` follows the last row of `run` in one episode."""
     before = run[-1]
     is_over = any(before.last.get(role) for role in ('terminated', 'truncated', 'end', 'closes'))
@@ -126,7 +126,7 @@ class _Recording:
     """
 
     def __init__(self) -> None:
-        self.runs: list[Run] = []
+        self.runs: list[FileRun] = []
         self.doubt: tuple[Any, TableFile] | None = None
         self._pieces: dict[Any, _Piece] = {}
         self._shared: dict[Any, None] = {}
@@ -136,7 +136,7 @@ class _Recording:
         was_killed = self.runs and self.runs[-1][-1].source.cut_at
         return not was_killed and all(old.fits(new) for _, old, new in self._pairs(pieces))
 
-    def add(self, run: Run, pieces: dict[Any, _Piece]) -> None:
+    def add(self, run: FileRun, pieces: dict[Any, _Piece]) -> None:
         joined = {id_: old + new for id_, old, new in self._pairs(pieces)}
         self.runs.append(run)
         self._pieces |= pieces | joined
@@ -157,7 +157,7 @@ class _Recording:
         return ((id_, self._pieces[id_], new) for id_, new in pieces.items() if id_ in self._pieces)
 
 
-def _pieces(run: Run, alignment: Alignment) -> dict[Any, _Piece]:
+def _pieces(run: FileRun, alignment: Alignment) -> dict[Any, _Piece]:
     """Returns what a run holds of each id."""
     pieces: dict[Any, _Piece] = {}
     for file in run:

@@ -15,7 +15,7 @@ from episodic_trainer.formats.tables.file_kinds import (
     Delimited,
     JsonLines,
     Parquet,
-    Source,
+    RawTable,
     json_rows,
     open_bytes,
     split_lines,
@@ -30,7 +30,7 @@ _ESSENTIAL = {'observation', 'action', 'reward'}
 _NUMERIC = re.compile(r'\s*\[*[-+−]?[.,]?\d[-+\d.,e\s\[\]]*', re.IGNORECASE)
 
 
-def open_source(path: pathlib.Path) -> Source | None:
+def open_table(path: pathlib.Path) -> RawTable | None:
     """Returns the table in `path`, or `None` if it is something else."""
     if arrow_arrays.is_parquet(path):
         return Parquet.open(path)
@@ -56,7 +56,8 @@ def _head(file: TextIO) -> Iterator[tuple[int, str]]:
     budget = _MAX_HEAD_CHARACTERS
     n_long = 0
     for number in range(1, MAX_TITLE_LINES + 3):
-        line = file.readline(budget)
+        if not (line := file.readline(budget)):
+            return
         budget -= len(line)
         if line.strip():
             yield number, line
@@ -65,7 +66,7 @@ def _head(file: TextIO) -> Iterator[tuple[int, str]]:
             return
 
 
-def _as_json_lines(path: pathlib.Path, lines: list[str]) -> Source | None:
+def _as_json_lines(path: pathlib.Path, lines: list[str]) -> RawTable | None:
     rows: list[dict[str, Any]] = []
     with contextlib.suppress(ValueError):
         for line in lines:
@@ -78,7 +79,7 @@ def _as_json_lines(path: pathlib.Path, lines: list[str]) -> Source | None:
     return JsonLines(path, 'JSON Lines', list(rows[0])) if is_table else None
 
 
-def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> Source | None:
+def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> RawTable | None:
     """Takes for the header the line that names the most roles, and fits the rows of numbers below it."""
     best: tuple[tuple[int, ...], str, int, list[str]] | None = None
     for delimiter in _FORMATS:

@@ -1,19 +1,19 @@
 """Reads one table file as blocks of rows. A first pass settles dtypes, which later rows can change."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.io.remarks import warn
+from episodic_trainer.formats.rows.blocks import Rows
 from episodic_trainer.formats.rows.columns import FLAG_ROLES, NESTED_ROLES, Layout, Path, nest, used_names
-from episodic_trainer.formats.rows.cutter import Rows
 from episodic_trainer.formats.rows.interleaved import IdOrder
 from episodic_trainer.formats.tables import cells
 from episodic_trainer.formats.tables.cells import CellError, Numbers, pa
-from episodic_trainer.formats.tables.file_kinds import Block, Delimited, Parquet, Source
+from episodic_trainer.formats.tables.file_kinds import Block, Delimited, Parquet, RawTable
 
 _OPTIONAL_ROLES = ('agent_info', 'time')
 """Columns that are left out if they turn out not to hold numbers."""
@@ -24,7 +24,7 @@ _Parsed = dict[Path, tuple[np.ndarray, np.ndarray]]
 
 
 @dataclasses.dataclass
-class Leaf:
+class LeafType:
     """What the rows of all the files have shown about one leaf.
 
     Attributes:
@@ -39,7 +39,7 @@ class Leaf:
 
 
 class TableFile:
-    """A source with a role for each column.
+    """A raw table with a role for each column.
 
     Attributes:
         source: Its cells.
@@ -49,7 +49,9 @@ class TableFile:
         last: Those of the last row.
     """
 
-    def __init__(self, source: Source, layout: Layout, decimal: str | None, leaves: dict[Path, Leaf]) -> None:
+    def __init__(
+        self, source: RawTable, layout: Layout, decimal: str | None, leaves: dict[Path, LeafType]
+    ) -> None:
         """`leaves` is shared by all the files of a dataset, so that they agree on shapes and dtypes."""
         self.source, self.layout, self._leaves = source, layout, leaves
         has_semicolons = isinstance(source, Delimited) and source.delimiter == ';'
@@ -123,7 +125,7 @@ class TableFile:
         return list(dict.fromkeys(used_names({path: self.layout[path] for path in paths})))
 
     def _learn(self, path: Path, values: np.ndarray) -> None:
-        leaf = self._leaves.setdefault(_shared(path), Leaf(values.shape[1:], values.dtype))
+        leaf = self._leaves.setdefault(_shared(path), LeafType(values.shape[1:], values.dtype))
         leaf.dtype = np.result_type(leaf.dtype, values.dtype)
         if path[0] == 'action' and leaf.is_index:
             with np.errstate(invalid='ignore'):
@@ -132,7 +134,7 @@ class TableFile:
     def _conform(self, path: Path, values: np.ndarray, blank: np.ndarray) -> np.ndarray:
         if path[0] in FLAG_ROLES or path == ('episode',):
             return values
-        leaf = self._leaves.get(_shared(path)) or Leaf((), values.dtype)
+        leaf = self._leaves.get(_shared(path)) or LeafType((), values.dtype)
         values = (
             np.zeros((len(blank), *leaf.shape), leaf.dtype) if blank.all() else values.astype(leaf.dtype, 'C')
         )
@@ -155,7 +157,7 @@ class TableFile:
                     if path[0] == 'agent_info' and (
                         path in self._leaves or any(map(cells.looks_numeric, columns))
                     ):
-                        warnings.warn(f'{error} The column is left out of agent_info.', stacklevel=2)
+                        warn(f'{error} The column is left out of agent_info.')
                     del self.layout[path]
         if not parsed:
             return parsed, block.numbers

@@ -14,16 +14,14 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, check_count
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs.spaces import dtype_bounds
-from episodic_trainer.formats.dataset import Dataset, chain, common_path
+from episodic_trainer.formats.dataset import ENV_FACTS, Dataset, chain, common_path
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.tf_agents import specs
-from episodic_trainer.formats.tf_agents.steps import FIRST, MID, Columns, Layout, Stream
+from episodic_trainer.formats.tf_agents.steps import FIRST, MID, StepLayout, Steps, Stream
 from episodic_trainer.formats.tfrecord import record_files
 from episodic_trainer.support.imports import gym
 
-ENV_FACTS = ('env_id', 'env_kwargs', 'env_wrappers', 'max_episode_steps', 'reward_threshold')
-"""The attributes of `Dataset` that our writer keeps in the spec's facts."""
-
+TITLE = 'TF-Agents TFRecords'
 _STEP_KEY = re.compile(rb'\x0enext_step_type\x12|(\x0b2|\x18next_time_step)/step_type\x12')
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 1024, 16 << 20
 
@@ -54,7 +52,7 @@ def open_files(paths: list[pathlib.Path], *, n_envs: int | None = None) -> Datas
             raise DataError(f'{specs.sidecar(file)} describes {file.name}, which is missing.')
         spec = specs.load(file)
         with blame(file):
-            shards.append(_Shard(file, Layout(spec)))
+            shards.append(_Shard(file, StepLayout(spec)))
     datasets = []
     for _, group in itertools.groupby(shards, lambda shard: shard.layout.spec):
         alike = list(group)
@@ -66,7 +64,7 @@ def open_files(paths: list[pathlib.Path], *, n_envs: int | None = None) -> Datas
 @dataclasses.dataclass
 class _Shard:
     path: pathlib.Path
-    layout: Layout
+    layout: StepLayout
 
     @property
     def is_ours(self) -> bool:
@@ -88,7 +86,7 @@ def _dataset(shards: list[_Shard], n_envs: int | None) -> Dataset:
     )
 
 
-def _space(layout: Layout, paths: PyTree) -> Any:
+def _space(layout: StepLayout, paths: PyTree) -> Any:
     if isinstance(paths, dict):
         return gym.spaces.Dict({key: _space(layout, child) for key, child in paths.items()})
     if isinstance(paths, tuple):
@@ -108,7 +106,7 @@ def _read(shards: list[_Shard], n_envs: int | None) -> Iterator[Episode]:
     streams: list[Stream] = []
     previous, turn = None, 0
     for shard in shards:
-        layout, reader = shard.layout, record_files.Reader(shard.path)
+        layout, reader = shard.layout, record_files.RecordReader(shard.path)
         sample, batches = _look_ahead(layout.spec.read(reader))
         if sample and not (
             streams and _continues(previous, shard, sample[0][layout.step_type][: len(streams)])
@@ -140,9 +138,9 @@ def _read(shards: list[_Shard], n_envs: int | None) -> Iterator[Episode]:
         yield from stream.finish()
 
 
-def _look_ahead(batches: Iterator[Columns]) -> tuple[list[Columns], Iterator[Columns]]:
+def _look_ahead(batches: Iterator[Steps]) -> tuple[list[Steps], Iterator[Steps]]:
     """Returns enough records to see how they are arranged, and all records. An error waits for its turn."""
-    sample: list[Columns] = []
+    sample: list[Steps] = []
     count = size = 0
     try:
         while count < _SAMPLE_RECORDS and size < _SAMPLE_BYTES and (batch := next(batches, None)):
@@ -154,12 +152,12 @@ def _look_ahead(batches: Iterator[Columns]) -> tuple[list[Columns], Iterator[Col
     return sample, itertools.chain(sample, batches)
 
 
-def _fail(error: Exception) -> Iterator[Columns]:
+def _fail(error: Exception) -> Iterator[Steps]:
     yield from ()
     raise error
 
 
-def _count_envs(shard: _Shard, sample: list[Columns], n_envs: int | None) -> int:
+def _count_envs(shard: _Shard, sample: list[Steps], n_envs: int | None) -> int:
     """Returns how many environments take turns, or 0 if each record is a run of steps in time."""
     layout = shard.layout
     types = np.concatenate([batch[layout.step_type] for batch in sample])
@@ -174,7 +172,7 @@ def _count_envs(shard: _Shard, sample: list[Columns], n_envs: int | None) -> int
     return count if count > 1 and (types[count:] == following[:-count]).all() else 1
 
 
-def _windows(shard: _Shard, records: Columns) -> Iterator[Episode]:
+def _windows(shard: _Shard, records: Steps) -> Iterator[Episode]:
     """Nothing says that one window carries on from another, so no episode spans two."""
     stream = Stream(shard.layout, shard.path)
     for index in range(len(records[shard.layout.step_type])):

@@ -55,16 +55,12 @@ class Spec:
         self.columns |= dict.fromkeys(self.flags, TensorSignature((), bool))
         self._stored = {name: _stored(leaf) for name, leaf in self.columns.items()}
 
-    def nest(self, columns: dict[str, np.ndarray]) -> PyTree:
-        """Returns arrays that are keyed by path in the nesting of `signature`."""
-        return self.structure.unflatten([columns[path] for path in self.structure.paths])
-
     def encode(self, columns: dict[str, np.ndarray]) -> bytes:
         """Returns conforming `[N, ...]` columns as N framed records."""
         stored = {name: columns[name].astype(leaf.dtype, copy=False) for name, leaf in self._stored.items()}
         return record_files.frame(example.encode_rows(stored))
 
-    def read(self, reader: record_files.Reader) -> Iterator[dict[str, np.ndarray]]:
+    def read(self, reader: record_files.RecordReader) -> Iterator[dict[str, np.ndarray]]:
         """Yields a file's records in runs, as `[N, ...]` columns."""
         for first, records in reader.batches():
             try:
@@ -91,8 +87,7 @@ class Spec:
             'flags': self.flags,
             'facts': self.facts,
         }
-        value = protos.message('StructuredValue')(**fields).SerializeToString()
-        return record_files.frame([value, json.dumps(notes).encode()])
+        return record_files.frame([protos.serialize('StructuredValue', **fields), json.dumps(notes).encode()])
 
     def _decode(self, records: list[bytes]) -> dict[str, np.ndarray]:
         stored = example.decode_rows(records, self._stored)
@@ -126,7 +121,7 @@ def load(path: pathlib.Path) -> Spec:
             'Put that file beside it; the spec of another shard of the same recording will do.'
         )
     with blame(file):
-        reader = record_files.Reader(file)
+        reader = record_files.RecordReader(file)
         records = list(itertools.islice(reader, 3))
         if not records or reader.is_cut_off:
             raise DataError('it is empty or cut off. Copy it again.')

@@ -5,7 +5,6 @@ the final observation, and its action and reward are not real. An episode has te
 leads to LAST has discount 0.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -16,6 +15,8 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.io.remarks import Remarks
+from episodic_trainer.formats.rows.blocks import differing_rows
 from episodic_trainer.formats.tf_agents.specs import Spec, plain
 
 FIRST, MID, LAST = range(3)
@@ -23,7 +24,7 @@ FIRST, MID, LAST = range(3)
 HAS_NEXT_OBSERVATION = 'episodic_trainer/has_next_observation'
 """The flag of transitions that is false where zeros stand for a final observation that nobody recorded."""
 
-Columns: TypeAlias = dict[str, np.ndarray]
+Steps: TypeAlias = dict[str, np.ndarray]
 """Steps as `[N, ...]` arrays, keyed by their path in the spec."""
 
 _TIME_STEP = {'step_type', 'reward', 'discount', 'observation'}
@@ -31,7 +32,7 @@ _TRAJECTORY = _TIME_STEP | {'action', 'next_step_type'}
 _TRANSITION = (_TIME_STEP, {'action'}, _TIME_STEP)
 
 
-class Layout:
+class StepLayout:
     """Which columns of a spec play which part in a step.
 
     Attributes:
@@ -94,7 +95,7 @@ class Layout:
                 raise _no_episodes(f"'{path}' has shape {leaf.shape}, and not one number per step")
         return outer
 
-    def episode(self, rows: Columns) -> Episode | None:
+    def episode(self, rows: Steps) -> Episode | None:
         """Returns the episode in a run of connected steps, unless that is a lone boundary."""
         length = len(rows[self.step_type]) - int(rows[self.step_type][-1] == LAST)
         if not length:
@@ -133,13 +134,13 @@ class Stream:
         where: The file that they are coming from, for messages.
     """
 
-    def __init__(self, layout: Layout, where: object) -> None:
+    def __init__(self, layout: StepLayout, where: object) -> None:
         self._layout, self.where = layout, where
-        self._pieces: list[Columns] = []
+        self._pieces: list[Steps] = []
         self._held_bytes = 0
-        self._has_warned = False
+        self._remarks = Remarks()
 
-    def add(self, steps: Columns) -> Iterator[Episode]:
+    def add(self, steps: Steps) -> Iterator[Episode]:
         """Yields the episodes that `steps` complete."""
         layout = self._layout
         types = steps[layout.step_type]
@@ -147,9 +148,10 @@ class Stream:
         if len(unknown := both[~np.isin(both, (FIRST, MID, LAST))]):
             raise DataError(f'{self.where} has the step type {unknown[0]}, but only 0, 1 and 2 exist.')
         follows = np.zeros(len(types), bool)
-        follows[1:] = self._follows(_take(steps, slice(-1)), _take(steps, slice(1, None)))
+        follows[1:] = self._follows(pytree.take(steps, slice(-1)), pytree.take(steps, slice(1, None)))
         if self._pieces:
-            follows[:1] = self._follows(_take(self._pieces[-1], slice(-1, None)), _take(steps, slice(1)))
+            last_held = pytree.take(self._pieces[-1], slice(-1, None))
+            follows[:1] = self._follows(last_held, pytree.take(steps, slice(1)))
         start = 0
         for cut in np.flatnonzero(~follows).tolist():
             self._hold(steps, start, cut)
@@ -171,31 +173,28 @@ class Stream:
             if episode is not None:
                 yield episode
 
-    def _hold(self, steps: Columns, start: int, stop: int) -> None:
+    def _hold(self, steps: Steps, start: int, stop: int) -> None:
         if start < stop:
-            self._pieces.append(_take(steps, slice(start, stop)))
+            self._pieces.append(pytree.take(steps, slice(start, stop)))
             if stop == len(steps[self._layout.step_type]):
                 self._held_bytes += max(rows.nbytes for rows in self._pieces[-1].values())
                 limits.check_decompressed_size(self._held_bytes, f'{self.where} holds an episode that')
 
-    def _has_ended(self, steps: Columns) -> bool:
+    def _has_ended(self, steps: Steps) -> bool:
         layout = self._layout
         last_types = [layout.step_type] + ([] if layout.next_observation is None else [layout.next_step_type])
         return any(steps[path][-1] == LAST for path in last_types)
 
-    def _follows(self, before: Columns, after: Columns) -> np.ndarray:
+    def _follows(self, before: Steps, after: Steps) -> np.ndarray:
         """Returns `[N]`: whether each step of `after` carries on the episode of that in `before`."""
         layout = self._layout
         types = after[layout.step_type]
         follows = (types != FIRST) & (types == before[layout.next_step_type].reshape(-1))
         follows &= before[layout.step_type] != LAST
         if layout.next_observation is not None:
-            for now, then in zip(
-                *map(pytree.leaves, (layout.observation, layout.next_observation)), strict=True
-            ):
-                seen, expected = after[now], before[then]
-                same = (seen == expected) | ((seen != seen) & (expected != expected))
-                follows &= same.all(axis=tuple(range(1, same.ndim))) | (types == LAST)
+            seen = [after[path] for path in pytree.leaves(layout.observation)]
+            expected = [before[path] for path in pytree.leaves(layout.next_observation)]
+            follows &= ~differing_rows(seen, expected, exact=True) | (types == LAST)
         return follows
 
     def _report_gap(self, is_first: bool) -> None:
@@ -204,21 +203,15 @@ class Stream:
                 f'{self.where} has a step that does not follow from the one before it. If N environments '
                 'took turns in it, pass n_envs=N; if its steps were shuffled, read them with read_records.'
             )
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f'{self.where} has steps whose episode began elsewhere. Each unbroken run of them is read '
-                'as an episode, so those returns are partial.',
-                stacklevel=2,
-            )
+        self._remarks.make(
+            self.where,
+            'has steps whose episode began elsewhere. Each unbroken run of them is read as an episode, so '
+            'those returns are partial.',
+        )
 
 
 def _has(node: PyTree, keys: set[str]) -> bool:
     return isinstance(node, dict) and keys <= node.keys()
-
-
-def _take(steps: Columns, index: slice) -> Columns:
-    return {key: rows[index] for key, rows in steps.items()}
 
 
 def _no_episodes(reason: str) -> DataError:

@@ -5,7 +5,6 @@ import glob
 import itertools
 import json
 import pathlib
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,10 +16,10 @@ from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.envs.spaces import leaf_spaces, space_bounds
-from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.formats.tf_agents.reader import ENV_FACTS
+from episodic_trainer.formats.dataset import ENV_FACTS, Dataset
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.tf_agents.specs import Spec, sidecar
-from episodic_trainer.formats.tf_agents.steps import FIRST, HAS_NEXT_OBSERVATION, LAST, MID, Columns
+from episodic_trainer.formats.tf_agents.steps import FIRST, HAS_NEXT_OBSERVATION, LAST, MID, Steps
 from episodic_trainer.formats.tfrecord import record_files
 from episodic_trainer.formats.tfrecord.observer import create
 from episodic_trainer.support.imports import gym
@@ -79,10 +78,7 @@ def write(
                 shorter = shard.rename(_shard(path, start, count))
                 sidecar(shard).rename(sidecar(shorter))
     if encoder.lost:
-        warnings.warn(
-            f"TF-Agents' format cannot hold {'; '.join(encoder.lost)}. To keep everything, write Minari's.",
-            stacklevel=2,
-        )
+        warn(f"TF-Agents' format cannot hold {'; '.join(encoder.lost)}. To keep everything, write Minari's.")
     return count
 
 
@@ -90,7 +86,7 @@ def _shard(path: pathlib.Path, start: int, stop: int) -> pathlib.Path:
     return path.with_stem(f'{path.stem}_{start:06}-{stop - 1:06}')
 
 
-def _pieces(columns: Columns) -> Iterator[Columns]:
+def _pieces(columns: Steps) -> Iterator[Steps]:
     """Encoding makes several copies, so a long episode of images goes a piece at a time."""
     length = len(next(iter(columns.values())))
     step = max(1, length * _RECORDS_AT_ONCE_BYTES // sum(rows.nbytes for rows in columns.values()))
@@ -113,7 +109,7 @@ class _Encoder:
         self._count = 0
         self.lost: dict[str, None] = {}
 
-    def columns(self, episode: Episode) -> Columns:
+    def columns(self, episode: Episode) -> Steps:
         """Returns the checked records of the next episode."""
         what = f'episode {self._count}'
         if not len(episode):

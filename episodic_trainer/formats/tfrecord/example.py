@@ -1,6 +1,7 @@
 """`tf.train.Example`: named flat lists of float32, of int64 or of byte strings."""
 
 import collections
+import functools
 import math
 from collections.abc import Mapping
 from typing import TypeAlias
@@ -124,11 +125,15 @@ def _encode_column(name: str, rows: np.ndarray) -> list[bytes]:
             values = np.frombuffer(payload, '<i8').tolist()
             entries[payload] = _entry(name, protos.serialize('Feature', int64_list={'value': values}))
         return [entries[payload] for payload in payloads]
-    # The payload comes last and has one size, so all rows share what precedes it.
-    kind = _LISTS.get(rows.dtype, 'bytes_list')
-    entry = _entry(name, protos.serialize('RawFeature', **{kind: {'value': [bytes(size)]}}))
-    prefix = entry[: len(entry) - size]
+    prefix = _prefix(name, _LISTS.get(rows.dtype, 'bytes_list'), size)
     return [prefix + payload for payload in payloads]
+
+
+@functools.lru_cache(maxsize=1024)
+def _prefix(name: str, kind: str, size: int) -> bytes:
+    """Returns an entry without its `size` bytes of values, which come last."""
+    entry = _entry(name, protos.serialize('RawFeature', **{kind: {'value': [bytes(size)]}}))
+    return entry[: len(entry) - size]
 
 
 def _entry(name: str, feature: bytes) -> bytes:

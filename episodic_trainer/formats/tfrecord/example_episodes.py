@@ -21,6 +21,7 @@ from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.io import images, limits
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.rows import conventions
+from episodic_trainer.formats.rows.blocks import Rows
 from episodic_trainer.formats.rows.columns import (
     FLAG_ROLES,
     NESTED_ROLES,
@@ -32,10 +33,11 @@ from episodic_trainer.formats.rows.columns import (
     resolve,
     used_names,
 )
-from episodic_trainer.formats.rows.cutter import Alignment, Cutter, Rows
+from episodic_trainer.formats.rows.cutter import Alignment, Cutter
 from episodic_trainer.formats.tfrecord import example, protos, record_files
 from episodic_trainer.formats.tfrecord.example import Values
 
+TITLE = 'one tf.Example per episode'
 _DELIMITERS = ('/', ':', '|', '.', '__')
 _IMAGE_MAGIC = (b'\x89PNG', images.JPEG_MAGIC)
 _BORDER_ROLES = ('episode', 'start', 'length', 'step', 'time')  # A record is an episode, so none is needed.
@@ -57,16 +59,13 @@ def open_files(
     reward_offset: int = 0,
     closing_row: bool = False,
 ) -> Dataset:
-    """Opens files whose records all have the same keys.
+    """Opens files whose records all have the same keys. The options after `shapes` are those of `Alignment`.
 
     Args:
         paths: The files.
         columns: Maps roles to keys, where those are not the usual ones.
         delimiter: What separates the levels of a key. By default the first of `/ : | . __` that occurs.
         shapes: For some keys, the shape of one step, or its `TensorSignature`, which raw bytes need.
-        action_offset: See `cutting.Alignment`, as for the remaining options.
-        reward_offset: Likewise.
-        closing_row: Likewise.
     """
     alignment = Alignment(action_offset, reward_offset, closing_row)
     if delimiter is not None and not (isinstance(delimiter, str) and delimiter):
@@ -74,15 +73,15 @@ def open_files(
     if not isinstance(shapes, Mapping | None):
         raise UsageError(f"shapes must be a dict such as {{'observation': (4,)}}, but it is {shapes!r:.200}.")
     with blame(paths[0]):
-        plan = _Plan(_sample(paths), columns, delimiter, shapes or {}, alignment)
+        schema = _Schema(_sample(paths), columns, delimiter, shapes or {}, alignment)
     return Dataset(
-        common_path(paths), 'TFRecord (one tf.Example per episode)', functools.partial(_read, paths, plan)
+        common_path(paths), 'TFRecord (one tf.Example per episode)', functools.partial(_read, paths, schema)
     )
 
 
 def _sample(paths: list[pathlib.Path]) -> Iterator[dict[str, Values]]:
     """Yields the first episodes. Damage after the very first is left for the reading to report."""
-    records = itertools.chain.from_iterable(map(record_files.Reader, paths))
+    records = itertools.chain.from_iterable(map(record_files.RecordReader, paths))
     if (first := next(records, None)) is None:
         raise DataError('it is cut off before the end of its first episode.')
     yield example.parse(first)
@@ -94,24 +93,26 @@ def _sample(paths: list[pathlib.Path]) -> Iterator[dict[str, Values]]:
                 break
 
 
-def _read(paths: list[pathlib.Path], plan: '_Plan') -> Iterator[Episode]:
+def _read(paths: list[pathlib.Path], schema: '_Schema') -> Iterator[Episode]:
     for path in paths:
-        reader = record_files.Reader(path)
-        blocks = conventions.watch_flags(_rows(reader, plan), plan.layout, plan.columns, plan.alignment, path)
+        reader = record_files.RecordReader(path)
+        blocks = conventions.watch_flags(
+            _rows(reader, schema), schema.layout, schema.columns, schema.alignment, path
+        )
         for index, rows in enumerate(blocks):
             where = functools.partial('{}, episode {}, step {}'.format, path, index)
             with blame(path, f'episode {index}'):
-                episode = Cutter(plan.alignment, where).build(rows)
+                episode = Cutter(schema.alignment, where).build(rows)
             if episode is not None:
                 episode.info = rows['info']
                 yield episode
         reader.warn_if_cut_off('episodes')
 
 
-def _rows(reader: record_files.Reader, plan: '_Plan') -> Iterator[Rows]:
+def _rows(reader: record_files.RecordReader, schema: '_Schema') -> Iterator[Rows]:
     for index, record in enumerate(reader):
         with blame(reader.path, f'episode {index}'):
-            rows = plan.rows(example.parse(record))
+            rows = schema.rows(example.parse(record))
         yield rows
 
 
@@ -122,7 +123,7 @@ class _Items(NamedTuple):
     is_flat: bool
 
 
-class _Plan:
+class _Schema:
     """What each key stands for, and how many of its items make a step.
 
     Attributes:
@@ -152,7 +153,7 @@ class _Plan:
             raise UsageError(
                 "The number of steps follows from the rewards, so columns['reward'] cannot be None."
             )
-        self._reward = self._keys[used_names({('reward',): self.layout['reward',]})[0]]
+        self._reward = self._keys[used_names(self.layout, 'reward')[0]]
         self._widths = self._measure(first, sample)
 
     def _measure(self, first: dict[str, Values], rest: Iterator[dict[str, Values]]) -> dict[str, int | None]:
@@ -189,9 +190,9 @@ class _Plan:
 
     def _extra_observations(self, fits: dict[str, dict[int, int]], count: int) -> int:
         """Returns 1 if there are final observations beyond the rows of the rewards, and otherwise 0."""
-        if self.alignment.always_closes or any(path[0] == 'next_observation' for path in self.layout):
+        if self.alignment.always_closes or used_names(self.layout, 'next_observation'):
             return 0
-        keys = [key for path in self.layout if path[0] == 'observation' for key in self._keys_of(path)]
+        keys = [self._keys[name] for name in used_names(self.layout, 'observation')]
         possible = {0, 1}.intersection(*(fits[key] for key in keys))
         if len(possible) == 2:
             key, widths = keys[0], fits[keys[0]]

@@ -132,7 +132,7 @@ def _open(path: discovery.Paths) -> tuple[list[pathlib.Path], Spec]:
 
 def _batches(files: list[pathlib.Path], spec: Spec) -> Iterator[tuple[np.ndarray, ...]]:
     for file in files:
-        reader = record_files.Reader(file)
+        reader = record_files.RecordReader(file)
         for columns in spec.read(reader):
             yield tuple(columns[path] for path in spec.structure.paths)
         reader.warn_if_cut_off('records')

@@ -10,12 +10,12 @@ import functools
 import importlib
 import pathlib
 import struct
-import warnings
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.io.remarks import warn
 
 SUFFIXES = ('.tfrecord', '.tfrecords')
 
@@ -47,7 +47,7 @@ def peek(path: pathlib.Path, size: int = 1 << 16) -> bytes | None:
     return head[_HEADER.size :][: min(size, _HEADER.unpack_from(head)[0])] if _is_header(head) else None
 
 
-class Reader:
+class RecordReader:
     """One pass over a file's records, with every checksum verified.
 
     Attributes:
@@ -77,10 +77,9 @@ class Reader:
     def warn_if_cut_off(self, unit: str) -> None:
         """Says that only the whole `unit`s, such as 'episodes', were read, if the file is cut off."""
         if self.is_cut_off:
-            warnings.warn(
+            warn(
                 f'{self.path} is cut off after {self.count:,} records, as when a recording is killed. '
-                f'Its whole {unit} are read, and the rest is left out.',
-                stacklevel=2,
+                f'Its whole {unit} are read, and the rest is left out.'
             )
 
     def _split(self, chunks: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:

@@ -169,16 +169,6 @@ def test_nothing_outside_the_file_or_beyond_the_limits_is_read(tmp_path, kind):
         list(read_episodes(tmp_path / 'data'))
 
 
-def test_a_damaged_heap_of_frames_does_not_hang(copy_sample):
-    path = copy_sample('minari_hdf5_image') / 'main_data.hdf5'
-    content = bytearray(path.read_bytes())
-    start = content.index(b'GCOL') + 16
-    content[start : start + 16] = bytes(16)  # An object of no size, which libhdf5 never gets past.
-    path.write_bytes(content)
-    with pytest.raises(DataError, match='episode_0.*damaged'):
-        list(read_episodes(path))
-
-
 @pytest.mark.parametrize('storage', STORAGES)
 def test_a_half_written_last_episode_is_left_out(tmp_path, storage):
     record_plain(tmp_path, storage)

@@ -113,7 +113,7 @@ def test_shards_may_lie_in_a_folder_for_each_split(box):
 def test_a_shard_with_fewer_episodes_than_stated_is_cut_off(box, surplus):
     shard = box / 'sample-train.tfrecord-00001'
     shard.write_bytes(
-        shard.read_bytes()[: len(record_files.frame(list(record_files.Reader(shard))[:2])) + surplus]
+        shard.read_bytes()[: len(record_files.frame(list(record_files.RecordReader(shard))[:2])) + surplus]
     )
     with pytest.warns(UserWarning, match='00001 is cut off after 2 records'):
         assert lengths(box) == [14, 18, 13, 18, 11, 3]

@@ -98,14 +98,14 @@ def test_the_spec_the_file_and_the_folder_give_the_same(tmp_path):
 
 @pytest.mark.parametrize(('n_records', 'expected'), [(40, [18, 14]), (34, [18, 14]), (33, [18])])
 def test_a_killed_recording_yields_its_whole_episodes(tmp_path, n_records, expected):
-    size = len(record_files.frame(list(record_files.Reader(CARTPOLE))[:n_records])) + 20
+    size = len(record_files.frame(list(record_files.RecordReader(CARTPOLE))[:n_records])) + 20
     with pytest.warns(UserWarning, match=f'data.tfrecord is cut off after {n_records} records'):
         assert lengths(copy(CARTPOLE, tmp_path, CARTPOLE.read_bytes()[:size])) == expected
 
 
 def test_damage_in_the_middle_names_the_record_after_the_episodes_before_it(tmp_path):
     content = bytearray(CARTPOLE.read_bytes())
-    content[len(record_files.frame(list(record_files.Reader(CARTPOLE))[:40])) + 30] ^= 1
+    content[len(record_files.frame(list(record_files.RecordReader(CARTPOLE))[:40])) + 30] ^= 1
     episodes = read_episodes(copy(CARTPOLE, tmp_path, content))
     assert [len(next(episodes)), len(next(episodes))] == [18, 14]
     with pytest.raises(DataError, match='data.tfrecord, record 40: its content does not match its checksum'):
@@ -133,7 +133,7 @@ def test_shards_that_are_not_neighbours_are_not_joined():
 
 def test_environments_that_take_turns_from_mid_episode_need_n_envs(tmp_path):
     source = SAMPLES / 'turns.tfrecord'
-    path = copy(source, tmp_path, record_files.frame(list(record_files.Reader(source))[2:]))
+    path = copy(source, tmp_path, record_files.frame(list(record_files.RecordReader(source))[2:]))
     with pytest.warns(UserWarning, match='began elsewhere'), pytest.raises(DataError, match='n_envs=N'):
         next(read_episodes(path))
     with pytest.warns(UserWarning, match='began elsewhere'):
@@ -142,7 +142,7 @@ def test_environments_that_take_turns_from_mid_episode_need_n_envs(tmp_path):
 
 def test_shuffled_transitions_are_never_joined_wrongly(tmp_path):
     source = SAMPLES / 'transitions.tfrecord'
-    records = list(record_files.Reader(source))
+    records = list(record_files.RecordReader(source))
     np.random.default_rng(0).shuffle(records)
     with pytest.warns(UserWarning, match='began elsewhere'):
         steps = [

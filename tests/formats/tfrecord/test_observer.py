@@ -161,7 +161,7 @@ def test_a_spec_imports_and_runs_nothing(tmp_path, capsys, name):
 
 def test_a_spec_of_a_later_version_is_refused(tmp_path):
     TFRecordObserver(tmp_path / 'a', DISTANCES).close()
-    value, _ = record_files.Reader(tmp_path / 'a.spec')
+    value, _ = record_files.RecordReader(tmp_path / 'a.spec')
     (tmp_path / 'a.spec').write_bytes(record_files.frame([value, b'{"version": 2}']))
     with pytest.raises(DataError, match='version 2'):
         read_signature(tmp_path / 'a')

@@ -17,7 +17,7 @@ PACKERS = {'plain': bytes, 'gzip': gzip.compress, 'zlib': zlib.compress}
 def reader(tmp_path, content):
     path = tmp_path / 'data'
     path.write_bytes(content)
-    return record_files.Reader(path)
+    return record_files.RecordReader(path)
 
 
 def test_the_checksum_is_the_masked_crc32c_of_the_standard_check_string():

@@ -16,7 +16,8 @@ import pytest
 
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.formats.read import open_dataset, read_episodes
-from episodic_trainer.formats.tables import file_kinds, reader
+from episodic_trainer.formats.tables import file_kinds
+from tests.formats.tables.helpers import first_steps, plain
 
 pytestmark = pytest.mark.filterwarnings('error')
 
@@ -36,29 +37,6 @@ RECORDS = [
     {name: json.loads(cell) for name, cell in row.items()} for row in csv.DictReader(io.StringIO(CLEAN))
 ]
 JSON_LINES = ''.join(json.dumps(record) + '\n' for record in RECORDS)
-
-
-@pytest.fixture(params=[1 << 20, 16], ids=['one block', 'many blocks'])
-def save(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(file_kinds, 'BLOCK_CHARACTERS', request.param)
-
-    def save(content, name='steps'):
-        if isinstance(content, list):
-            pq.write_table(pa.Table.from_pylist(content), tmp_path / name, row_group_size=3)
-        else:
-            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return save
-
-
-def plain(path, **options):
-    steps = [(e.observations(), e.transition_batch, e.terminated) for e in read_episodes(path, **options)]
-    return [(seen.tolist(), each.action.tolist(), each.reward.tolist(), ended) for seen, each, ended in steps]
-
-
-def first_steps(path, **options):
-    return next(read_episodes(path, **options)).transition_batch
 
 
 def each_line(function):
@@ -167,27 +145,6 @@ def test_round_trips(tmp_path_factory, lengths, width, kind, in_one_cell, block,
         assert plain(path) == expected
 
 
-@pytest.mark.parametrize(
-    ('cell', 'expected'),
-    [
-        ('[1.5, -2]', [1.5, -2]),
-        ('[ 1.5e+00 -2. ]', [1.5, -2]),
-        ('(1.5, -2)', [1.5, -2]),
-        ('1.5 -2', [1.5, -2]),
-        ('1.5,-2', [1.5, -2]),
-        ('[1,5; -2]', [1.5, -2]),
-        ('[1,5]', [1, 5]),
-        ('[True, False]', [True, False]),
-        ('array([1.5, -2. ], dtype=float32)', [1.5, -2]),
-        ('[np.float32(1.5), np.float32(-2.0)]', [1.5, -2]),
-        ('[[1,2,3], [4,5,6]]', [[1, 2, 3], [4, 5, 6]]),
-        ('[[1. 2. 3.]\n [4. 5. 6.]]', [[1, 2, 3], [4, 5, 6]]),
-    ],
-)
-def test_a_list_in_one_cell(save, cell, expected):
-    assert plain(save(f'obs,action,reward,done\n"{cell}",0,1,1\n'))[0][0] == [expected]
-
-
 def test_dtypes_are_those_of_the_whole_column(save):
     path = save('obs,action,reward,done,count,value\n' + '1,2,0,1,3,4\n' * 20 + '1,2.5,0,1,3,\n')
     steps = first_steps(path)
@@ -274,19 +231,6 @@ def test_bad_options_are_named(save, options, message):
 
 
 @pytest.mark.parametrize(
-    ('other', 'expected'), [('0.5', 1.234), ('1.000,5', 1234), ('5', None), ('0,5', None)]
-)
-def test_a_point_in_a_semicolon_file_is_never_guessed(save, other, expected):
-    path = save(f'obs;action;reward;done\n1;0;1.234;0\n{other};0;1;1\n')
-    if expected:
-        assert first_steps(path).reward[0] == expected
-        return
-    with pytest.raises(DataError, match="line 2, column 'reward': '1.234' may have .* Set decimal="):
-        plain(path)
-    assert first_steps(path, decimal=',').reward[0] == 1234
-
-
-@pytest.mark.parametrize(
     ('content', 'message'),
     [
         (
@@ -348,86 +292,11 @@ def test_an_episode_may_run_on_into_the_next_file(save, tmp_path):
         assert plain(tmp_path) == EXPECTED
 
 
-def vector_log(lengths=(5, 2, 7, 3, 4)):
-    """Returns the rows of episodes that take turns, and the episodes. Each observation tells its place."""
-    rows = [
-        {'episode': i, 'step': t, 'is_first': t == 0, 'obs': 10 * i + t, 'action': t, 'reward': i}
-        | {'terminated': t == length - 1 and i != 2}
-        for t in range(max(lengths))
-        for i, length in enumerate(lengths)
-        if t < length
-    ]
-    return rows, [
-        ([10 * i + t for t in range(n)], list(range(n)), [i] * n, i != 2) for i, n in enumerate(lengths)
-    ]
-
-
-def save_parts(save, rows, size, without=(), name='part'):
-    lines = [json.dumps({key: x for key, x in row.items() if key not in without}) + '\n' for row in rows]
-    for start in range(0, len(rows), size):
-        save(''.join(lines[start : start + size]), f'{name}-{start}')
-
-
-@pytest.mark.parametrize('size', [1, 3, 7, 11])
-@pytest.mark.parametrize('without', ['is_first', 'step'])
-def test_episodes_may_interleave_across_files(save, tmp_path, without, size):
-    rows, expected = vector_log()
-    save_parts(save, rows, size, [without], 'a')
-    save_parts(save, rows, size, [without], 'b')  # Another recording, with the same ids.
-    assert plain(tmp_path) == 2 * expected
-
-
-def test_rows_may_be_shuffled_across_files(save, tmp_path):
-    rows, expected = vector_log()
-    save_parts(save, random.Random(0).sample(rows, len(rows)), 4, ['is_first'])
-    assert plain(tmp_path) == expected
-
-
-def test_parts_that_cannot_be_shown_to_be_one_episode_get_a_warning(save, tmp_path):
-    save_parts(save, vector_log(lengths=(3, 3))[0], 4, ['step', 'is_first'])
-    with pytest.warns(match='part-0: episode 0 has not ended, and its id comes back.*add a step column'):
-        assert [each[0] for each in plain(tmp_path)] == [[0, 1], [10, 11], [2], [12]]
-
-
-def test_a_lost_file_among_interleaved_ones_gets_a_warning(save, tmp_path):
-    save_parts(save, vector_log(lengths=(3, 3))[0], 2, ['is_first'])
-    (tmp_path / 'part-2').unlink()
-    with pytest.warns(match='episode 0 has not ended'):
-        assert [each[0] for each in plain(tmp_path)] == [[0], [10], [2], [12]]
-
-
-@pytest.mark.parametrize('without', [['is_first'], ['step'], ['step', 'is_first']], ids=' '.join)
-def test_files_that_each_count_episodes_from_0_stay_apart(save, tmp_path, without):
-    rows, expected = vector_log()
-    for name in 'ab':
-        save_parts(save, rows, len(rows), without, name)
-    assert plain(tmp_path) == 2 * expected
-
-
 def test_files_of_one_episode_each_stay_apart_and_agree(save, tmp_path):
     save('episode,obs_x,obs_y,action,reward\n0,1,2,0,0\n', 'a')
     save('episode,obs_y,obs_x,action,reward\n0,4.5,3,0,0\n', 'b')
     assert [each[0] for each in plain(tmp_path)] == [[[1, 2]], [[3, 4.5]]]
     assert first_steps(tmp_path).observation.dtype == np.float64
-
-
-@pytest.mark.parametrize(
-    'content',
-    [
-        '# Data\n\nEach row has an observation, an action, and a reward.\nThere are 3, 4, or 5 of them.\n',
-        '| obs | action | reward |\n|---|---|---|\n| 1 | 2 | 3 |\n',
-        json.dumps({'writer': 'x', 'episodes': [{'actions': [1, 2, 3], 'rewards': [1, 2, 3]}]}),
-        json.dumps({'observation': [1, 2, 3], 'actions': [[1, 2, 3]] * 3, 'rewards': [1, 2, 3]}, indent=1),
-        json.dumps({'observation_space': 'Box', 'action_space': 'Discrete', 'total_steps': 3}),
-        'mlp.hidden_sizes = (64, 64, 64, 64)\nconv.sizes = (32, 32, 32, 32)\n',
-        b'\x1f\x8b not gzip',
-        random.Random(0).randbytes(2000),
-    ],
-    ids=range(8),
-)
-def test_other_files_are_not_tables(tmp_path, content):
-    (tmp_path / 'file').write_bytes(content if isinstance(content, bytes) else content.encode())
-    assert not reader.detect(tmp_path / 'file')
 
 
 def test_ten_times_the_data_takes_no_more_memory(tmp_path, monkeypatch):

@@ -1,0 +1,32 @@
+import h5py
+import numpy as np
+
+from episodic_trainer.formats.read import read_episodes
+
+STEPS = {
+    'observations': [0.0, 1, 2, 10, 11],
+    'actions': [5, 6, 7, 8, 9],
+    'rewards': [0.5, 1.5, 2.5, 3.5, 4.5],
+}
+EXPECTED = [([0, 1, 2], [5, 6, 7], [0.5, 1.5, 2.5]), ([10, 11], [8, 9], [3.5, 4.5])]
+FLAGS = {'terminals': [0, 0, 1, 0, 0], 'timeouts': [0, 0, 0, 0, 1]}
+
+
+def save_hdf5(path, **arrays):
+    with h5py.File(path, 'w') as file:
+        for name, array in arrays.items():
+            file[name] = array
+    return path
+
+
+def save_npz(path, **arrays):
+    with path.open('wb') as file:
+        np.savez_compressed(file, **arrays)
+    return path
+
+
+def plain(path, **options):
+    return [
+        (e.observations().tolist(), e.transition_batch.action.tolist(), e.transition_batch.reward.tolist())
+        for e in read_episodes(path, **options)
+    ]
