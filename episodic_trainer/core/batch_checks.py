@@ -28,8 +28,8 @@ class Rows(NamedTuple):
         return len(self.inputs[0])
 
 
-def conform_rows(signature: NetworkSignature, rows: Rows, labels: LeafLabels) -> tuple[int, ...]:
-    """Checks the shapes of `rows`, and gives them the signature's dtypes in place.
+def conform_rows(signature: NetworkSignature, rows: tuple[Any, ...], labels: LeafLabels) -> tuple[int, ...]:
+    """Checks the shapes of `Rows`, or of a tuple of its fields, and gives them their dtypes in place.
 
     Returns:
         Their leading axes: `(B,)`, or `(B, L)` for windows of steps.

@@ -149,7 +149,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
                 f'buckets must be a list of {self.hierarchy_depth} keys, one for each level, but it is '
                 f'{buckets!r}.'
             )
-        if PLAIN_KEYS.issuperset(map(type, buckets)):
+        if not self.hierarchy_depth or PLAIN_KEYS.issuperset(map(type, buckets)):
             return buckets
         return [bucket_key(key, f'buckets[{level}]') for level, key in enumerate(buckets)]
 

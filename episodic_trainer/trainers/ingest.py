@@ -50,7 +50,7 @@ class Ingest:
         additions: list[Any] = []
         held_out = False
         for each in prepared(episode, self.prepare):
-            bucket = bucket_of(each, self.levels)
+            bucket = bucket_of(each, self.levels) if self.levels else []
             rows = self.row_maker.read(each)
             if self.validation_fraction and not additions:
                 held_out = is_held_out(rows, self.validation_fraction)

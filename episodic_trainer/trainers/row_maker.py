@@ -8,7 +8,7 @@ import numpy as np
 import optree
 
 from episodic_trainer.core import pytree
-from episodic_trainer.core.batch_checks import LeafLabels, Rows, conform_rows
+from episodic_trainer.core.batch_checks import LeafLabels, conform_rows
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.pytree import PyTree, Structure
@@ -187,12 +187,11 @@ class RowMaker:
     def _check(self, rows: Batch) -> None:
         """Checks flat rows, and puts them in the signature's dtypes."""
         signature, names = self._signature, self._final_labels
-        heads = signature.output_structure
-        is_per_head = rows.weight is not None and pytree.is_container(rows.weight)
-        weights = heads.broadcast(rows.weight, 'weight', default=None) if is_per_head else [rows.weight]
-        flat = Rows(rows.input, rows.target, rows.mask, weights, rows.valid)
-        leading = conform_rows(signature, flat, names)
-        rows.weight = heads.unflatten(weights) if is_per_head else weights[0]
+        weights = [] if rows.weight is None else self._flat_weights(rows.weight)
+        leading = conform_rows(signature, (rows.input, rows.target, rows.mask, weights, rows.valid), names)
+        if weights:
+            is_per_head = pytree.is_container(rows.weight)
+            rows.weight = signature.output_structure.unflatten(weights) if is_per_head else weights[0]
         for index, leaf in enumerate(rows.input):
             if not all_finite(leaf):
                 _check_finite(leaf, names.inputs[index], 'Mend the data or the function.')
@@ -203,6 +202,12 @@ class RowMaker:
                 _check_finite(np.where(counted, target, 0), names.targets[index], fix)
         if rows.extras is not None:
             self._check_extras(rows.extras, leading[0])
+
+    def _flat_weights(self, weight: PyTree) -> list[Any]:
+        """Returns a weight for each head, or the one that they share, which is stored once."""
+        if not pytree.is_container(weight):
+            return [weight]
+        return self._signature.output_structure.broadcast(weight, 'weight', default=None)
 
     def _check_extras(self, extras: PyTree, n_rows: int) -> None:
         if any(np.shape(leaf)[:1] != (n_rows,) for leaf in pytree.leaves(extras)):

@@ -23,11 +23,12 @@ class TakesNoGenerator(ListStore):
         return self.rows[:n_rows]
 
 
-def train(signature: et.NetworkSignature) -> et.Learner:
+def train(signature: et.NetworkSignature) -> None:
     et.SupervisedTrainer(signature, replay_buffer=TakesNoGenerator(10))  # wrong
     trainer = et.SupervisedTrainer(signature, replay_buffer=ListStore(10))
     trainer.train_epoch(LinearNetwork(signature))
     trainer.train_epoch(OnlyTrains())
     trainer.train_epoch(ReturnsANumber())  # wrong
     trainer.validate(OnlyTrains())  # wrong
-    return OnlyTrains()  # wrong
+    et.Run(trainer, LinearNetwork(signature), None, 'runs/linear')
+    et.Run(trainer, OnlyTrains(), None, 'runs/linear')  # wrong
