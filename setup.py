@@ -11,7 +11,7 @@ HAS_LITERT = (
 
 REQUIREMENTS = [
     f'ai-edge-litert>=2.1,<2.5; {HAS_LITERT}',
-    'charset-normalizer>=3.4',
+    'charset-normalizer>=3.5',
     'cloudpickle>=3.0',
     'gin-config>=0.5,<0.6',
     'gymnasium>=1.3,<1.5',  # envs/gym_internals.py uses private parts.

@@ -13,28 +13,20 @@ MAX_TEXT_BYTES = 16 << 20
 
 _BLOCK_BYTES = 1 << 16
 _HEAD_CHARACTERS = 4096
-_USUAL = ('ascii', 'utf_8', 'cp1252', 'latin_1')
-_WIDE = ('utf_16', 'utf_16_le', 'utf_16_be', 'utf_32', 'utf_32_le', 'utf_32_be')
-_MAX_CHAOS = 3.0  # Tables and boards are mostly symbols, and score far above prose. NULs score higher still.
-_NOT_TEXT = 'is not a text file. Check the path, or save it as plain text in UTF-8.'
+_DETECTION: dict[str, Any] = {
+    'cp_isolation': ['utf_8', 'utf_16', 'utf_32', 'cp1252', 'latin_1'],
+    'preemptive_behaviour': False,
+    # These turn off the scoring of prose, which misjudges tables and boards.
+    'steps': 1,
+    'chunk_size': 1,
+    'threshold': 100,
+}
+_NOT_TEXT = 'is not a text file, or is UTF-16 without a byte order mark. Check the path, or save it as UTF-8.'
 _BINARY = re.compile('[\x00-\x08\x0e-\x19\x1c-\x1f]')
 
 
 class NotTextError(DataError):
     """A file that should hold text holds something else."""
-
-
-def _encoding(block: bytes) -> str | None:
-    import charset_normalizer
-
-    matches = charset_normalizer.from_bytes(
-        block, steps=1, threshold=_MAX_CHAOS, cp_isolation=[*_USUAL, *_WIDE], preemptive_behaviour=False
-    )
-    # Its ranking is made for prose, and takes some Windows tables for Chinese in UTF-16.
-    plausible = [name for match in matches for name in match.could_be_from_charset]
-    return min(
-        plausible, key=lambda name: _USUAL.index(name) if name in _USUAL else len(_USUAL), default=None
-    )
 
 
 class _Utf8(io.RawIOBase):
@@ -67,11 +59,13 @@ class _Utf8(io.RawIOBase):
 
     def _decode(self, block: bytes) -> bytes:
         if self._decoder is None:
-            if (encoding := _encoding(block)) is None:
-                raise NotTextError(f'{self._path} {_NOT_TEXT}')
-            if encoding == 'ascii':
+            if block.isascii():
                 return block
-            self._decoder = codecs.getincrementaldecoder(encoding)('replace')
+            import charset_normalizer
+
+            if (match := charset_normalizer.from_bytes(block, **_DETECTION).best()) is None:
+                raise NotTextError(f'{self._path} {_NOT_TEXT}')
+            self._decoder = codecs.getincrementaldecoder(match.encoding)('replace')
         return self._decoder.decode(block, final=not block).encode()
 
 

@@ -12,10 +12,7 @@ TEXT = "# Größe\nmlp.hidden_sizes = (3,\n    4)\nmlp.activation = 'tanh'\nmake
 @pytest.mark.parametrize(
     'content',
     [
-        *(
-            TEXT.replace('\n', '\r\n').encode(encoding)
-            for encoding in ('utf-8-sig', 'utf-16', 'utf-16-be', 'cp1252')
-        ),
+        *(TEXT.replace('\n', '\r\n').encode(encoding) for encoding in ('utf-8-sig', 'utf-16', 'cp1252')),
         TEXT.replace("'tanh'", '‘tanh’').replace(' = ', '\xa0= ').rstrip().encode(),
     ],
 )

@@ -14,11 +14,10 @@ TYPED = "# Größe – 5 €\nmlp.hidden_sizes = (64, 64)\nname = 'café'\n"
 @pytest.mark.parametrize('ending', ['\n', '\r\n', '\r'])
 @pytest.mark.parametrize(
     ('mark', 'encoding'),
-    [(b'', 'cp1252')]
+    [(b'', 'cp1252'), (b'', 'utf-8')]
     + [
-        (mark, encoding)
-        for encoding in ('utf-8', 'utf-16-le', 'utf-16-be', 'utf-32-le', 'utf-32-be')
-        for mark in (b'', '\ufeff'.encode(encoding))
+        ('\ufeff'.encode(each), each)
+        for each in ('utf-8', 'utf-16-le', 'utf-16-be', 'utf-32-le', 'utf-32-be')
     ],
 )
 def test_every_usual_way_of_saving_gives_the_same_text(tmp_path, mark, encoding, ending):
@@ -51,7 +50,7 @@ def test_the_first_accent_may_come_late(tmp_path, encoding):
     assert read_text(tmp_path / 'a.gin') == typed
 
 
-@pytest.mark.parametrize('encoding', ['utf-8', 'utf-16', 'utf-16-be'])
+@pytest.mark.parametrize('encoding', ['utf-8', 'utf-16'])
 def test_no_character_is_split_between_blocks(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(text, '_BLOCK_BYTES', 128)
     for length in range(55, 135):
@@ -83,6 +82,13 @@ def test_an_empty_file_is_empty_text(tmp_path, content):
 def test_binary_files_are_refused(tmp_path, content):
     (tmp_path / 'a.gin').write_bytes(content)
     with pytest.raises(DataError, match='a.gin is not a text file'):
+        read_text(tmp_path / 'a.gin')
+
+
+@pytest.mark.parametrize('encoding', ['utf-16-le', 'utf-16-be'])
+def test_utf_16_without_a_mark_is_named(tmp_path, encoding):
+    (tmp_path / 'a.gin').write_bytes(TYPED.encode(encoding))
+    with pytest.raises(DataError, match='UTF-16 without a byte order mark.*save it as UTF-8'):
         read_text(tmp_path / 'a.gin')
 
 

@@ -59,7 +59,6 @@ DIALECTS = {
     'BOM and CRLF': '\ufeff' + CLEAN.replace('\n', '\r\n'),
     'CR': CLEAN.replace('\n', '\r'),
     'UTF-16': CLEAN.encode('utf-16'),
-    'UTF-16 without a mark': CLEAN.encode('utf-16-be'),
     'Windows': each_line(lambda i, line: line + (',café' if i else ',Größe')).encode('cp1252'),
     'gzip': gzip.compress(CLEAN.encode()),
     'words': CLEAN.replace(',0,0\n', ',FALSE,no\n')
