@@ -1,5 +1,6 @@
 """Several functions in one hook."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,20 +13,34 @@ class Chain(HookGroup):
     """Calls each of `functions` on the result of the one before, and saves the state of those with any."""
 
     def __call__(self, value: Any, *args: Any, **kwargs: Any) -> Any:
-        given = value
         for function in self.functions:
-            if isinstance(value, list) and all(hasattr(x, 'transition_batch') for x in (given, *value)):
-                value = flat_map(function, value, *args, **kwargs)
-            else:
-                value = function(value, *args, **kwargs)
+            value = function(value, *args, **kwargs)
         return value
 
 
-def flat_map(function: Callable[..., Any], episodes: list[Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+def call_prepare(hook: Callable[[Any], Any], episode: Any) -> Any:
+    """Calls a `prepare` hook. In a chain, those after a list of episodes are called on each of them."""
+    if type(hook) is not Chain:
+        return hook(episode)
+    value = episode
+    for function in hook.functions:
+        if isinstance(value, list) and all(hasattr(each, 'transition_batch') for each in (episode, *value)):
+            try:
+                value = flat_map(functools.partial(call_prepare, function), value)
+            except TypeError as error:
+                error.add_note(
+                    'In chain(f, g), g gets each episode of a list. To get the list, call g(f(x)).'
+                )
+                raise
+        else:
+            value = call_prepare(function, value)
+    return value
+
+
+def flat_map(function: Callable[[Any], Any], episodes: list[Any]) -> list[Any]:
     """Returns in one list all that `function`, which gives an episode or a list, makes of each episode."""
     made: list[Any] = []
-    for episode in episodes:
-        result = function(episode, *args, **kwargs)
+    for result in map(function, episodes):
         made += result if isinstance(result, list) else [result]
     return made
 
@@ -35,8 +50,8 @@ def chain(*members: Any, functions: Sequence[Callable[..., Any]] = ()) -> Chain:
     """Composes transforms, `prepare` hooks or batch transforms, from first to last.
 
     Write `chain(f, g)` or `chain([f, g])`, or in gin `chain.functions = [@f, @g]`. Arguments after the
-    first, such as a batch transform's network, go to every function. Once a function has made a list of
-    episodes out of one, as `hindsight` does, the later functions are called on each of them.
+    first, such as a batch transform's network, go to every function. As a trainer's `prepare`, once a function
+    has made a list of episodes out of one, as `hindsight` does, the later ones are called on each of them.
     """
     listed = members[0] if len(members) == 1 and isinstance(members[0], list | tuple) else members
     result = Chain(listed or functions)

@@ -13,7 +13,7 @@ from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import HeadSignature, NetworkSignature, all_finite, as_numbers
-from episodic_trainer.functions.chain import flat_map
+from episodic_trainer.functions.chain import call_prepare, flat_map
 from episodic_trainer.functions.episode_fields import is_plain_list
 from episodic_trainer.support.compression import CompressedEpisode
 
@@ -82,8 +82,8 @@ def prepared(episode: Any, rewrites: list[Any]) -> list[Any]:
         )
     episodes = [episode.decompress() if isinstance(episode, CompressedEpisode) else episode]
     for rewrite in filter(None, rewrites):
-        labelled = functools.partial(call, rewrite, f'prepare ({function_name(rewrite)})')
-        episodes = flat_map(labelled, episodes)
+        label = f'prepare ({function_name(rewrite)})'
+        episodes = flat_map(functools.partial(call, call_prepare, label, rewrite), episodes)
     return episodes
 
 
@@ -174,7 +174,11 @@ class RowMaker:
             mask=heads.broadcast(rows.mask, f'mask{after}'),
             valid=None if rows.valid is None else np.asarray(rows.valid, bool),
         )
+        given = list(rows.mask)
         self._check(rows)
+        for index, target in enumerate(rows.target):
+            if target is None:  # Saved buffers hold an untrained head's mask as the transform gave it.
+                rows.mask[index] = given[index]
         return self._nest(rows)
 
     def _nest(self, rows: Batch) -> Batch:

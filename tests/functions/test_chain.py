@@ -4,7 +4,7 @@ import gin
 import pytest
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.functions.chain import chain
+from episodic_trainer.functions.chain import call_prepare, chain
 from episodic_trainer.functions.rewrites import RewardNormalizer, floor_rewards
 from tests.functions.episodes import numbered
 
@@ -42,13 +42,20 @@ def test_only_functions_are_chained():
         chain(['windows'])
 
 
-def test_after_a_list_of_episodes_each_goes_on_alone_but_other_lists_stay_whole():
+def test_as_a_prepare_hook_each_episode_of_a_list_goes_on_alone_but_other_lists_stay_whole():
     def with_double(episode):
         return [episode, episode.with_steps(reward=2 * episode.transition_batch.reward)]
 
     floor = functools.partial(floor_rewards, minimum=2)
-    made = chain(with_double, chain(with_double, floor))(numbered([1, 3]))
-    assert [episode.return_ for episode in made] == [5, 8, 8, 16]
-    assert chain(lambda episode: [], floor)(numbered([1])) == []
-    assert chain(lambda episode: list(episode.transition_batch.reward), sum)(numbered([1, 3])) == 4
-    assert chain(len)(made) == 4
+    episode = numbered([1, 3])
+    made = call_prepare(chain(with_double, chain(with_double, floor)), episode)
+    assert [each.return_ for each in made] == [5, 8, 8, 16]
+    assert call_prepare(chain(lambda episode: [], floor), episode) == []
+    assert call_prepare(chain(lambda episode: list(episode.transition_batch.reward), sum), episode) == 4
+    assert call_prepare(chain(len), made) == 4
+    with pytest.raises(TypeError, match='g gets each episode'):
+        call_prepare(chain(with_double, lambda episodes: episodes[:1]), episode)
+
+
+def test_anywhere_else_a_list_of_episodes_goes_on_whole():
+    assert chain(lambda episode: [episode] * 3, len)(numbered([1, 3])) == 3

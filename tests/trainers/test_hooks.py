@@ -122,6 +122,28 @@ def test_a_chain_prepares_each_episode_that_hindsight_makes():
     assert rows['target'].ravel().tolist() == [0.5, 0.5, 0.5, 0.5, 0.5, 1]
 
 
+def test_a_chain_of_target_functions_hands_on_a_whole_list_of_episodes():
+    target = et.chain(lambda episode: [episode] * 5, lambda copies: np.full((3, 1), len(copies)))
+    trainer = et.SupervisedTrainer(SIGNATURE, target=target)
+    trainer.add_episode(et.Episode.from_arrays(np.zeros((3, 1)), [0] * 3, [0] * 3))
+    assert trainer.sample(2).target.tolist() == [[5], [5]]
+
+
+def test_rows_saved_with_a_transforms_mask_for_an_untrained_head_take_more_episodes():
+    leaf = et.TensorSignature((1,))
+    trainer = et.SupervisedTrainer(
+        et.NetworkSignature(leaf, {'trained': leaf, 'idle': leaf}),
+        target={'trained': et.target_reward, 'idle': None},
+        transform=lambda rows: rows.replace(mask=rows.mask | {'idle': np.ones(rows.size, bool)}),
+    )
+    column = np.ones((2, 1), np.float32)
+    masks = {'trained': column, 'idle': np.ones(2, bool)}  # As version 0.1 stored them.
+    trainer.replay_buffer.add(vars(et.Batch(column, {'trained': column, 'idle': None}, masks)))
+    trainer.set_state(trainer.get_state())
+    trainer.add_episode(et.Episode.from_arrays(np.zeros((3, 1)), [0] * 3, [0] * 3))
+    assert len(trainer.replay_buffer) == 5
+
+
 def test_steps_need_only_the_fields_that_are_read():
     steps = collections.namedtuple('Steps', 'observation')(np.arange(3.0)[:, None])
     episode = et.Episode(steps, return_=1, solved=True)
