@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.core.protocols import Composite, LimitsChunks, Stateful, provides
+from episodic_trainer.core.protocols import Stateful
 
 _being_saved: set[tuple[int, int]] = set()  # A thread, and the id of a holder that it is asking.
 
@@ -28,7 +28,7 @@ def walk(*hooks: Any) -> Iterator[Any]:
         yield hook
         if isinstance(hook, functools.partial):
             pending.append(hook.func)
-        elif isinstance(hook, Composite) and isinstance(hook.functions, list | tuple):
+        elif isinstance(getattr(hook, 'functions', None), list | tuple):
             pending.extend(reversed(hook.functions))
         else:
             pending.append(getattr(hook, '__self__', getattr(hook, '__wrapped__', None)))
@@ -47,8 +47,7 @@ def state_holder(hook: Any) -> Stateful | None:
 
 def max_chunk_steps(hook: Any) -> float:
     """Returns the most training steps that everything in a hook allows between two of its calls."""
-    limited = (each for each in walk(hook) if provides(each, LimitsChunks))
-    return min((each.max_chunk_steps or math.inf for each in limited), default=math.inf)
+    return min((getattr(each, 'max_chunk_steps', None) or math.inf for each in walk(hook)), default=math.inf)
 
 
 class HookGroup:

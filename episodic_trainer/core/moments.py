@@ -34,8 +34,5 @@ class RunningMoments:
         return {'count': self.count, 'mean': self.mean, 'variance': self.variance}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.count, self.mean, self.variance = (
-            state['count'],
-            np.array(state['mean']),
-            np.array(state['variance']),
-        )
+        self.count = state['count']
+        self.mean, self.variance = np.array(state['mean']), np.array(state['variance'])

@@ -53,20 +53,6 @@ class Stateful(Protocol):
         """Goes back to what `get_state` returned. Arrays that come from a file are read-only."""
 
 
-@runtime_checkable
-class Composite(Protocol):
-    """A hook that calls other hooks, as a chain does."""
-
-    @property
-    def functions(self) -> Sequence[Any]: ...
-
-
-class LimitsChunks(Protocol):
-    """A `batch_transform` that must be called again after at most `max_chunk_steps` training steps."""
-
-    max_chunk_steps: int
-
-
 class HasSignature(Protocol):
     """A network that says what it takes and gives."""
 

@@ -50,8 +50,8 @@ def chain(*members: Any, functions: Sequence[Callable[..., Any]] = ()) -> Chain:
     """Composes transforms, `prepare` hooks or batch transforms, from first to last.
 
     Write `chain(f, g)` or `chain([f, g])`, or in gin `chain.functions = [@f, @g]`. Arguments after the
-    first, such as a batch transform's network, go to every function. As a trainer's `prepare`, once a function
-    has made a list of episodes out of one, as `hindsight` does, the later ones are called on each of them.
+    first, such as a batch transform's network, go to every function. As a trainer's `prepare`, once one of
+    them has made a list of episodes out of one, as `hindsight` does, the later ones are called on each.
     """
     listed = members[0] if len(members) == 1 and isinstance(members[0], list | tuple) else members
     result = Chain(listed or functions)

@@ -111,11 +111,10 @@ class HierarchicalReplayBuffer(Source, Saveable):
         with self._lock:
             return {'rows': len(self), 'added': self.n_added}
 
-    def check(self, *additions: PyTree) -> None:
-        """Raises what adding these stacks of rows in turn would, and adds none of them."""
+    def check(self, *additions: PyTree) -> int:
+        """Raises what adding these stacks of rows in turn would, and adds none. Returns how many rows."""
         layout = self._layout if self._layout.signatures else RowLayout.of_rows(additions[0])
-        for stacked in additions:
-            layout.flatten(stacked)
+        return sum(len(layout.flatten(stacked)[0]) for stacked in additions)
 
     def add(self, stacked: PyTree, buckets: Sequence[Any] = ()) -> None:
         """Copies in rows, as if one at a time. After an error the buffer is as it was.
@@ -263,7 +262,10 @@ class HierarchicalReplayBuffer(Source, Saveable):
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
-        state = _upgraded(state)
+        version = state.get('version', 1)
+        check_version('The saved buffer', version, _STATE_VERSION)
+        if version == 1:
+            state = state | {'counts': state['leaves'][:, 0], 'born': state['leaves'][:, 3]}
         saved, n_rows = RowLayout(state['signature']), len(state['serial'])
         layout = self._layout if self._layout.signatures else saved
         if saved.signatures and (different := differences(layout.describe(), saved.describe())):
@@ -276,7 +278,8 @@ class HierarchicalReplayBuffer(Source, Saveable):
             )
         storage = Storage(layout.signatures, self._options)
         if n_rows:
-            storage.load(layout.reorder(saved, state['columns']), n_rows)
+            columns = dict(zip(saved.describe(), state['columns'], strict=True))
+            storage.load([columns[name] for name in layout.describe()], n_rows)
         with self._lock:
             self._start(layout, storage)
             self.n_added = state['n_added']
@@ -298,15 +301,6 @@ class HierarchicalReplayBuffer(Source, Saveable):
                 leaf.change_count(count)
                 self._queues.place(leaf.number, slots, *segments[index] if segments else ())
                 self._eviction.note_start(leaf, self._serial.item(slots[0]))
-
-
-def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """Returns a saved state in the present layout."""
-    version = state.get('version', 1)
-    check_version('The saved buffer', version, _STATE_VERSION)
-    if version == 1:
-        return state | {'counts': state['leaves'][:, 0], 'born': state['leaves'][:, 3]}
-    return state
 
 
 @configurable

@@ -55,9 +55,8 @@ class Interleaved:
     def plan(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
         n_pairs = -(-n_batches // 2)
         pairs = np.concatenate(np.arange(2 * n_pairs * batch_size).reshape(2, n_pairs, batch_size), axis=1)
-        return n_pairs * batch_size, pairs.reshape(n_pairs, batch_size, 2).swapaxes(1, 2).reshape(
-            -1, batch_size
-        )
+        dealt = pairs.reshape(n_pairs, batch_size, 2).swapaxes(1, 2)
+        return n_pairs * batch_size, dealt.reshape(-1, batch_size)
 
 
 @configurable

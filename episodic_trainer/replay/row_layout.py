@@ -20,14 +20,12 @@ class RowLayout:
     def __init__(self, tree: PyTree) -> None:
         self.tree = tree
         self._structure = Structure(tree)
-        self._leaves = self._structure.flatten(tree)
-        if not all(leaf is None or isinstance(leaf, TensorSignature) for leaf in self._leaves):
+        leaves = self._structure.flatten(tree)
+        if not all(isinstance(leaf, TensorSignature | None) for leaf in leaves):
             raise UsageError(f'datapoint_signature must be a pytree of TensorSignatures, but it is {tree!r}.')
         self._labels = self._structure.labels('rows')
-        self._gaps = [index for index, leaf in enumerate(self._leaves) if leaf is None]
-        self._columns = [
-            (i, leaf, self._labels[i]) for i, leaf in enumerate(self._leaves) if leaf is not None
-        ]
+        self._gaps = [index for index, leaf in enumerate(leaves) if leaf is None]
+        self._columns = [(i, leaf, self._labels[i]) for i, leaf in enumerate(leaves) if leaf is not None]
         self.signatures = [leaf for _, leaf, _ in self._columns]
 
     @classmethod
@@ -41,11 +39,6 @@ class RowLayout:
     def describe(self) -> dict[str, str]:
         """Returns each column's signature as text, by its name."""
         return {label: str(leaf) for _, leaf, label in self._columns}
-
-    def reorder(self, other: 'RowLayout', columns: list[Any]) -> list[Any]:
-        """Takes columns in the order of `other`, which has the same names, and returns them in ours."""
-        by_name = dict(zip(other.describe(), columns, strict=True))
-        return [by_name[name] for name in self.describe()]
 
     def flatten(self, rows: PyTree) -> list[np.ndarray]:
         """Checks stacked rows, and returns their columns."""

@@ -83,21 +83,11 @@ def replay_dataset(
     The source must hold rows already: the first sample is drawn now, for its shapes. As `tf.data`
     requires, lists become tuples and `None`s become empty ones.
     """
-    samples = replay_iterator(source, batch_size, n_steps=n_steps)
-    unused: list[Any] = [next(samples)]
-    arrays, nesting = optree.tree_flatten(unused[0])
-
-    def generate() -> Iterator[tuple[Any, ...]]:
-        while True:
-            yield tuple(pytree.leaves(unused.pop() if unused else next(samples)))
-
-    specs = tuple(tf.TensorSpec(array.shape, array.dtype) for array in arrays)
-    dataset = tf.data.Dataset.from_generator(generate, output_signature=specs)
-    dataset = dataset.map(
-        tf.autograph.experimental.do_not_convert(
-            lambda *leaves: _as_dataset_element(nesting.unflatten(leaves))
-        )
-    )
+    elements = map(_as_dataset_element, replay_iterator(source, batch_size, n_steps=n_steps))
+    first = next(elements)
+    endless = itertools.chain([first], elements)
+    specs = pytree.tree_map(lambda array: tf.TensorSpec(array.shape, array.dtype), first)
+    dataset = tf.data.Dataset.from_generator(lambda: endless, output_signature=specs)
     if device is not None:
         return dataset.apply(tf.data.experimental.prefetch_to_device(device, max(prefetch, 1)))
     return dataset.prefetch(prefetch) if prefetch else dataset

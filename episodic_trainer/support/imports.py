@@ -67,18 +67,6 @@ def without_greetings() -> Iterator[None]:
             os.write(2, b''.join(line for line in captured if not _GREETING.match(line)))
 
 
-@contextlib.contextmanager
-def _without_collecting_garbage() -> Iterator[None]:
-    """A large import makes very many objects and frees hardly any."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class LazyModule:
     """Stands for a module, and imports it when one of its attributes is first read."""
 
@@ -91,7 +79,10 @@ class LazyModule:
         if self._name not in sys.modules:
             os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
             os.environ.setdefault('TF_FORCE_GPU_ALLOW_GROWTH', 'true')  # So that trials can share a GPU.
-            with without_greetings(), _without_collecting_garbage():
+            with without_greetings(), contextlib.ExitStack() as undo:
+                if gc.isenabled():  # A large import makes very many objects and frees hardly any.
+                    gc.disable()
+                    undo.callback(gc.enable)
                 importlib.import_module(self._name)
         return getattr(importlib.import_module(self._name), attribute)
 

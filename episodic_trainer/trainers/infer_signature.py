@@ -11,7 +11,7 @@ from episodic_trainer.core.pytree import PyTree, Structure, tree_map
 from episodic_trainer.core.signatures import STATE, NetworkSignature, TensorSignature
 from episodic_trainer.functions.inputs import input_observation
 from episodic_trainer.functions.targets import target_solved
-from episodic_trainer.trainers.row_maker import EpisodeFunctions, as_arrays
+from episodic_trainer.trainers.row_maker import EpisodeFunctions
 
 
 @configurable
@@ -37,15 +37,11 @@ def infer_signature(
         n_values: For each input that holds discrete values, how many there are.
     """
     results: dict[int, Any] = {}
-    inputs, targets = (
-        tree_map(_leaf_signature, as_arrays(EpisodeFunctions(what, functions)(episode, results), what))
-        for what, functions in (('input', input), ('target', target))
-    )
+    inputs = EpisodeFunctions('input', input).arrays(episode, results)
+    targets = tree_map(_leaf_signature, EpisodeFunctions('target', target).arrays(episode, results))
     structure = Structure(inputs)
-    sized = zip(
-        structure.flatten(inputs), structure.broadcast(n_values, 'n_values', default=None), strict=True
-    )
-    inputs = structure.unflatten(TensorSignature(leaf.shape, leaf.dtype, size) for leaf, size in sized)
+    sizes = structure.unflatten(structure.broadcast(n_values, 'n_values', default=None))
+    inputs = tree_map(_leaf_signature, inputs, sizes)
 
     heads = Structure(targets)
     heads.broadcast(mask_mode, 'mask_mode', default='loss')  # So that gin blames this function's binding.
@@ -66,5 +62,5 @@ def infer_signature(
     return NetworkSignature(inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets), kinds)
 
 
-def _leaf_signature(rows: np.ndarray) -> TensorSignature:
-    return TensorSignature(rows.shape[1:], np.float32 if rows.dtype.kind == 'f' else rows.dtype)
+def _leaf_signature(rows: np.ndarray, n_values: int | None = None) -> TensorSignature:
+    return TensorSignature(rows.shape[1:], np.float32 if rows.dtype.kind == 'f' else rows.dtype, n_values)

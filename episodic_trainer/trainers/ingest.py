@@ -1,15 +1,25 @@
-"""Taking episodes into a trainer's buffers."""
+"""Taking episodes in: into which bucket their rows go, and whether to training or to validation."""
 
 import dataclasses
-from typing import Any
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
-from episodic_trainer.core.errors import UsageError
+import numpy as np
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.errors import UsageError, function_name, suggestion
 from episodic_trainer.core.hooks import HookGroup
 from episodic_trainer.core.protocols import ReplayStore
+from episodic_trainer.functions.episode_fields import solved
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
+from episodic_trainer.replay.hierarchy import PLAIN_KEYS, bucket_key
 from episodic_trainer.replay.row_layout import RowMismatchError
-from episodic_trainer.trainers.levels import Level, bucket_of, is_held_out
 from episodic_trainer.trainers.row_maker import RowMaker, prepared
+
+Level: TypeAlias = str | Callable[[Any], Hashable]
+"""An attribute of the episode, a key of its `info`, or a function of it."""
 
 
 @dataclasses.dataclass
@@ -37,23 +47,20 @@ class Ingest:
         """Adds the episode to one of the two stores. All that `prepare` makes of it goes to the same."""
         before = self._hooks.get_state() if self._hooks.holders else None
         try:
-            additions, held_out = self._make_rows(episode, training.capacity)
-            if additions:
-                self._store(additions, validation if held_out else training)
+            self._add(episode, training, validation)
         except Exception:
             if before is not None:
                 self._hooks.set_state(before)
             raise
 
-    def _make_rows(self, episode: Any, capacity: int) -> tuple[list[Any], bool]:
-        """Returns the argument of `add_all`, and whether the episode is held out."""
+    def _add(self, episode: Any, training: ReplayStore, validation: ReplayStore) -> None:
         additions: list[Any] = []
-        held_out = False
+        store, capacity = training, training.capacity
         for each in prepared(episode, self.prepare):
-            bucket = bucket_of(each, self.levels) if self.levels else []
+            bucket = [_key(each, level) for level in self.levels] if self.levels else []
             rows = self.row_maker.read(each)
-            if self.validation_fraction and not additions:
-                held_out = is_held_out(rows, self.validation_fraction)
+            if self.validation_fraction and not additions and _is_held_out(rows, self.validation_fraction):
+                store = validation
             rows = self.row_maker.finish(rows)
             if rows.valid is not None and rows.valid.ndim == 2 and rows.valid.shape[1] > capacity:
                 raise UsageError(
@@ -61,9 +68,8 @@ class Ingest:
                     f'{capacity}. Raise the capacity, or shorten the windows.'
                 )
             additions.append((vars(rows), bucket))
-        return additions, held_out
-
-    def _store(self, additions: list[Any], store: ReplayStore) -> None:
+        if not additions:
+            return
         try:
             if self.demonstrations is not None and not store.n_added:
                 self.demonstrations.check(additions[0][0])
@@ -74,3 +80,47 @@ class Ingest:
                 'and extras rows have, and their shapes and dtypes: make the functions give the same every '
                 'time.'
             ) from None
+
+
+def check_levels(levels: Sequence[Level] | Level | None) -> tuple[Level, ...]:
+    """Returns the levels as a tuple; one level may be given bare."""
+    listed = tuple(levels) if isinstance(levels, list | tuple) else () if levels is None else (levels,)
+    if not all(isinstance(level, str) or callable(level) for level in listed):
+        raise UsageError(
+            f'replay_buffer_sampling_hierarchy must list names or functions, but it is {levels!r}.'
+        )
+    return listed
+
+
+def _key(episode: Any, level: Level) -> Hashable:
+    """Returns the episode's key at one level of the hierarchy."""
+    key = _read(episode, level)
+    if type(key) in PLAIN_KEYS:
+        return key
+    return bucket_key(key, f'The level {level if isinstance(level, str) else function_name(level)!r}')
+
+
+def _read(episode: Any, level: Level) -> Any:
+    if callable(level):
+        return level(episode)
+    if (key := getattr(episode, level, None)) is not None:
+        return bool(key) if level == 'solved' else key
+    info = getattr(episode, 'info', None) or {}
+    if level in info:
+        return info[level]
+    if level == 'solved':
+        return solved(episode)
+    if hasattr(episode, level):
+        return None
+    raise UsageError(
+        f'The hierarchy level {level!r} is neither an attribute of the episode nor a key of its info, which '
+        f'has {list(info)}.{suggestion(level, [*map(str, info), *dir(episode)])}'
+    )
+
+
+def _is_held_out(rows: Batch, fraction: float) -> bool:
+    """Decides by content alone, so that neither a restart, a seed nor the order of episodes moves one."""
+    digest = hashlib.sha256()
+    for leaf in pytree.leaves((rows.input, rows.target)):
+        digest.update(np.ascontiguousarray(leaf).data)
+    return int.from_bytes(digest.digest()[:8]) < fraction * 2**64

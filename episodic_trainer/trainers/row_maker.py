@@ -22,16 +22,12 @@ class EpisodeFunctions:
     """A pytree of functions of an episode, any of which may return a whole subtree."""
 
     def __init__(self, what: str, functions: PyTree) -> None:
-        self.what, self.structure = what, Structure(functions)
-        self.functions = self.structure.flatten(functions)
-        self._labelled = list(zip(self.functions, labels(what, self.structure, self.functions), strict=True))
+        self._what, self._structure = what, Structure(functions)
+        self.functions = self._structure.flatten(functions)
+        self._labelled = list(zip(self.functions, _labels(what, self._structure, functions), strict=True))
+        self.names = ', '.join(dict.fromkeys(function_name(each) for each in self.functions if each))
 
-    def __call__(self, episode: Any, results: dict[int, Any]) -> PyTree:
-        """Returns what they give. `results` holds those of functions that have already seen `episode`."""
-        return self.structure.unflatten(self.each(episode, results))
-
-    def each(self, episode: Any, results: dict[int, Any]) -> list[Any]:
-        """Returns the same as a flat list."""
+    def _call_each(self, episode: Any, results: dict[int, Any]) -> list[Any]:
         given = []
         for function, label in self._labelled:
             key = id(function)
@@ -40,20 +36,35 @@ class EpisodeFunctions:
             given.append(results[key])
         return given
 
-    def spread(self, given: list[Any], split: Callable[[PyTree, str], list[Any]]) -> list[Any]:
-        """Nests what `each` gave and applies `split`, adding these functions' names to any complaint."""
+    def arrays(self, episode: Any, results: dict[int, Any]) -> PyTree:
+        """Returns what they give. `results` holds those of functions that have already seen `episode`.
+
+        A list of numbers, or of lists of them, is an array here and not a pytree.
+        """
+        tree = self._structure.unflatten(self._call_each(episode, results))
+        return optree.tree_map(lambda leaf: as_numbers(leaf, self._what), tree, is_leaf=is_plain_list)
+
+    def per_leaf(self, episode: Any, results: dict[int, Any], nesting: Structure, split: Any) -> list[Any]:
+        """Returns what they give for each leaf of `nesting`, whose method `split` takes subtrees apart."""
+        given = self._call_each(episode, results)
+        if self._structure.keys == nesting.keys:
+            return given
         try:
-            return split(self.structure.unflatten(given), self.what)
+            return split(nesting, self._structure.unflatten(given), self._what)
         except UsageError as error:
-            names = ', '.join(dict.fromkeys(function_name(each) for each in self.functions if each))
-            raise UsageError(f'{error} It comes from {names}; make that and the signature agree.') from None
+            raise UsageError(
+                f'{error} It comes from {self.names}; make that and the signature agree.'
+            ) from None
 
 
-def labels(what: str, structure: Structure, functions: list[Any]) -> list[str]:
+def _labels(what: str, structure: Structure, functions: PyTree, **options: Any) -> list[str]:
     """Names each leaf with its function, as in "target['value'] (target_return)", checking that it is one."""
+    try:
+        functions = structure.broadcast(functions, what, **options)
+    except UsageError as error:
+        raise UsageError(f'{error} Its functions must be nested like the signature.') from None
     named = []
-    for index, function in enumerate(functions):
-        label = structure.label(what, index)
+    for label, function in zip(structure.labels(what), functions, strict=True):
         if function is not None and not callable(function):
             raise UsageError(f'{label} must be a function, but it is {function!r:.80}. In gin, write @name.')
         named.append(label if function is None else f'{label} ({function_name(function)})')
@@ -106,15 +117,13 @@ class RowMaker:
         self._weight, self._extras = EpisodeFunctions('weight', weight), EpisodeFunctions('extras', extras)
         self._masks = heads.broadcast(mask, 'mask', default=None)
         self._labels = LeafLabels(
-            labels('input', inputs, _per_leaf(inputs, input, 'input')),
-            labels('target', heads, _per_leaf(heads, target, 'target')),
-            labels('mask', heads, self._masks),
-            labels('weight', heads, heads.broadcast(weight, 'weight', default=None)),
+            _labels('input', inputs, input),
+            _labels('target', heads, target),
+            _labels('mask', heads, mask, default=None),
+            _labels('weight', heads, weight, default=None),
         )
         self._after = '' if transform is None else f', after transform ({function_name(transform)}),'
         self._final_labels = LeafLabels(*([label + self._after for label in each] for each in self._labels))
-        self._spreads_input = self._input.structure.keys != inputs.keys
-        self._spreads_target = self._target.structure.keys != heads.keys
         self._has_weight, self._has_extras = weight is not None, extras is not None
         if not any(self._target.functions):
             raise UsageError('Every target is None, so there is no loss to train on. Give a head a target.')
@@ -132,14 +141,10 @@ class RowMaker:
         """
         signature = self._signature
         results: dict[int, Any] = {}
-        inputs = self._input.each(episode, results)
-        if self._spreads_input:
-            inputs = self._input.spread(inputs, signature.input_structure.flatten)
+        inputs = self._input.per_leaf(episode, results, signature.input_structure, Structure.flatten)
         for index, label in enumerate(self._labels.inputs):
             inputs[index] = as_numbers(inputs[index], label)
-        targets = self._target.each(episode, results)
-        if self._spreads_target:
-            targets = self._target.spread(targets, signature.output_structure.broadcast)
+        targets = self._target.per_leaf(episode, results, signature.output_structure, Structure.broadcast)
         masks: list[Any] = [None] * len(targets)
         for index, function in enumerate(self._masks):
             if targets[index] is not None:
@@ -147,8 +152,8 @@ class RowMaker:
                 if function is not None:
                     label = self._labels.masks[index]
                     masks[index] = as_numbers(call(function, label, episode, targets[index]), label)
-        weight = as_arrays(self._weight(episode, results), 'weight') if self._has_weight else None
-        extras = as_arrays(self._extras(episode, results), 'extras') if self._has_extras else None
+        weight = self._weight.arrays(episode, results) if self._has_weight else None
+        extras = self._extras.arrays(episode, results) if self._has_extras else None
         return Batch(inputs, targets, masks, weight, extras)
 
     def finish(self, rows: Batch) -> Batch:
@@ -191,10 +196,12 @@ class RowMaker:
     def _check(self, rows: Batch) -> None:
         """Checks flat rows, and puts them in the signature's dtypes."""
         signature, names = self._signature, self._final_labels
-        weights = [] if rows.weight is None else self._flat_weights(rows.weight)
+        weights = [] if rows.weight is None else [rows.weight]  # One that the heads share is stored once.
+        is_per_head = rows.weight is not None and pytree.is_container(rows.weight)
+        if is_per_head:
+            weights = signature.output_structure.broadcast(rows.weight, 'weight', default=None)
         leading = conform_rows(signature, (rows.input, rows.target, rows.mask, weights, rows.valid), names)
         if weights:
-            is_per_head = pytree.is_container(rows.weight)
             rows.weight = signature.output_structure.unflatten(weights) if is_per_head else weights[0]
         for index, leaf in enumerate(rows.input):
             if not all_finite(leaf):
@@ -207,35 +214,11 @@ class RowMaker:
         if rows.extras is not None:
             self._check_extras(rows.extras, leading[0])
 
-    def _flat_weights(self, weight: PyTree) -> list[Any]:
-        """Returns a weight for each head, or the one that they share, which is stored once."""
-        if not pytree.is_container(weight):
-            return [weight]
-        return self._signature.output_structure.broadcast(weight, 'weight', default=None)
-
     def _check_extras(self, extras: PyTree, n_rows: int) -> None:
         if any(np.shape(leaf)[:1] != (n_rows,) for leaf in pytree.leaves(extras)):
             shapes = {path: np.shape(leaf) for path, leaf in pytree.named_leaves(extras).items()}
-            names = ', '.join(function_name(each) for each in self._extras.functions if each)
-            raise UsageError(
-                f'extras ({names}){self._after} must have {n_rows} rows, but have the shapes {shapes}.'
-            )
-
-
-def _per_leaf(structure: Structure, functions: PyTree, what: str) -> list[Any]:
-    try:
-        return structure.broadcast(functions, what)
-    except UsageError as error:
-        raise UsageError(f'{error} Its functions must be nested like the signature.') from None
-
-
-def as_arrays(tree: PyTree, what: str) -> PyTree:
-    """Makes the leaves arrays. A list of numbers, or of lists of them, is an array here and not a pytree."""
-    return (
-        None
-        if tree is None
-        else optree.tree_map(lambda leaf: as_numbers(leaf, what), tree, is_leaf=is_plain_list)
-    )
+            label = f'extras ({self._extras.names}){self._after}'
+            raise UsageError(f'{label} must have {n_rows} rows, but have the shapes {shapes}.')
 
 
 def _full_mask(head: HeadSignature, target: np.ndarray | None, mask: np.ndarray | None, label: str) -> Any:
@@ -257,8 +240,8 @@ def _full_mask(head: HeadSignature, target: np.ndarray | None, mask: np.ndarray 
 
 def _check_finite(array: np.ndarray, label: str, fix: str) -> None:
     if not all_finite(array):
-        where = np.argwhere(~np.isfinite(array))[0]
-        actual = 'NaN' if np.isnan(array[tuple(where)]) else 'infinity'
+        where = tuple(np.argwhere(~np.isfinite(array))[0])
+        actual = 'NaN' if np.isnan(array[where]) else 'infinity'
         raise UsageError(
             f'{label} holds {actual} in row {where[0]}, where a finite number is expected. {fix}'
         )

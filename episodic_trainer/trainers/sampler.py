@@ -11,7 +11,6 @@ from episodic_trainer.core.batches import Batch, chunk_length
 from episodic_trainer.core.errors import UsageError, check_count, check_range, function_name
 from episodic_trainer.core.protocols import ReplayStore, SharedStore, provides
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
 from episodic_trainer.replay.priorities import importance_weights
 from episodic_trainer.replay.sources import Source
 from episodic_trainer.trainers.row_maker import call
@@ -87,14 +86,10 @@ class Sampler:
         return batch.replace(mask=heads.unflatten(masks)).for_signature(signature)
 
 
-def scan_length(row_bytes: int) -> int:
-    """Returns how many rows to read at once when going through a whole buffer."""
-    return 1 + _SCAN_BYTES // (1 + row_bytes)
-
-
-def scan(buffer: HierarchicalReplayBuffer) -> Iterator[Batch]:
-    """Yields each row once, in batches of bounded size."""
-    return (Batch(**rows) for rows in buffer.scan(scan_length(buffer.row_bytes)))
+def scan(store: Any, since: int = 0) -> tuple[int, Iterator[Batch]]:
+    """Returns a store's `n_added`, and each row that followed the first `since`, in bounded batches."""
+    n_added, stacks = store.snapshot(1 + _SCAN_BYTES // (1 + store.row_bytes), since)
+    return n_added, (Batch(**rows) for rows in stacks)
 
 
 def counted_inputs(batch: Batch) -> Any:

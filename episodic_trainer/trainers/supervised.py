@@ -1,12 +1,13 @@
 """The trainer."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -43,28 +44,12 @@ from episodic_trainer.support.archive import Path, Saveable
 from episodic_trainer.support.versions import check_version
 from episodic_trainer.trainers.buffers import check_given_buffer
 from episodic_trainer.trainers.demonstrations import Demonstrations
-from episodic_trainer.trainers.ingest import Ingest
-from episodic_trainer.trainers.levels import Level, check_levels
+from episodic_trainer.trainers.ingest import Ingest, Level, check_levels
 from episodic_trainer.trainers.row_maker import RowMaker
-from episodic_trainer.trainers.sampler import Sampler, counted_inputs, scan, scan_length
-
-Method = TypeVar('Method', bound=Callable[..., Any])
+from episodic_trainer.trainers.sampler import Sampler, counted_inputs, scan
 
 _STATE_VERSION = 2
 _SAMPLING, _TRAINING = range(2)  # Separate streams of randomness, so that `sample` does not disturb training.
-
-
-def _in_own_scope(method: Method) -> Method:
-    """Re-enters the gin scope of the trainer's making: a function's bindings are looked up at each call."""
-
-    @functools.wraps(method)
-    def scoped(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._scope:
-            return method(self, *args, **kwargs)
-        with in_scope(self._scope):
-            return method(self, *args, **kwargs)
-
-    return cast(Method, scoped)
 
 
 @configurable
@@ -159,7 +144,9 @@ class SupervisedTrainer(Saveable):
             raise UsageError(
                 'demonstrations must be Demonstrations(episodes, mixing), or come from sqil or aquadem.'
             )
-        self.signature, self._scope = network_signature, current_scope()
+        self.signature = network_signature
+        scope = current_scope()  # Hooks run in this gin scope, because their bindings are read at each call.
+        self._own_scope: Any = functools.partial(in_scope, scope) if scope else contextlib.nullcontext
         self.batch_size = check_count('batch_size', batch_size)
         self.n_steps_per_epoch = check_count('n_steps_per_epoch', n_steps_per_epoch)
         self._max_draws = max_draws_per_row
@@ -219,24 +206,23 @@ class SupervisedTrainer(Saveable):
             self._ingest, prepare=[demonstrations.prepare_others, *prepare], demonstrations=buffer
         )
 
-    @_in_own_scope
     def add_episode(self, episode: Any) -> None:
         """Stores the episode's rows. After an error, the trainer is as it was."""
-        self._ingest.add(episode, self.replay_buffer, self.validation_buffer)
+        with self._own_scope():
+            self._ingest.add(episode, self.replay_buffer, self.validation_buffer)
         self._counts['episodes'] += 1
 
-    @_in_own_scope
     def sample(self, batch_size: int | None = None, *, network: Any = None) -> Batch:
         """Samples a batch as training does. Given a `network`, it applies `batch_transform` too."""
         size = self.batch_size if batch_size is None else check_count('batch_size', batch_size)
         rng = np.random.default_rng([self._seed, _SAMPLING, self._counts['samples']])
-        batch = self._sampler.sample(self.source, (1, size), self._counts['steps'], rng)
-        self._counts['samples'] += 1
-        if network is not None:
-            batch = self._sampler.transformed(batch, network)
+        with self._own_scope():
+            batch = self._sampler.sample(self.source, (1, size), self._counts['steps'], rng)
+            self._counts['samples'] += 1
+            if network is not None:
+                batch = self._sampler.transformed(batch, network)
         return self._sampler.with_masks(batch)
 
-    @_in_own_scope
     def train_epoch(self, network: Trains) -> Metrics:
         """Takes `n_steps_per_epoch` steps, and returns their mean metrics; none if no draws are allowed."""
         self._check_network(network)
@@ -273,19 +259,18 @@ class SupervisedTrainer(Saveable):
                 for start in range(0, chunk.size, self.batch_size):
                     yield Batch(**pytree.take(vars(chunk), slice(start, start + self.batch_size)))
 
-        if isinstance(network, TrainsOnChunks):
-            feedback = update_priorities if sampler.is_prioritized else None
-            metrics = network.train_chunks(chunks(), self.batch_size, chunk_steps, feedback)
-        else:
-            metrics = network.train(batches, n_steps) if n_steps else {}
+        with self._own_scope():
+            if isinstance(network, TrainsOnChunks):
+                feedback = update_priorities if sampler.is_prioritized else None
+                metrics = network.train_chunks(chunks(), self.batch_size, chunk_steps, feedback)
+            else:
+                metrics = network.train(batches, n_steps) if n_steps else {}
         self._counts['epochs'] += 1
         return metrics
 
     def _check_network(self, network: object) -> None:
         signature = network.signature if provides(network, HasSignature) else self.signature
-        if signature is not self.signature and (
-            different := differences(self.signature.describe(), signature.describe())
-        ):
+        if different := differences(self.signature.describe(), signature.describe()):
             raise UsageError(f"The network's signature is not the trainer's: {different}.")
         if isinstance(network, TrainsOnChunks):
             return
@@ -302,23 +287,21 @@ class SupervisedTrainer(Saveable):
         if n_seen is None:
             return
         since = self._observed.get(network, self._counts['observed']) if n_seen else 0
-        store = require(self.replay_buffer, ScannableStore, 'Normalising inputs')
-        n_added, unseen = store.snapshot(scan_length(self.replay_buffer.row_bytes), since)
-        batches: Iterator[Batch] = (Batch(**rows) for rows in unseen)
+        n_added, batches = scan(require(self.replay_buffer, ScannableStore, 'Normalising inputs'), since)
         if self._ingest.demonstrations is not None and not since:
-            batches = itertools.chain(batches, scan(self._ingest.demonstrations))
+            batches = itertools.chain(batches, scan(self._ingest.demonstrations)[1])
         for batch in batches:
             network.observe_inputs(counted_inputs(batch))
         self._observed[network] = self._counts['observed'] = n_added
 
-    @_in_own_scope
     def validate(self, network: Evaluates) -> Metrics:
         """Returns the network's metrics on all the held-out rows; none if there are no such rows."""
         if not len(self.validation_buffer):
             return {}
         require(network, Evaluates, 'Validation')
-        batches = (self._sampler.transformed(batch, network) for batch in scan(self.validation_buffer))
-        return network.evaluate(map(self._sampler.with_masks, batches))
+        batches = (self._sampler.transformed(batch, network) for batch in scan(self.validation_buffer)[1])
+        with self._own_scope():
+            return network.evaluate(map(self._sampler.with_masks, batches))
 
     def statistics(self) -> dict[str, int]:
         """Returns how many episodes and rows have arrived, and where the rows are."""
@@ -332,9 +315,8 @@ class SupervisedTrainer(Saveable):
         if sizes:
             counts['buckets'] = len(sizes)
         if len(sizes) <= 16:
-            counts |= dict(
-                sorted((f'bucket/{"/".join(map(str, path))}', size) for path, size in sizes.items())
-            )
+            named = {f'bucket/{"/".join(map(str, path))}': size for path, size in sizes.items()}
+            counts |= sorted(named.items())
         return counts
 
     def get_state(self) -> dict[str, Any]:

@@ -28,14 +28,14 @@ class RemoteServer:
     """A link to one `ReplayServer`. It pickles as the actor's name and id, and finds it again when used."""
 
     def __init__(self, name: str, address: str | None, actor_id: str = '') -> None:
-        self.name, self._address, self._actor_id = name, address, actor_id
+        self.name, self.address, self._actor_id = name, address, actor_id
         self._actor: Any = None
         self._session: Any = None  # The connection that `_actor` belongs to.
         self._held = contextlib.ExitStack()
         self._is_closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteServer, (self.name, self._address, self._actor_id)
+        return RemoteServer, (self.name, self.address, self._actor_id)
 
     @classmethod
     def start(
@@ -108,13 +108,8 @@ class RemoteServer:
 
     def _adopt(self, ray: ModuleType, actor: Any) -> None:
         self._actor, self._actor_id, self._session = actor, actor._actor_id.hex(), _session(ray)
-        if '://' not in (self._address or ''):
-            self._address = ray.get_runtime_context().gcs_address
-
-    @property
-    def address(self) -> str:
-        """Of the cluster."""
-        return str(self._address)
+        if '://' not in (self.address or ''):
+            self.address = ray.get_runtime_context().gcs_address
 
     def _connected(self) -> contextlib.AbstractContextManager[ModuleType]:
         """Keeps the connection open for a block, even if another thread closes this link meanwhile."""
@@ -122,10 +117,10 @@ class RemoteServer:
             raise self._gone('this handle was closed')
         if not import_ray().is_initialized():
             try:
-                self._held.enter_context(connect(self._address))
+                self._held.enter_context(connect(self.address))
             except UsageError as error:
-                raise self._gone(f'its cluster at {self._address} cannot be reached') from error
-        return connect(self._address)
+                raise self._gone(f'its cluster at {self.address} cannot be reached') from error
+        return connect(self.address)
 
     def _current_actor(self, ray: ModuleType) -> Any:
         if self._session != _session(ray):

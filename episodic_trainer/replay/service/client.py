@@ -97,12 +97,8 @@ class ReplayService(Source, Saveable):
         return handle
 
     def _link(self, server: RemoteServer) -> None:
-        self._server, self.name, self.address = server, server.name, server.address
-        settings = server.call('settings')
-        self.capacity: int = settings['capacity']
-        self.hierarchy_depth: int = settings['hierarchy_depth']
-        self.priority_exponent: float | None = settings['priority_exponent']
-        self._tolerance: float = settings['tolerance']
+        self._server, self.name, self.address = server, server.name, str(server.address)
+        self.capacity, self.hierarchy_depth, self.priority_exponent, self._tolerance = server.call('settings')
 
     def close(self) -> None:
         """Ends the service if this handle started it, and otherwise only lets go of it."""
@@ -126,17 +122,17 @@ class ReplayService(Source, Saveable):
     @property
     def n_added(self) -> int:
         """The rows ever added."""
-        return self._server.call('read', 'n_added')
+        return self._server.call('forward', 'n_added')
 
     @property
     def datapoint_signature(self) -> PyTree:
         """The signature of one row."""
-        return self._server.call('read', 'datapoint_signature')
+        return self._server.call('forward', 'datapoint_signature')
 
     @property
     def row_bytes(self) -> int:
         """The size of one row, uncompressed."""
-        return self._server.call('read', 'row_bytes')
+        return self._server.call('forward', 'row_bytes')
 
     def bucket_sizes(self) -> dict[tuple[Any, ...], int]:
         """Returns the number of rows in each leaf, by its keys."""
@@ -146,9 +142,9 @@ class ReplayService(Source, Saveable):
         """Returns, of one instant, the rows held, added and sampled, and the calls waiting on each side."""
         return self._server.call('statistics')
 
-    def check(self, *additions: PyTree) -> None:
-        """Raises what adding these stacks of rows in turn would, and adds none of them."""
-        self._server.call('forward', 'check', *additions)
+    def check(self, *additions: PyTree) -> int:
+        """Raises what adding these stacks of rows in turn would, and adds none. Returns how many rows."""
+        return self._server.call('forward', 'check', *additions)
 
     def add(self, stacked: PyTree, buckets: Sequence[Any] = ()) -> None:
         """Copies in a pytree of `[N, ...]` arrays under one key for each level, once the limiter allows."""

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.core.pytree import PyTree, Structure
+from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.parallel.cluster import import_ray
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
 from episodic_trainer.replay.service.limiter import Limiter, LimiterTimeoutError
@@ -119,17 +119,15 @@ class ReplayServer:
         why = self._limiter.why_no_draw if side == 'sample' else self._limiter.why_no_add
         return (queue if n_others else '') + why(first.n_rows, self._buffer.n_added)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> tuple[int, int, float | None, float]:
         """Returns what never changes, which handles keep."""
-        names = ('capacity', 'hierarchy_depth', 'priority_exponent')
-        return {name: getattr(self._buffer, name) for name in names} | {'tolerance': self._limiter.tolerance}
+        buffer = self._buffer
+        return buffer.capacity, buffer.hierarchy_depth, buffer.priority_exponent, self._limiter.tolerance
 
-    def read(self, attribute: str) -> Any:
-        return getattr(self._buffer, attribute)
-
-    def forward(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of the buffer that the limiter has no say in."""
-        return getattr(self._buffer, method)(*arguments)
+    def forward(self, name: str, *arguments: Any) -> Any:
+        """Reads an attribute of the buffer, or calls a method of it that the limiter has no say in."""
+        member = getattr(self._buffer, name)
+        return member(*arguments) if callable(member) else member
 
     def statistics(self) -> dict[str, int]:
         return self._buffer.statistics() | {
@@ -140,16 +138,10 @@ class ReplayServer:
 
     def add(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> HeldBack | None:
         buffer = self._buffer
-        is_limited = self._limiter.ratio is not None and buffer.n_added >= self._limiter.min_size
-        if is_limited:
-            buffer.check(*(rows for rows, _ in additions))  # Mistakes must not wait in line.
+        if self._limiter.ratio is not None and buffer.n_added >= self._limiter.min_size:
+            n_rows = buffer.check(*(rows for rows, _ in additions))  # Mistakes must not wait in line.
             for _, buckets in additions:
                 buffer.check_buckets(buckets)
-            structure = Structure(buffer.datapoint_signature)
-            n_rows = sum(
-                next(len(leaf) for leaf in structure.flatten(rows) if leaf is not None)
-                for rows, _ in additions
-            )
             self._limiter.check_add(n_rows, buffer.n_added)
             if n_rows and not self._admits('add', n_rows):
                 return HeldBack('add', n_rows)
