@@ -152,11 +152,11 @@ from episodic_trainer.replay.service.limiter import LimiterTimeoutError
 from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
 from episodic_trainer.reports import report_facts, write_report
-from episodic_trainer.runs.callbacks import Callback, EarlyStopping, RunView
+from episodic_trainer.runs.callbacks import Callback, EarlyStopping
 from episodic_trainer.runs.directions import DeclaresDirections
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.run import Run, Trainer
-from episodic_trainer.runs.saved_networks import load_network
+from episodic_trainer.runs.saved_run import load_network
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.support.compression import CompressedEpisode
 from episodic_trainer.support.old_paths import OldPathFinder as _OldPathFinder
@@ -231,7 +231,6 @@ __all__ = [
     'Request',
     'RewardNormalizer',
     'Run',
-    'RunView',
     'RunningMoments',
     'SampleInfo',
     'SampledKind',

@@ -1,14 +1,23 @@
 """`collect`: plays episodes and saves them."""
 
 import argparse
+import contextlib
+import functools
 import os
+import pathlib
 import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from episodic_trainer.cli.output import add_output_arguments, write_output
+from episodic_trainer.cli.convert import add_output_arguments, write_output
+from episodic_trainer.cli.flags import add_number, given_flags
 from episodic_trainer.config.files import load_config
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.runs.experiment import Experiment
-from episodic_trainer.runs.played_dataset import recording
 from episodic_trainer.runs.saved_run import reopen_run
+from episodic_trainer.support.imports import gym
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('--output', required=True, metavar='PATH', help='where to save the episodes')
     amount = parser.add_mutually_exclusive_group()
-    amount.add_argument(
-        '--n_episodes', type=int, metavar='N', help='episodes in all (default: 10 for each seed)'
-    )
-    amount.add_argument(
-        '--n_steps', type=int, metavar='N', help='steps in all; the last episode is played to its end'
-    )
+    add_number(amount, '--n_episodes', 'episodes in all (default: 10 for each seed)')
+    add_number(amount, '--n_steps', 'steps in all; the last episode is played to its end')
     parser.add_argument(
         '--seed', '--seeds', type=int, nargs='+', default=[0], metavar='N', help='one or more (default: 0)'
     )
@@ -40,11 +45,53 @@ def main(args: argparse.Namespace) -> None:
         load_config([args.source], args.gin_param)
         experiment = Experiment()
     agent = experiment.agent if predictor is None or args.training_agent else experiment.evaluation_agent
+    if agent is None and predictor is None:
+        raise UsageError("The config has no Experiment.agent to play. Bind one, or give a run's folder.")
     if experiment.opponent is not None:
         warnings.warn(
             'collect records self-play, not matches against Experiment.opponent, so returns do not say who '
-            'won. '
-            'A greedy agent repeats one game; --training_agent varies them.',
+            'won. A greedy agent repeats one game; --training_agent varies them.',
             stacklevel=1,
         )
-    write_output(recording(experiment, agent, predictor, args.seed, args.n_episodes, args.n_steps), args)
+    if len(set(args.seed)) < len(args.seed):
+        raise UsageError(f'The seeds {args.seed} repeat, and so would their episodes. Give each once.')
+    for name, count in given_flags(args, 'n_episodes', 'n_steps').items():
+        check_count(name, count)
+    n_episodes = None if args.n_steps else args.n_episodes or 10 * len(args.seed)
+    play = functools.partial(experiment.play, agent, predictor)
+    read = functools.partial(_by_turns, play, args.seed, n_episodes, args.n_steps)
+    write_output(_dataset(experiment, read, n_episodes), args)
+
+
+def _by_turns(
+    play: Callable[..., Any], seeds: list[int], n_episodes: int | None, n_steps: int | None
+) -> Iterator[Episode]:
+    """Yields an episode of each seed in turn, until there are `n_episodes`, or at least `n_steps`, in all."""
+    with contextlib.ExitStack() as stack:
+        players = []
+        for turn, seed in enumerate(seeds[:n_episodes]):
+            share = n_episodes and len(range(turn, n_episodes, len(seeds)))
+            players.append(stack.enter_context(contextlib.closing(play(seed, n_episodes=share))))
+        count = total = 0
+        while count != n_episodes and (n_steps is None or total < n_steps):
+            episode = next(players[count % len(players)])
+            count, total = count + 1, total + len(episode)
+            yield episode
+
+
+def _dataset(
+    experiment: Experiment, read: Callable[[], Iterator[Episode]], n_episodes: int | None
+) -> Dataset:
+    """Returns episodes that are yet to be played, with the facts of their environment."""
+    with contextlib.closing(experiment.make_env()) as env:
+        dataset = Dataset(
+            pathlib.Path(), 'the environment', read, n_episodes, env.observation_space, env.action_space
+        )
+        if isinstance(spec := getattr(env, 'spec', None), gym.envs.registration.EnvSpec):
+            dataset.format = dataset.env_id = spec.id
+            dataset.env_kwargs, dataset.max_episode_steps = dict(spec.kwargs), spec.max_episode_steps
+            dataset.env_wrappers = tuple(wrapper.name for wrapper in spec.additional_wrappers)
+            dataset.reward_threshold = spec.reward_threshold
+    if experiment.solved_threshold is not None:
+        dataset.reward_threshold = experiment.solved_threshold
+    return dataset

@@ -1,9 +1,14 @@
-"""`convert`: from any readable format to a writable one."""
+"""`convert`: from any readable format to a writable one. `collect` writes in the same way."""
 
 import argparse
+from collections.abc import Iterator
 
-from episodic_trainer.cli.output import add_output_arguments, write_output
+from episodic_trainer.cli.flags import add_number, given_flags
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
+from episodic_trainer.formats.write import WRITERS, write_episodes
+from episodic_trainer.support.imports import tqdm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,3 +19,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     write_output(open_dataset(args.path), args)
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares how the output is written."""
+    parser.add_argument(
+        '--format',
+        choices=list(WRITERS),
+        help='what to write (default: tf_agents if the output ends in .tfrecord, else minari)',
+    )
+    parser.add_argument('--overwrite', action='store_true', help='replace a dataset that is already there')
+    add_number(parser, '--episodes_per_shard', 'split TF-Agents records into files of N episodes')
+
+
+def write_output(dataset: Dataset, args: argparse.Namespace) -> None:
+    """Writes `dataset` to `args.output` under a progress bar, and says what was written."""
+    n_steps, total_return = 0, 0.0
+
+    def counted() -> Iterator[Episode]:
+        nonlocal n_steps, total_return
+        bar = tqdm.tqdm(dataset, total=dataset.n_episodes, unit=' episodes', leave=False, disable=None)
+        for episode in bar:
+            n_steps += len(episode)
+            total_return += episode.return_ or 0.0
+            yield episode
+
+    options = given_flags(args, 'format', 'episodes_per_shard')
+    count = write_episodes(counted(), args.output, overwrite=args.overwrite, source=dataset, **options)
+    print(
+        f'Wrote {count:,} episodes ({n_steps:,} steps) from {dataset.format} to {args.output}. '
+        f'Their mean return is {total_return / count:.4g}.'
+    )

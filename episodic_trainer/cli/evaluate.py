@@ -3,22 +3,19 @@
 import argparse
 import json
 
+from episodic_trainer.cli.flags import add_number
 from episodic_trainer.core.errors import check_count
 from episodic_trainer.runs.saved_run import reopen_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('run', metavar='RUN', help="a run's folder")
-    parser.add_argument(
-        '--n_episodes', type=int, default=100, metavar='N', help='how many to play (default: 100)'
-    )
-    parser.add_argument('--seed', type=int, default=0, metavar='N', help='of the episodes (default: 0)')
+    add_number(parser, '--n_episodes', 'how many to play', 100)
+    add_number(parser, '--seed', 'of the episodes', 0)
     parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')
     parser.add_argument('--json', action='store_true', help='print one JSON object')
     parser.add_argument('--gif', metavar='FILE', help='also save the first episodes as an animated GIF')
-    parser.add_argument(
-        '--gif_episodes', type=int, default=1, metavar='N', help='how many the GIF shows (default: 1)'
-    )
+    add_number(parser, '--gif_episodes', 'how many the GIF shows', 1)
 
 
 def main(args: argparse.Namespace) -> None:

@@ -1,10 +1,18 @@
-"""The flags that `train` and `sweep` share, and the gin bindings that they stand for."""
+"""Flags that several commands share, and what those of `train` and `sweep` stand for."""
 
 import argparse
 import glob
 import os
+from typing import Any
 
 from episodic_trainer.core.errors import check_count
+from episodic_trainer.parallel.cluster import import_ray
+
+
+def add_number(parser: Any, flag: str, help: str, default: int | None = None) -> None:
+    """Declares `flag N` in a parser or a group of its arguments. The help ends with the default, if any."""
+    ending = '' if default is None else f' (default: {default})'
+    parser.add_argument(flag, type=int, default=default, metavar='N', help=help + ending)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, *, workers: str) -> None:
@@ -23,14 +31,26 @@ def add_run_arguments(parser: argparse.ArgumentParser, *, workers: str) -> None:
         help='episode files: a file, folder, glob or Minari id',
     )
     parser.add_argument('--output_dir', metavar='DIR', help='where results are kept (default: under runs/)')
-    parser.add_argument(
-        '--epochs', type=int, metavar='N', help="train to N epochs in all, whatever the config's goal"
-    )
-    parser.add_argument('--seed', type=int, metavar='N', help='of the whole run (default: 0)')
-    parser.add_argument('--workers', type=int, metavar='N', help=workers)
+    add_number(parser, '--epochs', "train to N epochs in all, whatever the config's goal")
+    add_number(parser, '--seed', 'of the whole run (default: 0)')
+    add_number(parser, '--workers', workers)
     parser.add_argument(
         '--ray_address', metavar='ADDRESS', help="use this Ray cluster; 'local' starts one on this machine"
     )
+
+
+def given_flags(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Returns those of these flags that were given. The others are left to gin."""
+    return {name: value for name, value in vars(args).items() if name in names and value is not None}
+
+
+def worker_flags(args: argparse.Namespace, min_workers: int) -> dict[str, Any]:
+    """Returns `workers` and `ray_address` if they were given, checked before anything slow."""
+    if args.workers is not None:
+        check_count('--workers', args.workers, min_workers)
+    if args.ray_address is not None:
+        import_ray()
+    return given_flags(args, 'workers', 'ray_address')
 
 
 def flag_bindings(args: argparse.Namespace) -> list[str]:

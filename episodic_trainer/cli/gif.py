@@ -1,7 +1,6 @@
 """Filming an experiment's agent as an animated GIF. Importing this module imports Gymnasium."""
 
 import dataclasses
-import io
 import pathlib
 import warnings
 from typing import Any
@@ -13,7 +12,7 @@ from episodic_trainer.config.active import bind
 from episodic_trainer.config.scopes import scope
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.runs.experiment import Experiment, Predictors
-from episodic_trainer.support.archive import Path
+from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.imports import import_extra
 
 MAX_FRAMES = 2000
@@ -69,13 +68,8 @@ def save_gif(experiment: Experiment, predictor: Predictors, path: Path, seed: in
     if camera.is_cut:
         warnings.warn(f'The GIF holds only the first {MAX_FRAMES:,} frames.', stacklevel=1)
     first, *rest = camera.images
-    content = io.BytesIO()
-    first.save(content, 'GIF', save_all=True, append_images=rest, duration=camera.durations, loop=0)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(content.getvalue())
-    except OSError as error:
-        raise UsageError(f'The GIF cannot be written to {file}: {error.strerror}.') from error
+    with replacing(file) as content:
+        first.save(content, 'GIF', save_all=True, append_images=rest, duration=camera.durations, loop=0)
 
 
 def _rendering_env(experiment: Experiment) -> Any:

@@ -6,7 +6,7 @@ import shutil
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from episodic_trainer.formats.read import open_dataset
@@ -40,11 +40,8 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _report(summary: dict[str, Any], block: str) -> Iterator[str]:
-    ends = [
-        f'{summary[f"n_{kind}"]:,} {kind}'
-        for kind in ('terminated', 'truncated', 'solved')
-        if summary[f'n_{kind}'] is not None
-    ]
+    counts = {kind: summary[f'n_{kind}'] for kind in ('terminated', 'truncated', 'solved')}
+    ends = [f'{count:,} {kind}' for kind, count in counts.items() if count is not None]
     facts = {
         'Path': summary['path'],
         'Format': summary['format'],
@@ -54,42 +51,27 @@ def _report(summary: dict[str, Any], block: str) -> Iterator[str]:
     }
     yield from _columns([(name, str(value)) for name, value in facts.items() if value], indent='')
     yield from ('', 'Signature')
-    yield from _columns(
-        [
-            (
-                path,
-                f'{leaf["dtype"]}{leaf["shape"]}',
-                '' if leaf['min'] is None else _span(leaf['min'], leaf['max']),
-            )
-            for path, leaf in summary['signature'].items()
-        ]
-    )
+    rows = []
+    for path, leaf in summary['signature'].items():
+        span = '' if leaf['min'] is None else _span(leaf['min'], leaf['max'])
+        rows.append((path, f'{leaf["dtype"]}{leaf["shape"]}', span))
+    yield from _columns(rows)
     if 0 < len(summary['action_counts'] or ()) <= _MAX_ACTION_ROWS:
         yield from ('', 'Actions')
         yield from _bars(list(summary['action_counts'].items()), block)
     for name in ('return', 'length'):
         values = summary[name]
         shown = [key for key in ('mean', 'std', 'min', 'median', 'max') if values[key] is not None]
-        yield from (
-            '',
-            f'{name.title()}: '
-            + (', '.join(f'{key} {_short(values[key])}' for key in shown) or 'never finite'),
-        )
-        yield from _bars(
-            [(_span(row['low'], row['high']), row['count']) for row in values['histogram']], block
-        )
+        statistics = ', '.join(f'{key} {_short(values[key])}' for key in shown) or 'never finite'
+        bins = [(_span(row['low'], row['high']), row['count']) for row in values['histogram']]
+        yield from ('', f'{name.title()}: {statistics}')
+        yield from _bars(bins, block)
     yield from ('', 'Suspicious' if summary['suspicious'] else 'Nothing suspicious.')
     width = min(shutil.get_terminal_size((110, 0)).columns, 110)
     for finding in summary['suspicious']:
         text = printable(finding['message'] + _which(finding, summary['n_episodes']))
-        yield from textwrap.wrap(
-            text,
-            max(width, 40),
-            initial_indent='  - ',
-            subsequent_indent='    ',
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        lines = textwrap.wrap(text, max(width, 40) - 4, break_long_words=False, break_on_hyphens=False)
+        yield from (f'    {line}' if index else f'  - {line}' for index, line in enumerate(lines))
 
 
 def _which(finding: dict[str, Any], total: int) -> str:
@@ -110,7 +92,7 @@ def _bars(rows: list[tuple[str, int]], block: str) -> Iterator[str]:
         yield f'  {label:>{label_width}}  {count:>{len(f"{largest:,}")},}  {bar}'
 
 
-def _columns(rows: list[tuple[str, ...]], indent: str = '  ') -> Iterator[str]:
+def _columns(rows: Sequence[tuple[str, ...]], indent: str = '  ') -> Iterator[str]:
     rows = [tuple(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -1,6 +1,7 @@
 """The `episodic-trainer` command: picks the subcommand, and turns mistakes into short messages."""
 
 import argparse
+import functools
 import gc
 import re
 import signal
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 
 import episodic_trainer
 from episodic_trainer.cli import collect, convert, evaluate, export, inspect, report, sweep, train
-from episodic_trainer.cli.messages import WarningPrinter, error_message, from_users_code, is_unfilled_call
+from episodic_trainer.cli.messages import error_message, from_users_code, is_unfilled_call, print_warning
 from episodic_trainer.config.files import load_config
 from episodic_trainer.core.errors import UsageError, suggestion
 
@@ -72,7 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = WarningPrinter()
+            print_once = functools.cache(print_warning)
+            warnings.showwarning = lambda message, *_, **__: print_once(str(message))
             if module in (inspect, convert):  # The others have configs to read first.
                 load_config((), args.gin_param)
             module.main(args)

@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from types import TracebackType
-from typing import Any
 
 from episodic_trainer.config.active import written_values
 from episodic_trainer.config.bindings import Config
@@ -67,13 +66,6 @@ def _printable(message: str) -> str:
     return '\n'.join(map(printable, message.split('\n')))
 
 
-class WarningPrinter:
-    """Prints each distinct warning once, as a plain line that does not tear a progress bar."""
-
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-
-    def __call__(self, message: Any, *_: Any, **__: Any) -> None:
-        if str(message) not in self._seen:
-            self._seen.add(str(message))
-            tqdm.tqdm.write(_printable(f'Warning: {message}{_option_advice(str(message))}'), file=sys.stderr)
+def print_warning(message: str) -> None:
+    """Prints a warning as a plain line that does not tear a progress bar."""
+    tqdm.tqdm.write(_printable(f'Warning: {message}{_option_advice(message)}'), file=sys.stderr)

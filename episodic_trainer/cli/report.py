@@ -11,9 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('path', metavar='RUN|SWEEP', help='the folder of a run or a sweep, finished or not')
     parser.add_argument('--output', metavar='FILE', help='the page (default: report.html in that folder)')
     parser.add_argument(
-        '--json',
-        action='store_true',
-        help='print the facts as one JSON object, and write a page only if --output is given',
+        '--json', action='store_true', help='print the facts as one JSON object; a page then needs --output'
     )
 
 

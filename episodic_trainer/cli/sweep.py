@@ -2,10 +2,9 @@
 
 import argparse
 
-from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
+from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, given_flags, worker_flags
 from episodic_trainer.config.files import shipped_configs, written_bindings
-from episodic_trainer.core.errors import UsageError, check_count
-from episodic_trainer.parallel.cluster import import_ray
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.sweeps.sweep import Sweep
 
 
@@ -27,12 +26,7 @@ def main(args: argparse.Namespace) -> None:
         seeds = {key: value for key, value, _ in written_bindings(configs, bindings)}.get('Sweep.seeds')
         if isinstance(seeds, list | tuple):
             raise UsageError(f'--seed is the first of a count of seeds, but Sweep.seeds lists them: {seeds}.')
-    if args.workers is not None:
-        check_count('--workers', args.workers)
-    if args.ray_address is not None:
-        import_ray()  # A missing extra is told before the settings are checked, which is slow.
-    flags = {name: getattr(args, name) for name in ('output_dir', 'workers', 'ray_address')}
-    Sweep.from_config(configs, bindings, **{k: v for k, v in flags.items() if v is not None}).run()
+    Sweep.from_config(configs, bindings, **given_flags(args, 'output_dir'), **worker_flags(args, 1)).run()
 
 
 def _shipped() -> str:

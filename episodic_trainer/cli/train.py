@@ -8,13 +8,11 @@ import shlex
 import shutil
 import sys
 import time
-from typing import Any
 
-from episodic_trainer.cli.flags import add_run_arguments, flag_bindings
+from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_flags
 from episodic_trainer.config.active import active_config, bind, is_bound
 from episodic_trainer.config.files import load_config, shipped_configs
-from episodic_trainer.core.errors import UsageError, check_count
-from episodic_trainer.parallel.cluster import import_ray
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.run import Run
@@ -43,11 +41,7 @@ def main(args: argparse.Namespace) -> None:
         raise UsageError(
             f'The config describes a sweep. Run it with: {_command_name()} sweep {shlex.join(configs)}'
         )
-    # These stay out of config.gin, which must repeat the run on any machine.
-    options = {} if args.workers is None else {'workers': check_count('--workers', args.workers, 0)}
-    if args.ray_address is not None:
-        import_ray()  # A missing extra is told before anything slow.
-        options['ray_address'] = args.ray_address
+    options = worker_flags(args, 0)  # These stay out of config.gin, which must repeat the run on any machine.
     bind({'Experiment.seed': Experiment().seed})
     bind_data_defaults(args.output_dir or 'runs/.surveys')
     folder = RunFolder(args.output_dir or _default_folder(configs, args.data or []))
@@ -73,23 +67,20 @@ def _default_folder(configs: list[str], data: list[str]) -> pathlib.Path:
 
 
 def _closing_lines(run: Run, seconds: float) -> str:
-    last: dict[str, Any] = run.history[-1] if run.history else {}
-    reached = [f'training loss {last["train/loss"]:.4g}'] if 'train/loss' in last else []
-    if 'valid/loss' in last:
-        reached.append(f'validation loss {last["valid/loss"]:.4g}')
-    if 'eval/return_mean' in last:
-        reached.insert(
-            0, f'mean return {last["eval/return_mean"]:.4g} over {last["eval/n_episodes"]} episodes'
-        )
-    ending = 'Reached the goal' if run.reached_goal else 'Stopped early' if run.is_stopped else 'Finished'
+    last = run.history[-1] if run.history else {}
     folder, program = shlex.quote(str(run.folder.path)), _command_name()
-    steps = [
+    reached, steps = [], []
+    if 'eval/return_mean' in last:
+        reached.append(f'mean return {last["eval/return_mean"]:.4g} over {last["eval/n_episodes"]} episodes')
+        steps.append(f'{program} evaluate {folder} --n_episodes 100')
+    losses = {'train/loss': 'training loss', 'valid/loss': 'validation loss'}
+    reached += [f'{words} {last[name]:.4g}' for name, words in losses.items() if name in last]
+    steps += [
         f'{program} report {folder}',
         f'{program} train {folder}/config.gin --output_dir {folder} --epochs {2 * run.epoch}',
         f'In Python: et.load_network({str(run.folder.path)!r}).predictor().predict(observations)',
     ]
-    if 'eval/return_mean' in last:
-        steps.insert(0, f'{program} evaluate {folder} --n_episodes 100')
+    ending = 'Reached the goal' if run.reached_goal else 'Stopped early' if run.is_stopped else 'Finished'
     return (
         f'\n{ending} after epoch {run.epoch} ({seconds:.0f} s): {", ".join(reached)}.\n'
         f'The network, config.gin and metrics.jsonl are in {run.folder.path}. To try next:\n  '

@@ -37,11 +37,16 @@ def function_name(function: Any) -> str:
     return getattr(function, '__name__', type(function).__name__)
 
 
+def wrong_value(name: str, expected: str, value: Any, fix: str = '') -> UsageError:
+    """Returns the error "<name> must be <expected>, but it is <value>.<fix>"."""
+    return UsageError(f'{name} must be {expected}, but it is {value!r:.80}.{fix}')
+
+
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
     """Returns `value` as an int. A whole float passes, because gin reads `1e6` as one."""
     whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
     if not whole or value < minimum:
-        raise UsageError(f'{name} must be a whole number of at least {minimum}, but it is {value!r:.80}.')
+        raise wrong_value(name, f'a whole number of at least {minimum}', value)
     return int(value)
 
 
@@ -49,7 +54,7 @@ def check_range(name: str, value: Any, low: float = 0.0, high: float = float('in
     """Returns `value` as a float, which must lie between `low` and `high` inclusive."""
     if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
         bounds = f'of at least {low:g}' if high == float('inf') else f'from {low:g} to {high:g}'
-        raise UsageError(f'{name} must be a number {bounds}, but it is {value!r:.80}.')
+        raise wrong_value(name, f'a number {bounds}', value)
     return float(value)
 
 
@@ -58,7 +63,5 @@ def check_choice(name: str, value: Any, choices: Iterable[str]) -> str:
     choices = list(choices)
     if value not in choices:
         listed = ', '.join(map(repr, choices))
-        raise UsageError(
-            f'{name} must be one of {listed}, but it is {value!r:.80}.{suggestion(str(value), choices)}'
-        )
+        raise wrong_value(name, f'one of {listed}', value, suggestion(str(value), choices))
     return value

@@ -2,50 +2,27 @@
 
 import collections
 import math
-from typing import Any, Protocol
+from typing import Any
 
 from episodic_trainer.config.registry import MayChangeInRun, configurable
-from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.errors import check_count, check_range, wrong_value
 from episodic_trainer.core.hooks import state_holder
 from episodic_trainer.runs.metrics import check_metric, warn_if_missing
-from episodic_trainer.runs.run_folder import RunFolder
-
-
-class RunView(Protocol):
-    """What a callback may use of the `Run` that it is given. `Run` describes each member."""
-
-    trainer: Any
-    network: Any
-    folder: RunFolder
-    epoch: int
-    n_epochs: int
-    history: list[dict[str, Any]]
-    is_stopped: bool
-
-    @property
-    def best_metric(self) -> str | None: ...
-
-    @property
-    def reached_goal(self) -> bool: ...
-
-    def score(self, metric: str | None, metrics: dict[str, Any]) -> float | None: ...
-
-    def stop(self) -> None: ...
 
 
 class Callback:
     """Override what you need. A plain function `(run, metrics)` will do in place of `on_epoch`.
 
-    A callback with `get_state` and `set_state` is saved in checkpoints.
+    `run` is the `Run`. A callback with `get_state` and `set_state` is saved in checkpoints.
     """
 
-    def on_start(self, run: RunView) -> None:
+    def on_start(self, run: Any) -> None:
         """Called first. After a resume, `run.history` holds the epochs that are kept."""
 
-    def on_epoch(self, run: RunView, metrics: dict[str, Any]) -> None:
+    def on_epoch(self, run: Any, metrics: dict[str, Any]) -> None:
         """Called after each epoch, before it is saved. It may call `run.stop()`."""
 
-    def on_end(self, run: RunView) -> None:
+    def on_end(self, run: Any) -> None:
         """Called last, also after an error or an interruption."""
 
 
@@ -59,10 +36,8 @@ def check_callbacks(callbacks: Any) -> list[Callback]:
     if not isinstance(callbacks, list | tuple) or not all(
         isinstance(each, Callback) or (callable(each) and not isinstance(each, type)) for each in callbacks
     ):
-        raise UsageError(
-            f'callbacks must be a list of Callback objects or functions (run, metrics), but it is '
-            f'{callbacks!r:.80}. In gin: [@EarlyStopping(), @my_function].'
-        )
+        expected = 'a list of Callback objects or functions (run, metrics)'
+        raise wrong_value('callbacks', expected, callbacks, ' In gin: [@EarlyStopping(), @my_function].')
     return [each if isinstance(each, Callback) else _Function(each) for each in callbacks]
 
 
@@ -98,19 +73,19 @@ class EarlyStopping(Callback):
         self._patience = check_count('patience', patience)
         self._min_change = check_range('min_change', min_change)
 
-    def on_start(self, run: RunView) -> None:
+    def on_start(self, run: Any) -> None:
         self._best, self._n_worse = -math.inf, 0
         for metrics in run.history:
             self._count(run, metrics)
 
-    def on_epoch(self, run: RunView, metrics: dict[str, Any]) -> None:
+    def on_epoch(self, run: Any, metrics: dict[str, Any]) -> None:
         if run.epoch == 1:
             warn_if_missing(self.metric, metrics, "EarlyStopping's metric")
         self._count(run, metrics)
         if self._n_worse >= self._patience:
             run.stop()
 
-    def _count(self, run: RunView, metrics: dict[str, Any]) -> None:
+    def _count(self, run: Any, metrics: dict[str, Any]) -> None:
         value = run.score(self.metric or run.best_metric, metrics)
         if value is not None and value > self._best + self._min_change:
             self._best, self._n_worse = value, 0

@@ -61,9 +61,9 @@ class Checkpointer:
                     part.set_state(saved[kind][name])
         self.saved_epoch = state['epoch']
 
-    def note_best(self, epoch: int) -> None:
-        """Takes the networks as they are now, to write as the best with the next checkpoint."""
-        self._unsaved_best = {'epoch': epoch, 'networks': self._states('networks')}
+    def note_best(self, epoch: int, states: dict[str, Any] | None = None) -> None:
+        """Takes the networks' `states`, by default those of now, to write as the best with the next save."""
+        self._unsaved_best = {'epoch': epoch, 'networks': states or self._states('networks')}
 
     def save(self, progress: dict[str, Any], is_required: bool) -> None:
         """Writes the run's `progress` with the parts' states, if that is required or there is time."""

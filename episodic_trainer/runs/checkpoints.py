@@ -8,6 +8,7 @@ from typing import Any
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.support.archive import read_archive, write_archive
+from episodic_trainer.support.versions import VersionError
 
 KIND = 'checkpoint'
 
@@ -37,34 +38,32 @@ class Checkpoints:
     def read(self, part: tuple[str, ...] = (), *, best: bool = False) -> Any:
         """Returns the newest checkpoint that is whole, or that part of it; or else the best."""
         files = self.files()
-        if not files:
-            is_run = (self._run_dir / 'config.gin').exists()
-            raise DataError(
-                f'{self._run_dir} {"has no checkpoint yet" if is_run else "is not a run folder"}. Give the '
-                "output folder of a run that has finished an epoch. A sweep's are in its trials/ID/seed-N."
-            )
-        if best:
+        if best and files:
             if (path := self._best_until(epoch_of(files[0]))) is None:
                 raise DataError(f'{self._run_dir} has kept no best network. Use the latest.')
             return read_archive(path, KIND, part)
-        for path in files[:-1]:
+        for path in files:
             try:
                 return read_archive(path, KIND, part)
+            except VersionError:
+                raise
             except DataError as error:
+                if path == files[-1]:
+                    fix = 'No earlier checkpoint is left: restore one from a copy, or train in a new folder.'
+                    raise DataError(f'{error}. {fix}') from None
                 self._damaged.add(path)
                 warnings.warn(f'{error}. Using the checkpoint before it.', stacklevel=1)
-        try:
-            return read_archive(files[-1], KIND, part)
-        except DataError as error:
-            raise DataError(
-                f'{error}. No earlier checkpoint is left: restore one from a copy, or train in a new folder.'
-            ) from None
+        is_run = (self._run_dir / 'config.gin').exists()
+        raise DataError(
+            f'{self._run_dir} {"has no checkpoint yet" if is_run else "is not a run folder"}. Give the '
+            "output folder of a run that has finished an epoch. A sweep's are in its trials/ID/seed-N."
+        )
 
     def _best_until(self, epoch: int) -> pathlib.Path | None:
         return next((each for each in self.files('best') if epoch_of(each) <= epoch), None)
 
     def roll_back(self, epoch: int) -> None:
-        """Removes what a killed process wrote of epochs that will be done again."""
+        """Removes the best networks of later epochs, and files that a killed process left half-written."""
         later = [each for each in self.files('best') if epoch_of(each) > epoch]
         for path in [*later, *self._folder.glob('.*.partial')]:
             path.unlink()
@@ -88,12 +87,6 @@ class Checkpoints:
                 with contextlib.suppress(DataError):
                     networks[epoch_of(path)] = read_archive(path, KIND, ('networks',))
         return networks
-
-    def replace_best(self, best: dict[str, Any] | None) -> None:
-        """Makes `best` the only best checkpoint."""
-        kept = best and self._write('best', best)
-        for old in set(self.files('best')) - {kept}:
-            old.unlink()
 
     def _write(self, prefix: str, state: dict[str, Any]) -> pathlib.Path:
         path = self._folder / f'{prefix}-{state["epoch"]:06d}.ckpt'

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -15,9 +16,9 @@ from episodic_trainer.collection.play import iter_episodes, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.config.active import Arguments
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.config.scopes import check_names, scope
+from episodic_trainer.config.scopes import scope
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.errors import UsageError, check_count, wrong_value
 from episodic_trainer.core.protocols import AGENT, Agent, Metrics, Predicts, Stateful
 from episodic_trainer.core.signatures import STATE, NetworkSignature
 from episodic_trainer.envs.make import make_env
@@ -91,13 +92,11 @@ class Experiment:
 
     def __post_init__(self) -> None:
         self.seed = check_count('seed', self.seed, 0)
-        self._names = check_names(self.networks)
+        self._names = _check_names(self.networks)
         for name in ('agent', 'evaluation_agent', 'opponent'):
             agent = getattr(self, name)
             if agent is not None and (isinstance(agent, type) or not hasattr(agent, 'act')):
-                raise UsageError(
-                    f'Experiment.{name} must be an agent, such as @PolicyAgent(), but it is {agent!r}.'
-                )
+                raise wrong_value(f'Experiment.{name}', 'an agent, such as @PolicyAgent()', agent)
 
     @functools.cached_property
     def dataset(self) -> Dataset | None:
@@ -114,9 +113,8 @@ class Experiment:
             episodes = tqdm.tqdm(episodes, description, total, unit=' episodes', leave=False, delay=0.5)
         for episode in episodes:
             if self.solved_threshold is not None:
-                episode = dataclasses.replace(
-                    episode, solved=bool((episode.return_ or 0) >= self.solved_threshold)
-                )
+                solved = bool((episode.return_ or 0) >= self.solved_threshold)
+                episode = dataclasses.replace(episode, solved=solved)
             yield episode
 
     def make_env(self) -> Any:
@@ -160,7 +158,8 @@ class Experiment:
 
     def build_run(self, output_dir: Path, **options: Any) -> Run:
         """Returns the run, ready to start or to resume. `options` are `Run`'s, such as `workers`."""
-        if self.agent is None and (self.data is None or self.demonstrations_fn is not None):
+        fills = self.data is not None and self.demonstrations_fn is None
+        if self.agent is None and not fills:
             raise UsageError(
                 'The config has no source of episodes. Give --data PATH, or bind Experiment.env and '
                 'Experiment.agent as the config cartpole does.'
@@ -190,17 +189,13 @@ class Experiment:
             collect_fn,
             output_dir,
             evaluate_fn=evaluate_fn,
-            fill_fn=self._fill if self._fills else None,
+            fill_fn=self._fill if fills else None,
             **self._seed_for(Run) | options,
         )
 
     def _in_groups(self, play: Callable[..., Any], n_episodes: int, *agents: Agent | None) -> InGroups:
         stateful: list[Any] = [agent for agent in agents if isinstance(agent, Stateful)]
         return InGroups(_WithAgents(play, stateful) if stateful else play, n_episodes, self.group_size)
-
-    @property
-    def _fills(self) -> bool:
-        return self.data is not None and self.demonstrations_fn is None
 
     def _build_trainer(
         self, name: str, networks: dict[str, KerasNetwork], output_dir: Path
@@ -210,7 +205,7 @@ class Experiment:
             options = self._seed_for(SupervisedTrainer)
             if self.demonstrations_fn is not None:
                 options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))
-            elif self._fills and not trainer.sets_any(*_BUFFER_CHOICES):
+            elif self.data is not None and not trainer.sets_any(*_BUFFER_CHOICES):
                 directory = f'{output_dir}/replay-{name}' if name else f'{output_dir}/replay'
                 options |= trainer.unless_bound(
                     replay_buffer_directory=directory, replay_buffer_memory_limit=1 << 29
@@ -269,9 +264,8 @@ class Experiment:
             try:
                 trainer.add_episode(episode)
             except UsageError as error:
-                raise UsageError(
-                    f'Episode {index} of {self.dataset.path if self.dataset else "the data"}: {error}'
-                ) from None
+                source = self.dataset.path if self.dataset else 'the data'
+                raise UsageError(f'Episode {index} of {source}: {error}') from None
             if any(buffer.n_added > len(buffer) for buffer in buffers):
                 raise UsageError(
                     f'The data has more rows than the replay_buffer_capacity of {buffers[0].capacity}, so '
@@ -282,18 +276,30 @@ class Experiment:
                 )
 
 
+def _check_names(names: Any) -> list[str]:
+    """Returns the names of a run's networks. A lone network has the name '', and no scope."""
+    is_valid = isinstance(names, list | tuple) and all(
+        isinstance(name, str) and re.fullmatch(r'[A-Za-z_]\w*', name) for name in names
+    )
+    if not is_valid or len(set(names)) < len(names) or (names and AGENT not in names):
+        expected = f"distinct names, one of them '{AGENT}' for the network that agents act on"
+        raise wrong_value('Experiment.networks', f"{expected}, as in ('{AGENT}', 'model')", names)
+    return list(names) or ['']
+
+
+@dataclasses.dataclass(eq=False)
 class _WithAgents:
     """A function that plays, whose state is that of its agents."""
 
-    def __init__(self, play: Callable[..., Any], agents: Sequence[Stateful]) -> None:
-        self._play, self._agents = play, agents
+    play: Callable[..., Any]
+    agents: Sequence[Stateful]
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._play(*arguments)
+        return self.play(*arguments)
 
     def get_state(self) -> dict[str, Any]:
-        return {'agents': [agent.get_state() for agent in self._agents]}
+        return {'agents': [agent.get_state() for agent in self.agents]}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        for agent, own in zip(self._agents, state['agents'], strict=True):
+        for agent, own in zip(self.agents, state['agents'], strict=True):
             agent.set_state(own)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.core.errors import UsageError, suggestion
+from episodic_trainer.core.errors import UsageError, suggestion, wrong_value
 from episodic_trainer.core.protocols import Metrics
 
 
@@ -26,7 +26,7 @@ def prefixed(metrics: Any, *prefixes: str) -> dict[str, Any]:
 def check_metric(name: str, metric: Any) -> str | None:
     """Returns `metric`, which must be a metric's name or `None`."""
     if metric is not None and not isinstance(metric, str):
-        raise UsageError(f"{name} must be a name such as 'eval/return_mean', but it is {metric!r:.80}.")
+        raise wrong_value(name, "a name such as 'eval/return_mean'", metric)
     return metric
 
 

@@ -2,13 +2,14 @@
 
 import numbers
 import pathlib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import UsageError, wrong_value
 from episodic_trainer.core.protocols import provides
 from episodic_trainer.runs.directions import DeclaresDirections, Direction, Directions, usual_metric
-from episodic_trainer.runs.metrics import check_metric, warn_if_missing
+from episodic_trainer.runs.metrics import check_metric
 
 
 class Monitor:
@@ -24,7 +25,11 @@ class Monitor:
     def __init__(
         self, goal: Any, best_metric: str | None, directions: Any, watched: Iterable[str | None]
     ) -> None:
-        self.goal = _check_goal(goal)
+        self.goal = {} if goal is None else goal
+        if not isinstance(self.goal, dict) or not all(
+            isinstance(name, str) and isinstance(value, numbers.Real) for name, value in self.goal.items()
+        ):
+            raise wrong_value('goal', "a dict of numbers, such as {'eval/return_mean': 495}", goal)
         self.best_metric = check_metric('best_metric', best_metric)
         self._watched = [name for name in (best_metric, *watched) if name]
         self.directions = self._stated = Directions.stated(directions, self._watched, self.goal)
@@ -57,13 +62,6 @@ class Monitor:
         self._best_score = score
         return True
 
-    def warn_of_missing_metrics(self, metrics: dict[str, Any], is_resumed: bool) -> None:
-        """Checks the names against the first epoch's `metrics`. Only the goal may be new at a resume."""
-        for name in self.goal if metrics['epoch'] == 1 else ():
-            warn_if_missing(name, metrics, 'The goal')
-        if not is_resumed:
-            warn_if_missing(self.best_metric, metrics, 'best_metric')
-
     def get_state(self) -> dict[str, Any]:
         direction = self.best_metric and self.directions.of(self.best_metric)
         return {'metric': self.best_metric, 'score': self._best_score, 'direction': direction}
@@ -76,22 +74,7 @@ class Monitor:
                 f"'{self.best_metric}'. Leave it as it was, or choose a new folder."
             )
         self.best_metric = self.best_metric or metric
-        self.has_turned = score is not None and _saved_direction(state) != self.directions.of(metric)
+        # Version 0.1 saved no direction, and minimized only a loss or a name with a '-'.
+        assumed = 'min' if re.fullmatch('-.*|.*loss', metric or '') else 'max'
+        self.has_turned = score is not None and state.get('direction', assumed) != self.directions.of(metric)
         self._best_score = None if self.has_turned else score
-
-
-def _saved_direction(state: dict[str, Any]) -> Direction:
-    """Version 0.1 saved none, and took only a loss or a name with a '-' to be better when lower."""
-    was_minimized = state['metric'].startswith('-') or state['metric'].endswith('loss')
-    return state.get('direction', 'min' if was_minimized else 'max')
-
-
-def _check_goal(goal: Any) -> dict[str, float]:
-    if goal is not None and not (
-        isinstance(goal, dict)
-        and all(isinstance(name, str) and isinstance(value, numbers.Real) for name, value in goal.items())
-    ):
-        raise UsageError(
-            f"goal must be a dict of numbers, such as {{'eval/return_mean': 495}}, not {goal!r}."
-        )
-    return goal or {}

@@ -8,41 +8,22 @@ from typing import Any
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.collection.play import summarize
 from episodic_trainer.config.gin_internals import Reads
-from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import MakesPredictors, Metrics, require
 from episodic_trainer.parallel.pool import WorkerPool
 from episodic_trainer.runs.metrics import Stopwatch
 
 
 class Player:
-    """Collects and evaluates with a snapshot of the network, and owns the workers.
-
-    Args:
-        network: A network, or a dict of them, which gives a dict of predictors.
-        collector: Of the episodes to train on, if there are any.
-        evaluate_fn: As `Run`'s.
-    """
+    """Collects and evaluates with a snapshot of a network, or of a dict of them, and owns the workers."""
 
     def __init__(
-        self,
-        network: MakesPredictors | Mapping[str, MakesPredictors],
-        collector: Collector | None,
-        evaluate_fn: Callable[[Any, int], Metrics] | InGroups | None,
-        timed: Stopwatch,
+        self, network: object, collector: Collector | None, evaluate_fn: object, timed: Stopwatch
     ) -> None:
-        if not (evaluate_fn is None or callable(evaluate_fn) or isinstance(evaluate_fn, InGroups)):
-            raise UsageError(
-                f'evaluate_fn must be a function of (predictor, seed), but it is {evaluate_fn!r:.80}.'
-            )
-        self.collects, self.evaluates = collector is not None, evaluate_fn is not None
-        self._collector: Any = collector
-        self._evaluator: Any = evaluate_fn
-        self._confirmer: Collector | None = None
-        if isinstance(evaluate_fn, InGroups):
-            self._evaluator = Collector(evaluate_fn, 'evaluate_fn')
-            if (n_episodes := evaluate_fn.n_to_confirm) is not None:
-                self._confirmer = Collector(InGroups(evaluate_fn.play, n_episodes, None), 'evaluate_fn')
         self._network, self._timed = network, timed
+        self._collector: Any = collector
+        self._evaluate_fn: Any = evaluate_fn
+        self._evaluator: Any = None if evaluate_fn is None else Collector(evaluate_fn, 'evaluate_fn')
+        self.collects, self.evaluates = collector is not None, evaluate_fn is not None
         self._predictor: Any = None
         self._pool: WorkerPool | None = None
         self._ahead: concurrent.futures.Future[list[Any]] | None = None
@@ -50,9 +31,10 @@ class Player:
     @contextlib.contextmanager
     def on_workers(self, n_workers: int, ray_address: str | None) -> Iterator[None]:
         """Inside it, workers do the playing."""
-        for each in (self._collector, self._evaluator):
-            if isinstance(each, Collector):
-                each.check_stateless()
+        if self.collects:
+            self._collector.check_stateless()
+        if isinstance(self._evaluate_fn, InGroups):
+            self._evaluator.check_stateless()
         try:
             # The thread is left last, once the pool has ended the work that it waits for.
             with (
@@ -95,11 +77,12 @@ class Player:
     def evaluate(self, seed: int, meets_goal: Callable[[Metrics], bool]) -> Metrics:
         """Returns an evaluation, or the longer one that checks it if it `meets_goal`."""
         predictor = self._current_predictor()
-        if not isinstance(self._evaluator, Collector):
-            return self._evaluator(predictor, seed)
+        if not isinstance(self._evaluate_fn, InGroups):
+            return self._evaluate_fn(predictor, seed)
         result = summarize(self._evaluator.collect(predictor, seed, self._pool))
-        if self._confirmer is not None and meets_goal(result):
-            result = summarize(self._confirmer.collect(predictor, seed, self._pool))
+        if self._evaluate_fn.n_to_confirm and meets_goal(result):
+            longer = InGroups(self._evaluate_fn.play, self._evaluate_fn.n_to_confirm, None)
+            result = summarize(Collector(longer, 'evaluate_fn').collect(predictor, seed, self._pool))
         return result
 
 

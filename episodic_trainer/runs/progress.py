@@ -1,20 +1,20 @@
 """Showing a run's progress: a bar on a terminal, and a line an epoch anywhere else."""
 
 import os
+import re
 import sys
 from typing import Any
 
-from episodic_trainer.runs.callbacks import Callback, RunView
+from episodic_trainer.runs.callbacks import Callback
 from episodic_trainer.support.imports import tqdm
 
 
-def headline(metrics: dict[str, Any]) -> str:
+def _headline(metrics: dict[str, Any]) -> str:
     """Returns the few metrics that people watch: the returns, and the losses."""
     shown = {'return': metrics.get('eval/return_mean'), 'collected': metrics.get('collect/return_mean')}
     for name, value in metrics.items():
-        group, *path, last = name.split('/') if '/' in name else ('', name)
-        if last == 'loss' and group == 'train':
-            shown['/'.join(path) or 'loss'] = value
+        if loss := re.fullmatch('train/(?:(.*)/)?loss', name):
+            shown[loss[1] or 'loss'] = value
     shown['valid'] = metrics.get('valid/loss')
     return '  '.join(f'{name} {value:.4g}' for name, value in shown.items() if value is not None)
 
@@ -30,7 +30,7 @@ def _has_room_for_a_bar() -> bool:
 class ProgressDisplay(Callback):
     """Shows the headline of each epoch."""
 
-    def on_start(self, run: RunView) -> None:
+    def on_start(self, run: Any) -> None:
         self._bar = None
         if run.epoch < run.n_epochs and _has_room_for_a_bar():
             layout = 'epoch {n}/{total} {bar:12} {elapsed}<{remaining}  {desc}'
@@ -38,13 +38,13 @@ class ProgressDisplay(Callback):
                 total=run.n_epochs, initial=run.epoch, bar_format=layout, dynamic_ncols=True
             )
 
-    def on_epoch(self, run: RunView, metrics: dict[str, Any]) -> None:
+    def on_epoch(self, run: Any, metrics: dict[str, Any]) -> None:
         if self._bar is None:
-            print(f'epoch {run.epoch}/{run.n_epochs}  {headline(metrics)}', flush=True)
+            print(f'epoch {run.epoch}/{run.n_epochs}  {_headline(metrics)}', flush=True)
         else:
-            self._bar.set_description_str(headline(metrics), refresh=False)
+            self._bar.set_description_str(_headline(metrics), refresh=False)
             self._bar.update()
 
-    def on_end(self, run: RunView) -> None:
+    def on_end(self, run: Any) -> None:
         if self._bar is not None:
             self._bar.close()

@@ -16,7 +16,7 @@ from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callb
 from episodic_trainer.runs.checkpointer import Checkpointer
 from episodic_trainer.runs.directions import Direction, in_words
 from episodic_trainer.runs.interruption import Interruption
-from episodic_trainer.runs.metrics import Stopwatch, prefixed
+from episodic_trainer.runs.metrics import Stopwatch, prefixed, warn_if_missing
 from episodic_trainer.runs.monitor import Monitor
 from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import ProgressDisplay
@@ -224,11 +224,12 @@ class Run:
     def _choose_best_again(self) -> None:
         """Replaces a best epoch that was chosen in the other direction, by the best that is still on disk."""
         kept = self.folder.checkpoints.kept_networks(until=self.epoch)
-        best = None
+        best = 0
         for metrics in self.history:
             if metrics['epoch'] in kept and self._monitor.offer(metrics):
-                best = {'epoch': metrics['epoch'], 'networks': kept[metrics['epoch']]}
-        self.folder.checkpoints.replace_best(best)
+                best = metrics['epoch']
+                self._checkpointer.note_best(best, kept[best])
+        self.folder.checkpoints.roll_back(best)
         self._checkpointer.save(self._progress(), is_required=True)
         direction = self._monitor.get_state()['direction']
         warnings.warn(
@@ -241,8 +242,10 @@ class Run:
         epoch = self.epoch + 1
         metrics: dict[str, Any] = {'epoch': epoch}
         if self._player.collects:
+            epochs = [epoch, epoch + 1] if self._is_asynchronous and epoch < self.n_epochs else [epoch]
+            seeds = [derived_seed(self._seed, each, _COLLECTION) for each in epochs]
             with self._timed('collect'):
-                metrics |= prefixed(self._store(self._collect(epoch)), 'collect')
+                metrics |= prefixed(self._store(self._player.collect(*seeds)), 'collect')
         self._player.forget_predictor()
         for name, trainer in self._trainers.items():
             with self._timed('train'):
@@ -254,11 +257,6 @@ class Run:
             with self._timed('evaluate'):
                 metrics |= prefixed(self._evaluate(epoch, metrics), 'eval')
         return metrics | prefixed(self._timed.read(), 'time')
-
-    def _collect(self, epoch: int) -> Iterable[Any]:
-        epochs = [epoch, epoch + 1] if self._is_asynchronous and epoch < self.n_epochs else [epoch]
-        seeds = (derived_seed(self._seed, each, _COLLECTION) for each in epochs)
-        return self._player.collect(*seeds)
 
     def _evaluate(self, epoch: int, metrics: dict[str, Any]) -> Metrics:
         def meets_goal(result: Metrics) -> bool:
@@ -324,10 +322,12 @@ class Run:
         self.is_stopped = self.n_epochs <= state.get('stopped_short_of', 0)
 
     def _point_out_mistakes(self, metrics: dict[str, Any]) -> None:
-        """Warns of what shows in the first epoch's `metrics`."""
-        self._monitor.warn_of_missing_metrics(metrics, is_resumed=self.epoch > 1)
+        """Warns of what shows in the first epoch's `metrics`. Only the goal may be new at a resume."""
+        for name in self._monitor.goal if metrics['epoch'] == 1 else ():
+            warn_if_missing(name, metrics, 'The goal')
         if self.epoch > 1:
             return
+        warn_if_missing(self.best_metric, metrics, 'best_metric')
         if unread := unread_bindings(self._player.reads):
             warnings.warn(
                 f'Nothing has read these bindings, so they had no effect: {", ".join(unread)}.', stacklevel=3

@@ -41,23 +41,20 @@ class RunFolder:
             )
         return folder_lock(self.path / '.lock', 'a run', 'Another process is training', patience)
 
-    def config_changes(self, config: Config) -> str:
-        """Says how a config differs from the saved one in what shapes results; '' if the run can go on."""
-        if not self.config.is_file() or not self.checkpoints.files():
-            return ''
-        try:
-            saved = settings(Config.parse(read_text(self.config)))
-        except SyntaxError as error:
-            raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
+    def config_changes(self, config: Config, saved: dict[str, str] | None = None) -> str:
+        """Says how a config's `settings` differ from `saved`, or else from `config.gin`; '' if they match."""
+        if saved is None:
+            if not self.config.is_file() or not self.checkpoints.files():
+                return ''
+            try:
+                saved = settings(Config.parse(read_text(self.config)))
+            except SyntaxError as error:
+                raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
         return changes(saved, settings(config), changeable_keys())
 
     def check_config(self, config: Config, saved: dict[str, str] | None) -> None:
-        """Refuses a change from a checkpoint's `settings`, or if it has none, from `config.gin`."""
-        if saved is None:
-            changed = self.config_changes(config)
-        else:
-            changed = changes(saved, settings(config), changeable_keys())
-        if changed:
+        """Refuses `config_changes`."""
+        if changed := self.config_changes(config, saved):
             raise UsageError(
                 f'{self.path} holds a run with another config: {changed}.\n'
                 f'Choose a new folder, or continue that run with the config that it wrote to {self.config}.'

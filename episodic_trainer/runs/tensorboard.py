@@ -1,10 +1,9 @@
 """Writes a run's metrics and bindings as TensorBoard events, without TensorBoard or TensorFlow."""
 
-import contextlib
 import pathlib
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from episodic_trainer.config.active import active_config
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.formats.tfrecord import protos, record_files
-from episodic_trainer.runs.callbacks import Callback, RunView
+from episodic_trainer.runs.callbacks import Callback
 
 _FILE = 'events.out.tfevents.{}.episodic_trainer'
 _SESSION_START = 1
@@ -30,7 +29,7 @@ class TensorBoard(Callback):
     def __init__(self) -> None:
         self._path: pathlib.Path | None = None
 
-    def on_start(self, run: RunView) -> None:
+    def on_start(self, run: Any) -> None:
         seconds = [metrics.get('time/epoch') or 0.0 for metrics in run.history]
         start = time.time() - sum(seconds)  # As if the run had never paused.
         events = [
@@ -43,26 +42,23 @@ class TensorBoard(Callback):
         folder = run.folder.path / 'tensorboard'
         # A running TensorBoard only moves on to a name that sorts later.
         self._path = folder / _FILE.format(f'{time.time():.6f}')
-        with self._giving_up_on_errors():
-            folder.mkdir(exist_ok=True)
-            for old in folder.glob(_FILE.format('*')):
-                old.unlink()
-            self._path.write_bytes(record_files.frame(events))
+        self._append(events, superseded=folder.glob(_FILE.format('*')))
 
-    def on_epoch(self, run: RunView, metrics: dict[str, Any]) -> None:
-        if self._path is not None:
-            with self._giving_up_on_errors(), self._path.open('ab') as file:
-                file.write(record_files.frame([_scalars(time.time(), metrics)]))
+    def on_epoch(self, run: Any, metrics: dict[str, Any]) -> None:
+        self._append([_scalars(time.time(), metrics)])
 
-    @contextlib.contextmanager
-    def _giving_up_on_errors(self) -> Iterator[None]:
+    def _append(self, events: list[bytes], superseded: Iterable[pathlib.Path] = ()) -> None:
+        if self._path is None:
+            return
         try:
-            yield
+            self._path.parent.mkdir(exist_ok=True)
+            for old in superseded:
+                old.unlink()
+            with self._path.open('ab') as file:
+                file.write(record_files.frame(events))
         except OSError as error:
-            warnings.warn(
-                f'Cannot write {self._path}: {error.strerror}. The run goes on without TensorBoard.',
-                stacklevel=1,
-            )
+            message = f'Cannot write {self._path}: {error.strerror}. The run goes on without TensorBoard.'
+            warnings.warn(message, stacklevel=1)
             self._path = None
 
 

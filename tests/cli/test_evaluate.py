@@ -54,7 +54,7 @@ def test_any_environment_that_renders_is_filmed(env, tmp_path, monkeypatch):
     [
         ('episodic_trainer/Recall-v0', 'a.gif', "render mode 'rgb_array'"),
         ('episodic_trainer/Sokoban-v0', 'a.png', 'ends in .gif'),
-        ('episodic_trainer/Sokoban-v0', 'file/a.gif', 'cannot be written'),
+        ('episodic_trainer/Sokoban-v0', 'file/a.gif', 'Cannot write'),
     ],
 )
 def test_mistakes_are_explained(env, name, message, tmp_path):

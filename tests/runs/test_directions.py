@@ -144,3 +144,21 @@ def test_a_keras_metric_keeps_its_direction_under_any_name(tmp_path):
 def test_bad_directions_are_refused(tmp_path, directions, message):
     with pytest.raises(et.UsageError, match=message):
         et.Run(None, None, None, tmp_path, best_metric='-x', directions=directions)
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(tmp_path, monkeypatch):
+    newest = train(tmp_path, 'mae', [3, 2]).folder.checkpoints.files()[0]
+    state = read_archive(newest, 'checkpoint')
+    with monkeypatch.context() as patch:
+        patch.setattr('episodic_trainer.support.archive.VERSION', 2)
+        write_archive(newest, 'checkpoint', state)
+    content = newest.read_bytes()
+    with pytest.raises(et.DataError, match='Upgrade'):
+        train(tmp_path, 'mae', [3, 2, 1])
+    assert newest.read_bytes() == content
+
+
+def test_a_wrong_best_epoch_goes_even_if_it_is_later_than_the_right_one(tmp_path):
+    assert best_epoch(train(tmp_path, 'gap', [1, 5], directions={'gap': 'max'})) == 2
+    with pytest.warns(UserWarning, match='chosen again'):
+        assert best_epoch(train(tmp_path, 'gap', [1, 5], directions={'gap': 'min'})) == 1

@@ -13,7 +13,7 @@ from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.returns import target_return
 from episodic_trainer.replay.options import MAX_CAPACITY
 from episodic_trainer.runs.defaults.clone_defaults import with_cloning_defaults
-from episodic_trainer.runs.defaults.survey import KeptSurvey, Survey, survey_episodes
+from episodic_trainer.runs.defaults.survey import Survey, kept_survey, survey_episodes, survey_file
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.imports import gym
@@ -48,14 +48,11 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
 
 
 def _survey(experiment: Experiment, dataset: Dataset, discount: float, folder: Path | None) -> Survey:
+    def make_survey() -> Survey:
+        return survey_episodes(experiment.stored_episodes('Surveying'), discount, dataset.path)
+
     settings = discount, experiment.max_data_episodes, sorted(Arguments(open_dataset).from_config().items())
-    kept = None if folder is None else KeptSurvey(folder, dataset, settings)
-    if kept and (survey := kept.load()):
-        return survey
-    survey = survey_episodes(experiment.stored_episodes('Surveying'), discount, dataset.path)
-    if kept:
-        kept.save(survey)
-    return survey
+    return kept_survey(survey_file(folder, dataset, settings), make_survey) if folder else make_survey()
 
 
 def _registered_threshold(dataset: Dataset) -> float | None:
@@ -98,16 +95,12 @@ def _obstacle(dataset: Dataset, kwargs: dict[str, object]) -> str:
     try:
         with make_env(str(dataset.env_id), kwargs=kwargs) as env:
             space_signature(env.observation_space)  # It refuses what no network here can take.
-            pairs = [
-                (dataset.observation_space, env.observation_space),
-                (dataset.action_space, env.action_space),
-            ]
     except (UsageError, TypeError, ValueError, OSError) as error:
         return f'which cannot be made here ({str(error).splitlines()[0]})'
-    if any(
-        stated is not None and (type(stated), stated.shape) != (type(own), own.shape) for stated, own in pairs
-    ):
-        return "but has other spaces than that environment's"
-    if isinstance(pairs[1][1], gym.spaces.Dict | gym.spaces.Tuple):
+    for name in ('observation_space', 'action_space'):
+        stated, own = getattr(dataset, name), getattr(env, name)
+        if stated is not None and (type(stated), stated.shape) != (type(own), own.shape):
+            return "but has other spaces than that environment's"
+    if isinstance(env.action_space, gym.spaces.Dict | gym.spaces.Tuple):
         return 'whose nested actions PolicyAgent cannot play'
     return ''

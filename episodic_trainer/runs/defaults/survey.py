@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -98,41 +98,29 @@ def _finite(rows: np.ndarray, what: str, index: int) -> np.ndarray:
     return rows
 
 
-class KeptSurvey:
-    """The file that spares the next start a pass over unchanged data. Losing it costs only that pass.
+def survey_file(folder: Path, dataset: Dataset, settings: object) -> pathlib.Path:
+    """Returns where to keep a survey. The name changes with the data's files and the `repr` of `settings`."""
+    # A Minari or RLDS dataset is found by a sidecar, beside which its data lies.
+    beside = sorted(filter(os.path.isfile, dataset.path.iterdir())) if dataset.path.is_dir() else []
+    stamps = [
+        (str(file.absolute()), (status := file.stat()).st_size, status.st_mtime_ns)
+        for file in (*dataset.files, *beside)
+    ]
+    digest = hashlib.sha256(ascii((_VERSION, stamps, settings)).encode()).hexdigest()
+    return pathlib.Path(folder, f'.{_KIND}-{digest[:32]}')
 
-    Args:
-        folder: Where it lies.
-        dataset: The data. Its files' sizes and times of change go into the file's name.
-        settings: All else that the survey depends on. Its `repr` goes into the name too.
-    """
 
-    def __init__(self, folder: Path, dataset: Dataset, settings: object) -> None:
-        # A Minari or RLDS dataset is found by a sidecar, beside which its data lies.
-        beside = sorted(filter(os.path.isfile, dataset.path.iterdir())) if dataset.path.is_dir() else []
-        stamps = [
-            (str(file.absolute()), (status := file.stat()).st_size, status.st_mtime_ns)
-            for file in (*dataset.files, *beside)
-        ]
-        digest = hashlib.sha256(ascii((_VERSION, stamps, settings)).encode()).hexdigest()
-        self._path = pathlib.Path(folder, f'.{_KIND}-{digest[:32]}')
-
-    def load(self) -> Survey | None:
-        """Returns the survey, unless there is none or it is damaged."""
-        try:
-            state = read_archive(self._path, _KIND)
-        except UsageError:
-            return None
+def kept_survey(file: pathlib.Path, make_survey: Callable[[], Survey]) -> Survey:
+    """Reads a survey, or makes one and keeps it. A file that cannot be read or written is no error."""
+    with contextlib.suppress(UsageError):
+        state = read_archive(file, _KIND)
         actions = {path: _moments(each) for path, each in state['actions'].items()}
         return Survey(**state | {'returns': _moments(state['returns']), 'actions': actions})
-
-    def save(self, survey: Survey) -> None:
-        """Keeps the survey, if the folder can be written."""
-        actions = {path: each.get_state() for path, each in survey.actions.items()}
-        with contextlib.suppress(UsageError):
-            write_archive(
-                self._path, _KIND, vars(survey) | {'returns': survey.returns.get_state(), 'actions': actions}
-            )
+    survey = make_survey()
+    states = {path: each.get_state() for path, each in survey.actions.items()}
+    with contextlib.suppress(UsageError):
+        write_archive(file, _KIND, vars(survey) | {'returns': survey.returns.get_state(), 'actions': states})
+    return survey
 
 
 def _moments(state: dict[str, Any]) -> RunningMoments:
