@@ -34,15 +34,10 @@ def open_dataset(path: discovery.Paths, *, format: str | None = None, **options:
     if format is not None:
         check_choice('format', format, readers)
     found = discovery.find_files(path, format)
-    accepted = {name: option_names(readers[name].open_files) for name in found}
     titles = ' and '.join(readers[name].TITLE for name in found)
-    check_options(f'The reader for {titles}', options, sorted(set().union(*accepted.values())))
-    return chain(
-        [
-            _open(name, files, {key: value for key, value in options.items() if key in accepted[name]})
-            for name, files in found.items()
-        ]
-    )
+    known = {option for name in found for option in option_names(readers[name].open_files)}
+    check_options(f'The reader for {titles}', options, sorted(known))
+    return chain([_open(name, files, options) for name, files in found.items()])
 
 
 @configurable
@@ -54,8 +49,10 @@ def read_episodes(path: discovery.Paths, *, format: str | None = None, **options
 
 
 def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Dataset:
+    open_files = discovery.readers()[format].open_files
+    own = {name: options[name] for name in option_names(open_files) if name in options}
     with blame(common_path(files)):
-        dataset = discovery.readers()[format].open_files(files, **options)
+        dataset = open_files(files, **own)
     return dataclasses.replace(dataset, read=functools.partial(_read, dataset), files=tuple(files))
 
 

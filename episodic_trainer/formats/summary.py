@@ -19,6 +19,7 @@ from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.rows.blocks import breaks, differing_rows
 
 N_BINS = 10
+_STATISTICS = ('mean', 'std', 'min', 'median', 'max')
 _MAX_EXAMPLES = 5
 _MAX_LISTED_FEATURES = 256
 _MAX_COUNTED_ACTIONS = 1024
@@ -65,12 +66,9 @@ class _LeafRange:
     """The range of each element of a leaf, over the episodes in which it has its first shape."""
 
     def __init__(self, rows: np.ndarray) -> None:
-        self.shape, self.dtype = rows.shape[1:], rows.dtype
+        self.shape, self.dtype, self.description = rows.shape[1:], _dtype_name(rows), _describe(rows)
         self.low: Any = None
         self.high: Any = None
-
-    def __str__(self) -> str:
-        return _describe(self.shape, self.dtype)
 
     def update(self, rows: np.ndarray) -> bool:
         """Takes in `[T, ...]` rows, and says whether all are finite."""
@@ -88,7 +86,7 @@ class _LeafRange:
         has_range = self.low is not None
         return {
             'shape': list(self.shape),
-            'dtype': _dtype_name(self.dtype),
+            'dtype': self.dtype,
             'min': _number(np.fmin.reduce(self.low, axis=None)) if has_range else None,
             'max': _number(np.fmax.reduce(self.high, axis=None)) if has_range else None,
         }
@@ -129,8 +127,8 @@ class _Summary:
         self._digests += digest.digest()[:16]
 
     def _note(self, kind: str, message: str, about: str = '', index: int | None = None) -> None:
-        """Counts the current episode under a finding, which keeps its first message."""
-        finding = self._findings.setdefault((kind, about), _finding(kind, message))
+        """Counts the current episode under a finding. Those `about` one thing keep their first message."""
+        finding = self._findings.setdefault((kind, about or message), _finding(kind, message))
         index = len(self._lengths) - 1 if index is None else index
         finding['count'] += 1
         if finding['count'] <= _MAX_EXAMPLES:
@@ -139,20 +137,18 @@ class _Summary:
     def _check_leaves(self, leaves: dict[str, np.ndarray]) -> None:
         for path in self._leaves:
             if path not in leaves:
-                self._note('changing_signature', f'{path} is missing from some episodes.', f'{path} missing')
+                self._note('changing_signature', f'{path} is missing from some episodes.')
         for path, rows in leaves.items():
             if path not in self._leaves:
                 self._leaves[path] = _LeafRange(rows)
                 if len(self._lengths) > 1:
-                    self._note(
-                        'changing_signature', f'{path} is absent at first, and appears later.', f'{path} new'
-                    )
+                    self._note('changing_signature', f'{path} is absent at first, and appears later.')
             leaf = self._leaves[path]
-            if rows.shape[1:] != leaf.shape or _dtype_name(rows.dtype) != _dtype_name(leaf.dtype):
-                message = f'{path} changes from {leaf} to {_describe(rows.shape[1:], rows.dtype)}.'
+            if _describe(rows) != leaf.description:
+                message = f'{path} changes from {leaf.description} to {_describe(rows)}.'
                 self._note('changing_signature', message, path)
             if not leaf.update(rows):
-                self._note('not_finite', f'{path} holds NaN or infinity.', path)
+                self._note('not_finite', f'{path} holds NaN or infinity.')
 
     def _check_actions(self, episode: Episode, actions: dict[str, np.ndarray]) -> None:
         bounds = self._bounds
@@ -160,14 +156,13 @@ class _Summary:
             bounds = {'action': (0, episode.action_space_size - 1)}
         for path, (low, high) in bounds.items():
             rows = actions.get(path)
-            if rows is not None and rows.dtype.kind in 'biuf' and np.shape(low) in ((), rows.shape[1:]):
-                outside = (rows < low) & ~np.isclose(rows, low) | (rows > high) & ~np.isclose(rows, high)
-                if outside.any():
-                    limits = f'{np.min(low):g} to {np.max(high):g}'
-                    message = (
-                        f'{path} lies outside its space, which spans {limits}: one is {rows[outside][0]:g}.'
-                    )
-                    self._note('action_outside_space', message, path)
+            if rows is None or rows.dtype.kind not in 'biuf' or np.shape(low) not in ((), rows.shape[1:]):
+                continue
+            outside = rows[(rows < low) & ~np.isclose(rows, low) | (rows > high) & ~np.isclose(rows, high)]
+            if len(outside):
+                limits = f'{np.min(low):g} to {np.max(high):g}'
+                message = f'{path} lies outside its space, which spans {limits}: one is {outside[0]:g}.'
+                self._note('action_outside_space', message, path)
         rows = actions.get('action')
         if self._actions is None or rows is None or rows.ndim > 1 or rows.dtype.kind not in 'iu':
             self._actions = None
@@ -201,7 +196,7 @@ class _Summary:
             self._final = pytree.take(following, slice(-1, None))
             for path, rows in self._final.items():
                 if rows.dtype.kind == 'f' and not np.isfinite(rows).all() and np.isfinite(now[path]).all():
-                    self._note('not_finite', f'{path} holds NaN or infinity.', path)
+                    self._note('not_finite', f'{path} holds NaN or infinity.')
 
     def result(self) -> dict[str, Any]:
         dataset, count = self._dataset, len(self._lengths)
@@ -246,53 +241,34 @@ class _Summary:
 
 
 def _named(tree: PyTree, name: str) -> dict[str, np.ndarray]:
-    if isinstance(tree, np.ndarray):
-        return {name: tree}
-    leaves = pytree.named_leaves(tree) if tree is not None else {}
-    return {f'{name}/{path}' if path else name: np.asarray(rows) for path, rows in leaves.items()}
+    leaves = {name: tree} if isinstance(tree, np.ndarray) else pytree.named_leaves({name: tree})
+    return {path: np.asarray(rows) for path, rows in leaves.items()}
 
 
 def _are_comparable(first: dict[str, np.ndarray], second: dict[str, np.ndarray]) -> bool:
-    return (
-        bool(first)
-        and first.keys() == second.keys()
-        and all(
-            rows.shape == second[path].shape and {rows.dtype.kind, second[path].dtype.kind} <= set('biuf')
-            for path, rows in first.items()
-        )
-    )
+    if not first or first.keys() != second.keys():
+        return False
+    pairs = [(rows, second[path]) for path, rows in first.items()]
+    return all(a.shape == b.shape and {a.dtype.kind, b.dtype.kind} <= set('biuf') for a, b in pairs)
 
 
 def _distribution(values: np.ndarray) -> dict[str, Any]:
     """Describes the finite `values`. Bins of whole numbers include both ends; others, only the low one."""
     values = values[np.isfinite(values)]
-    statistics: dict[str, Any] = {
-        'mean': np.mean,
-        'std': np.std,
-        'min': np.min,
-        'median': np.median,
-        'max': np.max,
-    }
-    result: dict[str, Any] = {
-        name: _number(f(values)) if len(values) else None for name, f in statistics.items()
-    }
-    bins: list[tuple[Any, Any]] = []
-    if len(values) and (values % 1 == 0).all() and np.abs(values).max() < 2**53:
-        low, high = int(values.min()), int(values.max())
+    if not len(values):
+        return {**dict.fromkeys(_STATISTICS), 'histogram': []}
+    low, high = values.min(), values.max()
+    if (values % 1 == 0).all() and np.abs(values).max() < 2**53:
+        low, high = int(low), int(high)
         width = math.ceil((high - low + 1) / N_BINS)
         bins = [(start, min(start + width - 1, high)) for start in range(low, high + 1, width)]
-    elif len(values):
+    else:
         shares = np.linspace(0, 1, min(N_BINS, len(values)) + 1)
-        edges = np.unique(
-            np.clip(values.min() * (1 - shares) + values.max() * shares, values.min(), values.max())
-        ).tolist()
+        edges = np.unique(np.clip(low * (1 - shares) + high * shares, low, high)).tolist()
         bins = list(zip(edges, edges[1:] or edges, strict=False))
     counts = np.bincount(np.searchsorted([low for low, _ in bins], values, 'right') - 1, minlength=len(bins))
-    result['histogram'] = [
-        {'low': low, 'high': high, 'count': int(count)}
-        for (low, high), count in zip(bins, counts, strict=True)
-    ]
-    return result
+    histogram = [{'low': low, 'high': high, 'count': int(counts[i])} for i, (low, high) in enumerate(bins)]
+    return {**{name: _number(getattr(np, name)(values)) for name in _STATISTICS}, 'histogram': histogram}
 
 
 def _number(value: Any) -> int | float | None:
@@ -301,9 +277,9 @@ def _number(value: Any) -> int | float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _dtype_name(dtype: np.dtype) -> str:
-    return {'U': 'str', 'S': 'bytes'}.get(dtype.kind, dtype.name)
+def _dtype_name(rows: np.ndarray) -> str:
+    return {'U': 'str', 'S': 'bytes'}.get(rows.dtype.kind, rows.dtype.name)
 
 
-def _describe(shape: tuple[int, ...], dtype: np.dtype) -> str:
-    return f'{_dtype_name(dtype)}{list(shape)}'
+def _describe(rows: np.ndarray) -> str:
+    return f'{_dtype_name(rows)}{list(rows.shape[1:])}'

@@ -1,6 +1,5 @@
 """d3rlpy's HDF5 dumps: arrays for each episode since version 2, and flat arrays before."""
 
-import dataclasses
 import itertools
 import pathlib
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ import numpy as np
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.arrays import hdf5_arrays
-from episodic_trainer.formats.arrays.flat import FlatFile
+from episodic_trainer.formats.arrays.flat import Array, FlatFile
 from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.io import hdf5
 from episodic_trainer.formats.io.blame import blame
@@ -19,6 +18,7 @@ from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows.cutter import Alignment
 
 TITLE = 'd3rlpy'
+_MARKS = (('num_episodes', 'columns'), ('num_episodes', 'actions_0'), ('discrete_action', 'terminals'))
 
 
 def detect(path: pathlib.Path) -> bool:
@@ -27,12 +27,7 @@ def detect(path: pathlib.Path) -> bool:
         return False
     try:
         with hdf5.open_file(path) as file:
-            marks = (
-                ('num_episodes', 'columns'),
-                ('num_episodes', 'actions_0'),
-                ('discrete_action', 'terminals'),
-            )
-            return any(all(hdf5.has(file, name) for name in names) for names in marks)
+            return any(first in file and second in file for first, second in _MARKS)
     except Exception:
         return False
 
@@ -42,7 +37,7 @@ def open_files(paths: list[pathlib.Path]) -> Dataset:
     counts = []
     for path in paths:
         with blame(path), hdf5.open_file(path) as file:
-            counts.append(int(_load(file, 'num_episodes')[0]) if hdf5.has(file, 'num_episodes') else None)
+            counts.append(int(_load(file, 'num_episodes')[0]) if 'num_episodes' in file else None)
 
     def read() -> Iterator[Episode]:
         for path, count in zip(paths, counts, strict=True):
@@ -59,11 +54,12 @@ def open_files(paths: list[pathlib.Path]) -> Dataset:
 
 
 def _episode(file: Any, index: int) -> Episode:
-    name, rewards = f'observations_{index}', _load(file, f'rewards_{index}')
-    parts = itertools.takewhile(lambda part: hdf5.has(file, part), (f'{name}_{i}' for i in itertools.count()))
+    name = f'observations_{index}'
+    actions, rewards = _load(file, f'actions_{index}'), _load(file, f'rewards_{index}')
+    parts = itertools.takewhile(lambda part: part in file, (f'{name}_{i}' for i in itertools.count()))
     return Episode.from_arrays(
         tuple(_load(file, part) for part in parts) or _load(file, name),
-        _without_unit_axis(_load(file, f'actions_{index}')),
+        actions[:, 0] if actions.dtype.kind in 'iu' and actions.shape[1:] == (1,) else actions,
         rewards[:, 0] if rewards.shape[1:] == (1,) else rewards,
         terminated=bool(_load(file, f'terminated_{index}')[0]),
     )
@@ -73,12 +69,7 @@ def _flat_episodes(path: pathlib.Path, file: Any) -> Iterator[Episode]:
     arrays = dict(hdf5_arrays.arrays_in(file))
     if _load(file, 'discrete_action')[0]:
         stored = hdf5_arrays.array(file, 'actions')
-        arrays['actions'] = dataclasses.replace(
-            stored,
-            shape=stored.shape[:1],
-            dtype=np.dtype(np.int64),
-            read=lambda *span: stored.read(*span).ravel(),
-        )
+        arrays['actions'] = Array(stored.shape[:1], np.dtype(np.int64), lambda *at: stored.read(*at).ravel())
     # Version 1 began to store its number, and moved each reward to the row of the action that earned it.
     is_early = 'version' not in arrays
     if is_early:
@@ -87,11 +78,6 @@ def _flat_episodes(path: pathlib.Path, file: Any) -> Iterator[Episode]:
             "before 1.0. To take it from the same row, set format='d4rl'."
         )
     yield from FlatFile(path, arrays, {'agent_info': None}, Alignment(reward_offset=int(is_early)))
-
-
-def _without_unit_axis(actions: np.ndarray) -> np.ndarray:
-    """Turns `[T, 1]` discrete actions into `[T]`."""
-    return actions[:, 0] if actions.dtype.kind in 'iu' and actions.shape[1:] == (1,) else actions
 
 
 def _load(file: Any, name: str) -> np.ndarray:

@@ -19,11 +19,10 @@ def detect(path: pathlib.Path) -> bool:
     try:
         with hdf5.open_file(path) as file:
             names = list(file)
-            if len(roles_in(names) & {'observation', 'action', 'reward'}) > 1:
+            if len(roles_in(names)) > 1:
                 return True
-            lengths = [
-                len(hdf5_arrays.array(file, name)) for name in names[:100] if hdf5_arrays.is_array(file, name)
-            ]
+            arrays = [name for name in names[:100] if hdf5_arrays.is_array(file, name)]
+            lengths = [len(hdf5_arrays.array(file, name)) for name in arrays]
             return any(length > 1 and lengths.count(length) > 2 for length in lengths)
     except Exception:
         return True

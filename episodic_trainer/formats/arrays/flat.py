@@ -100,11 +100,7 @@ def open_files(
 
 
 class FlatFile:
-    """The arrays of one file, each with its role. Nothing is read until it is iterated over.
-
-    Attributes:
-        layout: Which array plays which role.
-    """
+    """The arrays of one file, each with its role. Nothing is read until it is iterated over."""
 
     def __init__(
         self, path: pathlib.Path, arrays: dict[str, Array], columns: Columns | None, alignment: Alignment
@@ -117,36 +113,32 @@ class FlatFile:
         self._starts = self._take_starts(layout)
         self._per_episode: dict[str, np.ndarray] = {}
         self._n_observations = len(arrays[used_names(layout, 'observation')[0]])
-        self.layout: Layout = {}
-        for leaf_path, leaf in layout.items():
-            if all(self._is_per_row(leaf_path[0], name, actions) for name in used_names({leaf_path: leaf})):
-                self.layout[leaf_path] = leaf
+        self._layout = {
+            path: leaf
+            for path, leaf in layout.items()
+            if all(self._is_per_row(path[0], name, actions) for name in used_names({path: leaf}))
+        }
 
     def has_borders(self, without: str | None = None) -> bool:
         """Says whether anything but the role `without` shows where its episodes end."""
-        layout = {path: leaf for path, leaf in self.layout.items() if path != (without,)}
+        layout = {path: leaf for path, leaf in self._layout.items() if path != (without,)}
         is_implied = self._starts is not None or self._n_observations != self._count
         return is_implied or bool(self._alignment.max_episode_steps) or has_borders(layout, self._columns)
 
     def __iter__(self) -> Iterator[Episode]:
         cutter = Cutter(self._alignment, lambda row: f'{self._path}, row {row}')
-        roles = {path[0] for path in self.layout}
+        roles = {path[0] for path in self._layout}
         is_apart = self._n_observations != self._count
         blocks = self._blocks(roles - {'observation', 'next_observation'} if is_apart else roles)
-        blocks = conventions.watch_flags(blocks, self.layout, self._columns, self._alignment, self._path)
+        blocks = conventions.watch_flags(blocks, self._layout, self._columns, self._alignment, self._path)
         if is_apart:
             return self._with_final_observations(cutter, blocks)
-        if 'episode' in roles and (last := self._interleaving()):
-            blocks = interleaved.regroup(blocks, last, self._path)
-        return cutter.episodes(blocks)
-
-    def _interleaving(self) -> dict[object, int] | None:
         order = interleaved.IdOrder()
-        for block in self._blocks({'episode'}):
+        for block in self._blocks({'episode'}) if 'episode' in roles else ():
             order.update(block['episode'])
-        if order.rises:
-            return None
-        return interleaved.last_rows(rows['episode'] for rows in self._blocks({'episode'}))
+        if not order.rises:
+            blocks = interleaved.regroup(blocks, self._blocks({'episode'}), self._path)
+        return cutter.episodes(blocks)
 
     def _with_final_observations(self, cutter: Cutter, blocks: Iterable[Rows]) -> Iterator[Episode]:
         """Reads a file that has T+1 observations for each episode of T rows."""
@@ -163,12 +155,10 @@ class FlatFile:
                 yield episode
 
     def _blocks(self, roles: set[str]) -> Iterator[Rows]:
-        arrays = [self._arrays[name] for role in roles for name in used_names(self.layout, role)]
+        arrays = [self._arrays[name] for role in roles for name in used_names(self._layout, role)]
         row_bytes = 8 + sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
-        chunk_rows = min(
-            max((array.chunk_rows for array in arrays), default=1), _MAX_BLOCK_BYTES // row_bytes
-        )
-        size = max(1, BLOCK_BYTES // row_bytes, chunk_rows)
+        chunk_rows = max((array.chunk_rows for array in arrays), default=1)
+        size = max(1, BLOCK_BYTES // row_bytes, min(chunk_rows, _MAX_BLOCK_BYTES // row_bytes))
         for start in range(0, self._count, size):
             numbers = np.arange(start, min(start + size, self._count))
             rows = {'row': numbers, **self._read(roles, start, start + len(numbers))}
@@ -182,16 +172,14 @@ class FlatFile:
 
     def _read(self, roles: set[str], start: int, stop: int) -> Rows:
         leaves: dict[Path, np.ndarray] = {}
-        for path, leaf in self.layout.items():
+        for path, leaf in self._layout.items():
             if path[0] in roles and isinstance(leaf, str):
                 leaves[path] = self._rows(path[0], leaf, start, stop)
             elif path[0] in roles:
                 parts = [self._rows(path[0], name, start, stop).reshape(stop - start, -1) for name in leaf]
                 leaves[path] = np.concatenate(parts, axis=1)
-        rows = nest(leaves)
-        if {'observation', 'next_observation'} <= rows.keys():
-            conventions.check_next_shapes(leaves, self._path)
-        return rows
+        conventions.check_next_shapes(leaves, self._path)
+        return nest(leaves)
 
     def _rows(self, role: str, name: str, start: int, stop: int) -> np.ndarray:
         values = self._arrays[name].load(start, stop, f'{self._path}: {name!r}')
@@ -252,11 +240,11 @@ class FlatFile:
             values = array.read(0, len(array)).reshape(-1).astype(np.float64)
             del layout[role,]
             found[name] = self._as_starts(role, name, values)
-        if not all(np.array_equal(starts, next(iter(found.values()))) for starts in found.values()):
-            raise DataError(
-                f'{self._path}: {" and ".join(map(repr, found))} disagree on where episodes start.'
-            )
-        return next(iter(found.values()), None)
+        starts = next(iter(found.values()), None)
+        if starts is not None and not all(np.array_equal(starts, other) for other in found.values()):
+            names = ' and '.join(map(repr, found))
+            raise DataError(f'{self._path}: {names} disagree on where episodes start.')
+        return starts
 
     def _is_flags(self, array: Array) -> bool:
         # As many indices as rows would have to count up from 0 or 1.

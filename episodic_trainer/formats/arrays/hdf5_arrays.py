@@ -7,13 +7,13 @@ from typing import Any
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.arrays.flat import Array
 from episodic_trainer.formats.io import limits
-from episodic_trainer.formats.io.hdf5 import h5py, has, open_member
+from episodic_trainer.formats.io.hdf5 import h5py, open_member
 
 _MAX_COMPRESSION = 10_000  # Deflate reaches about 1,000 on zeros.
 
 
 def is_array(group: Any, name: str) -> bool:
-    return has(group, name) and isinstance(_child(group, name), h5py.Dataset)
+    return name in group and isinstance(_child(group, name), h5py.Dataset)
 
 
 def arrays_in(group: Any, prefix: str = '', seen: set[Any] | None = None) -> Iterator[tuple[str, Array]]:
@@ -34,7 +34,7 @@ def arrays_in(group: Any, prefix: str = '', seen: set[Any] | None = None) -> Ite
 
 def array(group: Any, name: str) -> Array:
     """Returns one array of `group`."""
-    if not has(group, name) or not isinstance(node := _child(group, name), h5py.Dataset):
+    if name not in group or not isinstance(node := _child(group, name), h5py.Dataset):
         raise DataError(f'the array {name!r} is missing. The file is incomplete; write it again.')
     return _as_array(node)
 

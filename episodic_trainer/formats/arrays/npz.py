@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Iterator
 
 import numpy as np
+import numpy.lib.format as npy
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.arrays import flat
@@ -47,10 +48,8 @@ def _is_array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:
 
 def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, members: contextlib.ExitStack) -> flat.Array:
     stream, what = members.enter_context(archive.open(info)), repr(info.filename)
-    version = np.lib.format.read_magic(stream)
-    read_header = (
-        np.lib.format.read_array_header_1_0 if version[0] == 1 else np.lib.format.read_array_header_2_0
-    )
+    major, _ = npy.read_magic(stream)
+    read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(stream)
     offset = stream.tell()
     row_bytes = limits.check_array(shape[1:], dtype.itemsize, f'One row of {what}')
@@ -58,18 +57,16 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, members: contextlib
         raise DataError(
             f'{what} declares the shape {shape} but holds {info.file_size - offset:,} bytes. It is damaged.'
         )
-    whole: list[np.ndarray] = []
 
     def take(start: int, size: int) -> np.ndarray:
-        if stream.tell() != offset + start:
-            stream.seek(offset + start)
+        stream.seek(offset + start)
         return np.frombuffer(bytearray(stream.read(size)), dtype)
 
+    if is_fortran:  # Its rows are spread over the whole member.
+        whole = functools.cache(lambda: take(0, limits.check_array(shape, dtype.itemsize, what)))
+        return flat.Array(shape, dtype, lambda start, stop: whole().reshape(shape[::-1]).T[start:stop].copy())
+
     def read(start: int, stop: int) -> np.ndarray:
-        if not is_fortran:
-            return take(start * row_bytes, (stop - start) * row_bytes).reshape(stop - start, *shape[1:])
-        if not whole:  # Its rows are spread over the whole member.
-            whole.append(take(0, limits.check_array(shape, dtype.itemsize, what)).reshape(shape, order='F'))
-        return whole[0][start:stop].copy()
+        return take(start * row_bytes, (stop - start) * row_bytes).reshape(stop - start, *shape[1:])
 
     return flat.Array(shape, dtype, read)

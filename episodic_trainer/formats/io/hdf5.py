@@ -28,11 +28,6 @@ def open_file(path: pathlib.Path, mode: str = 'r') -> Any:
     return file
 
 
-def has(group: Any, name: str) -> bool:
-    """Says whether an `h5py.Group` has the member `name`, without following it."""
-    return bool(group.id.links.exists(name.encode()))
-
-
 def open_member(group: Any, name: bytes) -> Any:
     """Returns the low-level id of a member, given its group's. Links and outside storage are refused."""
     if group.links.get_info(name).type == h5py.h5l.TYPE_HARD:

@@ -13,15 +13,14 @@ Rows: TypeAlias = dict[str, PyTree]
 'row' numbers them for messages. 'blank' may map roles to the rows in which they have no value.
 """
 
-_END_FLAGS = ('terminated', 'truncated', 'end')
+END_FLAGS = ('terminated', 'truncated', 'end')
 
 
 def ended(rows: Rows) -> np.ndarray:
     """Returns `[N]` booleans: whether a row has any end flag set."""
     flags = np.zeros(len(rows['row']), bool)
-    for role in _END_FLAGS:
-        if role in rows:
-            flags |= rows[role]
+    for role in rows.keys() & END_FLAGS:
+        flags |= rows[role]
     return flags
 
 
@@ -48,6 +47,5 @@ def differing_rows(first: PyTree, second: PyTree, *, exact: bool = False) -> np.
 
 def breaks(observations: PyTree, following: PyTree, *, exact: bool = False) -> np.ndarray:
     """Returns `[N - 1]` booleans: where a row's next observation is not the observation of the row after."""
-    return differing_rows(
-        pytree.take(following, slice(-1)), pytree.take(observations, slice(1, None)), exact=exact
-    )
+    expected = pytree.take(following, slice(-1))
+    return differing_rows(expected, pytree.take(observations, slice(1, None)), exact=exact)

@@ -41,6 +41,7 @@ ROLES = {
 }
 """The names by which each role is known, the preferred one first. A plural counts too."""
 
+_ESSENTIAL_ROLES = ('observation', 'action', 'reward')
 NESTED_ROLES = ('observation', 'action', 'next_observation', 'agent_info')
 FLAG_ROLES = ('terminated', 'truncated', 'end', 'start', 'solved')
 
@@ -80,9 +81,9 @@ class _ParsedName:
 
 
 def roles_in(names: Iterable[str]) -> set[str]:
-    """Returns the roles that `names` suggest, for telling a header from other lines."""
+    """Returns which of observation, action and reward `names` suggest, to tell a header from other lines."""
     prefixes = ('_'.join(normalise(name[:80]).split('_')[:count]) for name in names for count in (1, 2, 3))
-    return {_NAMES[prefix] for prefix in prefixes if prefix in _NAMES}
+    return set(_ESSENTIAL_ROLES).intersection(map(_NAMES.get, prefixes))
 
 
 def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) -> Layout:
@@ -98,11 +99,8 @@ def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) ->
     for role, spec in given.items():
         layout.update(_select((role,), spec, names))
     taken = set(used_names(layout))
-    rest = [
-        _ParsedName.of(name)
-        for name in names
-        if name not in taken and not _ROW_NUMBER.fullmatch(normalise(name))
-    ]
+    unused = (name for name in names if name not in taken and not _ROW_NUMBER.fullmatch(normalise(name)))
+    rest = [_ParsedName.of(name) for name in unused]
     # next_observation goes first, or observation would take 'obs_next_0' for one of its own.
     for role in sorted(ROLES, key=lambda role: role != 'next_observation'):
         if role not in given and role != 'agent_info' and not (is_table and role == 'length'):
@@ -132,12 +130,6 @@ def nest(leaves: Mapping[Path, Any]) -> dict[str, Any]:
     for path, leaf in leaves.items():
         functools.reduce(lambda node, key: node.setdefault(key, {}), path[:-1], tree)[path[-1]] = leaf
     return tree
-
-
-def spelling(layout: Layout, columns: Columns | None, role: str) -> str | None:
-    """Returns the normalised name that was taken for `role`, unless the user chose it."""
-    name = layout.get((role,))
-    return normalise(name) if isinstance(name, str) and role not in given_roles(columns) else None
 
 
 def has_borders(layout: Layout, columns: Columns | None) -> bool:
@@ -245,10 +237,9 @@ def _leaves(path: Path, columns: list[_ParsedName]) -> Layout:
                 f'both {first.name!r} and {second.name!r} could be the {"/".join(leaf)}. Rename one, or '
                 f'choose with columns={{{path[0]!r}: {first.name!r}}}.'
             )
-        if numbered and len(numbered) <= max(numbered) - min(min(numbered), 1):
-            absent = next(
-                index for index in range(min(min(numbered), 1), max(numbered)) if index not in numbered
-            )
+        expected = range(min([1, *numbered]), max(numbered, default=0))
+        absent = next((index for index in expected if index not in numbered), None)
+        if absent is not None:
             raise DataError(
                 f'there is {numbered[max(numbered)]!r} but no number {absent} like it. If that is intended, '
                 f'list the names: columns={{{path[0]!r}: [...]}}.'
@@ -278,7 +269,7 @@ def _extras(columns: list[_ParsedName], is_table: bool) -> Iterator[tuple[Path, 
 
 
 def _check_complete(layout: Layout, names: Sequence[str], given: dict[str, Any]) -> None:
-    for role in ('observation', 'action', 'reward'):
+    for role in _ESSENTIAL_ROLES:
         if not used_names(layout, role) and not (role == 'reward' and role in given):
             without = " Without rewards, set columns={'reward': None}." if role == 'reward' else ''
             example = "['a name', 'another']" if role == 'observation' else "'its name'"
@@ -286,9 +277,8 @@ def _check_complete(layout: Layout, names: Sequence[str], given: dict[str, Any])
                 f'nothing is named as the {role}.{suggestion(role, names)} {_listed(names)} '
                 f"Rename one, or map it with columns={{'{role}': {example}}}.{without}"
             )
-    now, following = (
-        {path[1:] for path in layout if path[0] == role} for role in ('observation', 'next_observation')
-    )
+    now = {path[1:] for path in layout if path[0] == 'observation'}
+    following = {path[1:] for path in layout if path[0] == 'next_observation'}
     if following and following != now:
         raise DataError(
             f'the next observation has other parts than the observation. {_listed(names)} Map both, or set '

@@ -7,7 +7,7 @@ import numpy as np
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows.blocks import Rows
-from episodic_trainer.formats.rows.columns import Columns, Layout, Path, spelling, used_names
+from episodic_trainer.formats.rows.columns import Columns, Layout, Path, given_roles, normalise, used_names
 from episodic_trainer.formats.rows.cutter import Alignment
 
 
@@ -27,8 +27,10 @@ def watch_flags(
 ) -> Iterator[Rows]:
     """Passes `blocks` on, warning about flags whose names mean different things in different tools."""
     has_next = bool(used_names(layout, 'next_observation'))
-    doubts_last = spelling(layout, columns, 'end') == 'is_last' and not (alignment.always_closes or has_next)
-    doubts_done = spelling(layout, columns, 'terminated') in ('done', 'dones', 'is_done')
+    unstated = {'end', 'terminated'}.difference(given_roles(columns))
+    guessed = {role: normalise(name) for role in unstated for name in used_names(layout, role)}
+    doubts_last = guessed.get('end') == 'is_last' and not (alignment.always_closes or has_next)
+    doubts_done = guessed.get('terminated') in ('done', 'dones', 'is_done')
     done_at_limit = limit_alone = False
     for block in blocks:
         if doubts_last and block['end'].any():

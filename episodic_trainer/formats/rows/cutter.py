@@ -12,7 +12,7 @@ from episodic_trainer.core.errors import DataError, UsageError, check_count
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.remarks import Remarks
-from episodic_trainer.formats.rows.blocks import Rows, breaks, ended, size_in_bytes
+from episodic_trainer.formats.rows.blocks import END_FLAGS, Rows, breaks, ended, size_in_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Alignment:
     max_episode_steps: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ('action_offset', 'reward_offset'):
-            if not isinstance(getattr(self, name), int) or getattr(self, name) not in (0, 1):
+        for name, offset in (('action_offset', self.action_offset), ('reward_offset', self.reward_offset)):
+            if not isinstance(offset, int) or offset not in (0, 1):
                 raise UsageError(
                     f'{name} must be 0 (in the row of the observation before it) or 1 (in the row of the '
-                    f'observation after it), but it is {getattr(self, name)!r}.'
+                    f'observation after it), but it is {offset!r}.'
                 )
         if not isinstance(self.closing_row, bool):
             raise UsageError(f'closing_row must be True or False, but it is {self.closing_row!r}.')
@@ -63,10 +63,8 @@ class Cutter:
         self._remarks = Remarks()
 
     def episodes(self, blocks: Iterable[Rows]) -> Iterator[Episode]:
-        """Yields the episodes in `blocks`. Rows left over at the end make a truncated one."""
-        for rows in self.cut(blocks):
-            if (episode := self.build(rows)) is not None:
-                yield episode
+        """Returns the episodes in `blocks`, lazily. Rows left over at the end make a truncated one."""
+        return filter(None, map(self.build, self.cut(blocks)))
 
     def cut(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
         """Yields the rows of each episode, wherever the borders of the blocks fall."""
@@ -208,11 +206,8 @@ class Cutter:
                 )
             if gaps.min() == 1 < gaps.max():
                 before, after = rows['step'][gaps.argmax() :][:2]
-                self._warn(
-                    rows['row'][gaps.argmax() + 1],
-                    f'step {after} follows step {before}, so rows seem to be missing.',
-                    kind='gap',
-                )
+                message = f'step {after} follows step {before}, so rows seem to be missing.'
+                self._warn(rows['row'][gaps.argmax() + 1], message, kind='gap')
         return rows
 
     def _is_terminated(self, rows: Rows, length: int) -> bool:
@@ -228,11 +223,8 @@ class Cutter:
                 f'{self._where(rows["row"][index])}: a flag ends the episode here, but it goes on in '
                 f'{self._where(rows["row"][index + 1])}. Rows that are out of order need a step column. {fix}'
             )
-
-        def has(role: str) -> bool:
-            return role in rows and bool(rows[role][length - 1 :].any())
-
-        return has('terminated') if 'terminated' in rows else has('end') and not has('truncated')
+        flags = {role for role in END_FLAGS if role in rows and rows[role][length - 1 :].any()}
+        return 'terminated' in flags if 'terminated' in rows else flags == {'end'}
 
     def _check_blanks(self, rows: Rows, used: dict[str, slice], length: int) -> None:
         for role, part in {**used, 'next_observation': slice(length - 1)}.items():
@@ -240,19 +232,19 @@ class Cutter:
                 index = (part.start or 0) + int(blank.argmax())
                 fix = 'Only the last row of an episode may leave it out.'
                 if not index and role in ('action', 'reward'):
-                    fix = (
-                        f'If each row holds the {role} that came before its observation, set {role}_offset=1.'
-                    )
+                    fix = _offset_hint(role)
                 raise DataError(f'{self._where(rows["row"][index])}: there is no {role}. {fix}')
         is_unused = not self._alignment.always_closes and length < len(rows['row'])
         if is_unused and 'reward' in rows and not rows['blank']['reward'][-1] and rows['reward'][-1]:
-            raise DataError(
-                f'{self._where(rows["row"][-1])}: there is the reward {rows["reward"][-1]} but no action. If '
-                'each row holds the reward that came before its observation, set reward_offset=1.'
-            )
+            problem = f'there is the reward {rows["reward"][-1]} but no action'
+            raise DataError(f'{self._where(rows["row"][-1])}: {problem}. {_offset_hint("reward")}')
 
     def _warn(self, row: Any, message: str, kind: str | None = None) -> None:
         self._remarks.make(f'{self._where(row)}:', message, kind)
+
+
+def _offset_hint(role: str) -> str:
+    return f'If each row holds the {role} that came before its observation, set {role}_offset=1.'
 
 
 def _join(pieces: list[Rows]) -> Rows:

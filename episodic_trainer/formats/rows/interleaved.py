@@ -1,6 +1,7 @@
 """Brings together the rows of episodes that are interleaved, as a vector environment logs them."""
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.rows.blocks import Rows, size_in_bytes
 
 
+@dataclasses.dataclass
 class IdOrder:
     """Watches episode ids go by. If they only ever rise, none comes back, and none need be remembered.
 
@@ -21,10 +23,9 @@ class IdOrder:
         last: The latest.
     """
 
-    def __init__(self) -> None:
-        self.rises = True
-        self.first: Any = None
-        self.last: Any = None
+    rises: bool = True
+    first: Any = None
+    last: Any = None
 
     def update(self, ids: np.ndarray) -> None:
         for id_ in ids[_run_ends(ids)].tolist():
@@ -35,11 +36,11 @@ class IdOrder:
             self.last = id_
 
 
-def last_rows(id_blocks: Iterable[np.ndarray]) -> dict[Any, int] | None:
+def last_rows(blocks: Iterable[Rows]) -> dict[Any, int] | None:
     """Returns the index of each episode's last row, or `None` if every episode's rows are together."""
     last: dict[Any, int] = {}
     offset, previous, is_interleaved = 0, None, False
-    for ids in id_blocks:
+    for ids in (block['episode'] for block in blocks):
         ends = _run_ends(ids)
         for id_, end in zip(ids[ends].tolist(), ends.tolist(), strict=True):
             is_interleaved |= id_ != previous and id_ in last
@@ -48,14 +49,17 @@ def last_rows(id_blocks: Iterable[np.ndarray]) -> dict[Any, int] | None:
     return last if is_interleaved else None
 
 
-def regroup(blocks: Iterable[Rows], last: dict[Any, int], what: object) -> Iterator[Rows]:
-    """Yields the same rows, episode by episode in the order of their ids, each as soon as it is whole.
+def regroup(blocks: Iterable[Rows], ids: Iterable[Rows], what: object) -> Iterator[Rows]:
+    """Yields the same rows, episode by episode. Interleaved ones come in the order of their ids, once whole.
 
     Args:
         blocks: Rows with the role 'episode'.
-        last: What `last_rows` says about them.
+        ids: A pass over the same rows that needs only that role. It is made first.
         what: Their file, for messages.
     """
+    if not (last := last_rows(ids)):
+        yield from blocks
+        return
     waiting = collections.deque(sorted(last, key=id_rank))
     held: dict[Any, list[Rows]] = collections.defaultdict(list)
     offset = held_bytes = 0

@@ -17,14 +17,18 @@ import numpy as np
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import arrow_arrays, limits
 from episodic_trainer.formats.tables.cells import as_text, pa
-from episodic_trainer.support.imports import import_extra
+from episodic_trainer.support.imports import LazyModule
 from episodic_trainer.support.text import open_text
+
+pa_csv: Any = LazyModule('pyarrow.csv')
+pa_json: Any = LazyModule('pyarrow.json')
 
 BLOCK_CHARACTERS = 1 << 20
 MAX_LINE_CHARACTERS = 1 << 28
 
 COMMENT = re.compile(r'\s*(#|//|```)')
 _CUT_CELL = re.compile(r'\s*(tru?|fa|fals?|-|[-\d.,]+e[-+]?)', re.IGNORECASE)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}'))
 
 
 class Block(NamedTuple):
@@ -32,6 +36,9 @@ class Block(NamedTuple):
 
     cells: dict[str, Any]
     numbers: np.ndarray
+
+    def column(self, name: str) -> Any:
+        return self.cells[name] if name in self.cells else pa.nulls(len(self.numbers), pa.string())
 
 
 @dataclasses.dataclass
@@ -58,25 +65,17 @@ class RawTable(abc.ABC):
         """Yields all the rows, with at least the columns `names`."""
 
 
-class _Unzipped(io.RawIOBase):
+class _Unzipped(gzip.GzipFile):
     """A gzip stream that notes a cut-off end and does not raise, so that all before it can be read."""
 
-    def __init__(self, path: pathlib.Path) -> None:
-        self._file, self.is_cut = gzip.GzipFile(path), False
-
-    def readable(self) -> bool:
-        return True
+    is_cut = False
 
     def readinto(self, buffer: Any) -> int:
         try:
-            return self._file.readinto1(buffer)
+            return self.readinto1(buffer)
         except EOFError:
             self.is_cut = True
             return 0
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
 
 
 def open_bytes(path: pathlib.Path) -> io.BufferedReader:
@@ -130,26 +129,23 @@ class Delimited(RawTable):
 
     def _read_regular(self, chunk: str, number: int, names: list[str]) -> Block | None:
         """Reads a chunk in which each line is one full row; returns `None` for any other."""
-        signs = ('#', '//', '```', f'{self.delimiter} "', names[0].strip())  # The last is a repeated header.
-        if self.delimiter == ' ' or not chunk.endswith('\n'):
+        if self.delimiter == ' ' or not chunk.endswith('\n') or chunk.count('"') % 2:
             return None
-        if any(sign in chunk for sign in signs[3:]) or any(f'\n{sign}' in f'\n{chunk}' for sign in signs[:3]):
+        has_comment = any(f'\n{sign}' in f'\n{chunk}' for sign in ('#', '//', '```'))
+        may_repeat_header = names[0].strip() in chunk
+        if has_comment or may_repeat_header or f'{self.delimiter} "' in chunk:
             return None
-        arrow_csv, content = import_extra('pyarrow.csv', 'formats', 'Reading tables'), chunk.encode()
+        content, types = chunk.encode(), dict.fromkeys(names, pa.string())
         try:
-            table = arrow_csv.read_csv(
+            table = pa_csv.read_csv(
                 pa.BufferReader(content),
-                arrow_csv.ReadOptions(
-                    column_names=self.names, use_threads=False, block_size=len(content) + 1
-                ),
-                arrow_csv.ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False),
-                arrow_csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()), include_columns=names
-                ),
+                pa_csv.ReadOptions(column_names=self.names, use_threads=False, block_size=len(content) + 1),
+                pa_csv.ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False),
+                pa_csv.ConvertOptions(column_types=types, include_columns=names),
             )
         except pa.ArrowInvalid:
             return None
-        if len(table) != chunk.count('\n') or chunk.count('"') % 2:
+        if len(table) != chunk.count('\n'):
             return None
         return Block(_columns(table), number + np.arange(len(table)))
 
@@ -204,15 +200,15 @@ class JsonLines(RawTable):
             yield block
 
     def _read_regular(self, chunk: str, number: int) -> Block | None:
-        arrow_json, content = import_extra('pyarrow.json', 'formats', 'Reading tables'), chunk.encode()
+        content = chunk.encode()
         brackets = np.frombuffer(content.translate(None, _NOT_BRACKETS), np.uint8)
         depths = np.cumsum(np.where(np.isin(brackets, tuple(b'[{')), 1, -1))
         # Arrow's parser has no bound on nesting.
         if not len(depths) or depths.max() > limits.MAX_NESTING or depths.min() < 0 or chunk[0] != '{':
             return None
         try:
-            options = arrow_json.ReadOptions(use_threads=False, block_size=len(content) + 1)
-            table = arrow_json.read_json(pa.BufferReader(content), options)
+            options = pa_json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+            table = pa_json.read_json(pa.BufferReader(content), options)
             table.validate(full=True)
         except pa.ArrowException:
             return None
@@ -235,12 +231,8 @@ class JsonLines(RawTable):
             rows += found
             numbers += [number] * len(found)
         names = dict.fromkeys(itertools.chain.from_iterable(rows))
-        return Block(
-            {name: as_text([row.get(name) for row in rows]) for name in names}, np.array(numbers, int)
-        )
-
-
-_NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}'))
+        columns = {name: as_text([row.get(name) for row in rows]) for name in names}
+        return Block(columns, np.array(numbers, int))
 
 
 def json_rows(line: str) -> list[dict[str, Any]]:
@@ -301,20 +293,11 @@ def _columns(table: Any) -> dict[str, Any]:
     if len(set(table.column_names)) < table.num_columns:
         twice = next(name for name in table.column_names if table.column_names.count(name) > 1)
         raise DataError(f'two columns are named {twice!r}. Rename one.')
-    return {
-        name: _simplify(column.combine_chunks())
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
+    return {name: _simplify(table[name].combine_chunks()) for name in table.column_names}
 
 
 def _simplify(column: Any) -> Any:
-    types = pa.types
-    if types.is_dictionary(column.type):
+    if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if (
-        types.is_large_string(column.type)
-        or types.is_string_view(column.type)
-        or types.is_decimal(column.type)
-    ):
-        return column.cast(pa.string())
-    return column
+    is_text = column.type in (pa.large_string(), pa.string_view()) or pa.types.is_decimal(column.type)
+    return column.cast(pa.string()) if is_text else column

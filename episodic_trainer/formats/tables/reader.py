@@ -1,6 +1,8 @@
 """Tables with one row per step: CSV, TSV, JSON Lines and Parquet."""
 
+import contextlib
 import functools
+import itertools
 import pathlib
 from collections.abc import Iterator
 from typing import Any
@@ -13,13 +15,20 @@ from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows import conventions, interleaved
 from episodic_trainer.formats.rows.blocks import Rows, ended
-from episodic_trainer.formats.rows.columns import Columns, has_borders, resolve, roles_in
+from episodic_trainer.formats.rows.columns import (
+    Columns,
+    Layout,
+    Path,
+    has_borders,
+    normalise,
+    resolve,
+    roles_in,
+)
 from episodic_trainer.formats.rows.cutter import Alignment, Cutter
 from episodic_trainer.formats.tables import sniffer
-from episodic_trainer.formats.tables.file_kinds import Delimited, JsonLines, RawTable
-from episodic_trainer.formats.tables.first_pass import survey_files
+from episodic_trainer.formats.tables.file_kinds import Delimited, JsonLines, Parquet, RawTable
 from episodic_trainer.formats.tables.shared_episodes import ids_rise, join_files
-from episodic_trainer.formats.tables.table_file import TableFile
+from episodic_trainer.formats.tables.table_file import OPTIONAL_ROLES, LeafType, TableFile
 from episodic_trainer.support.imports import import_extra
 
 TITLE = 'tables (CSV, TSV, JSON Lines, Parquet)'
@@ -69,7 +78,14 @@ def open_files(
 
     @functools.cache
     def survey() -> list[list[TableFile]]:
-        files = survey_files(sources, columns, decimal, discrete_actions)
+        leaves: dict[Path, LeafType] = {}
+        files = _survey(sources, columns, decimal, leaves)
+        _keep_common_leaves(files, leaves)
+        is_typed = all(isinstance(file.source, Parquet) for file in files)
+        for path, leaf in leaves.items():
+            if path[0] == 'action':
+                with blame(files[0].source.path):
+                    leaf.settle_actions(discrete_actions, may_guess=not is_typed and path == ('action',))
         if not has_borders(files[0].layout, columns) and not max_episode_steps:
             conventions.report_no_borders(root, is_alone=len(files) == 1)
         return join_files(files, alignment)
@@ -102,13 +118,53 @@ def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[Ra
 
 
 def _may_hold_steps(source: RawTable, columns: Columns | None) -> bool:
-    try:
-        return bool(
-            roles_in(source.names) & {'observation', 'action'}
-            or resolve(source.names, columns, is_table=True)
-        )
-    except DataError:
-        return False
+    with contextlib.suppress(DataError):
+        is_named = roles_in(source.names) & {'observation', 'action'}
+        return bool(is_named or resolve(source.names, columns, is_table=True))
+    return False
+
+
+def _survey(
+    sources: list[RawTable], columns: Columns | None, decimal: str | None, leaves: dict[Path, LeafType]
+) -> list[TableFile]:
+    """Reads every file once, which fills in `leaves`, and returns those that have rows."""
+    files = []
+    for source in sources:
+        with blame(source.path):
+            if isinstance(source, JsonLines):
+                next(source.blocks([]), None)  # Learns the keys that the first line lacks.
+            known = None
+            while known != source.names:  # Later lines may bring more.
+                known = source.names
+                file = TableFile(source, _layout(source, sources[0], columns), decimal, leaves)
+                file.survey()
+        if file.first:
+            files.append(file)
+        elif len(sources) > 1:
+            warn(f'{source.path} has no rows.')
+    if not files:
+        raise DataError(f'{sources[0].path} has a header but no whole row below it.')
+    return files
+
+
+def _layout(source: RawTable, first: RawTable, columns: Columns | None) -> Layout:
+    """Stacks columns such as obs_x and obs_y in the order that they have in the first file."""
+    order = {normalise(name): index for index, name in enumerate(first.names)}
+    names = sorted(source.names, key=lambda name: order.get(normalise(name), len(order)))
+    return resolve(names, columns, is_table=True)
+
+
+def _keep_common_leaves(files: list[TableFile], leaves: dict[Path, LeafType]) -> None:
+    common = set.intersection(*(set(file.layout) for file in files))
+    for file in files:
+        for path in sorted(file.layout.keys() - common):
+            lacking = next(other.source.path for other in files if path not in other.layout)
+            problem = f'{file.source.path} has {"/".join(path)}, but {lacking} has not'
+            if path[0] not in OPTIONAL_ROLES:
+                raise DataError(f'{problem}. Give the tables the same columns, or read them one by one.')
+            if leaves.pop(path, None):
+                warn(f'{problem}, so it is left out.')
+            del file.layout[path]
 
 
 def _episodes(files: list[TableFile], columns: Columns | None, alignment: Alignment) -> Iterator[Episode]:
@@ -123,19 +179,12 @@ def _episodes(files: list[TableFile], columns: Columns | None, alignment: Alignm
 
     path, layout = files[0].source.path, files[0].layout
     blocks = conventions.watch_flags(rows(), layout, columns, alignment, path)
-    if not ids_rise(files) and (
-        last := interleaved.last_rows(each['episode'] for each in rows(('episode',)))
-    ):
-        blocks = interleaved.regroup(blocks, last, path)
+    if not ids_rise(files):
+        blocks = interleaved.regroup(blocks, rows(('episode',)), path)
     cutter, source = Cutter(alignment, where), files[-1].source
-    if source.cut_at is None:
-        yield from cutter.episodes(blocks)
-        return
-    warn(f'{source.where(source.cut_at)}: the file is cut off here. An unfinished episode is left out.')
-    waiting = None
-    for following in cutter.cut(blocks):
-        if waiting and (episode := cutter.build(waiting)):
-            yield episode
-        waiting = following
-    if waiting and ended(waiting)[-2:].any() and (episode := cutter.build(waiting)):
-        yield episode
+    pieces = cutter.cut(blocks)
+    if source.cut_at is not None:
+        warn(f'{source.where(source.cut_at)}: the file is cut off here. An unfinished episode is left out.')
+        pairs = itertools.pairwise(itertools.chain(pieces, [None]))
+        pieces = (piece for piece, following in pairs if piece and (following or ended(piece)[-2:].any()))
+    return filter(None, map(cutter.build, pieces))

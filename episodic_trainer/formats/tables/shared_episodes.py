@@ -13,7 +13,7 @@ import numpy as np
 
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.remarks import warn
-from episodic_trainer.formats.rows.blocks import Rows, ended
+from episodic_trainer.formats.rows.blocks import END_FLAGS, Rows, ended
 from episodic_trainer.formats.rows.cutter import Alignment
 from episodic_trainer.formats.rows.interleaved import id_rank, rows_by_id
 from episodic_trainer.formats.tables.table_file import TableFile
@@ -21,7 +21,7 @@ from episodic_trainer.formats.tables.table_file import TableFile
 FileRun: TypeAlias = list[TableFile]
 """Files that are read as one table."""
 
-_MARKS = ('episode', 'step', 'start', 'terminated', 'truncated', 'end', 'action', 'reward')
+_MARKS = ('episode', 'step', 'start', *END_FLAGS, 'action', 'reward')
 
 
 def join_files(files: list[TableFile], alignment: Alignment) -> list[FileRun]:
@@ -66,7 +66,7 @@ def ids_rise(files: list[TableFile]) -> bool:
 def _runs_on(run: FileRun, file: TableFile) -> bool:
     """Says whether the first row of `file` follows the last row of `run` in one episode."""
     before = run[-1]
-    is_over = any(before.last.get(role) for role in ('terminated', 'truncated', 'end', 'closes'))
+    is_over = any(before.last.get(role) for role in (*END_FLAGS, 'closes'))
     if is_over or before.source.cut_at or file.ids.first != before.ids.last:
         return False
     if 'step' in file.first:

@@ -26,7 +26,6 @@ MAX_TITLE_LINES = 100
 _MAX_HEAD_CHARACTERS = 1 << 24
 _MAX_NAME_CHARACTERS = 200
 _FORMATS = {',': 'CSV', ';': 'CSV with semicolons', '\t': 'TSV', '|': 'CSV with bars', ' ': 'CSV with spaces'}
-_ESSENTIAL = {'observation', 'action', 'reward'}
 _NUMERIC = re.compile(r'\s*\[*[-+−]?[.,]?\d[-+\d.,e\s\[\]]*', re.IGNORECASE)
 
 
@@ -40,11 +39,8 @@ def open_table(path: pathlib.Path) -> RawTable | None:
     except NotTextError:
         return None
     content = [line for _, line in head if not COMMENT.match(line) and line.strip() != '[']
-    if (
-        head
-        and head[0][1].strip() == '['
-        and roles_in(line.partition(':')[0] for line in content) >= _ESSENTIAL
-    ):
+    is_array = head and head[0][1].strip() == '['
+    if is_array and len(roles_in(line.partition(':')[0] for line in content)) == 3:
         return JsonLines(path, 'JSON Lines', [])  # Indented JSON: reading it says what to change.
     if content and content[0].lstrip('[ \t').startswith('{'):
         return _as_json_lines(path, content[:2])
@@ -73,7 +69,7 @@ def _as_json_lines(path: pathlib.Path, lines: list[str]) -> RawTable | None:
             rows += json_rows(line)
     if not rows:
         return None
-    n_roles = len(roles_in(rows[0]) & _ESSENTIAL)
+    n_roles = len(roles_in(rows[0]))
     n_numbers = sum(isinstance(value, int | float | list) for value in rows[0].values())
     is_table = n_roles == 3 or (len(rows) > 1 and (n_roles == 2 or n_numbers > 2))
     return JsonLines(path, 'JSON Lines', list(rows[0])) if is_table else None
@@ -81,35 +77,30 @@ def _as_json_lines(path: pathlib.Path, lines: list[str]) -> RawTable | None:
 
 def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> RawTable | None:
     """Takes for the header the line that names the most roles, and fits the rows of numbers below it."""
-    best: tuple[tuple[int, ...], str, int, list[str]] | None = None
+    headers = []
     for delimiter in _FORMATS:
         rows = [(number, cells) for number, line in head if any(cells := _cells(line, delimiter))]
         counts = [sum(bool(_NUMERIC.fullmatch(cell)) for cell in cells) for _, cells in rows]
         for index, (number, cells) in enumerate(rows):
             if len(cells) < 3 or any(len(cell) > _MAX_NAME_CHARACTERS for cell in cells):
                 continue
-            n_roles = len(roles_in(cells) & _ESSENTIAL)
+            n_roles = len(roles_in(cells))
             if n_roles < 3 and any('=' in cell for cell in cells):  # Code, a config or a log.
                 continue
             is_data = counts[index] > 1 and not n_roles
-            below = [
-                (len(row), count)
-                for (_, row), count in zip(rows[index + 1 :][:3], counts[index + 1 :], strict=False)
-            ]
+            below = [(len(rows[each][1]), counts[each]) for each in range(index + 1, len(rows))[:3]]
             fits = any(width == len(cells) and count > 1 for width, count in below)
             is_followed = len(head) == 1 or any(count for _, count in below)
-            is_plausible = (
-                n_roles == 3 and fits if delimiter == ' ' else fits or (n_roles == 3 and is_followed)
-            )
-            score = (n_roles, fits, not is_data, len(cells) if delimiter != ' ' else 0)
-            if is_plausible and (best is None or score > best[0]):
-                best = score, delimiter, number, cells
+            is_plausible = fits or (n_roles == 3 and is_followed)
+            if delimiter == ' ':  # Prose has spaces too.
+                is_plausible = fits and n_roles == 3
+            if is_plausible:
+                score = (n_roles, fits, not is_data, len(cells) if delimiter != ' ' else 0)
+                table = Delimited(path, _FORMATS[delimiter], _unique(cells), delimiter, number, not is_data)
+                headers.append((score, table))
             if is_data and fits:
                 break
-    if best is None:
-        return None
-    (_, _, has_names, _), delimiter, number, cells = best
-    return Delimited(path, _FORMATS[delimiter], _unique(cells), delimiter, number, bool(has_names))
+    return max(headers, key=lambda header: header[0])[1] if headers else None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -107,11 +107,10 @@ def test_regrouping_brings_each_episode_together_in_its_order(ids, borders):
         'step': np.arange(len(ids)),
     }
     blocks = split(rows, [min(border, len(ids)) for border in borders])
-    last = interleaved.last_rows(block['episode'] for block in blocks)
+    last = interleaved.last_rows(blocks)
     assert (last is None) == (len(list(itertools.groupby(ids))) == len(set(ids)))
-    if last:
-        regrouped = pytree.concatenate(list(interleaved.regroup(blocks, last, 'file')))
-        assert regrouped['row'].tolist() == sorted(range(len(ids)), key=ids.__getitem__)
+    regrouped = pytree.concatenate(list(interleaved.regroup(blocks, blocks, 'file')))
+    assert regrouped['row'].tolist() == sorted(range(len(ids)), key=ids.__getitem__ if last else None)
 
 
 @pytest.mark.parametrize('borders', [(), (1,), (2,), (1, 2, 3)])
