@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pathlib
+import pickle
 import subprocess
 import sys
 import weakref
@@ -45,12 +46,12 @@ class Child:
         self.pid: int = self._process.pid
         _children.add(self)
 
-    def call(self, message: bytes) -> bytes:
-        """Returns the server's answer to a message, or raises `ChildLost`."""
+    def call(self, message: Any) -> Any:
+        """Returns the server's answer to a message of plain data, or raises `ChildLost`."""
         try:
             tied.send(self._process.stdin, message)
-            return tied.receive(self._process.stdout)
-        except (OSError, EOFError, ValueError):
+            return pickle.load(self._process.stdout)
+        except (*tied.PIPE_CLOSED, ValueError):
             self.kill()
             status = self._process.returncode
             raise ChildLost(f'signal {-status}' if status < 0 else f'exit status {status}') from None

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import logging
 import os
 import pathlib
@@ -57,11 +56,10 @@ class LocalNode:
         import_ray()
         options = {'include_log_monitor': _shows_worker_output(), **options}
         with tempfile.TemporaryFile() as log:
-            holder = f'{ray_private.__name__}:NodeHolder'
-            self._child = Child(holder, stderr=log, env=os.environ | _PRIVATE)
+            self._child = Child(f'{ray_private.__name__}:NodeHolder', stderr=log, env=os.environ | _PRIVATE)
             self.pid = self._child.pid
             try:
-                self.address, self.node_id = self._child.call(json.dumps(options).encode()).decode().split()
+                self.address, self.node_id = self._child.call(options)
             except ChildLost:
                 log.seek(0)
                 reason = '\n'.join(log.read().decode(errors='replace').splitlines()[-3:])
@@ -186,13 +184,10 @@ def _environment_kept() -> Iterator[None]:
         os.environ.update(before.items() - os.environ.items())
 
 
-@contextlib.contextmanager
-def _handlers_kept() -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()  # No other thread can set them.
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            if handler is not None:
-                signal.signal(number, handler)
+def _handlers_kept() -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    if threading.current_thread() is threading.main_thread():  # No other thread can set them.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if (handler := signal.getsignal(number)) is not None:
+                stack.callback(signal.signal, number, handler)
+    return stack

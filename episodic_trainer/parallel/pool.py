@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import pickle
 import queue
 import threading
@@ -13,12 +14,11 @@ from collections.abc import Callable
 from typing import Any
 
 from episodic_trainer.config.gin_internals import Reads
-from episodic_trainer.parallel.child import ChildLost
+from episodic_trainer.parallel.child import Child, ChildLost, thread_limits
 from episodic_trainer.parallel.cluster import connect
-from episodic_trainer.parallel.links import Link, RayLink, process_link
 from episodic_trainer.parallel.transfer import dump_bindings, dumps
 from episodic_trainer.parallel.user_code import UserCode
-from episodic_trainer.parallel.worker import Reply, WorkerError
+from episodic_trainer.parallel.worker import Reply, Worker, WorkerError
 
 _MAX_DEATHS = 3
 _PATIENCE_SECONDS = 30
@@ -33,6 +33,23 @@ class _Job:
     reply: concurrent.futures.Future[bytes] = dataclasses.field(default_factory=concurrent.futures.Future)
     deaths: list[str] = dataclasses.field(default_factory=list)
     n_blamed: int = 0
+
+
+class _Actor:
+    """A worker on Ray, with the methods of `Child`. It waits for as long as the cluster has no CPU free."""
+
+    def __init__(self, ray: Any) -> None:
+        self._ray = ray
+        self._actor = ray.remote(Worker).options(num_cpus=1, scheduling_strategy='SPREAD').remote()
+
+    def call(self, message: bytes) -> bytes:
+        try:
+            return self._ray.get(self._actor.handle.remote(message))
+        except self._ray.exceptions.RayError as error:
+            raise ChildLost(' '.join(str(error).split())[-300:]) from None
+
+    def kill(self) -> None:
+        self._ray.kill(self._actor)
 
 
 class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
@@ -53,19 +70,17 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
 
     def __init__(self, n_workers: int, ray_address: str | None = None) -> None:
         self.reads: Reads = set()
-        self._code = dumps(UserCode.of_this_process(), 'your modules')
+        self._code = dumps(UserCode(), 'your modules')
         self._jobs: queue.PriorityQueue[_Job] = queue.PriorityQueue()
         self._clock = itertools.count()  # It orders jobs, and the starts of workers among them.
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, Child | _Actor] = {}  # One thread calls each, and any may kill it.
         self._ready: set[int] = set()
         self._lock, self._is_closed = threading.Lock(), False
         self._failure: concurrent.futures.Future[bytes] = concurrent.futures.Future()
         self._connection = contextlib.ExitStack()
-        self._launch: Callable[[], Link] = process_link
-        if ray_address is not None:
-            ray = self._connection.enter_context(connect(ray_address))
-            n_workers = n_workers or max(1, int(ray.cluster_resources().get('CPU', 0)))
-            self._launch = functools.partial(RayLink, ray)
+        self._ray = None if ray_address is None else self._connection.enter_context(connect(ray_address))
+        if self._ray and not n_workers:
+            n_workers = max(1, int(self._ray.cluster_resources().get('CPU', 0)))
         self.n_workers = n_workers
         self._threads = [
             threading.Thread(target=self._drive, args=(i,), daemon=True) for i in range(n_workers)
@@ -99,8 +114,8 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
             if not self._ready:
                 warnings.warn('Waiting for a worker to start. On Ray, each needs a free CPU.', stacklevel=1)
         reply: Reply = pickle.loads(done.pop().result())
-        for message in [f'A worker died ({how}), and its work was redone.' for how in job.deaths]:
-            warnings.warn(message, stacklevel=1)
+        for how in job.deaths:
+            warnings.warn(f'A worker died ({how}), and its work was redone.', stacklevel=1)
         for message in reply.warnings:
             warnings.warn(message, stacklevel=1)
         if reply.error is not None:
@@ -119,7 +134,12 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
         except Exception as error:
             self._fail(error)
 
-    def _start(self, place: int) -> Link | None:
+    def _launch(self) -> Child | _Actor:
+        if self._ray:
+            return _Actor(self._ray)
+        return Child(f'{Worker.__module__}:Worker', env=thread_limits(1) | os.environ)
+
+    def _start(self, place: int) -> Child | _Actor | None:
         for _ in range(_MAX_DEATHS):
             with self._lock:
                 if self._is_closed:
@@ -134,7 +154,7 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
             f'Workers die as they start ({how}). Each machine needs the same Python and episodic_trainer.'
         )
 
-    def _feed(self, link: Link) -> None:
+    def _feed(self, link: Child | _Actor) -> None:
         """Hands jobs to a worker until it dies, or the pool closes."""
         born = next(self._clock)
         sent: dict[str, bytes] = {}

@@ -1,7 +1,6 @@
 """All that we use of Ray's private parts. None has a public equivalent, and setup.py bounds the version."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +10,8 @@ class NodeHolder:
 
     _node: Any = None
 
-    def handle(self, message: bytes) -> bytes:
-        """Starts the node with these `RayParams` as JSON, and returns its cluster's address and its id."""
+    def handle(self, options: dict[str, Any]) -> tuple[str, str]:
+        """Starts the node with these `RayParams`, and returns its cluster's address and its id."""
         from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
         from ray._private.node import Node
         from ray._private.parameter import RayParams
@@ -23,7 +22,6 @@ class NodeHolder:
 
         if 'start_api_server' not in vars(Node):
             raise RuntimeError('This version of Ray cannot be kept from calling out. Install an older one.')
-        options = json.loads(message)
         is_head = 'gcs_address' not in options
         ensure_token_if_auth_enabled(create_token_if_missing=is_head)
         parameters = RayParams(
@@ -36,7 +34,7 @@ class NodeHolder:
             **options,
         )
         self._node = QuietNode(parameters, head=is_head, shutdown_at_exit=False)
-        return f'{self._node.gcs_address} {self._node.node_id}'.encode()
+        return self._node.gcs_address, self._node.node_id
 
     def close(self) -> None:
         """Ends the node's servers and workers at once, also those in process groups of their own."""

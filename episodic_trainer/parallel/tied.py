@@ -7,31 +7,21 @@ process ends with all that it started. Run as a script, this needs nothing else 
 import contextlib
 import json
 import os
+import pickle
 import pkgutil
 import queue
 import runpy
 import signal
-import struct
 import sys
 import threading
 from typing import IO, Any
 
-_LENGTH = struct.Struct('<Q')
+PIPE_CLOSED = (OSError, EOFError, pickle.UnpicklingError)
 
 
-def send(pipe: IO[bytes], message: bytes) -> None:
-    pipe.write(_LENGTH.pack(len(message)))
-    pipe.write(message)
+def send(pipe: IO[bytes], message: Any) -> None:
+    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
     pipe.flush()
-
-
-def receive(pipe: IO[bytes]) -> bytes:
-    def read(size: int) -> bytes:
-        if len(content := pipe.read(size)) < size:
-            raise EOFError
-        return content
-
-    return read(*_LENGTH.unpack(read(_LENGTH.size)))
 
 
 def kill_group(pid: int) -> None:
@@ -65,12 +55,12 @@ def _serve(class_name: str, lifeline: int) -> None:
     if sys.platform != 'win32':  # A fork that kept the pipe open would hide this process's death.
         os.register_at_fork(after_in_child=lambda: os.dup2(0, replies.fileno()))
     server: Any = pkgutil.resolve_name(class_name)()
-    messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
-        with contextlib.suppress(OSError, EOFError):
+        with contextlib.suppress(*PIPE_CLOSED):
             while True:
-                messages.put(receive(requests))
+                messages.put(pickle.load(requests))
         try:  # The parent has gone, perhaps in the middle of a long job.
             server.close()
         finally:

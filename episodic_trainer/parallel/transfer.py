@@ -57,6 +57,9 @@ class Deferred:
             raise UsageError(self._obstacle)
         return pickle.loads(self._content)
 
+    def __call__(self, **options: Any) -> Any:
+        return self.value(**options)
+
     def __deepcopy__(self, memo: Any) -> Any:
         return copy.deepcopy(self.value, memo)
 

@@ -19,9 +19,8 @@ from episodic_trainer.support.imports import gym, is_users_code
 _TENSORFLOW = ('tensorflow', 'keras')
 
 
-@dataclasses.dataclass
 class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
-    """Made by `of_this_process`, and then installed in a worker, where it serves imports.
+    """Every imported Python module that is not part of an installed package. In a worker, it serves imports.
 
     Attributes:
         sources: By module name, the file's path and content.
@@ -30,26 +29,17 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # typ
         folder: The working directory, which the worker enters if its machine has it too.
     """
 
-    sources: dict[str, tuple[str, bytes]]
-    imports: list[str]
-    env_specs: list[Any]
-    folder: str = dataclasses.field(default_factory=os.getcwd)
-
-    @classmethod
-    def of_this_process(cls) -> 'UserCode':
-        """Takes every imported Python module that is not part of an installed package."""
-        sources: dict[str, tuple[str, bytes]] = {}
+    def __init__(self) -> None:
+        self.sources: dict[str, tuple[str, bytes]] = {}
         for name, module in list(sys.modules.items()):
-            path = _own_file(name, module)
-            with contextlib.suppress(OSError):
-                sources |= {name: (path, pathlib.Path(path).read_bytes())} if path else {}
-        imports = [name for name in imported_by_configs() if name in sys.modules]
+            if path := _own_file(name, module):
+                with contextlib.suppress(OSError):
+                    self.sources[name] = path, pathlib.Path(path).read_bytes()
+        imported = [name for name in imported_by_configs() if name in sys.modules]
+        self.imports = [name for name in imported if not _needs_tensorflow(name, self.sources, set())]
         specs = gym.registry.values() if 'gymnasium' in sys.modules else ()
-        return cls(
-            sources,
-            [name for name in imports if not _needs_tensorflow(sys.modules[name], sources, set())],
-            [_portable(spec) for spec in specs if not str(spec.entry_point).startswith('gymnasium.')],
-        )
+        self.env_specs = [_portable(s) for s in specs if not str(s.entry_point).startswith('gymnasium.')]
+        self.folder = os.getcwd()
 
     def install(self) -> None:
         with contextlib.suppress(OSError):
@@ -93,31 +83,24 @@ def _own_file(name: str, module: Any) -> str:
     return path if path.endswith('.py') and is_users_code(path) else ''
 
 
-def _needs_tensorflow(module: types.ModuleType, own: dict[str, Any], seen: set[str]) -> bool:
+def _needs_tensorflow(name: str, own: dict[str, Any], seen: set[str]) -> bool:
     """Says whether the module, or one of the user's that it names, holds something of TensorFlow's."""
+    module = sys.modules[name]
     homes = {
         each.__name__ if isinstance(each, types.ModuleType) else str(getattr(each, '__module__', ''))
         for each in [module, *vars(module).values()]
     }
     unseen = homes & own.keys() - seen
     seen |= homes
-    return any(home.partition('.')[0] in _TENSORFLOW for home in homes) or any(
-        _needs_tensorflow(sys.modules[home], own, seen) for home in unseen
-    )
+    holds_it = any(home.partition('.')[0] in _TENSORFLOW for home in homes)
+    return holds_it or any(_needs_tensorflow(home, own, seen) for home in unseen)
 
 
 def _portable(spec: Any) -> Any:
     """Defers an entry point that is a class or a function, since most are never used."""
     if not callable(spec.entry_point) and not callable(spec.vector_entry_point):
         return spec
-    entry_point = _EntryPoint(spec.entry_point, f"the environment '{spec.id}'")
-    return dataclasses.replace(
-        spec,
-        entry_point=entry_point if callable(spec.entry_point) else spec.entry_point,
-        vector_entry_point=None,
-    )
-
-
-class _EntryPoint(Deferred):
-    def __call__(self, **options: Any) -> Any:
-        return self.value(**options)
+    entry_point = spec.entry_point
+    if callable(entry_point):
+        entry_point = Deferred(entry_point, f"the environment '{spec.id}'")
+    return dataclasses.replace(spec, entry_point=entry_point, vector_entry_point=None)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Literal
 
 from episodic_trainer.core.errors import counted, suggestion
-from episodic_trainer.rankings.scores import Scoring, mean_interval
-from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, read_outcome
+from episodic_trainer.rankings.scores import mean_interval
+from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, TrialOutcome
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
 
@@ -118,12 +118,11 @@ def read_sweep(path: Path) -> SweepResults:
     folder = SweepFolder(path)
     manifest, is_running = folder.read_manifest(), folder.is_running()
     scoring = manifest.scoring
-    settings = [
-        summarize_setting(
-            entry, [read_trial(folder, manifest, entry, seed, is_running) for seed in manifest.seeds]
-        )
-        for entry in manifest.entries
-    ]
+    settings = []
+    for entry in manifest.entries:
+        paths = {seed: folder.trial(entry, seed) for seed in manifest.seeds}
+        trials = [read_trial(path, seed, manifest, is_running) for seed, path in paths.items()]
+        settings.append(summarize_setting(entry, trials))
     sign = -1 if scoring.maximize else 1
     settings.sort(key=lambda each: (not each.is_complete, each.mean is None, sign * (each.mean or 0)))
     return SweepResults(
@@ -138,30 +137,23 @@ def summarize_setting(entry: Entry, trials: list[Trial]) -> Setting:
     )
 
 
-def read_trial(
-    folder: SweepFolder, manifest: Manifest, entry: Entry, seed: int, is_running: bool = False
-) -> Trial:
+def read_trial(path: pathlib.Path, seed: int, manifest: Manifest, is_running: bool = False) -> Trial:
     """Scores are taken from the metrics anew, so a restart may rank by another metric."""
-    path = folder.trial(entry, seed)
-    outcome = read_outcome(path)
+    outcome, scoring = TrialOutcome.read(path), manifest.scoring
     if outcome.status == 'failed':
         return Trial(seed, path, 'failed', error=outcome.error)
     if outcome.status == 'stopped':
         epochs = [each for each in RunFolder(path).read_metrics() if each['epoch'] <= (outcome.epoch or 0)]
-        return Trial(seed, path, 'stopped', manifest.scoring.of(epochs))
-    if outcome.status == 'finished' and outcome.length == manifest.length:
-        epochs = RunFolder(path).read_metrics()
-        if (score := manifest.scoring.of(epochs)) is not None:
-            return Trial(seed, path, 'finished', score)
-        names = {name for each in epochs for name in each}
-        return Trial(seed, path, 'failed', error=_why_unscored(manifest.scoring, names))
-    return Trial(seed, path, 'running' if is_running and outcome.status == 'running' else 'waiting')
-
-
-def _why_unscored(scoring: Scoring, names: set[str]) -> str:
-    if scoring.metric in names:
-        return f'{scoring.metric} is not a finite number.'
-    return f"The run has no metric '{scoring.metric}'.{suggestion(scoring.metric, names)}"
+        return Trial(seed, path, 'stopped', scoring.of(epochs))
+    if outcome.status != 'finished' or outcome.length != manifest.length:
+        return Trial(seed, path, 'running' if is_running and outcome.status == 'running' else 'waiting')
+    epochs = RunFolder(path).read_metrics()
+    if (score := scoring.of(epochs)) is not None:
+        return Trial(seed, path, 'finished', score)
+    if scoring.curve(epochs):
+        return Trial(seed, path, 'failed', error=f'{scoring.metric} is not a finite number.')
+    hint = suggestion(scoring.metric, set().union(*epochs))
+    return Trial(seed, path, 'failed', error=f"The run has no metric '{scoring.metric}'.{hint}")
 
 
 def short_names(keys: Iterable[str]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.rankings.scores import Scoring
+from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import folder_lock, try_lock
 from episodic_trainer.support.versions import VersionError, check_version
@@ -48,6 +49,10 @@ class Manifest:
     config: str
     length: dict[str, str]
 
+    @property
+    def varied(self) -> set[str]:
+        return {key for entry in self.entries for key in entry.bindings}
+
 
 @dataclasses.dataclass
 class TrialOutcome:
@@ -57,6 +62,17 @@ class TrialOutcome:
     length: dict[str, str] | None = None
     error: str | None = None
     epoch: int | None = None
+
+    @classmethod
+    def read(cls, trial: pathlib.Path) -> 'TrialOutcome':
+        """Without a readable outcome a trial is waiting: running it again does no harm, as it resumes."""
+        try:
+            return cls(**json.loads((trial / _OUTCOME).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return cls()
+
+    def write(self, trial: pathlib.Path) -> None:
+        _write_json(trial / _OUTCOME, dataclasses.asdict(self))
 
 
 class SweepFolder:
@@ -73,6 +89,10 @@ class SweepFolder:
     def trial(self, entry: Entry, seed: int) -> pathlib.Path:
         return self.path / 'trials' / entry.id / f'seed-{seed}'
 
+    def runs(self) -> list[RunFolder]:
+        """Returns the trials that have begun to log, also of settings that are no longer in the grid."""
+        return [RunFolder(path.parent) for path in sorted(self.path.glob('trials/*/*/metrics.jsonl'))]
+
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """Keeps other sweeps out. It is patient because `is_running` holds the lock for an instant."""
         return folder_lock(self._lock, 'a sweep', 'Another sweep is running', patience=0.5)
@@ -81,6 +101,11 @@ class SweepFolder:
         with contextlib.suppress(OSError), self._lock.open('rb') as lock:
             return not try_lock(lock.fileno())
         return False
+
+    def saved(self) -> Manifest | None:
+        """Returns the manifest, if any trial has run. One that cannot be read is refused in any case."""
+        manifest = self.read_manifest() if self.manifest.exists() else None
+        return manifest if self.runs() else None
 
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
@@ -104,18 +129,6 @@ class SweepFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         _write_json(self.manifest, {'version': VERSION} | dataclasses.asdict(manifest))
-
-
-def read_outcome(trial: pathlib.Path) -> TrialOutcome:
-    """Without a readable outcome a trial is waiting: running it again does no harm, as it resumes."""
-    try:
-        return TrialOutcome(**json.loads((trial / _OUTCOME).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return TrialOutcome()
-
-
-def write_outcome(trial: pathlib.Path, outcome: TrialOutcome) -> None:
-    _write_json(trial / _OUTCOME, dataclasses.asdict(outcome))
 
 
 def write_text(path: pathlib.Path, text: str) -> None:

@@ -18,6 +18,7 @@ from episodic_trainer.reports.words import number, shortened
 N_COLOURS = 6
 """`page.css` has the classes c0 to c5. Any further series is grey."""
 
+_HEIGHTS = ('value', 'low', 'high')
 _MAX_DOTS = 25
 
 
@@ -48,14 +49,13 @@ def line_chart(title: str, series: Sequence[Series], key: Html | None, notes: It
     if (window := max((s.curve['window'] for s in series if s.colour < N_COLOURS), default=1)) > 1:
         notes.append(f'A point is the mean of up to {window:,} values.')
     if missing := sum(each.curve['missing'] for each in series):
-        notes.append(
-            f'Left out: {counted(missing, "value")} that {"was" if missing == 1 else "were"} not finite.'
-        )
+        verb = 'was' if missing == 1 else 'were'
+        notes.append(f'Left out: {counted(missing, "value")} that {verb} not finite.')
     series = [each for each in series if each.curve['epoch']]
     if not series:
         return card(title, notes=notes)
     x = epoch_axis(epoch for each in series for epoch in each.curve['epoch'])
-    values = (v for each in series for name in ('value', 'low', 'high') for v in each.curve.get(name, ()))
+    values = (v for each in series for name in _HEIGHTS for v in each.curve.get(name, ()))
     y = value_axis(values, may_be_log=title.endswith('loss'))
     back_to_front = series[::-1]
     drawing = tag(
@@ -104,16 +104,11 @@ def bars(rows: Sequence[tuple[str, float, str, int]]) -> Html:
 
 def legend(series: Sequence[Series]) -> Html:
     """Returns the label and the last value of each curve."""
-    entries = [
-        tag(
-            'li',
-            swatch(s.colour),
-            tag('span', s.label, title=s.label),
-            tag('b', number(s.curve['value'][-1])),
-        )
-        for s in series
-        if s.curve['value']
-    ]
+    entries = []
+    for each in series:
+        if values := each.curve['value']:
+            label = tag('span', each.label, title=each.label)
+            entries.append(tag('li', swatch(each.colour), label, tag('b', number(values[-1]))))
     return tag('ul.legend', entries)
 
 
@@ -138,9 +133,8 @@ def _line(series: Series, x: Scale, y: Scale) -> Html:
     most, paths, start = max(seeds), [], 0
     for is_whole, run in itertools.groupby(min(pair) == most for pair in itertools.pairwise(seeds)):
         end = start + len(list(run))
-        paths.append(
-            tag('path.line' if is_whole else 'path.line.fewer', d='M' + 'L'.join(points[start : end + 1]))
-        )
+        selector = 'path.line' if is_whole else 'path.line.fewer'
+        paths.append(tag(selector, d='M' + 'L'.join(points[start : end + 1])))
         start = end
     if len(points) <= (_MAX_DOTS if series.colour < N_COLOURS else 1):
         paths.append(tag('path.dots', d=''.join(f'M{point}h0' for point in points)))
@@ -150,17 +144,12 @@ def _line(series: Series, x: Scale, y: Scale) -> Html:
 
 def _hover_data(series: Sequence[Series], x: Scale, y: Scale) -> str:
     """Returns what `page.js` needs to show the values under the pointer."""
-    shown = [
-        {'label': shortened(each.label, 48), 'colour': each.colour}
-        | {name: each.curve[name] for name in ('epoch', 'seeds') if name in each.curve}
-        | {
-            name: list(map(_rounded, each.curve[name]))
-            for name in ('value', 'low', 'high')
-            if name in each.curve
-        }
-        for each in series
-        if each.colour < N_COLOURS
-    ]
+    shown = []
+    for each in series:
+        if each.colour < N_COLOURS:
+            counts = {name: each.curve[name] for name in ('epoch', 'seeds') if name in each.curve}
+            heights = {name: list(map(_rounded, each.curve[name])) for name in _HEIGHTS if name in each.curve}
+            shown.append({'label': shortened(each.label, 48), 'colour': each.colour} | counts | heights)
     data = {'x': [x.low, x.high], 'y': [y.low, y.high], 'log': y.is_log, 'series': shown}
     return json.dumps(data, separators=(',', ':'))
 

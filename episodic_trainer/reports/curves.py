@@ -50,8 +50,7 @@ def columns(
 
 def run_curve(column: MetricValues) -> Curve:
     """Returns one run's curve. Where points are merged, a band spans them, so that no spike is lost."""
-    starts, sizes = _windows(len(column.epochs), MAX_POINTS)
-    curve = _curve(column.epochs, starts, sizes, column.missing)
+    curve, starts, sizes = _windows(column.epochs, column.missing, MAX_POINTS)
     curve['value'] = (np.add.reduceat(column.values, starts) / sizes).tolist()
     if curve['window'] > 1:
         curve['low'] = np.minimum.reduceat(column.values, starts).tolist()
@@ -66,8 +65,7 @@ def seeds_curve(seeds: Sequence[MetricValues], max_points: int = MAX_POINTS) -> 
     another was evaluated. It is never continued past its ends.
     """
     epochs = np.unique(np.concatenate([seed.epochs for seed in seeds]))
-    starts, sizes = _windows(len(epochs), max_points)
-    curve = _curve(epochs, starts, sizes, sum(seed.missing for seed in seeds))
+    curve, starts, _ = _windows(epochs, sum(seed.missing for seed in seeds), max_points)
     if not len(epochs):
         return curve | {'value': []}
     values = np.ma.masked_invalid(
@@ -83,13 +81,12 @@ def seeds_curve(seeds: Sequence[MetricValues], max_points: int = MAX_POINTS) -> 
     return curve | {name: each.tolist() for name, each in summary.items()}
 
 
-def _windows(length: int, max_points: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the starts and sizes of runs of points to merge. The first and last points stay as they are."""
+def _windows(epochs: np.ndarray, missing: int, max_points: int) -> tuple[Curve, np.ndarray, np.ndarray]:
+    """Returns a curve that lacks its values, and the starts and sizes of the runs of points to merge."""
+    length = len(epochs)
+    # The first and last points stay as they are.
     size = math.ceil((length - 2) / (max_points - 2)) if length > max_points else 1
     starts = np.unique([0, *range(1, length, size), length - 1]) if length else np.zeros(0, int)
-    return starts, np.diff(starts, append=length)
-
-
-def _curve(epochs: np.ndarray, starts: np.ndarray, sizes: np.ndarray, missing: int) -> Curve:
-    middles = epochs[starts + sizes // 2]
-    return {'window': int(sizes.max(initial=1)), 'missing': missing, 'epoch': [int(e) for e in middles]}
+    sizes = np.diff(starts, append=length)
+    middles = [int(epoch) for epoch in epochs[starts + sizes // 2]]
+    return {'window': int(sizes.max(initial=1)), 'missing': missing, 'epoch': middles}, starts, sizes

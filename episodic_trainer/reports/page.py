@@ -43,19 +43,10 @@ def page(facts: dict[str, Any]) -> str:
         tag('p.remark', facts['remark']) if facts['remark'] else None,
         tiles(facts),
     )
-    main = tag(
-        'main',
-        header,
-        parts,
-        _time(facts['seconds']),
-        tag('section', sections.folded(f'Other metrics ({len(lesser_charts):,})', lesser_charts))
-        if lesser_charts
-        else None,
-        _config(facts['config']),
-    )
-    return (
-        f'<!doctype html>\n{tag("html", head, tag("body", main, tag("script", Html(script))), lang="en")}\n'
-    )
+    others = sections.folded(f'Other metrics ({len(lesser_charts):,})', lesser_charts)
+    footing = [_time(facts['seconds']), tag('section', others) if others else None, _config(facts['config'])]
+    body = tag('body', tag('main', header, parts, footing), tag('script', Html(script)))
+    return f'<!doctype html>\n{tag("html", head, body, lang="en")}\n'
 
 
 def _time(seconds: dict[str, float]) -> Html | None:
@@ -70,6 +61,4 @@ def _config(text: str) -> Html | None:
         (tag('span', match[1]), match[2], '\n') if (match := _BINDING.fullmatch(line)) else (line, '\n')
         for line in _GIN_HEADING.sub('', text).expandtabs(4).strip().split('\n')
     ]
-    return (
-        tag('section', tag('h2', 'Config'), tag('pre.config', lines), id='config') if text.strip() else None
-    )
+    return sections.titled('Config', tag('pre.config', lines)) if text.strip() else None

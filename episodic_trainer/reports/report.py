@@ -5,11 +5,12 @@ from typing import Any
 
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.rankings.results import is_sweep, read_sweep
+from episodic_trainer.rankings.sweep_folder import write_text
 from episodic_trainer.reports.page import page
 from episodic_trainer.reports.run_facts import run_facts
 from episodic_trainer.reports.sweep_facts import sweep_facts
 from episodic_trainer.runs.run_folder import RunFolder
-from episodic_trainer.support.archive import Path, replacing
+from episodic_trainer.support.archive import Path
 
 VERSION = 1
 
@@ -46,9 +47,7 @@ def write_page(facts: dict[str, Any], output: Path) -> pathlib.Path:
         file /= 'report.html'
     if file.exists() and file.suffix.lower() not in ('.html', '.htm'):
         raise UsageError(f'{file} exists and is not an HTML page. Choose a name that ends in .html.')
-    content = page(facts).encode()
-    with replacing(file) as opened:
-        opened.write(content)
+    write_text(file, page(facts))
     return file
 
 

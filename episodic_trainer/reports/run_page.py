@@ -56,11 +56,8 @@ def _with_spread(curves: dict[str, Curve], metric: str) -> Curve:
     """Gives the evaluation's return a band from its worst episode to its best."""
     curve, lows, highs = curves[metric], curves.get('eval/return_min'), curves.get('eval/return_max')
     if metric == 'eval/return_mean' and lows and highs and lows['epoch'] == highs['epoch'] == curve['epoch']:
-        return curve | {
-            'low': lows.get('low', lows['value']),
-            'high': highs.get('high', highs['value']),
-            'of_episodes': True,
-        }
+        band = {'low': lows.get('low', lows['value']), 'high': highs.get('high', highs['value'])}
+        return curve | band | {'of_episodes': True}
     return curve
 
 

@@ -48,24 +48,22 @@ def _order(metric: str) -> tuple:
     )
 
 
+def titled(title: str, *content: Content, about: Content = None) -> Html:
+    """Returns a section with a heading, and an id that is made of its `title`."""
+    note = tag('p.about', about) if about else None
+    return tag('section', tag('h2', title), note, content, id=title.lower().replace(' ', '-'))
+
+
 def section(title: str, cards: Sequence[Html], *, about: Content = None) -> Html | None:
     """Returns cards under a heading, or `None` without any. Those past the first dozen are folded away."""
-    if not cards:
-        return None
     rest = cards[_MAX_OPEN:]
-    return tag(
-        'section',
-        tag('h2', title),
-        tag('p.about', about) if about else None,
-        tag('div.cards', cards[:_MAX_OPEN]),
-        folded(counted(len(rest), 'more chart'), rest),
-        id=title.lower().replace(' ', '-'),
-    )
+    more = folded(counted(len(rest), 'more chart'), rest)
+    return titled(title, tag('div.cards', cards[:_MAX_OPEN]), more, about=about) if cards else None
 
 
-def folded(title: str, cards: Sequence[Html]) -> Html | None:
-    """Returns cards that a click on `title` shows, or `None` without any."""
-    return tag('details', tag('summary', title), tag('div.cards', cards)) if cards else None
+def folded(title: str, items: Sequence[Html], selector: str = 'div.cards') -> Html | None:
+    """Returns items that a click on `title` shows, or `None` without any."""
+    return tag('details', tag('summary', title), tag(selector, items)) if items else None
 
 
 def tiles(pairs: Iterable[tuple[str, str]]) -> Html:

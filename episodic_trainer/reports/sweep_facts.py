@@ -11,6 +11,7 @@ from episodic_trainer.reports.curves import MAX_POINTS, columns, seeds_curve
 from episodic_trainer.reports.words import number, shortened
 from episodic_trainer.runs.run_folder import RunFolder
 
+_COPIED = ('label', 'bindings', 'mean', 'low', 'high', 'n_completed')
 _SKETCH_POINTS = 60
 
 
@@ -43,17 +44,10 @@ def _setting_facts(results: SweepResults, setting: Setting, rank: int) -> dict[s
         lines = RunFolder(trial.folder).read_metrics()
         metrics = columns(lines, lambda name: not is_sketch or name == results.metric or name[:5] == 'time/')
         seconds.append(totals.seconds(metrics))
-        trials.append(
-            {
-                'seed': trial.seed,
-                'folder': trial.folder.relative_to(results.path).as_posix(),
-                'status': trial.status,
-                'score': trial.score,
-                'error': trial.error,
-                'epochs': lines[-1]['epoch'] if lines else 0,
-                'seconds': sum(seconds[-1].values()),
-            }
-        )
+        folder = trial.folder.relative_to(results.path).as_posix()
+        epochs = lines[-1]['epoch'] if lines else 0
+        spent = sum(seconds[-1].values())
+        trials.append(vars(trial) | {'folder': folder, 'epochs': epochs, 'seconds': spent})
         if trial.status != 'failed':  # It is not in the ranking either, and may have diverged.
             last_lines += lines[-1:]
             for name in metrics.keys() & {results.metric} if is_sketch else metrics:
@@ -61,10 +55,7 @@ def _setting_facts(results: SweepResults, setting: Setting, rank: int) -> dict[s
     n_points = _SKETCH_POINTS if is_sketch else MAX_POINTS
     return {
         'rank': rank,
-        **{
-            name: getattr(setting, name)
-            for name in ('label', 'bindings', 'mean', 'low', 'high', 'n_completed')
-        },
+        **{name: getattr(setting, name) for name in _COPIED},
         'trials': trials,
         'seconds': totals.added(seconds),
         'buckets': totals.mean_buckets(last_lines),

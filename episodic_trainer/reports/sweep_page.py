@@ -15,6 +15,7 @@ from episodic_trainer.reports.markup import Content, Html, tag
 from episodic_trainer.reports.words import duration, metric_name, number, shortened
 
 _STATUSES = {'failed': 'failed', 'stopped': 'stopped early', 'running': 'running', 'waiting': 'waiting'}
+_CHARTED = ('results', 'losses', 'more')
 _MAX_LISTED = 5
 
 SettingFacts = dict[str, Any]
@@ -39,10 +40,7 @@ def sweep_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
     settings = facts['settings']
     names = dict.fromkeys(name for setting in settings for name in setting['curves'])
     metrics = sections.by_section(names, facts['metric'])
-    cards = {
-        section: [_chart(settings, metric) for metric in metrics[section]]
-        for section in ('results', 'losses', 'more')
-    }
+    cards = {name: [_chart(settings, each) for each in metrics[name]] for name in _CHARTED}
     coloured = [setting for setting in settings[: charts.N_COLOURS] if setting['curves']]
     about = 'Lines are means over seeds, and bands one standard error either way. '
     about += 'A dotted line lacks some seeds, and failed trials are left out.'
@@ -62,16 +60,12 @@ def sweep_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
 
 
 def _chart(settings: list[SettingFacts], metric: str) -> Html:
-    series = [
-        Series(f'{each["rank"]}. {_values(each)}', each['rank'] - 1, each['curves'][metric])
-        for each in settings
-        if metric in each['curves']
-    ]
+    series = []
+    for index, setting in enumerate(settings):
+        if metric in setting['curves']:
+            values = ', '.join(setting['bindings'].values()) or 'base'
+            series.append(Series(f'{setting["rank"]}. {values}', index, setting['curves'][metric]))
     return charts.line_chart(metric_name(metric), series, None)
-
-
-def _values(setting: SettingFacts) -> str:
-    return ', '.join(setting['bindings'].values()) or 'base'
 
 
 def _rank(setting: SettingFacts) -> Html:
@@ -79,17 +73,11 @@ def _rank(setting: SettingFacts) -> Html:
 
 
 def _bindings(setting: SettingFacts) -> Html:
-    bindings = setting['bindings']
-    pairs = [
-        tag(
-            'span',
-            tag('small', shortened(name, 60)),
-            ' ',
-            tag('b', shortened(bindings[key], 80)),
-            title=f'{key} = {bindings[key]}',
-        )
-        for key, name in short_names(bindings).items()
-    ]
+    pairs = []
+    for key, name in short_names(setting['bindings']).items():
+        value = setting['bindings'][key]
+        pair = tag('small', shortened(name, 60)), ' ', tag('b', shortened(value, 80))
+        pairs.append(tag('span', pair, title=f'{key} = {value}'))
     return tag('span.bindings', pairs or 'the base config')
 
 
@@ -100,16 +88,15 @@ def _ranking(facts: dict[str, Any]) -> Html:
     reach = (max(scores) - min(scores)) / 2 if scores else 0
     ends = [each[end] for each in settings for end in ('low', 'high') if is_number(each[end]) and scores]
     axis = value_axis(scores + [end for end in ends if min(scores) - reach <= end <= max(scores) + reach])
-    titles = {
-        'rank': '#',
-        'bindings': 'setting',
-        'mean': 'mean',
-        'interval': '95% interval',
-        'seeds': 'seeds',
-        'time': 'per trial',
-    }
-    head = [tag(f'th.{name}', title) for name, title in titles.items()]
-    head.insert(4, tag('th.spread', tag('div', charts.tick_labels(axis) if scores else None)))
+    head = [
+        tag('th.rank', '#'),
+        tag('th.bindings', 'setting'),
+        tag('th.mean', 'mean'),
+        tag('th.interval', '95% interval'),
+        tag('th.spread', tag('div', charts.tick_labels(axis) if scores else None)),
+        tag('th.seeds', 'seeds'),
+        tag('th.time', 'per trial'),
+    ]
     about = 'Rings are seeds, and bars the 95% t interval of their mean.'
     if 'stopped' in facts['trials']:
         about += ' Squares were stopped early, and do not count.'
@@ -118,13 +105,7 @@ def _ranking(facts: dict[str, Any]) -> Html:
     if len(settings) > 10:
         about += f' The table scrolls through all {len(settings):,}.'
     table = tag('table', tag('thead', tag('tr', head)), tag('tbody', [_row(each, axis) for each in settings]))
-    return tag(
-        'section',
-        tag('h2', 'Ranking'),
-        tag('p.about', about),
-        tag('div.ranking', table, tabindex='0'),
-        id='ranking',
-    )
+    return sections.titled('Ranking', tag('div.ranking', table, tabindex='0'), about=about)
 
 
 def _row(setting: SettingFacts, axis: Scale) -> Html:
@@ -176,22 +157,15 @@ def _failures(settings: list[SettingFacts]) -> Html | None:
         for trial in setting['trials']:
             if trial['status'] == 'failed':
                 where = tag('span.where', f'seed {trial["seed"]} · ', tag('code', trial['folder']))
-                causes[trial['error'] or 'No cause was recorded.'].append(
-                    tag('li', _rank(setting), _bindings(setting), where)
-                )
+                item = tag('li', _rank(setting), _bindings(setting), where)
+                causes[trial['error'] or 'No cause was recorded.'].append(item)
     cards = [
         tag(
             'figure.card.failure',
             tag('h3', counted(len(trials), 'trial')),
             tag('pre', shortened(cause, 6000), tabindex='0'),
             tag('ul', trials[:_MAX_LISTED]),
-            tag(
-                'details',
-                tag('summary', f'{len(trials) - _MAX_LISTED:,} more'),
-                tag('ul', trials[_MAX_LISTED:]),
-            )
-            if trials[_MAX_LISTED:]
-            else None,
+            sections.folded(f'{len(trials) - _MAX_LISTED:,} more', trials[_MAX_LISTED:], 'ul'),
         )
         for cause, trials in sorted(causes.items(), key=lambda item: -len(item[1]))
     ]

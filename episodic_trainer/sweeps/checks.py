@@ -18,7 +18,7 @@ from episodic_trainer.rankings.results import label
 from episodic_trainer.rankings.sweep_folder import write_text
 from episodic_trainer.sweeps.grid import Grid, Point
 from episodic_trainer.sweeps.plan import SEED, Plan
-from episodic_trainer.sweeps.processes import Command, Process, count_cores, failure_cause
+from episodic_trainer.sweeps.processes import Command, count_cores, failure_cause
 
 _MAX_PLAYED = 100
 _OVERRULE = 'If that is wrong, set Sweep.check_seconds = 0.'
@@ -26,13 +26,8 @@ _OVERRULE = 'If that is wrong, set Sweep.check_seconds = 0.'
 
 def resolve(configs: Sequence[str], bindings: Sequence[str], grid: Grid) -> Plan:
     """Checks every name in the configs and in the grid, which takes no TensorFlow."""
-    request = {
-        'configs': configs,
-        'bindings': bindings,
-        'keys': grid.keys,
-        'values': list(map(repr, grid.values)),
-    }
-    (answer,) = _ask('resolve', request, [], math.inf)
+    values = list(map(repr, grid.values))
+    (answer,) = _ask('resolve', [configs, bindings, grid.keys, values], [], math.inf)
     if 'base' not in answer:
         raise UsageError(answer.get('refusal') or f'The config cannot be loaded. {answer["failure"]}')
     base = Config.parse(answer['base'])
@@ -91,10 +86,9 @@ class Rehearsal:
         with contextlib.closing(_ask('rehearse', self.request(), self.plan.path, seconds)) as answers:
             self.review(answers)
 
-    def request(self) -> dict[str, Any]:
+    def request(self) -> tuple[list[str], int, list[str]]:
         """Returns the arguments of `rehearsal.rehearse`."""
-        texts = [str(config | {SEED: self.seed}) for config in self._configs]
-        return {'configs': texts, 'n_played': self._n_played, 'keys': self._varied}
+        return [str(config | {SEED: self.seed}) for config in self._configs], self._n_played, self._varied
 
     def review(self, answers: Iterable[dict[str, Any]]) -> None:
         """Raises as soon as the answers show a mistake."""
@@ -166,17 +160,15 @@ def _check_read(unread: set[str], varied: list[str], *, is_sure: bool, may_warn:
         warnings.warn(f'No setting that was tried reads these bindings: {", ".join(doubtful)}.', stacklevel=1)
 
 
-def _ask(
-    task: str, request: dict[str, Any], path: list[str], seconds: float
-) -> Generator[dict[str, Any], None, None]:
+def _ask(task: str, arguments: Sequence[Any], path: list[str], seconds: float) -> Generator[Any, None, None]:
     """Yields the answers of `rehearsal` as they come, until the time is up. A crash is one more answer."""
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory(prefix='sweep-', ignore_cleanup_errors=True) as name:
         folder = pathlib.Path(name)
-        write_text(folder / 'request.json', json.dumps(request))
+        write_text(folder / 'request.json', json.dumps(arguments))
         command = Command([f'{__package__}.rehearsal', task, name], folder / 'log', path=path)
         with (folder / 'answers.jsonl').open('w+') as answers:
-            process, status, text = Process(command, count_cores()), None, ''
+            process, status, text = command.start(count_cores()), None, ''
             try:
                 while status is None and time.monotonic() < deadline:
                     time.sleep(0.02)

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,8 +47,13 @@ class GridAxis:
             return f'{self.keys!r}: {self.rows!r}'
         return f'{self.keys[0]!r}: {vars(self.range) if self.range else [row[0] for row in self.rows]!r}'
 
-    def point(self, index: int) -> Point:
-        return dict(zip(self.keys, self.rows[index % len(self.rows)], strict=True))
+    def coordinate(self, point: Point) -> Any:
+        """Returns the point's number in the range, or the index of its row; `None` if it has neither."""
+        row, span = [point[key] for key in self.keys], self.range
+        if span is None:
+            return next((i for i, each in enumerate(self.rows) if canonical(each) == canonical(row)), None)
+        kinds = (int,) if span.is_whole else (int, float)
+        return row[0] if type(row[0]) in kinds and span.low <= row[0] <= span.high else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +66,12 @@ class Grid:
     def parse(cls, grid: Any) -> 'Grid':
         """Checks and reads `Sweep.grid`."""
         if not isinstance(grid, Mapping):
-            raise UsageError(
-                "Sweep.grid must be a dict, such as {'mlp.output_zero_init': [False, True]}, but it is "
-                f'{grid!r:.80}.'
-            )
+            example = "{'mlp.output_zero_init': [False, True]}"
+            raise UsageError(f'Sweep.grid must be a dict, such as {example}, but it is {grid!r:.80}.')
         return cls([_axis(key, values) for key, values in grid.items()])
+
+    def __str__(self) -> str:
+        return 'Sweep.grid = {\n' + ''.join(f'    {axis},\n' for axis in self.axes) + '}'
 
     @property
     def keys(self) -> list[str]:
@@ -80,14 +86,20 @@ class Grid:
     def size(self) -> int:
         return math.prod(len(axis.rows) for axis in self.axes)
 
+    def holds(self, point: Point) -> bool:
+        return set(point) == set(self.keys) and all(axis.coordinate(point) is not None for axis in self.axes)
+
     def points(self) -> Iterator[Point]:
-        for indices in itertools.product(*(range(len(axis.rows)) for axis in self.axes)):
-            yield _joined([axis.point(index) for axis, index in zip(self.axes, indices, strict=True)])
+        for rows in itertools.product(*(axis.rows for axis in self.axes)):
+            yield self._point(rows)
 
     def diagonal(self) -> list[Point]:
         """Returns the fewest points among which every value occurs."""
         length = max((len(axis.rows) for axis in self.axes), default=1)
-        return [_joined([axis.point(index) for axis in self.axes]) for index in range(length)]
+        return [self._point(axis.rows[i % len(axis.rows)] for axis in self.axes) for i in range(length)]
+
+    def _point(self, rows: Iterable[tuple[Any, ...]]) -> Point:
+        return dict(zip(self.keys, itertools.chain(*rows), strict=True))
 
     def respelt(self, keys: Sequence[str], values: Sequence[Any]) -> 'Grid':
         """Returns the grid with other spellings of its `keys` and `values`, and each choice only once."""
@@ -100,18 +112,11 @@ class Grid:
             for _ in axis.rows:
                 row = tuple(itertools.islice(new_values, len(names)))
                 if canonical(row) in rows and axis.range is None:
-                    warnings.warn(
-                        f'Sweep.grid lists {", ".join(map(repr, row))} twice for {", ".join(names)}. '
-                        'It is run once.',
-                        stacklevel=1,
-                    )
+                    choice = f'{", ".join(map(repr, row))} twice for {", ".join(names)}'
+                    warnings.warn(f'Sweep.grid lists {choice}. It is run once.', stacklevel=1)
                 rows.setdefault(canonical(row), row)
             axes.append(GridAxis(names, list(rows.values()), axis.range))
         return Grid(axes)
-
-
-def _joined(points: list[Point]) -> Point:
-    return {key: value for point in points for key, value in point.items()}
 
 
 def _axis(key: Any, values: Any) -> GridAxis:

@@ -1,6 +1,7 @@
 """Where trials run: on this machine, or on a Ray cluster."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import pathlib
@@ -8,12 +9,13 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.parallel.child import Child
 from episodic_trainer.parallel.cluster import connect
 from episodic_trainer.runs.run_folder import RunFolder
-from episodic_trainer.sweeps.processes import Command, Process, count_cores
+from episodic_trainer.sweeps.processes import Command, count_cores
 
 LOST = 1000
 """In place of an exit status, when the node went away."""
@@ -21,22 +23,8 @@ LOST = 1000
 _LOCK_SECONDS = 20
 _PROBE_SECONDS = 120
 
-
-class Job(Protocol):
-    """A started trial, with the methods of `Process`. `poll` raises `OSError` if it could not start."""
-
-    def poll(self) -> int | None: ...
-
-    def interrupt(self) -> None: ...
-
-    def kill(self) -> None: ...
-
-
-class Launcher(Protocol):
-    def slots(self) -> int:
-        """Returns how many trials may run at once."""
-
-    def start(self, command: Command) -> Job: ...
+Launcher: TypeAlias = 'LocalLauncher | RayLauncher'
+Job: TypeAlias = 'Child | RayJob'
 
 
 @contextlib.contextmanager
@@ -52,23 +40,24 @@ def open_launcher(
         yield launcher
 
 
+@dataclasses.dataclass
 class LocalLauncher:
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
+    workers: int
 
     def slots(self) -> int:
-        return self._workers
+        """Returns how many trials may run at once."""
+        return self.workers
 
     def start(self, command: Command) -> Job:
-        return _start_trial(command, max(1, count_cores() // self._workers))
+        return _start_trial(command, max(1, count_cores() // self.workers))
 
 
-def _start_trial(command: Command, n_threads: int) -> Process:
+def _start_trial(command: Command, n_threads: int) -> Child:
     """Gives a trial that was killed a moment ago the time to let go of its folder."""
     if command.log.exists():
         with contextlib.suppress(UsageError), RunFolder(command.log.parent).locked(_LOCK_SECONDS):
             pass
-    return Process(command, n_threads)
+    return command.start(n_threads)
 
 
 class RayLauncher:
@@ -93,7 +82,7 @@ class RayLauncher:
         return self._workers or max(1, sum(self._room().values()))
 
     def start(self, command: Command) -> Job:
-        return _RayJob(self._ray, self._task.remote(command, math.ceil(self._resources['CPU'])))
+        return RayJob(self._ray, self._task.remote(command, math.ceil(self._resources['CPU'])))
 
     def check_nodes_see(self, folder: pathlib.Path) -> None:
         """Refuses a folder that some node does not share with this machine."""
@@ -103,7 +92,7 @@ class RayLauncher:
             return
         hosts = {node['NodeID']: node['NodeManagerHostname'] for node in ray.nodes()}
         on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        probe = ray.remote(num_cpus=0, max_retries=0)(_sees)
+        probe = ray.remote(num_cpus=0, max_retries=0)(lambda path: os.path.exists(path))
         with tempfile.NamedTemporaryFile(prefix='.probe-', dir=folder) as token:
             path = os.path.abspath(token.name)
             asked = {probe.options(scheduling_strategy=on_node(id, False)).remote(path): id for id in nodes}
@@ -117,10 +106,6 @@ class RayLauncher:
                         )
 
 
-def _sees(path: str) -> bool:
-    return os.path.exists(path)
-
-
 def _run_on_node(command: Command, n_threads: int) -> int:
     process = _start_trial(command, n_threads)
     while True:
@@ -132,25 +117,26 @@ def _run_on_node(command: Command, n_threads: int) -> int:
             process.interrupt()
 
 
-class _RayJob:
-    def __init__(self, ray: Any, task: Any) -> None:
-        self._ray, self._task = ray, task
+@dataclasses.dataclass
+class RayJob:
+    """A trial's task, with the methods of `Child`. `poll` raises `OSError` if the trial could not start."""
+
+    ray: Any
+    task: Any
 
     def poll(self) -> int | None:
-        if not self._ray.wait([self._task], timeout=0)[0]:
+        if not self.ray.wait([self.task], timeout=0)[0]:
             return None
-        errors = self._ray.exceptions
+        errors = self.ray.exceptions
         try:
-            return self._ray.get(self._task)
-        except errors.TaskCancelledError:
-            return LOST
-        except errors.RayTaskError as error:
-            raise OSError(f'On its Ray node: {error.cause}') from error
-        except errors.RayError:
+            return self.ray.get(self.task)
+        except errors.RayError as error:
+            if isinstance(error, errors.RayTaskError) and not isinstance(error, errors.TaskCancelledError):
+                raise OSError(f'On its Ray node: {error.cause}') from error
             return LOST
 
     def interrupt(self) -> None:
-        self._ray.cancel(self._task)
+        self.ray.cancel(self.task)
 
     def kill(self) -> None:
-        self._ray.cancel(self._task, force=True)
+        self.ray.cancel(self.task, force=True)

@@ -17,7 +17,7 @@ from episodic_trainer.support.imports import import_extra
 from episodic_trainer.sweeps.grid import Grid, GridAxis, Point
 
 SEARCHES = ('grid', 'random', 'tpe')
-_TPE_DRAWS, _DRAWS = 5, 1000
+_TPE_SAMPLES, _SAMPLES = 5, 1000
 
 
 def import_optuna() -> Any:
@@ -25,27 +25,22 @@ def import_optuna() -> Any:
 
 
 @contextlib.contextmanager
-def _quiet(optuna: Any) -> Iterator[None]:
+def _quiet_study(optuna: Any, maximize: bool) -> Iterator[Any]:
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter('ignore', optuna.exceptions.ExperimentalWarning)
-            yield
+        with warnings.catch_warnings(action='ignore', category=optuna.exceptions.ExperimentalWarning):
+            yield optuna.create_study(direction='maximize' if maximize else 'minimize')
     finally:
         optuna.logging.set_verbosity(level)
-
-
-def _study(optuna: Any, maximize: bool, **options: Any) -> Any:
-    return optuna.create_study(direction='maximize' if maximize else 'minimize', **options)
 
 
 class Search:
     """Proposes points of the grid. A proposal depends only on the seed and on what has been tried."""
 
-    def __init__(self, kind: str, grid: Grid, *, maximize: bool, n_startup: int, seed: int) -> None:
+    def __init__(self, kind: str, grid: Grid, maximize: bool, n_startup: int, seed: int) -> None:
         self._optuna = import_optuna()
-        self._kind, self._grid, self.maximize = kind, grid, maximize
+        self._kind, self._maximize = kind, maximize
         self._n_startup, self._seed = n_startup, seed
         self._axes = {' '.join(sorted(axis.keys)): axis for axis in grid.axes}
         self._space = {name: self._distribution(self._axes[name]) for name in sorted(self._axes)}
@@ -57,13 +52,6 @@ class Search:
         kind = kinds.IntDistribution if span.is_whole else kinds.FloatDistribution
         return kind(span.low, span.high, log=span.log)
 
-    def holds(self, point: Point) -> bool:
-        """Says whether the point lies in the grid."""
-        return set(point) == set(self._grid.keys) and None not in self._parameters(point).values()
-
-    def _parameters(self, point: Point) -> dict[str, Any]:
-        return {name: _coordinate(axis, point) for name, axis in self._axes.items()}
-
     def propose(self, tried: Sequence[tuple[Point, float | None]]) -> Point | None:
         """Returns a point that is new, or `None` if none is left.
 
@@ -73,15 +61,15 @@ class Search:
         """
         optuna, known = self._optuna, {canonical(point) for point, _ in tried}
         seed = int(np.random.default_rng([self._seed, len(tried)]).integers(2**31))
-        with _quiet(optuna):
-            study = _study(optuna, self.maximize, sampler=optuna.samplers.RandomSampler(seed))
+        with _quiet_study(optuna, self._maximize) as study:
+            study.sampler = optuna.samplers.RandomSampler(seed)
             if self._kind == 'tpe':
                 study.sampler = optuna.samplers.TPESampler(
                     seed=seed, n_startup_trials=self._n_startup, multivariate=True, constant_liar=True
                 )
                 study.add_trials([self._trial(point, score) for point, score in tried])
-            for draw in range(_DRAWS):
-                if draw == _TPE_DRAWS:  # It keeps naming what has been tried.
+            for attempt in range(_SAMPLES):
+                if attempt == _TPE_SAMPLES:  # It keeps naming what has been tried.
                     study.sampler = optuna.samplers.RandomSampler(seed)
                 point = self._point(study.ask(self._space).params)
                 if canonical(point) not in known:
@@ -94,7 +82,7 @@ class Search:
         return self._optuna.trial.create_trial(
             state=state,
             value=score if state == states.COMPLETE else None,
-            params=self._parameters(point),
+            params={name: axis.coordinate(point) for name, axis in self._axes.items()},
             distributions=self._space,
         )
 
@@ -103,7 +91,7 @@ class Search:
         for name, axis in self._axes.items():
             value, span = parameters[name], axis.range
             if span is None:
-                point |= axis.point(value)
+                point.update(zip(axis.keys, axis.rows[value], strict=True))
             else:  # Fewer digits read better, unless the range needs them.
                 short = value if span.is_whole else float(f'{value:.4g}')
                 point[name] = short if abs(short - value) < (span.high - span.low) / 1000 else value
@@ -111,25 +99,14 @@ class Search:
         return point
 
 
-def _coordinate(axis: GridAxis, point: Point) -> Any:
-    """Returns the point's number in the axis's range, or the index of its row; `None` if it has neither."""
-    row, span = [point[key] for key in axis.keys], axis.range
-    if span is None:
-        return next(
-            (index for index, each in enumerate(axis.rows) if canonical(each) == canonical(row)), None
-        )
-    kinds = (int,) if span.is_whole else (int, float)
-    return row[0] if type(row[0]) in kinds and span.low <= row[0] <= span.high else None
-
-
 class MedianRule:
     """Stops a trial whose best value so far is worse than the median of the finished ones at that epoch."""
 
-    def __init__(self, *, maximize: bool, n_startup: int, grace_epochs: int) -> None:
+    def __init__(self, maximize: bool, n_startup: int, grace_epochs: int) -> None:
         self._optuna = import_optuna()
         self._pruner = self._optuna.pruners.MedianPruner(n_startup, n_warmup_steps=grace_epochs)
-        with _quiet(self._optuna):
-            self._study = _study(self._optuna, maximize)
+        with _quiet_study(self._optuna, maximize) as study:
+            self._study = study
 
     def add_finished(self, curve: dict[int, float]) -> None:
         self._study.add_trial(self._optuna.trial.create_trial(value=0.0, intermediate_values=curve))
@@ -139,8 +116,7 @@ class MedianRule:
         trial = self._optuna.trial
         for epoch in (epoch for epoch in curve if epoch > after):
             so_far = {each: value for each, value in curve.items() if each <= epoch}
-            with warnings.catch_warnings():
-                warnings.simplefilter('ignore', RuntimeWarning)  # NumPy's, about a curve of NaN.
+            with warnings.catch_warnings(action='ignore', category=RuntimeWarning):  # NumPy's, about NaN.
                 state = trial.create_trial(state=trial.TrialState.RUNNING, intermediate_values=so_far)
                 if self._pruner.prune(self._study, state):
                     return epoch

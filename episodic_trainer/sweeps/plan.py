@@ -8,8 +8,8 @@ from typing import Any
 
 from episodic_trainer.config.bindings import Config, canonical, changes, parse_value
 from episodic_trainer.config.registry import changeable_keys
-from episodic_trainer.core.errors import UsageError
-from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, write_text
+from episodic_trainer.rankings.results import Setting
+from episodic_trainer.rankings.sweep_folder import Entry, SweepFolder
 from episodic_trainer.runs.run import Run
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.sweeps.grid import Grid, Point
@@ -17,7 +17,7 @@ from episodic_trainer.sweeps.grid import Grid, Point
 SEED, N_EPOCHS, GOAL = 'Experiment.seed', 'Run.n_epochs', 'Run.goal'
 
 
-def point_of(entry: Entry) -> Point:
+def point_of(entry: Entry | Setting) -> Point:
     return {key: parse_value(text) for key, text in entry.bindings.items()}
 
 
@@ -61,17 +61,16 @@ class Plan:
         texts = self.base_texts
         return {key: texts[key] for key in (N_EPOCHS, GOAL) if texts.get(key, 'None') != 'None'}
 
-    def write_config(self, folder: SweepFolder, entry: Entry) -> None:
-        write_text(folder.setting_config(entry), str(self.config(point_of(entry))))
-
     def conflict(self, folder: SweepFolder, entries: Iterable[Entry]) -> str:
         """Says why the folder's results cannot be ranked with this plan's; '' if they can."""
-        if not folder.manifest.exists():
-            is_run = RunFolder(folder.path).config.exists()
-            return 'a single run' if is_run else ''
-        if not any(folder.path.glob('trials/*/*/metrics.jsonl')):
+        if not folder.manifest.exists() and RunFolder(folder.path).config.exists():
+            return 'a single run'
+        if (saved := folder.saved()) is None:
             return ''
-        if changed := self._changes(folder.read_manifest()):
+        free = {*changeable_keys(in_sweep=True), *self.grid.keys, *saved.varied}
+        if GOAL in self.length and GOAL not in self.grid.keys:  # A goal may be dropped, but not set or moved.
+            free.remove(GOAL)
+        if changed := changes(saved.base, self.base_texts, free):
             return f'a sweep of another base config: {changed}'
         for entry in entries:
             wanted = self.n_epochs(point_of(entry))
@@ -80,16 +79,3 @@ class Plan:
                 if isinstance(wanted, int | float) and done > wanted:
                     return f'trials of {done} epochs, which cannot be ranked with trials of {wanted}'
         return ''
-
-    def _changes(self, saved: Manifest) -> str:
-        varied = [key for entry in saved.entries for key in entry.bindings]
-        free = {*changeable_keys(in_sweep=True), *self.grid.keys, *varied}
-        if GOAL in self.length and GOAL not in self.grid.keys:  # A goal may be dropped, but not set or moved.
-            free.remove(GOAL)
-        return changes(saved.base, self.base_texts, free)
-
-    def check_folder(self, folder: SweepFolder, entries: Iterable[Entry]) -> None:
-        if conflict := self.conflict(folder, entries):
-            raise UsageError(
-                f'{folder.path} holds {conflict}.\nUndo the change, or choose a new folder with --output_dir.'
-            )

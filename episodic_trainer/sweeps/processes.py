@@ -26,23 +26,17 @@ class Command:
 
     arguments: list[str]
     log: pathlib.Path
+    path: list[str]
     cwd: str = dataclasses.field(default_factory=os.getcwd)
-    path: list[str] = dataclasses.field(default_factory=list)
 
-
-class Process(Child):
-    """A running command, held to `n_threads`."""
-
-    def __init__(self, command: Command, n_threads: int) -> None:
+    def start(self, n_threads: int) -> Child:
         limits = thread_limits(n_threads) | dict.fromkeys(_TENSORFLOW_THREADS, str(n_threads))
         # Without growth, the first process takes all of a GPU's memory.
         environment = {'TF_FORCE_GPU_ALLOW_GROWTH': 'true', **os.environ, **limits}
-        cwd = command.cwd if os.path.isdir(command.cwd) else None
-        with command.log.open('a') as log:
+        cwd = self.cwd if os.path.isdir(self.cwd) else None
+        with self.log.open('a') as log:
             print(f'{_HEADING} {time.strftime("%Y-%m-%d %H:%M:%S")}', file=log, flush=True)
-            super().__init__(
-                *command.arguments, path=command.path, stdout=log, stderr=log, cwd=cwd, env=environment
-            )
+            return Child(*self.arguments, path=self.path, stdout=log, stderr=log, cwd=cwd, env=environment)
 
 
 def count_cores() -> int:

@@ -24,6 +24,8 @@ from episodic_trainer.runs.directions import Directions
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.imports import is_users_code
 
+Answers = Iterator[dict[str, Any]]
+
 _CAPS = {
     'Experiment.episodes_per_epoch': 4,
     'Experiment.evaluation_episodes': 2,
@@ -39,9 +41,7 @@ _CAPS_IF_SET = {
 }
 
 
-def resolve(
-    configs: list[str], bindings: list[str], keys: list[str], values: list[str]
-) -> Iterator[dict[str, Any]]:
+def resolve(configs: list[str], bindings: list[str], keys: list[str], values: list[str]) -> Answers:
     """Loads the base and every key and value of the grid, and answers with gin's own spelling of each."""
     known = list(sys.path)
     load_config(configs, [*(f'{key} = None' for key in keys if is_macro(key)), *bindings])
@@ -96,7 +96,7 @@ def _own_modules() -> list[str]:
     return paths
 
 
-def rehearse(configs: list[str], n_played: int, keys: list[str]) -> Iterator[dict[str, Any]]:
+def rehearse(configs: list[str], n_played: int, keys: list[str]) -> Answers:
     """Builds each config's run, and answers with what went wrong or what it logged.
 
     The first `n_played` also run a very short epoch, as do later ones while any of `keys` is unread.
@@ -112,25 +112,22 @@ def rehearse(configs: list[str], n_played: int, keys: list[str]) -> Iterator[dic
 def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
     clear_bindings()
     answer: dict[str, Any] = {}
-    built = False
+    run = None
     try:
         load_config((), [str(config)])
         bind_data_defaults()
         _shorten()
         run = Experiment().build_run(folder)
-        built = True
         if play:
             answer['metrics'] = _metric_names(run.run())
             answer['directions'] = Directions.read(run.folder.path).known
     except Exception as error:
         message = re.sub(r"\n\s*In call to configurable '.*", '', str(error))
+        if not isinstance(error, UsageError):
+            message = f'{type(error).__name__}: {message}'
         # So short an epoch can fail where a whole one would not, as when it leaves the buffer empty.
-        is_sure = (
-            not built and isinstance(error, ValueError | TypeError) and type(error) is not DivergenceError
-        )
-        answer['refusal' if is_sure else 'failure'] = (
-            message if isinstance(error, UsageError) else f'{type(error).__name__}: {message}'
-        )
+        is_refusal = isinstance(error, ValueError | TypeError) and type(error) is not DivergenceError
+        answer['refusal' if is_refusal and run is None else 'failure'] = message
     unread = set(unread_bindings())
     return answer | {'read': [key for key in config.values if short_key(key) not in unread]}
 
@@ -156,11 +153,11 @@ def _shorten() -> None:
 def _main(task: str, folder: pathlib.Path) -> None:
     tempfile.tempdir = str(folder)  # It is removed even if this process is killed.
     request = json.loads((folder / 'request.json').read_bytes())
-    tasks: dict[str, Callable[..., Iterator[dict[str, Any]]]] = {'resolve': resolve, 'rehearse': rehearse}
+    tasks: dict[str, Callable[..., Answers]] = {'resolve': resolve, 'rehearse': rehearse}
     warnings.simplefilter('ignore')
     with (folder / 'answers.jsonl').open('a') as answers:
         try:
-            for answer in tasks[task](**request):
+            for answer in tasks[task](*request):
                 print(json.dumps(answer), file=answers, flush=True)
         except UsageError as error:
             print(json.dumps({'refusal': str(error)}), file=answers)

@@ -18,20 +18,10 @@ from episodic_trainer.rankings.results import SweepResults, read_sweep
 from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder
 from episodic_trainer.reports import write_report
 from episodic_trainer.runs.directions import BETWEEN_RUNS, Direction, Directions, in_words
-from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.text import printable
-from episodic_trainer.sweeps import checks, tables
-from episodic_trainer.sweeps.arguments import (
-    as_list,
-    check_flag,
-    check_resources,
-    check_scoring,
-    check_seeds,
-    check_size,
-    expanded,
-    read_options,
-)
+from episodic_trainer.sweeps import arguments, checks, tables
+from episodic_trainer.sweeps.arguments import as_list
 from episodic_trainer.sweeps.grid import Grid
 from episodic_trainer.sweeps.launchers import open_launcher
 from episodic_trainer.sweeps.optuna_search import SEARCHES, MedianRule, Search, import_optuna
@@ -100,24 +90,24 @@ class Sweep:
             )
         self._ambient = active_config()
         if self._has_bound_grid:
-            grid = expanded(written_values()['Sweep.grid'], self._ambient)
+            grid = arguments.expanded(written_values()['Sweep.grid'], self._ambient)
         self._configs = [str(find_config(str(each)).resolve()) for each in as_list(base)]
         self._bindings = [str(each) for each in as_list(bindings)]
         self._grid = Grid.parse({} if grid is None else grid)
         self._name = pathlib.Path(self._configs[-1]).stem if self._configs else 'sweep'
-        self._output_dir, self._seeds = output_dir, check_seeds(seeds)
-        self._scoring = check_scoring(metric, maximize, score, window)
+        self._output_dir, self._seeds = output_dir, arguments.check_seeds(seeds)
+        self._scoring = arguments.check_scoring(metric, maximize, score, window)
         self._has_stated_direction = maximize is not None or metric.startswith('-')
         self._search = check_choice('Sweep.search', search, SEARCHES)
         self._n_settings = 0 if search == 'grid' else check_count('Sweep.n_settings', n_settings)
-        self._early_stopping = check_flag('early_stopping', early_stopping)
+        self._early_stopping = arguments.check_flag('early_stopping', early_stopping)
         self._n_startup = check_count('Sweep.n_startup', n_startup)
         self._grace_epochs = check_count('Sweep.grace_epochs', grace_epochs, 0)
         self._workers = None if workers is None else check_count('Sweep.workers', workers)
-        self._ray_address, self._ray_resources = ray_address, check_resources(ray_resources)
+        self._ray_address, self._ray_resources = ray_address, arguments.check_resources(ray_resources)
         self._check_seconds = check_range('Sweep.check_seconds', check_seconds)
         self._progress = progress
-        check_size(self._grid, self._n_settings, self._seeds)
+        arguments.check_size(self._grid, self._n_settings, self._seeds)
         if search != 'grid' or early_stopping:
             import_optuna()
 
@@ -138,7 +128,7 @@ class Sweep:
         macros. The files' other bindings hold for every trial.
         """
         files, bindings = [str(each) for each in as_list(configs)], list(bindings)
-        bound = read_options(files, bindings, inspect.signature(cls).parameters)
+        bound = arguments.read_options(files, bindings, inspect.signature(cls).parameters)
         if not bound and 'grid' not in options:
             raise UsageError(
                 f'{" and ".join(files) or "The config"} describes no sweep. Set Sweep.base and Sweep.grid, '
@@ -161,27 +151,24 @@ class Sweep:
         seeds = self._seeds
         if isinstance(seeds, int):
             seeds = [check_count('Experiment.seed', plan.first_seed, 0) + each for each in range(seeds)]
-        search = None
-        if self._search != 'grid':
-            maximize = self._scoring.maximize
-            search = Search(
-                self._search, plan.grid, maximize=maximize, n_startup=self._n_startup, seed=seeds[0]
-            )
-        folder = self._find_folder(plan, search)
+        folder = self._find_folder(plan)
         with folder.locked():
-            entries = _entries(plan, folder, search)
-            plan.check_folder(folder, entries)
+            entries = self._entries(plan, folder)
+            if conflict := plan.conflict(folder, entries):
+                advice = 'Undo the change, or choose a new folder with --output_dir.'
+                raise UsageError(f'{folder.path} holds {conflict}.\n{advice}')
             self._say(f'{"Resuming the sweep" if folder.manifest.exists() else "Sweeping"} in {folder.path}')
             tried = self._rehearse(plan, folder, checks.known_scopes(plan, self._configs, bindings), seeds[0])
             if not self._has_stated_direction:
                 maximize = self._find_direction(plan, folder, tried) == 'max'
                 self._scoring = dataclasses.replace(self._scoring, maximize=maximize)
-            if search is not None:
-                search.maximize = self._scoring.maximize
             manifest = Manifest(
                 self._scoring, seeds, entries, plan.base_texts, self._description(plan, seeds), plan.length
             )
-            results = self._run_trials(plan, folder, manifest, search)
+            self._run_trials(plan, folder, manifest)
+            results = read_sweep(folder.path)
+            tables.write_csv(results)
+            tables.write_best(results, plan)
             self._say(f'\n{tables.format_table(results)}\n')
             page = write_report(folder.path)
         if results.best is None:
@@ -200,79 +187,76 @@ class Sweep:
                 stacklevel=3,
             )
 
-    def _find_folder(self, plan: Plan, search: Search | None) -> SweepFolder:
+    def _find_folder(self, plan: Plan) -> SweepFolder:
         """Without `output_dir`, returns the first of NAME, NAME-2... that is free or holds this sweep."""
         if self._output_dir is not None:
             return SweepFolder(self._output_dir)
         for number in itertools.count(1):
             folder = SweepFolder(pathlib.Path('runs/sweeps', self._name + f'-{number}' * (number > 1)))
-            if not (conflict := plan.conflict(folder, _entries(plan, folder, search))):
+            if not (conflict := plan.conflict(folder, self._entries(plan, folder))):
                 break
             self._say(f'{folder.path} holds {conflict}.')
         return folder
 
+    def _entries(self, plan: Plan, folder: SweepFolder) -> list[Entry]:
+        """Returns every setting of a grid, or for a search those in the folder that still lie in its grid."""
+        points = plan.grid.points()
+        if self._search != 'grid':
+            saved = folder.read_manifest().entries if folder.manifest.exists() else []
+            points = filter(plan.grid.holds, map(point_of, saved))
+        return list({entry.id: entry for entry in map(plan.entry, points)}.values())
+
     def _rehearse(self, plan: Plan, folder: SweepFolder, scopes: set[str], seed: int) -> dict[str, Direction]:
         """Checks new settings and a new metric. Returns the directions that the tried runs recorded."""
-        saved = folder.read_manifest() if folder.manifest.exists() else None
-        has_run = [RunFolder(path.parent) for path in folder.path.glob('trials/*/*/metrics.jsonl')]
-        known, proven, metric = set(), set(), self._scoring.metric
-        if saved is not None and has_run:
-            known = {entry.id for entry in saved.entries}
-            proven = {key for entry in saved.entries for key in entry.bindings}
-            if metric != saved.scoring.metric:
-                logged = {name for run in has_run for epoch in run.read_metrics() for name in epoch}
-                if logged and metric not in logged:
-                    raise UsageError(
-                        f"Sweep.metric is '{metric}', which no trial logs.{suggestion(metric, logged)}"
-                    )
+        saved, metric = folder.saved(), self._scoring.metric
+        if saved and metric != saved.scoring.metric:
+            logged = {name for run in folder.runs() for epoch in run.read_metrics() for name in epoch}
+            if logged and metric not in logged:
+                hint = suggestion(metric, logged)
+                raise UsageError(f"Sweep.metric is '{metric}', which no trial logs.{hint}")
         if self._search == 'grid':
+            known = {entry.id for entry in saved.entries} if saved else set()
             points = [point for point in plan.grid.points() if plan.entry(point).id not in known]
-        elif saved is not None and has_run and _grid_text(plan) in saved.config:
+        elif saved and str(plan.grid) in saved.config:
             points = []
         else:
             points = list(itertools.islice(itertools.chain(plan.grid.diagonal(), plan.grid.points()), 32))
         if not (points and self._check_seconds):
             return {}
         self._say('Checking the settings.')
-        rehearsal = checks.Rehearsal(plan, points, metric, scopes, proven, seed)
+        rehearsal = checks.Rehearsal(plan, points, metric, scopes, saved.varied if saved else (), seed)
         rehearsal.run(self._check_seconds)
         return rehearsal.directions
 
     def _find_direction(self, plan: Plan, folder: SweepFolder, tried: dict[str, Direction]) -> Direction:
         """Returns the direction that the sweep has had, or else the one that its trials give the metric."""
-        metric, trials = self._scoring.metric, sorted(folder.path.glob('trials/*/*/metrics.jsonl'))
+        metric, runs, saved = self._scoring.metric, folder.runs(), folder.saved()
         values = {key: plan.base.expand(value) for key, value in plan.base.values.items()}
-        recorded = Directions.read(trials[0].parent).known if trials else tried
+        recorded = Directions.read(runs[0].path).known if runs else tried
         directions = Directions.configured(values).over(recorded).over(BETWEEN_RUNS)
-        saved = folder.read_manifest().scoring if trials and folder.manifest.exists() else None
-        if saved is None or saved.metric != metric:
+        if saved is None or saved.scoring.metric != metric:
             directions.warn_if_unsure(metric, ' For the ranking alone, set Sweep.maximize.')
             return directions.of(metric)
-        if directions.is_sure(metric) and directions.of(metric) != saved.direction:
+        if directions.is_sure(metric) and directions.of(metric) != saved.scoring.direction:
             warnings.warn(
-                f"This sweep has ranked '{metric}' as if {in_words(saved.direction)}, and goes on so. To "
-                f'rank it the other way, set Sweep.maximize = {not saved.maximize}.',
+                f"This sweep has ranked '{metric}' as if {in_words(saved.scoring.direction)}, and goes on "
+                f'so. To rank it the other way, set Sweep.maximize = {not saved.scoring.maximize}.',
                 stacklevel=3,
             )
-        return saved.direction
+        return saved.scoring.direction
 
-    def _run_trials(
-        self, plan: Plan, folder: SweepFolder, manifest: Manifest, search: Search | None
-    ) -> SweepResults:
-        rule = None
+    def _run_trials(self, plan: Plan, folder: SweepFolder, manifest: Manifest) -> None:
+        maximize, n_startup = self._scoring.maximize, self._n_startup
+        search = rule = None
+        if self._search != 'grid':
+            search = Search(self._search, plan.grid, maximize, n_startup, manifest.seeds[0])
         if self._early_stopping:
-            rule = MedianRule(
-                maximize=self._scoring.maximize, n_startup=self._n_startup, grace_epochs=self._grace_epochs
-            )
+            rule = MedianRule(maximize, n_startup, self._grace_epochs)
         with open_launcher(folder.path, self._workers, self._ray_address, self._ray_resources) as launcher:
             folder.write_manifest(manifest)
             for name in (tables.CSV, tables.BEST):  # They would speak of the sweep as it was.
                 (folder.path / name).unlink(missing_ok=True)
             Scheduler(folder, manifest, plan, launcher, self._say, search, self._n_settings, rule).run()
-        results = read_sweep(folder.path)
-        tables.write_csv(results)
-        tables.write_best(results, plan)
-        return results
 
     def _description(self, plan: Plan, seeds: list[int]) -> str:
         options = {'seeds': seeds} | {k: v for k, v in vars(self._scoring).items() if v is not None}
@@ -283,23 +267,9 @@ class Sweep:
         if self._search != 'grid' or self._early_stopping:
             options['n_startup'] = self._n_startup
         lines = ''.join(f'Sweep.{name} = {value!r}\n' for name, value in options.items())
-        return f'{plan.base.without(plan.grid.keys)}\n{_grid_text(plan)}\n{lines}'
+        return f'{plan.base.without(plan.grid.keys)}\n{plan.grid}\n{lines}'
 
     def _say(self, text: str) -> None:
         if self._progress:
             with contextlib.suppress(OSError):  # A closed terminal must not end a night's work.
                 print('\n'.join(map(printable, text.split('\n'))), flush=True)
-
-
-def _entries(plan: Plan, folder: SweepFolder, search: Search | None) -> list[Entry]:
-    """Returns every setting of a grid, or for a search those in the folder that still lie in its grid."""
-    if search is None:
-        points = list(plan.grid.points())
-    else:
-        saved = folder.read_manifest().entries if folder.manifest.exists() else []
-        points = [point for point in map(point_of, saved) if search.holds(point)]
-    return list({entry.id: entry for entry in map(plan.entry, points)}.values())
-
-
-def _grid_text(plan: Plan) -> str:
-    return 'Sweep.grid = {\n' + ''.join(f'    {axis},\n' for axis in plan.grid.axes) + '}'

@@ -9,12 +9,11 @@ import os
 import pathlib
 from typing import Any
 
-from episodic_trainer.config.bindings import parse_value
 from episodic_trainer.rankings.results import Setting, SweepResults, Trial, short_names
 from episodic_trainer.rankings.sweep_folder import LOG, write_text
 from episodic_trainer.support.archive import replacing
 from episodic_trainer.support.text import printable
-from episodic_trainer.sweeps.plan import SEED, Plan
+from episodic_trainer.sweeps.plan import SEED, Plan, point_of
 
 CSV, BEST = 'results.csv', 'best.gin'
 _MAX_ROWS, _MAX_CAUSES = 50, 10
@@ -29,9 +28,8 @@ def format_table(results: SweepResults) -> str:
         interval = '-' if each.low is None else f'{each.low:{number}} to {each.high:{number}}'
         scores = ['-' if each.mean is None else f'{each.mean:{number}}', interval]
         values = [each.bindings.get(key, '') for key in names]
-        rows.append(
-            [str(rank), *values, *scores, f'{each.n_completed}/{len(each.trials)}', _unfinished(each)]
-        )
+        seeds = f'{each.n_completed}/{len(each.trials)}'
+        rows.append([str(rank), *values, *scores, seeds, _unfinished(each)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = '>' + '<' * len(names) + '>>><'
     lines = ['  '.join(map('{:{}{}}'.format, row, sides, widths)).rstrip() for row in rows]
@@ -111,9 +109,8 @@ def write_best(results: SweepResults, plan: Plan) -> None:
     """Writes the winner's whole config, with links beside it to the modules that it imports."""
     path, best = results.path / BEST, results.best
     if best is None:
-        path.unlink(missing_ok=True)
         return
-    config = plan.config({key: parse_value(text) for key, text in best.bindings.items()})
+    config = plan.config(point_of(best))
     seed = next(each.seed for each in best.trials if each.status == 'finished')
     heading = [
         f'The best of {len(results.settings)} settings: {best.label}',

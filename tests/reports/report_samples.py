@@ -3,7 +3,7 @@
 import json
 
 from episodic_trainer.rankings.scores import Scoring
-from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, TrialOutcome, write_outcome
+from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, TrialOutcome
 
 HOSTILE = '</script></title></pre>"\'><img src=x onerror=alert(1)>&amp;'
 
@@ -35,5 +35,5 @@ def write_sweep(path, settings, metric='eval/return_mean', maximize=True, config
             epochs, status, error = trial if isinstance(trial, tuple) else (trial, 'finished', None)
             if epochs or status != 'waiting':
                 run = write_run(folder.trial(entry, seed), epochs)
-                write_outcome(run, TrialOutcome(status, {}, error, len(epochs)))
+                TrialOutcome(status, {}, error, len(epochs)).write(run)
     return path

@@ -67,7 +67,7 @@ def rehearse(grid, metric='eval/return_mean', extra=''):
     plan = Plan(Config.parse(TINY + extra), Grid.parse(grid))
     scopes = checks.known_scopes(plan, ['tiny.gin'], [])
     check = checks.Rehearsal(plan, list(plan.grid.points()), metric, scopes)
-    check.review(rehearsal.rehearse(**check.request()))
+    check.review(rehearsal.rehearse(*check.request()))
     return check
 
 

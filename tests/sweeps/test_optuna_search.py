@@ -12,7 +12,7 @@ pytest.importorskip('optuna')
 def search(kind, grid, n_points, score=lambda point: 0.0, maximize=True, seed=0):
     proposer, tried = Search(kind, Grid.parse(grid), maximize=maximize, n_startup=5, seed=seed), []
     while len(tried) < n_points and (point := proposer.propose(tried)) is not None:
-        assert proposer.holds(point)
+        assert Grid.parse(grid).holds(point)
         tried.append((point, score(point)))
     return [point for point, _ in tried]
 
@@ -41,7 +41,7 @@ def test_tpe_takes_running_and_failed_settings():
 
 
 def test_a_narrowed_grid_no_longer_holds_old_points():
-    narrow = Search('tpe', Grid.parse({'a.x': {'low': 0, 'high': 2}}), maximize=True, n_startup=1, seed=0)
+    narrow = Grid.parse({'a.x': {'low': 0, 'high': 2}})
     points = [{'a.x': 2}, {'a.x': 3}, {'a.x': 0.5}, {'a.y': 1}]
     assert list(map(narrow.holds, points)) == [True, False, False, False]
 
