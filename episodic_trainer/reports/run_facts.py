@@ -41,13 +41,13 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
     return {'kind': 'run', 'summary': _summary(facts), 'remark': _remark(facts['result'])} | facts
 
 
-def _bindings(config: str) -> dict[str, Any]:
+def _bindings(text: str) -> dict[str, Any]:
     """Returns the config's values, with macros filled in. A damaged config is still shown, as text."""
     try:
-        values = Config.parse(config).plain_values()
+        config = Config.parse(text)
+        return Config(values={key: config.expand(each) for key, each in config.values.items()}).plain_values()
     except (SyntaxError, ValueError, TypeError, tokenize.TokenError):
         return {}
-    return {k: values.get(v[1:]) if isinstance(v, str) and v[:1] == '%' else v for k, v in values.items()}
 
 
 def _hierarchy(bound: dict[str, Any], network: str) -> list[str]:

@@ -319,3 +319,9 @@ def test_durations_round_into_the_next_unit():
         '1 h 0 min',
         '25 h 0 min',
     ]
+
+
+def test_a_macro_that_names_another_is_followed(tmp_path):
+    config = 'Run.n_epochs = %length\nlength = %long\nlong = 7\n'
+    run = write_run(tmp_path / 'run', lines(train__loss=[1.0]), config)
+    assert et.report_facts(run)['planned_epochs'] == 7
