@@ -1,23 +1,12 @@
 """Agents that need no network: a baseline, and a source of demonstrations."""
 
-import copy
-
 import numpy as np
 
-from episodic_trainer.agents.choices import allowed_actions, legal_mask, per_action
+from episodic_trainer.agents.choices import allowed_actions, legal_mask, per_action, random_action
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_range
 from episodic_trainer.core.protocols import Decision, Situation
-from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.support.imports import gym
-
-
-def random_action(situation: Situation) -> PyTree:
-    """Samples the action space with the episode's own randomness, leaving the environment's alone."""
-    if 'sampled_space' not in situation.memory:
-        space = situation.memory['sampled_space'] = copy.deepcopy(situation.env.action_space)
-        space.seed(int(situation.rng.integers(2**31)))
-    return situation.memory['sampled_space'].sample()
 
 
 @configurable

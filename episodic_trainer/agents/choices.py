@@ -1,11 +1,12 @@
 """What the agents share: legal moves, reading heads, and exploring."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from episodic_trainer.core.errors import UsageError, suggestion
+from episodic_trainer.core.errors import DivergenceError, UsageError, suggestion
 from episodic_trainer.core.head_kinds import (
     BernoulliKind,
     CategoricalKind,
@@ -14,8 +15,10 @@ from episodic_trainer.core.head_kinds import (
     NormalKind,
     ValueKind,
 )
+from episodic_trainer.core.protocols import Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, NetworkSignature
+from episodic_trainer.support.imports import gym
 
 
 def legal_mask(info: dict[str, Any], n_actions: int) -> np.ndarray | None:
@@ -48,22 +51,40 @@ def allowed_actions(legal: np.ndarray | None, n_actions: int) -> Sequence[int]:
     return allowed
 
 
-def find_head(signature: NetworkSignature, path: str, agent: str) -> int:
-    """Returns the place of a head among `signature.heads`."""
+def find_head(signature: NetworkSignature, path: str, agent: str) -> HeadSignature:
+    """Returns the head at `path`, which must be there."""
     paths = signature.output_structure.paths
     if path not in paths:
         actual = 'one unnamed head' if paths == [''] else f'the heads {paths}'
         raise UsageError(
             f"{agent} needs a head named '{path}', but the network has {actual}.{suggestion(path, paths)}"
         )
-    return paths.index(path)
+    return signature.heads[paths.index(path)]
 
 
-def check_head(signature: NetworkSignature, path: str, shapes: list[tuple[int, ...]], agent: str) -> None:
-    """Refuses a network whose head `path` is missing, or has none of the `shapes`."""
-    shape = signature.heads[find_head(signature, path, agent)].output.shape
-    if shape not in shapes:
-        raise UsageError(f"{agent} needs head '{path}' to have shape {shapes[0]}, not {shape}.")
+def check_head(signature: NetworkSignature, path: str, agent: str, *shapes: tuple[int, ...]) -> HeadSignature:
+    """Returns a head to plan by, which must have one of the `shapes`."""
+    if signature.is_recurrent:
+        raise UsageError(f'{agent} cannot plan with a recurrent network. Use PolicyAgent.')
+    head = find_head(signature, path, agent)
+    if head.output.shape not in shapes:
+        raise UsageError(f'{agent} needs {head} to have shape {shapes[0]}, not {head.output.shape}.')
+    return head
+
+
+def count_actions(space: Any, agent: str) -> int:
+    """Returns the size of an action space, which must be `Discrete`."""
+    if not isinstance(space, gym.spaces.Discrete):
+        raise UsageError(f'{agent} needs Discrete actions, but they are {space}. Use ShootingAgent.')
+    return int(space.n)
+
+
+def diverged(symptom: str) -> DivergenceError:
+    """Returns the refusal of NaN or infinity from a network."""
+    return DivergenceError(
+        f'{symptom}. Check the observations and rewards for NaN and infinity, or train with a lower learning '
+        'rate.'
+    )
 
 
 def guess_kind(head: HeadSignature, action_shape: tuple[int, ...] | None) -> HeadKind:
@@ -90,6 +111,14 @@ def guess_kind(head: HeadSignature, action_shape: tuple[int, ...] | None) -> Hea
     return NormalKind() if is_open and head.output.shape == (2, *action_shape) else ValueKind()
 
 
+def priors(kind: HeadKind, output: np.ndarray, legal: np.ndarray | None) -> list[float]:
+    """Returns the `[A]` probabilities that a policy head's output stands for."""
+    if type(kind) is CategoricalKind:
+        return output.tolist()
+    allowed = allowed_actions(legal, len(output))
+    return per_action(kind.probabilities(output[allowed].tolist(), 1.0), allowed, len(output)).tolist()
+
+
 def head_masks(signature: NetworkSignature, legal: np.ndarray | None) -> PyTree:
     """Returns a request's masks: `legal` for each 'legal' head that has an element per action."""
     if legal is None:
@@ -108,6 +137,14 @@ def per_action(values: Sequence[float], allowed: Sequence[int], n_actions: int) 
     spread = np.zeros(n_actions, np.float32)
     spread[list(allowed)] = values
     return spread
+
+
+def random_action(situation: Situation) -> PyTree:
+    """Samples the action space with the episode's own randomness, leaving the environment's alone."""
+    if 'sampled_space' not in situation.memory:
+        space = situation.memory['sampled_space'] = copy.deepcopy(situation.env.action_space)
+        space.seed(int(situation.rng.integers(2**31)))
+    return situation.memory['sampled_space'].sample()
 
 
 def explore(action: PyTree, allowed: Sequence[PyTree], epsilon: float, rng: np.random.Generator) -> PyTree:

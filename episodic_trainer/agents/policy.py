@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.baselines import random_action
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
-from episodic_trainer.core.errors import DivergenceError, UsageError, check_range
+from episodic_trainer.core.errors import UsageError, check_range
 from episodic_trainer.core.head_kinds import (
     BernoulliKind,
     CategoricalKind,
@@ -33,6 +32,9 @@ class _Setup(NamedTuple):
     kind: HeadKind
     recurrent: bool = False
     takes_noise: bool = False
+
+    def diverged(self, output: Any) -> UsageError:
+        return choices.diverged(f"PolicyAgent cannot act on {output} from head '{self.head}'")
 
 
 @configurable
@@ -107,7 +109,7 @@ class PolicyAgent:
             agent_info['legal_actions'] = np.ones(n_actions, bool) if legal is None else legal
             return allowed[sample_index(chances, rng)], agent_info
         if self._epsilon and rng.random() < self._epsilon:
-            return random_action(situation), agent_info
+            return choices.random_action(situation), agent_info
         choose = self._continuous_action if setup.space_name == 'Box' else self._factored_action
         return choose(output, setup, rng), agent_info
 
@@ -115,7 +117,7 @@ class PolicyAgent:
         name, needed = _describe_space(space)
         if signature is None:
             return _Setup(space, name, 'policy', NormalKind() if name == 'Box' else CategoricalKind())
-        head = signature.heads[choices.find_head(signature, self._head_path(signature), 'PolicyAgent')]
+        head = choices.find_head(signature, self._head_path(signature), 'PolicyAgent')
         kind = choices.guess_kind(head, needed if name == 'Box' else None)
         given = np.shape(kind.mode(np.ones(head.output.shape))) if name == 'Box' else head.output.shape
         if given != needed:
@@ -145,14 +147,14 @@ class PolicyAgent:
     def _chances(self, scores: Sequence[float], setup: _Setup) -> list[float]:
         """Turns one choice's outputs into the probabilities to sample it with."""
         if not math.isfinite(sum(scores)):
-            raise _diverged(setup.head, scores)
+            raise setup.diverged(scores)
         return setup.kind.probabilities(scores, self._temperature)
 
     def _factored_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
         space = setup.space
         if setup.space_name == 'MultiBinary':
             if np.isnan(output).any():
-                raise _diverged(setup.head, output.tolist())
+                raise setup.diverged(output.tolist())
             return BernoulliKind().sample(output, rng, self._temperature).astype(space.dtype)
         rows = output.reshape(space.nvec.size, -1).tolist()
         parts = [row[:size] for row, size in zip(rows, space.nvec.flat, strict=True)]
@@ -162,7 +164,7 @@ class PolicyAgent:
     def _continuous_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
         space, kind = setup.space, setup.kind
         if not np.isfinite(output).all():
-            raise _diverged(setup.head, output.tolist())
+            raise setup.diverged(output.tolist())
         action = kind.sample(output, rng, self._temperature) if self._temperature else kind.mode(output)
         if space.dtype.kind != 'f':
             action = np.rint(action)
@@ -195,10 +197,3 @@ def _untrained_heads(setup: _Setup) -> dict[str, np.ndarray]:
     elif setup.space_name == 'Box':
         heads['policy'] = np.stack([np.zeros(shape, np.float32), np.ones(shape, np.float32)])
     return heads
-
-
-def _diverged(head: str, output: Any) -> DivergenceError:
-    return DivergenceError(
-        f"PolicyAgent cannot act on {output} from head '{head}'. Check the observations for NaN and "
-        'infinity, or train with a lower learning rate.'
-    )

@@ -3,20 +3,21 @@
 import heapq
 import itertools
 import math
-from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Generator
+from typing import NamedTuple
 
 import numpy as np
 
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.search.state_graph import StateGraph, StateNode, fingerprint
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.errors import DivergenceError, UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.head_kinds import HeadKind
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.support.imports import gym
 
+_NAME = 'BestFirstAgent'
 _TINY = 1e-12  # No probability is 0, so that every state is reached in the end.
 
 
@@ -104,7 +105,7 @@ class BestFirstAgent:
 
     def _plan(self, situation: Situation) -> Generator[Request, PyTree, list[_Step]]:
         """Returns the steps to come, last first."""
-        n_actions = self._check(situation.env.action_space, situation.signature)
+        n_actions = choices.count_actions(situation.env.action_space, _NAME)
         graph = StateGraph(situation, n_actions)
         yield from self._search(graph, situation.signature, n_actions)
         path = graph.path()
@@ -126,6 +127,7 @@ class BestFirstAgent:
     def _search(
         self, graph: StateGraph, signature: NetworkSignature | None, n_actions: int
     ) -> Generator[Request, PyTree, None]:
+        kind = None if signature is None else self._check_heads(signature, n_actions)
         count = itertools.count(1)  # Among equals, the oldest goes first.
         queue: list[tuple[float, int, int, float, StateNode]] = [(0.0, 0, 0, 0.0, graph.root)]
         blank = _Estimate([1 / n_actions] * n_actions, 0.0, 0.0)
@@ -134,8 +136,7 @@ class BestFirstAgent:
             if node.children is not None:
                 continue
             if node.estimate is None and signature is not None:
-                outputs = yield Request(node.observation, choices.head_masks(signature, node.legal))
-                node.estimate = self._read(outputs, blank)
+                node.estimate = yield from self._estimate(signature, kind, node, n_actions)
             children = graph.expand(node)
             if graph.goal is not None:
                 return
@@ -144,8 +145,7 @@ class BestFirstAgent:
                 if child.children is not None or child.state is None:
                     continue
                 if child.estimate is None and not self._lazy and signature is not None:
-                    outputs = yield Request(child.observation, choices.head_masks(signature, child.legal))
-                    child.estimate = self._read(outputs, blank)
+                    child.estimate = yield from self._estimate(signature, kind, child, n_actions)
                 _, steps, penalty = child.estimate or own
                 log_child = log_pi + math.log(own.policy[action] + _TINY)
                 priority = self._priority(depth + 1, log_child, steps, penalty)
@@ -157,12 +157,15 @@ class BestFirstAgent:
             return total - self._policy_weight * log_pi + self._solved_weight * penalty
         return math.log(total) - total / depth * log_pi + self._solved_weight * penalty
 
-    def _read(self, outputs: dict[str, np.ndarray], blank: _Estimate) -> _Estimate:
-        policy = outputs['policy'].tolist() if self._uses_policy else blank.policy
+    def _estimate(
+        self, signature: NetworkSignature, kind: HeadKind | None, node: StateNode, n_actions: int
+    ) -> Generator[Request, PyTree, _Estimate]:
+        outputs = yield Request(node.observation, choices.head_masks(signature, node.legal))
+        policy = choices.priors(kind, outputs['policy'], node.legal) if kind else [1 / n_actions] * n_actions
         steps = outputs['steps_to_go'].item() if self._weight else 0.0
         solved = outputs['solved'].item() if self._solved_weight else 1.0
         if not math.isfinite(sum(policy) + steps + solved):
-            raise DivergenceError('The network gave BestFirstAgent NaN or infinity.')
+            raise choices.diverged('The network gave BestFirstAgent NaN or infinity')
         if min(policy) < 0 or abs(sum(policy) - 1) > 0.01 or not 0 <= solved <= 1:
             raise UsageError(
                 "BestFirstAgent needs probabilities from the heads 'policy' and 'solved'. Set "
@@ -170,16 +173,11 @@ class BestFirstAgent:
             )
         return _Estimate(policy, max(steps, 0.0), -math.log(solved + _TINY))
 
-    def _check(self, space: Any, signature: NetworkSignature | None) -> int:
-        """Returns the number of actions, if the environment and the network suit this search."""
-        if not isinstance(space, gym.spaces.Discrete):
-            raise UsageError(f'BestFirstAgent needs Discrete actions, but the action space is {space}.')
-        needs: Iterable[tuple[str, int, Any]] = (
-            ('policy', int(space.n), self._uses_policy),
-            ('steps_to_go', 1, self._weight),
-            ('solved', 1, self._solved_weight),
-        )
-        for name, size, is_used in needs:
-            if is_used and signature is not None:
-                choices.check_head(signature, name, [(size,)], 'BestFirstAgent')
-        return int(space.n)
+    def _check_heads(self, signature: NetworkSignature, n_actions: int) -> HeadKind | None:
+        """Checks the heads that the priority reads, and returns the policy's kind if it is one of them."""
+        for path, weight in (('steps_to_go', self._weight), ('solved', self._solved_weight)):
+            if weight:
+                choices.check_head(signature, path, _NAME, (1,))
+        if not self._uses_policy:
+            return None
+        return choices.guess_kind(choices.check_head(signature, 'policy', _NAME, (n_actions,)), None)

@@ -19,13 +19,14 @@ _TIE_BREAK = 1e-9
 
 @configurable
 class GumbelAgent:
-    """Plans each move by tree search, guided by the heads 'value' `[1]` and 'policy' `[A]` (probabilities).
+    """Plans each move by tree search, guided by the heads 'value' `[1]` and 'policy' `[A]`.
 
     At the root it samples candidates from the policy without replacement, shares the simulations among
     them, and drops the worse half again and again; the last one left is played. Below the root, visits
     follow the improved policy, `softmax(log prior + σ(Q))`. There σ(Q) is `(50 + the most visits) ·
     value_scale · Q`, with Q scaled to [0, 1] by the extremes in the tree. An untried action's Q is
     completed by an estimate of the state's value.
+    The priors are the policy's probabilities, or its softmax if it is declared to be of `ValueKind`.
 
     It records the improved policy as 'action_histogram', the completed 'qualities', their mean under
     that policy as 'value', and 'legal_actions'.

@@ -16,11 +16,12 @@ from episodic_trainer.core.pytree import PyTree
 
 @configurable
 class PUCTAgent:
-    """Plans each move by tree search, guided by the heads 'value' `[1]` and 'policy' `[A]` (probabilities).
+    """Plans each move by tree search, guided by the heads 'value' `[1]` and 'policy' `[A]`.
 
     A simulation descends by the largest `Q + exploration · prior · √N / (1 + n)`, where Q is scaled to
     [0, 1] by the extremes in the tree, so that one setting suits any scale of reward. It ends in a new
     state, whose value is predicted, or 0 if it is terminal. Random steps are sampled repeatedly.
+    The priors are the policy's probabilities, or its softmax if it is declared to be of `ValueKind`.
 
     It records the root's 'value', and `[A]` 'qualities', 'action_histogram' (the shares of the visits)
     and 'legal_actions'. An untried action's quality is the root's value, and an illegal one's is 0.

@@ -1,24 +1,20 @@
 """Random shooting: try random sequences of actions, and take the first step of the best."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Generator, Sequence
+from typing import Any
 
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.baselines import random_action
 from episodic_trainer.agents.simulators.model import Model, check_model
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.errors import DivergenceError, UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.errors import check_choice, check_count, check_range
 from episodic_trainer.core.head_kinds import sample_index, sharpen
 from episodic_trainer.core.players import mover, signed_discount
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.support.imports import gym
-
-_Sampler: TypeAlias = Callable[[list[dict[str, Any]]], Sequence[PyTree]]
-"""Returns a random action for each of some states, given their infos."""
 
 
 @configurable
@@ -58,17 +54,17 @@ class ShootingAgent:
         self._model = check_model(model)
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
-        space, rng, sample = situation.env.action_space, situation.rng, _sampler(situation)
+        space, rng = situation.env.action_space, situation.rng
         if not isinstance(space, gym.spaces.Discrete):
-            firsts = sample([situation.info] * self._n_rollouts)
-            returns = yield from self._roll_out(situation, firsts, sample)
+            firsts = _random_actions(situation, [situation.info] * self._n_rollouts)
+            returns = yield from self._roll_out(situation, firsts)
             action = choices.explore(firsts[returns.index(max(returns))], firsts, self._epsilon, rng)
             return action, {'value': np.float32(max(returns))}
 
         n_actions = int(space.n)
         allowed = choices.allowed_actions(choices.legal_mask(situation.info, n_actions), n_actions)
         firsts = list(allowed) * max(1, self._n_rollouts // len(allowed))
-        returns = yield from self._roll_out(situation, firsts, sample)
+        returns = yield from self._roll_out(situation, firsts)
         by_move = [returns[index :: len(allowed)] for index in range(len(allowed))]
         qualities = [sum(each) / len(each) if self._takes_mean else max(each) for each in by_move]
         value, chances = max(qualities), sharpen(qualities, 0.0)
@@ -76,7 +72,7 @@ class ShootingAgent:
         return action, choices.search_info(value, qualities, chances, allowed, n_actions)
 
     def _roll_out(
-        self, situation: Situation, actions: Sequence[PyTree], sample: _Sampler
+        self, situation: Situation, actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[float]]:
         """Returns the return of a rollout from each first action. They step together, to share calls."""
         players: set[Any] = set()
@@ -103,15 +99,12 @@ class ShootingAgent:
                     infos.append(outcome.info)
             if not running:
                 break
-            actions = sample(infos)
+            actions = _random_actions(situation, infos)
         values = yield from _values(situation, list(unfinished.values()))
         for index, value in zip(unfinished, values, strict=True):
             returns[index] += weights[index] * value
         if not math.isfinite(sum(returns)):
-            raise DivergenceError(
-                'ShootingAgent cannot plan with returns of NaN or infinity. Check the observations and '
-                'rewards, or train with a lower learning rate.'
-            )
+            raise choices.diverged('ShootingAgent cannot plan with returns of NaN or infinity')
         return returns
 
 
@@ -119,29 +112,22 @@ def _values(situation: Situation, observations: list[PyTree]) -> Generator[Reque
     signature = situation.signature
     if not observations or signature is None or 'value' not in signature.output_structure.paths:
         return [0.0] * len(observations)
-    if signature.is_recurrent:
-        raise UsageError('ShootingAgent cannot plan with a recurrent network. Use PolicyAgent.')
-    choices.check_head(signature, 'value', [(1,), ()], 'ShootingAgent')
+    choices.check_head(signature, 'value', 'ShootingAgent', (1,), ())
     inputs = signature.input_structure
     leaves = zip(*(inputs.flatten(each, 'The observation') for each in observations), strict=True)
     outputs = yield Request(inputs.unflatten(map(np.array, leaves)), batched=True)
     return outputs['value'].ravel().tolist()
 
 
-def _sampler(situation: Situation) -> _Sampler:
-    space, rng = situation.env.action_space, situation.rng
-
-    def discrete(infos: list[dict[str, Any]]) -> list[int]:
+def _random_actions(situation: Situation, infos: list[dict[str, Any]]) -> list[PyTree]:
+    """Returns a random legal action for each of some states, given their infos."""
+    space, rng, spaces = situation.env.action_space, situation.rng, gym.spaces
+    if isinstance(space, spaces.Discrete):
         n, uniforms = int(space.n), rng.random(len(infos)).tolist()
         if not any(infos):
             return [int(u * n) for u in uniforms]
         options = [choices.allowed_actions(choices.legal_mask(info, n), n) for info in infos]
         return [legal[int(u * len(legal))] for legal, u in zip(options, uniforms, strict=True)]
-
-    if isinstance(space, gym.spaces.Discrete):
-        return discrete
-    if isinstance(space, gym.spaces.Box) and space.dtype.kind == 'f' and space.is_bounded():
-        return lambda infos: list(
-            rng.uniform(space.low, space.high, (len(infos), *space.shape)).astype(space.dtype)
-        )
-    return lambda infos: [random_action(situation) for _ in infos]
+    if isinstance(space, spaces.Box) and space.dtype.kind == 'f' and space.is_bounded():
+        return list(rng.uniform(space.low, space.high, (len(infos), *space.shape)).astype(space.dtype))
+    return [choices.random_action(situation) for _ in infos]

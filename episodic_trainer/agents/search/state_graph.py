@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.simulators.simulator import Simulator, can_rewind, detached
+from episodic_trainer.agents.simulators.env_copies import Simulator, can_rewind, detached
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Situation

@@ -4,6 +4,7 @@ A search handles one node at a time, where NumPy's overhead would outweigh its w
 its statistics in lists of floats. Every value is from the side of the player to move at its node.
 """
 
+import dataclasses
 import math
 import pickle
 from collections.abc import Callable, Generator, Sequence
@@ -13,13 +14,14 @@ import numpy as np
 
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.simulators.model import Model, Outcome
-from episodic_trainer.core.errors import DivergenceError, UsageError
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.head_kinds import HeadKind
 from episodic_trainer.core.players import mover, signed_discount
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.support.imports import gym
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class TreeNode:
     """A state. Once it is open, its lists have an entry for each legal action.
 
@@ -37,25 +39,17 @@ class TreeNode:
         children: Where each action leads: a node, a `_Chance`, or `None` if it is untried.
     """
 
-    __slots__ = (
-        'actions',
-        'children',
-        'discount',
-        'player',
-        'policy',
-        'priors',
-        'qualities',
-        'reward',
-        'state',
-        'value',
-        'visits',
-    )
-
-    def __init__(self, state: Any, reward: float) -> None:
-        self.state, self.reward, self.player = state, reward, None
-        self.value = self.discount = 0.0
-        self.actions: Sequence[int] = ()
-        self.policy: Sequence[float] = ()
+    state: Any
+    reward: float
+    discount: float = 0.0
+    player: Any = None
+    value: float = 0.0
+    actions: Sequence[int] = ()
+    policy: Sequence[float] = ()
+    priors: list[float] = dataclasses.field(init=False)
+    visits: list[int] = dataclasses.field(init=False)
+    qualities: list[float] = dataclasses.field(init=False)
+    children: 'list[TreeNode | _Chance | None]' = dataclasses.field(init=False)
 
     def open(self) -> None:
         """Makes the lists. Most nodes are never descended from, and so never need them."""
@@ -66,7 +60,7 @@ class TreeNode:
         self.priors = [p / total for p in policy] if total else [1 / len(policy)] * len(policy)
         self.visits = [0] * len(actions)
         self.qualities = [0.0] * len(actions)
-        self.children: list[TreeNode | _Chance | None] = [None] * len(actions)
+        self.children = [None] * len(actions)
 
 
 class _Chance:
@@ -86,9 +80,9 @@ class Tree:
     """
 
     def __init__(self, situation: Situation, model: Model, discount: float, agent: str) -> None:
-        if 'tree_actions' not in situation.memory:
-            situation.memory['tree_actions'] = _count_actions(situation, agent)
-        self._n_actions: int = situation.memory['tree_actions']
+        if 'tree_setup' not in situation.memory:
+            situation.memory['tree_setup'] = _set_up(situation, agent)
+        self._n_actions, self._kind = situation.memory['tree_setup']
         self._situation, self._model, self._discount, self._agent = situation, model, discount, agent
         self._players: set[Any] = set()
         self.root = TreeNode(model.start(situation), reward=0.0)
@@ -159,16 +153,15 @@ class Tree:
             policy = [1.0] * self._n_actions
         else:
             outputs = yield Request(observation, choices.head_masks(signature, legal))
-            node.value, policy = outputs['value'].item(), outputs['policy'].tolist()
+            node.value = outputs['value'].item()
+            policy = choices.priors(self._kind, outputs['policy'], None if truncated else legal)
             if not math.isfinite(node.value + sum(policy)):
-                raise DivergenceError(
-                    f'{self._agent} cannot plan with the value {node.value} and the policy {policy}. Check '
-                    'the observations for NaN and infinity, or train with a lower learning rate.'
-                )
+                symptom = f'{self._agent} cannot plan with the value {node.value} and the policy {policy}'
+                raise choices.diverged(symptom)
             if min(policy) < 0:
                 raise UsageError(
-                    f"{self._agent} needs probabilities from head 'policy', but got {policy}. "
-                    'Give that head a softmax activation.'
+                    f"{self._agent} needs probabilities from head 'policy', but got {policy}. Give it a "
+                    "softmax activation, or for logits state kinds=ValueKind() in the network's signature."
                 )
         if not truncated:
             node.actions, node.policy = choices.allowed_actions(legal, self._n_actions), policy
@@ -189,14 +182,10 @@ def _attach(node: TreeNode, index: int, outcome: Outcome) -> tuple[TreeNode, boo
     return child, child is new
 
 
-def _count_actions(situation: Situation, agent: str) -> int:
-    """Returns the number of actions, having checked that a tree search suits them and the network."""
-    space, signature = situation.env.action_space, situation.signature
-    if not isinstance(space, gym.spaces.Discrete):
-        raise UsageError(f'{agent} needs Discrete actions, but they are {space}. Use ShootingAgent.')
-    if signature is not None:
-        if signature.is_recurrent:
-            raise UsageError(f'{agent} cannot plan with a recurrent network. Use PolicyAgent.')
-        choices.check_head(signature, 'value', [(1,), ()], agent)
-        choices.check_head(signature, 'policy', [(int(space.n),)], agent)
-    return int(space.n)
+def _set_up(situation: Situation, agent: str) -> tuple[int, HeadKind | None]:
+    """Returns the number of actions and the policy head's kind, having checked that a search suits them."""
+    n_actions, signature = choices.count_actions(situation.env.action_space, agent), situation.signature
+    if signature is None:
+        return n_actions, None
+    choices.check_head(signature, 'value', agent, (1,), ())
+    return n_actions, choices.guess_kind(choices.check_head(signature, 'policy', agent, (n_actions,)), None)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.agents.choices import diverged
 from episodic_trainer.agents.simulators.model import Outcome
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
-from episodic_trainer.core.errors import DivergenceError, UsageError
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature
@@ -17,6 +18,7 @@ from episodic_trainer.functions.episode_fields import one_hot
 from episodic_trainer.support.imports import gym
 
 _CHANGE, _NEXT = 'observation_change', 'next_observation'
+_NOT_FINITE = 'The world model predicts NaN or infinity'
 
 
 @configurable
@@ -36,7 +38,7 @@ class LearnedModel:
     """
 
     def __init__(self, *, network: str = 'model') -> None:
-        self._network = network
+        self._network, self._key = network, f'learned_model/{network}'
 
     def start(self, situation: Situation) -> Any:
         if 'player' in situation.info:
@@ -54,10 +56,6 @@ class LearnedModel:
             situation.memory[self._key] = _Layout(situation.env, situation.signatures[self._network])
         return situation.observation
 
-    @property
-    def _key(self) -> str:
-        return f'learned_model/{self._network}'
-
     def step(
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[Outcome]]:
@@ -65,14 +63,15 @@ class LearnedModel:
             return [Outcome(state, state, 0.0, False, False, {}) for state in states]
         layout: _Layout = situation.memory[self._key]
         observations = layout.stack(states)
-        inputs = {'observation': layout.structure.unflatten(observations), 'action': layout.encode(actions)}
+        encoded = np.array(actions) if layout.n_actions is None else one_hot(actions, layout.n_actions)
+        inputs = {'observation': layout.structure.unflatten(observations), 'action': encoded}
         outputs = yield Request(inputs, batched=True, network=self._network)
         if layout.is_ensemble:
             outputs = pytree.tree_map(lambda members: members.mean(1), outputs)
         following = layout.decode(outputs, observations)
         rewards, dones = outputs['reward'].ravel().tolist(), outputs['done'].ravel().tolist()
         if not np.isfinite(sum(rewards) + sum(dones)):
-            raise _diverged()
+            raise diverged(_NOT_FINITE)
         return [
             Outcome(observation, observation, reward, done >= 0.5, False, {})
             for observation, reward, done in zip(following, rewards, dones, strict=True)
@@ -110,16 +109,13 @@ class _Layout:
                 raise UsageError(f"The head '{self._head}' is {leaf}, which does not fit the space {space}.")
         if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.Box):
             raise UsageError(f'LearnedModel needs Discrete or Box actions, but they are {env.action_space}.')
-        self._n_actions = getattr(env.action_space, 'n', None)
+        self.n_actions = getattr(env.action_space, 'n', None)
 
     def stack(self, observations: Sequence[PyTree]) -> list[np.ndarray]:
         """Returns the `[B, ...]` leaves of B observations."""
         if self.structure.paths == ['']:
             return [np.array(observations)]
         return [np.array(leaf) for leaf in zip(*map(self.structure.flatten, observations), strict=True)]
-
-    def encode(self, actions: Sequence[PyTree]) -> np.ndarray:
-        return np.array(actions) if self._n_actions is None else one_hot(actions, self._n_actions)
 
     def decode(self, outputs: PyTree, before: list[np.ndarray]) -> list[PyTree]:
         """Returns the B predicted observations."""
@@ -128,16 +124,9 @@ class _Layout:
         for leaf, old, space, (low, high) in zip(predicted, before, self._spaces, self._bounds, strict=True):
             leaf = leaf.reshape(old.shape)
             if not np.isfinite(leaf).all():
-                raise _diverged()
+                raise diverged(_NOT_FINITE)
             leaf = np.minimum(np.maximum(old + leaf if self._head == _CHANGE else leaf, low), high)
             leaves.append((leaf if space.dtype.kind == 'f' else np.rint(leaf)).astype(space.dtype))
         if self.structure.paths == ['']:
             return list(leaves[0])
         return [*map(self.structure.unflatten, zip(*leaves, strict=True))]
-
-
-def _diverged() -> DivergenceError:
-    return DivergenceError(
-        'The world model predicts NaN or infinity. Check the observations, or train it with a lower learning '
-        'rate.'
-    )

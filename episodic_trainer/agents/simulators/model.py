@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from episodic_trainer.agents.simulators.simulator import Simulator, can_rewind, detached
+from episodic_trainer.agents.simulators.env_copies import Simulator, can_rewind, detached
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request, Situation

@@ -82,3 +82,34 @@ def test_epsilon_changes_the_move_and_not_the_record(kind):
     episodes = et.play(lambda: Graph({0: [[(9, 0)], [(9, 1)]]}), kind(epsilon=0.5), n_episodes=200)
     assert et.summarize(episodes)['return_mean'] == pytest.approx(0.75, abs=0.1)
     assert all(each.transition_batch.agent_info['action_histogram'][0, 1] > 0.99 for each in episodes)
+
+
+class Branches(Graph):
+    """A graph of three actions, of which the first is never legal."""
+
+    action_space = gym.spaces.Discrete(3)
+
+    def reset(self, **options):
+        return super().reset(**options)[0], {'action_mask': [0, 1, 1]}
+
+    def step(self, action):
+        return *super().step(action)[:4], {'action_mask': [0, 1, 1]}
+
+
+@pytest.mark.parametrize(
+    'agent', [et.PUCTAgent(), et.GumbelAgent(), et.BestFirstAgent(rule='levin', max_expansions=12)]
+)
+def test_a_search_reads_the_policy_by_its_kind(agent):
+    moves = {state: [[], [(2 * state + 1, 0)], [(2 * state + 2, 0)]] for state in range(1000)}
+
+    def states_searched(policy, kind):
+        network = constant_network({'policy': policy, 'value': [0]})
+        network.signature = network.signature.with_kinds([kind, None])
+        first_decision(agent, Branches(moves), network)
+        return [inputs.item() for inputs, _ in network.calls]
+
+    searched = states_searched([-np.inf, np.log(17) - 5, np.log(83) - 5], et.ValueKind())
+    assert searched == states_searched([0, 0.17, 0.83], et.CategoricalKind())
+    assert searched != states_searched([0, 0.5, 0.5], et.CategoricalKind())
+    with pytest.raises(et.UsageError, match='NormalKind does not choose among discrete actions'):
+        states_searched([0, 0.5, 0.5], et.NormalKind())
