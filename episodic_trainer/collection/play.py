@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from episodic_trainer.collection.requests import Answerer
-from episodic_trainer.collection.rollout import Recorder, ask
+from episodic_trainer.collection.rollout import Job, Recorder, ask
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, check_range
@@ -19,7 +19,6 @@ from episodic_trainer.envs.make import make_env
 
 EnvFn: TypeAlias = Callable[[], Any]
 Observer: TypeAlias = Callable[[Episode], Any]
-Job: TypeAlias = Callable[[Recorder, Answerer], Generator[Request, PyTree, Episode]]
 
 
 @configurable
@@ -98,10 +97,9 @@ def iter_episodes(
         itertools.count(check_count('first_episode', first_episode, 0)),
         None if n_episodes is None else check_count('n_episodes', n_episodes),
     )
-    rngs = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,))) for index in indices)
-    jobs = (functools.partial(_record, agent, rng) for rng in rngs)
-    pool = RecorderPool(env_fn, solved_threshold, max_steps)
-    return interleave(pool, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
+    jobs = (Job(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))) for index in indices)
+    recorders = new_recorders(env_fn, solved_threshold, max_steps)
+    return interleave(recorders, agent, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
 
 
 @configurable
@@ -177,56 +175,48 @@ def check_agent(agent: Agent, name: str) -> Agent:
     return agent
 
 
-def _record(
-    agent: Agent, rng: np.random.Generator, recorder: Recorder, answerer: Answerer
-) -> Generator[Request, PyTree, Episode]:
-    return recorder.record(agent, rng, answerer)
-
-
-class RecorderPool(contextlib.ExitStack):
-    """Makes environments as they are needed, and closes them all in the end."""
-
-    def __init__(self, env_fn: EnvFn, solved_threshold: float | None, max_steps: int | None) -> None:
-        super().__init__()
-        self._env_fn, self._options = env_fn, (solved_threshold, max_steps)
-        self._made: set[int] = set()
-        self.idle: list[Recorder] = []
-
-    def take(self) -> Recorder:
-        if self.idle:
-            return self.idle.pop()
-        env = self._env_fn()
-        identity = id(getattr(env, 'unwrapped', env))
-        if identity in self._made:
-            raise UsageError(
-                'env_fn returned the same environment twice, so episodes would overwrite each other. '
-                'Make a new one in each call, or set n_envs=1.'
-            )
-        self._made.add(identity)
-        if hasattr(env, 'close'):
-            self.callback(env.close)
-        return Recorder(env, *self._options)
+def new_recorders(
+    env_fn: EnvFn, solved_threshold: float | None = None, max_steps: int | None = None
+) -> Generator[Recorder, None, None]:
+    """Yields a recorder of a new environment whenever asked. Closing it closes all the environments."""
+    made: set[int] = set()
+    with contextlib.ExitStack() as stack:
+        while True:
+            env = env_fn()
+            identity = id(getattr(env, 'unwrapped', env))
+            if identity in made:
+                raise UsageError(
+                    'env_fn returned the same environment twice, so episodes would overwrite each other. '
+                    'Make a new one in each call, or set n_envs=1.'
+                )
+            made.add(identity)
+            if hasattr(env, 'close'):
+                stack.callback(env.close)
+            yield Recorder(env, solved_threshold, max_steps)
 
 
 def interleave(
-    pool: RecorderPool,
+    recorders: Generator[Recorder, None, None],
+    agent: Agent,
     answerer: Answerer,
     jobs: Iterable[Job],
     n_envs: int,
-    observers: Sequence[Observer],
+    observers: Sequence[Observer] = (),
 ) -> Generator[Episode, None, None]:
     """Plays an episode for each of `jobs`, up to `n_envs` at once, and yields them in order."""
     unstarted = enumerate(jobs)
     running: dict[int, tuple[Generator[Request, PyTree, Episode], Recorder]] = {}
+    idle: list[Recorder] = []
     requests: dict[int, Request] = {}
     finished: dict[int, Episode] = {}
     n_yielded = 0
-    with pool:
+    with contextlib.closing(recorders):
         while True:
             answers: Iterable[tuple[int, PyTree]]
             if len(running) < n_envs and (start := next(unstarted, None)):
-                index, recorder = start[0], pool.take()
-                running[index] = start[1](recorder, answerer), recorder
+                index, job = start
+                recorder = idle.pop() if idle else next(recorders)
+                running[index] = recorder.record(agent, answerer, job), recorder
                 answers = [(index, None)]
             elif running:
                 answers = zip(list(requests), answerer.answer(list(requests.values())), strict=True)
@@ -237,7 +227,7 @@ def interleave(
                     requests[index] = running[index][0].send(answer)
                 except StopIteration as stop:
                     finished[index] = stop.value
-                    pool.idle.append(running.pop(index)[1])
+                    idle.append(running.pop(index)[1])
                     requests.pop(index, None)
             while n_yielded in finished:
                 episode = finished.pop(n_yielded)

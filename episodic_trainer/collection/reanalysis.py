@@ -1,20 +1,18 @@
 """Searching old episodes again with today's network, for fresh targets that cost no new experience."""
 
-import functools
 import zlib
-from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.collection import play
 from episodic_trainer.collection.requests import Answerer
-from episodic_trainer.collection.rollout import Recorder, Script
+from episodic_trainer.collection.rollout import Job
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, check_range
-from episodic_trainer.core.protocols import Agent, Request
+from episodic_trainer.core.protocols import Agent
 from episodic_trainer.core.pytree import PyTree
 
 
@@ -67,13 +65,7 @@ class Reanalysis:
             return [episode]
         count = int(self._ratio * self._n_seen) - int(self._ratio * (self._n_seen - self._period))
         rng = np.random.default_rng([self._seed, self._n_seen])
-        ends = np.cumsum(self._table[:, 1])
-        jobs = [
-            functools.partial(self._refresh, index, ends[index], child)
-            for index, child in zip(rng.choice(n_old, count, count > n_old), rng.spawn(count), strict=True)
-        ]
-        pool, answerer = play.RecorderPool(self._env_fn, None, None), Answerer(_frozen(self._network))
-        return [episode, *play.interleave(pool, answerer, jobs, self._n_envs, ())]
+        return [episode, *self._refresh(rng.choice(n_old, count, count > n_old), rng.spawn(count))]
 
     def _keep(self, episode: Episode) -> None:
         seed = episode.info.get('seed')
@@ -89,20 +81,23 @@ class Reanalysis:
         self._table, self._actions = table, pytree.take(actions, slice(-table[:, 1].sum(), None))
         self._n_seen += 1
 
-    def _refresh(
-        self, index: int, end: int, rng: np.random.Generator, recorder: Recorder, answerer: Answerer
-    ) -> Generator[Request, PyTree, Episode]:
-        seed, length, checksum, solved = self._table[index].tolist()
-        actions = [pytree.take(self._actions, step) for step in range(end - length, end)]
-        episode = yield from recorder.record(self._agent, rng, answerer, Script(seed, actions))
-        if _checksum(episode) != checksum:
-            raise UsageError(
-                f'Reanalysis repeated the actions of an episode after reset(seed={seed}), but got other '
-                'observations or rewards. Give it the environment that played the episode, and have that '
-                'draw every random number from its np_random.'
-            )
-        episode.solved = None if solved < 0 else bool(solved)
-        return episode
+    def _refresh(self, indices: np.ndarray, rngs: list[np.random.Generator]) -> list[Episode]:
+        rows, ends = self._table[indices].tolist(), np.cumsum(self._table[:, 1])[indices]
+        jobs = (
+            Job(rng, seed, [pytree.take(self._actions, step) for step in range(end - length, end)])
+            for (seed, length, _, _), end, rng in zip(rows, ends, rngs, strict=True)
+        )
+        recorders, answerer = play.new_recorders(self._env_fn), Answerer(_frozen(self._network))
+        episodes = list(play.interleave(recorders, self._agent, answerer, jobs, self._n_envs))
+        for episode, (seed, _, checksum, solved) in zip(episodes, rows, strict=True):
+            if _checksum(episode) != checksum:
+                raise UsageError(
+                    f'Reanalysis repeated the actions of an episode after reset(seed={seed}), but got other '
+                    'observations or rewards. Give it the environment that played the episode, and have that '
+                    'draw every random number from its np_random.'
+                )
+            episode.solved = None if solved < 0 else bool(solved)
+        return episodes
 
     def get_state(self) -> dict[str, Any]:
         return {'seed': self._seed, 'n_seen': self._n_seen, 'table': self._table, 'actions': self._actions}

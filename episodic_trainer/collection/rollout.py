@@ -20,11 +20,15 @@ STEP_LIMIT = 100_000
 """Where an episode is cut off, with a warning, if nothing else limits it."""
 
 
-class Script(NamedTuple):
-    """An episode to repeat: the seed of its reset, and the actions to take whatever the agent chooses."""
+class Job(NamedTuple):
+    """An episode to play, all of whose randomness comes from `rng`.
 
-    seed: int
-    actions: Sequence[PyTree]
+    To repeat one, give the `seed` of its reset, and the `actions` to take whatever the agent chooses.
+    """
+
+    rng: np.random.Generator
+    seed: int | None = None
+    actions: Sequence[PyTree] = ()
 
 
 class Track:
@@ -75,20 +79,18 @@ class Recorder:
         )
         self._limit = max_steps or getattr(spec, 'max_episode_steps', None)
 
-    def record(
-        self, agent: Agent, rng: np.random.Generator, answerer: Answerer, script: Script | None = None
-    ) -> Generator[Request, PyTree, Episode]:
-        """Plays an episode, all of whose randomness comes from `rng`."""
-        env, limit = self._env, len(script.actions) if script else self._limit
-        seed = script.seed if script else int(rng.integers(2**31))
+    def record(self, agent: Agent, answerer: Answerer, job: Job) -> Generator[Request, PyTree, Episode]:
+        """Plays an episode."""
+        env, limit = self._env, len(job.actions) or self._limit
+        seed = int(job.rng.integers(2**31)) if job.seed is None else job.seed
         observation, info = env.reset(seed=seed)
         track = Track(self._copy_observation(observation))
-        situation = Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
+        situation = Situation(env, observation, info, job.rng, answerer.signature, {}, answerer.signatures)
         terminated = truncated = False
         while not (terminated or truncated or len(track.steps) == (limit or STEP_LIMIT)):
             action, agent_info = yield from ask(agent, situation)
-            if script:
-                action = script.actions[len(track.steps)]
+            if job.actions:
+                action = job.actions[len(track.steps)]
             decision = self._copy_action(action), agent_info
             situation.observation, reward, terminated, truncated, situation.info = env.step(action)
             track.add(decision, float(reward), self._copy_observation(situation.observation), terminated)
@@ -135,10 +137,6 @@ def check_decision(decision: Any, source: str, action: str = 'action') -> Decisi
 def _stack(steps: list[PyTree], what: str) -> PyTree:
     """Stacks the steps' pytrees on a time axis."""
     try:
-        if not pytree.is_container(steps[0]):
-            return np.array(steps)
-        structure = pytree.Structure(steps[0])
-        rows = [structure.flatten(step, what) for step in steps]
-        return structure.unflatten(map(np.array, zip(*rows, strict=True)))
+        return pytree.stack(steps) if pytree.is_container(steps[0]) else np.array(steps)
     except ValueError as error:
         raise UsageError(f'{what} must have the same keys and shapes at every step: {error}') from error
