@@ -1,4 +1,4 @@
-"""The recursion G_t = a_t + b_t G_{t+1} behind every return, in float64 and in time linear in T.
+"""The recursion G_t = a_t + b_t G_{t+1} behind every return, in float64.
 
 Time is the last axis. Nothing is checked here: `array_returns` checks arrays, and `returns` episodes.
 """
@@ -49,31 +49,23 @@ def _powers(discount: float) -> np.ndarray:
 def unroll(a: np.ndarray, b: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Unrolls the recursion n steps from every t, or as far as T.
 
-    A window is the end of one block of n steps followed by the start of the next, so two passes give
-    them all. Nothing is divided or subtracted, which keeps zero and tiny discounts exact.
+    A window is two of half its length, so about log n passes give them all. Nothing is divided or
+    subtracted, which keeps zero and tiny discounts exact.
 
     Returns:
         `[..., T]` `sums` and `factors`, and `[T]` `ends`, such that G_t = sums_t + factors_t G_{ends_t}.
     """
-    *batch, length = a.shape
+    length = a.shape[-1]
     n = max(1, min(n, length))
     ends = np.minimum(np.arange(n, length + n), length)
     if n == 1:
         return a, b, ends
-    padding = (*batch, -length % n + n)
-    n_blocks = (length + padding[-1]) // n
-    a = np.concatenate([a, np.zeros(padding)], -1).reshape(*batch, n_blocks, n)
-    b = np.concatenate([b, np.ones(padding)], -1).reshape(*batch, n_blocks, n)
-
-    def steps(blocks: np.ndarray) -> np.ndarray:
-        return blocks.reshape(*batch, (n_blocks - 1) * n)[..., :length]
-
-    within = b[..., :-1, :].copy()
-    within[..., -1] = 0
-    tail_sums = scan(steps(a[..., :-1, :]), steps(within))
-    tail_factors = steps(np.cumprod(b[..., :-1, ::-1], -1)[..., ::-1])
-
-    head_sums, head_factors = np.zeros(within.shape), np.ones(within.shape)
-    head_factors[..., 1:] = np.cumprod(b[..., 1:, :-1], -1)
-    head_sums[..., 1:] = np.cumsum((a[..., 1:, :] * head_factors)[..., :-1], -1)
-    return tail_sums + tail_factors * steps(head_sums), tail_factors * steps(head_factors), ends
+    half = n // 2
+    sums, factors, _ = unroll(a, b, half)
+    sums, factors = sums.astype(np.float64), factors.astype(np.float64)
+    sums[..., :-half] += factors[..., :-half] * sums[..., half:]
+    factors[..., :-half] *= factors[..., half:]
+    if n % 2:  # One more step, after the two halves.
+        sums[..., : 1 - n] += factors[..., : 1 - n] * a[..., n - 1 :]
+        factors[..., : 1 - n] *= b[..., n - 1 :]
+    return sums, factors, ends

@@ -4,6 +4,15 @@ The observation is for the player to move, whom `info['player']` names, `info['a
 legal moves, and a reward goes to the player who has just moved.
 """
 
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.support.old_paths import moved_names
 
 __getattr__ = moved_names(__name__)
+
+
+def illegal_move(action: int, legal: list[int]) -> UsageError:
+    """Returns the refusal of a move."""
+    return UsageError(
+        f'Action {action} is not among the legal moves, {legal!s:.200}. '
+        "Choose by info['action_mask'], and reset once the game is over."
+    )

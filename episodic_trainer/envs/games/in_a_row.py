@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError, check_choice, check_count
-from episodic_trainer.envs.games.moves import illegal_move
+from episodic_trainer.envs.games import illegal_move
 
 _COLOURS = np.array([[235, 235, 235], [213, 94, 0], [0, 114, 178]], np.uint8)
 _CELL_PIXELS = 32

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError, check_choice, suggestion
-from episodic_trainer.envs.games.moves import illegal_move
+from episodic_trainer.envs.games import illegal_move
 from episodic_trainer.support.imports import import_extra
 
 

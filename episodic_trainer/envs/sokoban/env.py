@@ -8,7 +8,7 @@ import numpy as np
 
 from episodic_trainer.core.errors import UsageError, check_choice, check_count
 from episodic_trainer.envs.sokoban import level_arrays, level_files
-from episodic_trainer.envs.sokoban.generator import generate_level
+from episodic_trainer.envs.sokoban.generator import generate_sokoban_level
 from episodic_trainer.envs.sokoban.level_arrays import BOX, GOAL, N_PLANES, PLAYER, WALL
 from episodic_trainer.envs.sokoban.pictures import draw_level
 
@@ -76,7 +76,7 @@ class SokobanEnv(gymnasium.Env):
         if isinstance(level, np.ndarray) and level.ndim:
             return level_arrays.check_level(level)
         if level is None and self._levels is None:
-            return generate_level(self.np_random, self._shape[:2], self._n_boxes)
+            return generate_sokoban_level(self.np_random, self._shape[:2], self._n_boxes)
         levels = () if self._levels is None else self._levels.levels
         if level is None:
             return levels[self.np_random.integers(len(levels))]

@@ -18,13 +18,9 @@ def generate_sokoban_level(
     rng: np.random.Generator, shape: Sequence[int] = (8, 8), n_boxes: int = 2
 ) -> np.ndarray:
     """Returns a solvable `[*shape, 4]` level, in which no box starts on a goal."""
-    return generate_level(rng, check_shape(shape), check_count('n_boxes', n_boxes))
-
-
-def generate_level(rng: np.random.Generator, shape: Sequence[int], n_boxes: int) -> np.ndarray:
-    """`generate_sokoban_level`, on checked arguments. Squares are numbered row by row."""
-    height, width = shape
-    moves = (-width, 1, width, -1)
+    height, width = check_shape(shape)
+    n_boxes = check_count('n_boxes', n_boxes)
+    moves = (-width, 1, width, -1)  # Squares are numbered row by row.
     inner = {row * width + column for row in range(1, height - 1) for column in range(1, width - 1)}
     n_floor = max(round(_FLOOR_SHARE * len(inner)), 2 * n_boxes + 1)
     for _ in range(_MAX_ROOMS if n_floor <= len(inner) else 0):

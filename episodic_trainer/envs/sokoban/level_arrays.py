@@ -38,12 +38,9 @@ def check_level(planes: np.ndarray) -> np.ndarray:
         )
     if (planes[..., WALL] + planes[..., BOX] + planes[..., PLAYER] > 1).any():
         raise UsageError('A square of the level holds more than one of a wall, a box and the player.')
-    return planes if _is_walled(planes) else _wall_in(planes)
-
-
-def _is_walled(planes: np.ndarray) -> bool:
     walls = planes[..., WALL]
-    return bool(walls[0].all() and walls[-1].all() and walls[:, 0].all() and walls[:, -1].all())
+    is_walled = walls[0].all() and walls[-1].all() and walls[:, 0].all() and walls[:, -1].all()
+    return planes if is_walled else _wall_in(planes)
 
 
 def _wall_in(planes: np.ndarray) -> np.ndarray:
