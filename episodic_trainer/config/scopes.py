@@ -5,15 +5,11 @@ from typing import Any
 
 import gin
 
+current_scope = gin.current_scope
+"""Returns the names of the scopes that are open, outermost first, for `in_scope` to open again."""
 
-def current_scope() -> list[str]:
-    """Returns the names of the scopes that are open, outermost first, for `in_scope` to open again."""
-    return gin.current_scope()
-
-
-def in_scope(names: list[str]) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which exactly these scopes are open."""
-    return gin.config_scope(names)
+in_scope = gin.config_scope
+"""Given a list of names, returns a context in which exactly those scopes are open."""
 
 
 def scope(name: str) -> contextlib.AbstractContextManager[Any]:

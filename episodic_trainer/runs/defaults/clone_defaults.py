@@ -95,9 +95,8 @@ def _with_heads(config: Config, dataset: Dataset, survey: Survey) -> Config:
     config = config.with_default('SupervisedTrainer.target', heads(targets, '@target_return'), details)
     if (model := config.referent('KerasNetwork.model_fn')) in ('mlp', 'convnet', 'resnet'):
         config = _with_statistics(config, 'value', survey.returns)
-        config = config.with_default(
-            f'{model}.output_activation', heads(activations, '@value/Standardized()')
-        )
+        output_activation = heads(activations, '@value/Standardized()')
+        config = config.with_default(f'{model}.output_activation', output_activation)
         config = config.with_default(f'{model}.output_zero_init', True)
     # The value's loss is in standard deviations, so this weight means the same on any scale of reward.
     return config.with_default('KerasNetwork.loss_weights', {'value': 0.1})
