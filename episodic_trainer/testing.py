@@ -170,8 +170,7 @@ def _target_and_mask(
 ) -> tuple[np.ndarray, np.ndarray]:
     output, target = head.output.shape, head.target
     legal = _legal((size, *output), rng) if head.mask_mode == 'legal' else np.ones((size, *output), bool)
-    one_per_row = target.shape != output and target.shape in (output[:-1], (*output[:-1], 1))
-    if target.dtype.kind in 'iu' and output and one_per_row:  # Class labels.
+    if target.dtype.kind in 'iu' and output and head.has_labels:
         legal[..., 0] |= ~legal[..., : target.n_values].any(axis=-1)
         values = _distribution(legal, rng)[..., : target.n_values].argmax(axis=-1)
     elif target.shape != output:

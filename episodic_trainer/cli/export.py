@@ -5,9 +5,10 @@ import importlib.util
 import pathlib
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.inference.exports import FORMATS, Label
 from episodic_trainer.inference.runtimes import feed_signatures, import_onnx
 from episodic_trainer.networks.export.export_files import choose_format
+from episodic_trainer.networks.export.file_formats import FORMATS
+from episodic_trainer.networks.export.label import Label
 from episodic_trainer.runs.saved_run import reopen_network
 
 

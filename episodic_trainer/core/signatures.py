@@ -85,12 +85,10 @@ class TensorSignature:
             if shape and shape[1:] == self.shape and (leading is None or leading == shape[:1]):
                 return rows
         array = as_numbers(rows, what)
+        if leading is None and array.ndim == len(self.shape):
+            raise UsageError(f'{what} has shape {array.shape}, but needs a batch axis before {self.shape}.')
         expected = (array.shape[:1] if leading is None else leading) + self.shape
-        if array.shape != expected or (leading is None and not array.ndim):
-            if leading is None and array.ndim == len(self.shape):
-                raise UsageError(
-                    f'{what} has shape {array.shape}, but needs a batch axis before {self.shape}.'
-                )
+        if array.shape != expected:
             raise UsageError(
                 f'{what} has shape {array.shape}, but the signature needs {expected}. '
                 'Change one of them to match the other.'
@@ -184,6 +182,12 @@ class HeadSignature:
         shape = self.target.shape if self.mask_mode == 'loss' else self.output.shape
         return TensorSignature(shape, bool if self.mask_mode == 'legal' else np.float32)
 
+    @property
+    def has_labels(self) -> bool:
+        """Whether the target is an index into the last axis of the output."""
+        rows = self.output.shape[:-1]
+        return self.target.shape != self.output.shape and self.target.shape in (rows, (*rows, 1))
+
     def __str__(self) -> str:
         return f"head '{self.path}'" if self.path else 'the head'
 
@@ -198,7 +202,7 @@ class HeadSignature:
         counted = np.ones(shape, bool)
         for factor in (valid, None if self.mask_mode == 'add' else mask):
             if factor is not None:
-                shared = _shared_axes(factor.shape, shape)
+                shared = shared_axes(factor.shape, shape)
                 by_row = factor.any(axis=tuple(range(shared, factor.ndim)))
                 counted &= by_row.reshape(shape[:shared] + (1,) * (len(shape) - shared))
         return counted
@@ -213,23 +217,20 @@ class HeadSignature:
         elif self.mask_mode == 'loss' and array.size and array.min() < 0:
             raise UsageError(f"{what} holds {array.min()}, but a 'loss' mask cannot be negative.")
         expected = leading + self.mask.shape
-        if array.shape != expected and array.shape in (
-            leading,
-            leading + self.target.shape,
-            leading + self.output.shape,
-        ):
+        alternatives = (leading, leading + self.target.shape, leading + self.output.shape)
+        if array.shape != expected and array.shape in alternatives:
             array = _regroup(array, expected, what)
         return self.mask.conform(array, what, leading)
 
 
-def _shared_axes(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+def shared_axes(first: Sequence[int], second: Sequence[int]) -> int:
     """Returns the length of the common beginning of two shapes."""
     return len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
 
 
 def _regroup(mask: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
     """Gives `mask` another shape, provided that it is constant along the axes that differ."""
-    shared = _shared_axes(mask.shape, shape)
+    shared = shared_axes(mask.shape, shape)
     rows = mask.reshape(*shape[:shared], int(np.prod(mask.shape[shared:])))
     if (rows != rows[..., :1]).any():
         raise UsageError(
@@ -268,8 +269,8 @@ class NetworkSignature:
         self.output_structure, outputs = signature_leaves(output, 'output')
         structure = self.output_structure
         modes = structure.broadcast(mask_mode, 'mask_mode', default='loss')
-        for index, mode in enumerate(modes):
-            check_choice(structure.label('mask_mode', index), mode, MASK_MODES)
+        for label, mode in zip(structure.labels('mask_mode'), modes, strict=True):
+            check_choice(label, mode, MASK_MODES)
         given = structure.broadcast(target, 'target', default=None)
         targets = [own if other is None else other for own, other in zip(outputs, given, strict=True)]
         if any(map(pytree.is_container, targets)):
@@ -341,11 +342,9 @@ class NetworkSignature:
     def describe(self) -> dict[str, str]:
         """Returns a line of text for each input and head, keyed by its name."""
         lines = {self.input_structure.label('input', i): str(leaf) for i, leaf in enumerate(self.inputs)}
-        for index, head in enumerate(self.heads):
+        for label, head in zip(self.output_structure.labels('output'), self.heads, strict=True):
             trained_on = '' if head.target == head.output else f', target {head.target}'
-            lines[self.output_structure.label('output', index)] = (
-                f'{head.output}{trained_on}, {head.mask_mode!r} mask'
-            )
+            lines[label] = f'{head.output}{trained_on}, {head.mask_mode!r} mask'
         return lines
 
     @property
@@ -381,11 +380,9 @@ class NetworkSignature:
         """Checks a batch of inputs, and returns its leaves in their dtypes."""
         structure = self.input_structure
         arrays: list[np.ndarray] = []
-        for index, (leaf, rows) in enumerate(
-            zip(self.inputs, structure.flatten(inputs, 'inputs'), strict=True)
-        ):
+        for index, rows in enumerate(structure.flatten(inputs, 'inputs')):
             leading = arrays[0].shape[:1] if arrays else None
-            arrays.append(leaf.conform(rows, structure.label('inputs', index), leading))
+            arrays.append(self.inputs[index].conform(rows, structure.label('inputs', index), leading))
         return arrays
 
     def flatten_masks(self, masks: PyTree, size: int) -> list[np.ndarray]:

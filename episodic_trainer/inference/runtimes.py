@@ -99,16 +99,24 @@ class _LiteRTSession(Session):
 
 
 @dataclasses.dataclass(frozen=True)
-class GraphProgram(Session):
-    """A TensorFlow graph with its weights as constants. It is its own session, for any thread."""
+class _SharedProgram(Session):
+    """A model whose tensors go by these names. It is its own session, for any thread."""
 
     content: bytes
     inputs: list[str]
     outputs: list[str]
-    name: ClassVar[str] = 'tensorflow'
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GraphProgram, (self.content, self.inputs, self.outputs)
+        return type(self), (self.content, self.inputs, self.outputs)
+
+    def start(self) -> Session:
+        return self
+
+
+class GraphProgram(_SharedProgram):
+    """A TensorFlow graph with its weights as constants."""
+
+    name: ClassVar[str] = 'tensorflow'
 
     def checked(self) -> 'GraphProgram':
         """Refuses a graph that does more than compute, as one from a file might."""
@@ -127,9 +135,6 @@ class GraphProgram(Session):
         imported = tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(definition, name=''), [])
         return imported.prune(self.inputs, self.outputs)
 
-    def start(self) -> Session:
-        return self
-
     def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
         with tf.device('CPU:0'):  # As on the other runtimes, so that workers leave a GPU to the learner.
             return [tensor.numpy() for tensor in self._function(*map(tf.constant, feed))]
@@ -141,27 +146,18 @@ def operations_in(graph: Any) -> set[str]:
     return {node.op for node in (*graph.node, *inner)}
 
 
-@dataclasses.dataclass(frozen=True)
-class OnnxProgram:
-    content: bytes
-    inputs: list[str]
-    outputs: list[str]
+class OnnxProgram(_SharedProgram):
     name: ClassVar[str] = 'onnx'
 
-    def start(self) -> Session:
-        return _OnnxSession(self)
-
-
-class _OnnxSession(Session):
-    def __init__(self, program: OnnxProgram) -> None:
+    @functools.cached_property
+    def _session(self) -> Any:
         runtime = import_onnx('onnxruntime', 'Running an ONNX file')
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4  # Errors are raised too.
-        self._program = program
-        self._session = runtime.InferenceSession(program.content, options, ['CPUExecutionProvider'])
+        return runtime.InferenceSession(self.content, options, ['CPUExecutionProvider'])
 
     def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
-        return self._session.run(self._program.outputs, dict(zip(self._program.inputs, feed, strict=True)))
+        return self._session.run(self.outputs, dict(zip(self.inputs, feed, strict=True)))
 
 
 def import_onnx(module: str, purpose: str) -> Any:

@@ -19,7 +19,7 @@ class Steps(NamedTuple):
     n_steps: Any
     sums: Any  # Of the summaries that `Objective.training_loss` gave.
     last: Any  # The latest summary alone.
-    last_loss: Any
+    is_finite: Any  # Whether the latest loss and the weights are.
     row_losses: Any  # `[capacity, B]`, when asked for.
 
 
@@ -33,20 +33,13 @@ class Ending(NamedTuple):
 class Backend(Protocol):
     """Runs one network's model and objective. It takes and gives NumPy arrays."""
 
+    n_compilations: int  # Of its training loop.
+
     def __init__(self, objective: 'Objective', optimizer: Any, jit_compile: bool | None) -> None:
         """Takes an optimizer that is built for the objective's model."""
 
-    @property
-    def n_compilations(self) -> int:
-        """How many times it has compiled its training loop."""
-
-    def take_steps(
-        self, rows: Rows, batch_size: int, capacity: int, with_row_losses: bool
-    ) -> tuple[Steps, bool]:
-        """Takes a step on each `batch_size` rows, and also returns whether the weights are still finite.
-
-        It stops after a loss that is not finite. There are at most `capacity` batches.
-        """
+    def take_steps(self, rows: Rows, batch_size: int, capacity: int, with_row_losses: bool) -> Steps:
+        """Takes a step on each of at most `capacity` batches, and stops after a loss that is not finite."""
 
     def measure(self, rows: Rows) -> list[np.ndarray]:
         """Returns the sums, the counts and the penalty of `Objective.measure`, outside training."""

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.support.imports import LazyModule
 
 keras: Any = LazyModule('keras')
@@ -9,3 +10,13 @@ own_layers: Any = LazyModule('episodic_trainer.networks.models.layers')
 
 Tensor: TypeAlias = Any
 """A symbolic Keras tensor while a model is built, and a TensorFlow tensor while it runs."""
+
+
+def look_up(module: Any, identifier: Any, what: str, expected: str) -> Any:
+    """Returns what a Keras module, such as `keras.losses`, makes of a name, an object or a function."""
+    try:
+        return module.get(identifier)
+    except (ValueError, TypeError) as error:
+        names = map(str.lower, dir(module)) if module is keras.optimizers else dir(module)
+        hint = suggestion(str(identifier), names)
+        raise UsageError(f'{what} is {identifier!r}, which is not {expected}.{hint}') from error

@@ -8,12 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, differences
 from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
+from episodic_trainer.networks import optimizers
 from episodic_trainer.networks.backend_protocol import backend_class
 from episodic_trainer.networks.export.export_files import export
 from episodic_trainer.networks.export.freezer import Freezer
@@ -21,17 +23,10 @@ from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
 from episodic_trainer.networks.models.builder import Blueprint
-from episodic_trainer.networks.models.graph import to_json
+from episodic_trainer.networks.models.graph import from_json, to_json
 from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream, flatten_batch
-from episodic_trainer.networks.objective.metric_sums import Means
-from episodic_trainer.networks.objective.objective import Objective
-from episodic_trainer.networks.optimizers import (
-    averaged_weights,
-    build_optimizer,
-    fixed_rate,
-    moving_averages,
-)
-from episodic_trainer.networks.recipe import describe_training
+from episodic_trainer.networks.objective.objective import Means, Objective
+from episodic_trainer.networks.precision import dtype_policy_of
 from episodic_trainer.support.archive import Path, Saveable
 
 
@@ -91,12 +86,11 @@ class KerasNetwork(Saveable):
             network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, device
         )
         self._graph = self._blueprint.build(seed)
-        self.signature = network_signature.with_kinds(
-            [each.output_kind() for each in self._graph.activations]
-        )
+        kinds = [activation.output_kind() for activation in self._graph.activations]
+        self.signature = network_signature.with_kinds(kinds)
         with keras.device(self.device):
-            self.optimizer = build_optimizer(optimizer, weight_decay, self._graph.model)
-        self._first_rate = fixed_rate(self.optimizer)
+            self.optimizer = optimizers.build_optimizer(optimizer, weight_decay, self._graph.model)
+        self._first_rate = optimizers.fixed_rate(self.optimizer)
         self._options = {
             'loss': loss,
             'loss_weights': loss_weights,
@@ -106,7 +100,6 @@ class KerasNetwork(Saveable):
         self._objective = Objective(network_signature, self._graph, loss, loss_weights, metrics)
         self._backend = backend_class()(self._objective, self.optimizer, jit_compile)
         self._freezer = Freezer(self._graph)
-        self._normalizers = self._graph.normalizers()
         self.n_steps = 0
         self.missing_code: list[str] = []
 
@@ -120,7 +113,7 @@ class KerasNetwork(Saveable):
     @property
     def device(self) -> str:
         """The full name of the device that holds the weights, and takes the steps."""
-        return self._blueprint.device_of(self._graph)
+        return self._graph.device
 
     @property
     def n_compilations(self) -> int:
@@ -135,7 +128,7 @@ class KerasNetwork(Saveable):
     @params.setter
     def params(self, values: list[np.ndarray]) -> None:
         self._write(('params', self._graph.model.weights, values))
-        for weight, average in moving_averages(self.optimizer, self._graph.model):
+        for weight, average in optimizers.moving_averages(self.optimizer, self._graph.model):
             average.assign(weight)
 
     def _write(self, *groups: tuple[str, list[Any], list[np.ndarray]]) -> None:
@@ -157,9 +150,8 @@ class KerasNetwork(Saveable):
         """
         if not callable(data_stream):
             raise UsageError('data_stream must be a function that returns batches, such as lambda: batches.')
-        return self._train(
-            chunk_stream(self.signature, data_stream(), check_count('n_steps', n_steps, 0)), None
-        )
+        n_steps = check_count('n_steps', n_steps, 0)
+        return self._train(chunk_stream(self.signature, data_stream(), n_steps), None)
 
     def train_chunks(
         self,
@@ -180,7 +172,7 @@ class KerasNetwork(Saveable):
         return self._train(flat, on_row_losses)
 
     def _train(self, chunks: Iterable[tuple[Rows, int, int]], on_row_losses: Any) -> Metrics:
-        if self._normalizers and not self.n_observed_inputs:
+        if self._graph.normalizers and not self.n_observed_inputs:
             warnings.warn(
                 'normalize_inputs is on, but has no statistics: call observe_inputs(inputs).', stacklevel=3
             )
@@ -190,15 +182,15 @@ class KerasNetwork(Saveable):
             if not batch_size:
                 raise UsageError('A batch has no rows.')
             self._check(rows)
-            steps, are_weights_finite = self._backend.take_steps(rows, batch_size, capacity, with_row_losses)
+            steps = self._backend.take_steps(rows, batch_size, capacity, with_row_losses)
             self.n_steps += int(steps.n_steps)
-            if not are_weights_finite or not np.isfinite(steps.last_loss):
+            if not steps.is_finite:
                 raise DivergenceError(
                     f'{self._objective.culprit(rows, steps.last)} became NaN or infinite at step '
                     f'{self.n_steps}. Lower the learning rate, clip gradients (global_clipnorm), or scale '
                     'the targets and inputs.'
                 )
-            means.add_steps(rows, steps)
+            means.add_steps(rows, steps.sums.tolist(), int(steps.n_steps))
             if with_row_losses:
                 on_row_losses(steps.row_losses.ravel()[: rows.size])
         return means.result()
@@ -217,12 +209,13 @@ class KerasNetwork(Saveable):
         for batch in [batches] if isinstance(batches, Batch) else batches:
             rows = flatten_batch(self.signature, batch)
             self._check(rows)
-            means.add_batch(rows, self._backend)
+            means.add_batch(rows, self._backend.measure)
         return means.result()
 
     def metric_directions(self) -> dict[str, Literal['min', 'max']]:
         """Returns which way is better for each of Keras's own metrics, under the names that `train` gives."""
-        return self._objective.directions()
+        terms = pytree.leaves(self._objective.terms_by_head)
+        return {term.key: term.direction for term in terms if term.direction}
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
         """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
@@ -245,20 +238,22 @@ class KerasNetwork(Saveable):
     def _snapshot(self, averaged: bool) -> Snapshot:
         model = self._graph.model
         values = dict(zip(map(id, model.variables), self._backend.read(model.variables), strict=True))
-        averages = averaged_weights(self.optimizer, model) if averaged else {}
-        return Snapshot(self.signature, model, values | averages)
+        averages = optimizers.moving_averages(self.optimizer, model)
+        if averaged and averages and self.optimizer.iterations.numpy():  # They begin with the first step.
+            values |= {id(weight): average.numpy() for weight, average in averages}
+        return Snapshot(self.signature, model, values)
 
     @property
     def n_observed_inputs(self) -> int | None:
         """How many rows input normalisation has counted; `None` without it."""
-        for index, layer in self._normalizers.items():
+        for index, layer in self._graph.normalizers.items():
             return int(layer.count.numpy()) // int(np.prod(self.signature.inputs[index].shape[:-1]))
         return None
 
     def observe_inputs(self, inputs: PyTree) -> None:
         """Counts a batch of inputs into the normalisation statistics. The trainer does this once a row."""
         leaves = self.signature.input_structure.flatten(inputs, 'inputs')
-        for index, layer in self._normalizers.items():
+        for index, layer in self._graph.normalizers.items():
             layer.observe(leaves[index])
 
     def clone(self) -> 'KerasNetwork':
@@ -283,13 +278,23 @@ class KerasNetwork(Saveable):
     def _architecture(self) -> str | None:
         return to_json(self._graph.model)
 
+    def _recipe(self) -> dict[str, Any]:
+        """Returns the model, the losses, the metrics and the optimizer as plain data, to load them from."""
+        objective, model = self._objective, self._graph.model
+        return {
+            'architecture': self._architecture,
+            'dtype_policy': dtype_policy_of(model),
+            'optimizer': _describe(self.optimizer),
+            'averages': optimizers.places_of_averages(self.optimizer, model),
+            'loss': [_describe(loss) for loss in objective.losses],
+            'loss_weights': objective.loss_weights,
+            'metrics': [[text for text in map(_describe, metrics) if text] for metrics in objective.metrics],
+        }
+
     def get_state(self) -> dict[str, Any]:
         return {
             **self.signature.get_state(),
-            'recipe': {
-                'architecture': self._architecture,
-                **describe_training(self._objective, self.optimizer),
-            },
+            'recipe': self._recipe(),
             'first_rate': self._first_rate,
             'n_steps': self.n_steps,
             'variables': self._backend.read(self._graph.model.variables),  # Dropout's seeds too.
@@ -308,3 +313,15 @@ class KerasNetwork(Saveable):
         if self._first_rate not in (None, state.get('first_rate', self._first_rate)):
             self.optimizer.learning_rate = self._first_rate
         self.n_steps = state['n_steps']
+
+
+def _describe(thing: Any) -> str | None:
+    """Returns JSON for one of Keras's own objects, and `None` for users' code, which is never saved."""
+    if not (thing is None or isinstance(thing, str) or getattr(thing, '__module__', '').startswith('keras.')):
+        return None
+    text = to_json(thing)
+    try:
+        from_json(text or '')
+    except Exception:  # It holds something of the user's, such as a schedule.
+        return None
+    return text

@@ -2,15 +2,20 @@
 
 import os
 import pathlib
+import re
 import warnings
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DataError, UsageError, check_choice
-from episodic_trainer.inference.exports import FORMATS, GRAPH_FILE, MAX_BYTES, Label, read_export
 from episodic_trainer.inference.predictor import Predictor
-from episodic_trainer.networks.export.file_formats import CODECS
+from episodic_trainer.networks.export.file_formats import FORMATS
+from episodic_trainer.networks.export.label import Label
 from episodic_trainer.networks.export.snapshot import Snapshot, probe
 from episodic_trainer.support.archive import Path, replacing
+from episodic_trainer.support.versions import VersionError
+
+_GRAPH_FILE = 'saved_model.pb'
+_MAX_BYTES = 1 << 31  # Protocol buffers and flatbuffers hold no more.
 
 
 def choose_format(path: pathlib.Path, format: str | None) -> str:
@@ -32,9 +37,9 @@ def export(snapshot: Snapshot, path: Path, format: str | None) -> None:
     path = pathlib.Path(path).expanduser()
     format = choose_format(path, format)
     file = _destination(path, format)
-    if sum(each.nbytes for each in snapshot.values.values()) >= MAX_BYTES:
+    if sum(each.nbytes for each in snapshot.values.values()) >= _MAX_BYTES:
         raise UsageError('The weights take over 2 GiB, which no export holds. Use network.save(path).')
-    label, codec = Label.of(format, snapshot.signature), CODECS[format]
+    label, codec = Label.of(format, snapshot.signature), FORMATS[format]
     try:
         content = codec.write(snapshot, label)
         is_matched = snapshot.is_matched_by(codec.read(content, label).start())
@@ -62,13 +67,13 @@ def _destination(path: pathlib.Path, format: str) -> pathlib.Path:
             if path.is_dir() != is_folder:
                 raise DataError
             if _holds_anything(path):
-                read_export(path)
+                _read_export(path)
     except (DataError, OSError):
         raise UsageError(
             f'{path} already exists, and is not an earlier export in this format, so it is not replaced. '
             'Choose another path, or remove it yourself.'
         ) from None
-    return path / GRAPH_FILE if is_folder else path
+    return path / _GRAPH_FILE if is_folder else path
 
 
 def _holds_anything(path: pathlib.Path) -> bool:
@@ -84,9 +89,9 @@ def load_predictor(path: Path) -> Predictor:
     LiteRT and ONNX files need only their own runtime, and no TensorFlow.
     """
     path = pathlib.Path(path).expanduser()
-    label, content = read_export(path)
+    label, content = _read_export(path)
     try:
-        program = CODECS[label.format].read(content, label)
+        program = FORMATS[label.format].read(content, label)
         program.start().run(probe(label.signature))
     except UsageError:
         raise
@@ -98,6 +103,28 @@ def load_predictor(path: Path) -> Predictor:
     except Exception as error:  # The runtimes raise many kinds.
         raise DataError(f'{path} is damaged, or cannot run here: {_reason(error)}') from error
     return Predictor(label.signature, program)
+
+
+def _read_export(path: pathlib.Path) -> tuple[Label, bytes]:
+    """Returns the label and the content of an exported file, or of a SavedModel's folder."""
+    how = 'Make one with network.export(path, format), or with: episodic-trainer export RUN --format litert'
+    try:
+        file = path / _GRAPH_FILE if path.is_dir() else path
+        if file.is_file():
+            content = file.read_bytes() if file.stat().st_size <= _MAX_BYTES else b''
+            label = Label.find(content, path)
+            if not re.match(FORMATS[label.format].beginning, content, re.DOTALL):
+                raise ValueError(f'it does not begin like a file of the format {label.format!r}')
+            return label, content
+    except VersionError:
+        raise
+    except OSError as error:
+        raise DataError(f'Cannot read {path}: {error.strerror}.') from error
+    except Exception as error:  # Damage can surface as nearly any error.
+        raise DataError(
+            f'{path} is damaged, or is not an export of episodic_trainer: {error}. {how}'
+        ) from error
+    raise DataError(f'There is no exported network at {path}. {how}')
 
 
 def _reason(error: Exception) -> str:

@@ -73,9 +73,7 @@ class Template:
     def make(cls, graph: Graph, snapshot: Snapshot) -> 'Template | None':
         """Returns `None` where the converter computes with weights, so that the markers do not survive."""
         folding = Folding(graph.model)
-        unread = {
-            id(each) for layer in graph.normalizers().values() for each in (layer.variance, layer.count)
-        }
+        unread = {id(each) for layer in graph.normalizers.values() for each in (layer.variance, layer.count)}
         read = [each for each in graph.model.weights if id(each) not in unread]
         size = sum(np.prod(each.shape, dtype=int) for each in read)
         if size > _MAX_MARKERS or any(each.dtype != 'float32' for each in read):

@@ -3,21 +3,21 @@
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.inference.exports import Label
 from episodic_trainer.inference.runtimes import feed_signatures
+from episodic_trainer.networks.export.label import Label
 from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.heads.activations import Elementwise
 from episodic_trainer.networks.heads.output_heads import mask_input
 from episodic_trainer.networks.keras_private import functional_of, node_of, producer, run_through
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
-from episodic_trainer.networks.models.graph import from_json, to_json
+from episodic_trainer.networks.models.graph import graph_from_json, to_json
 from episodic_trainer.networks.precision import mixed_layers
 
 
 def plain_model(snapshot: Snapshot, label: Label) -> Any:
     """Returns a float32 `keras.Model` from a dict of the label's inputs to a dict of its outputs."""
     signature = snapshot.signature
-    if (graph := from_json(to_json(snapshot.model))) is None:
+    if (graph := graph_from_json(to_json(snapshot.model))) is None:
         raise UsageError(
             'This model has layers of your own, and a Keras file holds no code. Register them with '
             'keras.saving.register_keras_serializable, or export to another format.'

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.errors import UsageError, check_count, check_range, suggestion
+from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.head_kinds import (
     BernoulliKind,
     CandidateKind,
@@ -18,7 +18,7 @@ from episodic_trainer.core.head_kinds import (
     ValueKind,
 )
 from episodic_trainer.core.signatures import HeadSignature, TensorSignature
-from episodic_trainer.networks.lazy_keras import Tensor, keras
+from episodic_trainer.networks.lazy_keras import Tensor, keras, look_up
 
 
 class HeadActivation(HeadDescription):
@@ -129,22 +129,6 @@ class Softmax(HeadActivation):
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
         return -keras.ops.sum(as_distribution(target, logits) * keras.ops.log_softmax(logits), -1)
-
-
-def has_labels(head: HeadSignature) -> bool:
-    """Says whether the head's target is an index into the last axis of its output."""
-    rows = head.output.shape[:-1]
-    return head.target.shape != head.output.shape and head.target.shape in (rows, (*rows, 1))
-
-
-def check_labels(head: HeadSignature, labels: np.ndarray) -> None:
-    """Refuses labels that index nothing, which XLA would pass over in silence."""
-    wrong = ~np.isin(labels, np.arange(head.output.shape[-1]))
-    if wrong.any():
-        raise UsageError(
-            f'A label of {head} is {labels[wrong][0]}, but labels are whole numbers from 0 to '
-            f'{head.output.shape[-1] - 1}. Mask missing labels out.'
-        )
 
 
 def as_distribution(target: Tensor, output: Tensor) -> Tensor:
@@ -298,11 +282,7 @@ def get_activation(activation: Any, what: str) -> HeadActivation:
         raise UsageError(
             f'{what} is the class {activation.__name__}; call it, as in @{activation.__name__}().'
         )
-    try:
-        function = keras.activations.get(activation)
-    except (ValueError, TypeError) as error:
-        hint = suggestion(str(activation), dir(keras.activations))
-        raise UsageError(f'{what} is {activation!r}, which is not an activation.{hint}') from error
+    function = look_up(keras.activations, activation, what, 'an activation')
     own_classes = {'linear': NoActivation, 'softmax': Softmax, 'softmax_v2': Softmax, 'sigmoid': Sigmoid}
     own_class = own_classes.get(_library_name(function))
     return own_class() if own_class else Elementwise(activation)

@@ -52,9 +52,8 @@ def make_output_heads(
     activations = structure.broadcast(output_activation, 'output_activation', default=None)
     zero = structure.broadcast(zero_init, 'zero_init', default=False)
     heads, masks = [], []
-    for index, (head, features) in enumerate(
-        zip(signature.heads, structure.broadcast(hidden, 'hidden'), strict=True)
-    ):
+    for index, features in enumerate(structure.broadcast(hidden, 'hidden')):
+        head = signature.heads[index]
         if head.path == STATE and signature.is_recurrent and is_container(hidden):
             activation, logits = HeadActivation(), features
         else:

@@ -97,9 +97,8 @@ def resnet(
 
     def trunk(planes: Tensor) -> Tensor:
         for _ in range(check_count('n_blocks', n_blocks)):
-            change = _convolve(
-                _convolve(planes, n_filters, activation, batch_norm), n_filters, None, batch_norm
-            )
+            change = _convolve(planes, n_filters, activation, batch_norm)
+            change = _convolve(change, n_filters, None, batch_norm)
             planes = keras.layers.Activation(activation)(planes + change)
         return planes
 
@@ -109,9 +108,8 @@ def resnet(
             signature, inputs, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
         )
     else:
-        features = trunk(
-            _convolve(_join(_features(signature, inputs).values()), n_filters, activation, batch_norm)
-        )
+        features = _join(_features(signature, inputs).values())
+        features = trunk(_convolve(features, n_filters, activation, batch_norm))
         hidden = _dense_layers(features, hidden_sizes, activation)
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
@@ -144,9 +142,8 @@ def recurrent(
     inputs = make_inputs(signature.input)
     observed = _features(signature, inputs, with_state=False)
     features = _dense_layers(_join(observed.values()), hidden_sizes, activation)
-    layer = (keras.layers.LSTMCell if cell == 'lstm' else keras.layers.GRUCell)(
-        state_signature.shape[0] // n_parts
-    )
+    cell_class = keras.layers.LSTMCell if cell == 'lstm' else keras.layers.GRUCell
+    layer = cell_class(state_signature.shape[0] // n_parts)
     output, states = layer(features, keras.ops.split(inputs[STATE], n_parts, axis=-1))
     hidden = {**dict.fromkeys(signature.output, output), STATE: _join(states)}
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
@@ -167,19 +164,19 @@ def ensemble(signature: NetworkSignature, *, member_fn: Callable[[NetworkSignatu
     )
     member_signature = NetworkSignature(signature.input, outputs, target=targets, kinds=signature.kinds)
     members = [build_graph(member_fn, member_signature) for _ in range(sizes.pop()[0])]
-    inputs = make_inputs(signature.input)
+    inputs = signature.input_structure.flatten(make_inputs(signature.input))
     masks = [mask_input(head) for head in signature.heads]
     # The members' masks are 'loss' masks, which no output depends on.
     unused = [
         _one_member(mask, head.mask.shape) for mask, head in zip(masks, member_signature.heads, strict=True)
     ]
-    logits = [member.logits_of(signature.input_structure.flatten(inputs), unused) for member in members]
+    logits = [member.logits_of([*inputs, *unused]) for member in members]
     heads = []
     for index, (head, activation) in enumerate(zip(signature.heads, members[0].activations, strict=True)):
         activation.check(head)
         stacked = keras.ops.stack([each[index] for each in logits], axis=1)
         heads.append(finish_head(stacked, masks[index], head, activation))
-    return Graph.connect(signature.input_structure.flatten(inputs), masks, heads)
+    return Graph(keras.Model([*inputs, *masks], heads))
 
 
 def _one_member(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -224,9 +221,8 @@ def _dense_layers(
         raise UsageError(f'hidden_sizes must be a list of sizes, such as (64,), but it is {sizes!r}.')
     get_activation(activation, 'activation')
     for size in sizes:
-        hidden = keras.layers.Dense(check_count('A hidden size', size), None if layer_norm else activation)(
-            hidden
-        )
+        size = check_count('A hidden size', size)
+        hidden = keras.layers.Dense(size, None if layer_norm else activation)(hidden)
         if layer_norm:
             hidden = keras.layers.Activation(activation)(keras.layers.LayerNormalization()(hidden))
         if check_range('dropout', dropout, 0, 1):

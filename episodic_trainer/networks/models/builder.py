@@ -9,16 +9,11 @@ from typing import Any
 from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.networks.backend_protocol import backend_class
-from episodic_trainer.networks.lazy_keras import keras
-from episodic_trainer.networks.models.graph import (
-    Graph,
-    build_graph,
-    build_normalized_graph,
-    from_json,
-    to_json,
-)
+from episodic_trainer.networks.heads.output_heads import make_inputs, mask_input
+from episodic_trainer.networks.lazy_keras import keras, own_layers
+from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, to_json
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
 
 
@@ -44,8 +39,7 @@ class Blueprint:
         if dtype_policy is not None:
             check_choice('dtype_policy', dtype_policy, DTYPE_POLICIES)
         self._asked_policy, self._policy = dtype_policy, dtype_policy or keras.config.dtype_policy()
-        self._backend = backend_class()
-        self._device = None if device is None else self._backend.find_device(device)
+        self._device = None if device is None else backend_class().find_device(device)
         structure = signature.input_structure
         wishes = structure.broadcast(normalize_inputs, 'normalize_inputs', default=False)
         self._normalized = [
@@ -59,13 +53,9 @@ class Blueprint:
             graph = self._call_model_fn()
         if self._asked_policy not in (None, policy := dtype_policy_of(graph.model)):
             _warn_of_no_effect('dtype_policy', f'layers are {policy!r}')
-        if self._device is not None and not self.device_of(graph).endswith(self._device):
-            _warn_of_no_effect('device', f'weights are on {self.device_of(graph)}')
+        if self._device is not None and not graph.device.endswith(self._device):
+            _warn_of_no_effect('device', f'weights are on {graph.device}')
         return graph
-
-    def device_of(self, graph: Graph) -> str:
-        """Returns the full name of the device that holds a graph's weights."""
-        return self._backend.device_of(graph.model.trainable_variables)
 
     @contextlib.contextmanager
     def _building(self, seed: int | None, device: str | None) -> Iterator[None]:
@@ -81,15 +71,27 @@ class Blueprint:
             yield
 
     def _call_model_fn(self) -> Graph:
-        if any(self._normalized):
-            return build_normalized_graph(self._model_fn, self._signature, self._normalized, self._clip)
-        return build_graph(self._model_fn, self._signature)
+        if not any(self._normalized):
+            return build_graph(self._model_fn, self._signature)
+        # The model is built on floats in place of the normalised inputs, behind layers that make them.
+        outer, structure = self._signature, self._signature.input_structure
+        chosen = zip(outer.inputs, self._normalized, strict=True)
+        seen = structure.unflatten(TensorSignature(leaf.shape) if on else leaf for leaf, on in chosen)
+        signature = NetworkSignature(seen, outer.output, outer.mask_mode, outer.target, outer.kinds)
+        inner = build_graph(self._model_fn, signature)
+        inputs = structure.flatten(make_inputs(outer.input))
+        masks = [mask_input(head) for head in outer.heads]
+        chosen = zip(inputs, self._normalized, strict=True)
+        normalized = [own_layers.RunningNormalization(self._clip)(x) if on else x for x, on in chosen]
+        pairs = zip(inner.activations, inner.logits_of([*normalized, *masks]), strict=True)
+        heads = [own_layers.Activate(activation)(logits) for activation, logits in pairs]
+        return Graph(keras.Model([*inputs, *masks], heads))
 
     def copy(self, graph: Graph) -> Graph:
         """Returns the same architecture with weights of its own, on the same device."""
-        with self._building(0, self.device_of(graph)):
+        with self._building(0, graph.device):
             # The saved form comes first, because `model_fn` may read bindings that have since changed.
-            rebuilt = from_json(to_json(graph.model)) or self._call_model_fn()
+            rebuilt = graph_from_json(to_json(graph.model)) or self._call_model_fn()
             if not {*map(id, rebuilt.model.weights)} & {*map(id, graph.model.weights)}:
                 return rebuilt
             try:

@@ -1,5 +1,6 @@
 """Any user's model, brought to the one form that the rest of this package works with."""
 
+import functools
 import json
 import warnings
 from collections.abc import Callable
@@ -7,16 +8,15 @@ from typing import Any
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, function_name
-from episodic_trainer.core.signatures import HeadSignature, NetworkSignature, TensorSignature
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import HeadSignature, NetworkSignature, signature_leaves
 from episodic_trainer.networks.backend_protocol import Ending, backend_class
-from episodic_trainer.networks.heads.activations import HeadActivation, Sigmoid, Softmax
+from episodic_trainer.networks.heads.activations import HeadActivation, get_activation
 from episodic_trainer.networks.heads.feature_head import BuiltHead
 from episodic_trainer.networks.heads.output_heads import finish_head, make_inputs, mask_input
 from episodic_trainer.networks.keras_private import all_layers, consumers, producer
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
 from episodic_trainer.networks.precision import mixed_layers
-
-_UNDOABLE = {'softmax': Softmax, 'sigmoid': Sigmoid}
 
 
 class Graph:
@@ -26,6 +26,7 @@ class Graph:
         model: From the input leaves followed by the masks, to the heads; all in the signature's order.
         logits_model: The same, short of the activations.
         activations: Each head's.
+        normalizers: The `RunningNormalization` layers, by the index of the input that each reads.
     """
 
     def __init__(self, model: Any) -> None:
@@ -35,14 +36,17 @@ class Graph:
         self.logits_model = keras.Model(model.inputs, [layer.input for layer in last_layers])
         n_inputs = len(model.inputs) - len(model.outputs)
         self.inputs, self.masks = model.inputs[:n_inputs], model.inputs[n_inputs:]
+        layers = [layer for layer in model.layers if isinstance(layer, own_layers.RunningNormalization)]
+        self.normalizers = {i: each for each in layers for i, x in enumerate(self.inputs) if each.input is x}
 
-    @classmethod
-    def connect(cls, inputs: list[Tensor], masks: list[Tensor], heads: list[Tensor]) -> 'Graph':
-        return cls(keras.Model([*inputs, *masks], heads))
+    @functools.cached_property
+    def device(self) -> str:
+        """The full name of the device that holds the weights."""
+        return backend_class().device_of(self.model.trainable_variables)
 
-    def logits_of(self, inputs: list[Tensor], masks: list[Tensor], **options: Any) -> list[Tensor]:
+    def logits_of(self, arguments: list[Tensor], **options: Any) -> list[Tensor]:
         """Runs the model, or connects it into a larger one. The logits are float32 under any policy."""
-        logits = pytree.leaves(self.logits_model([*inputs, *masks], **options))
+        logits = pytree.leaves(self.logits_model(arguments, **options))
         return [x if x.dtype == 'float32' else keras.ops.cast(x, 'float32') for x in logits]
 
     def penalties(self) -> list[Tensor]:
@@ -51,27 +55,27 @@ class Graph:
         weights = [weight for head in heads for weight in head.layers.trainable_weights if weight.regularizer]
         return [*self.logits_model.losses, *(weight.regularizer(weight) for weight in weights)]
 
-    def normalizers(self) -> dict[int, Any]:
-        """Returns the `RunningNormalization` layers by the index of the input that each reads."""
-        layers = [layer for layer in self.model.layers if isinstance(layer, own_layers.RunningNormalization)]
-        return {i: layer for layer in layers for i, tensor in enumerate(self.inputs) if layer.input is tensor}
 
-
-def to_json(model: Any) -> str | None:
-    """Returns the architecture, or `None` if a layer cannot describe itself without code."""
+def to_json(thing: Any) -> str | None:
+    """Returns a model's architecture or another Keras object as text, or `None` if that would need code."""
     try:
         with warnings.catch_warnings(action='ignore'):  # Keras warns of the lambdas that are left out here.
-            text = json.dumps(keras.saving.serialize_keras_object(model))
+            text = json.dumps(keras.saving.serialize_keras_object(thing))
     except Exception:  # A user's layer may raise anything, and its weights must still be saved.
         return None
     return None if '"__lambda__"' in text else text
 
 
-def from_json(architecture: str | None) -> Graph | None:
-    """Rebuilds an architecture, running no code of its own; `None` unless all its layers are registered."""
+def from_json(text: str) -> Any:
+    """Returns the Keras object that `text` describes, running no code of its own."""
+    return keras.saving.deserialize_keras_object(json.loads(text), safe_mode=True)
+
+
+def graph_from_json(architecture: str | None) -> Graph | None:
+    """Rebuilds an architecture, provided that all its layers are registered."""
     own_layers.AddMask  # noqa: B018  (Importing them registers them.)
     try:
-        return Graph(keras.saving.deserialize_keras_object(json.loads(architecture or ''), safe_mode=True))
+        return Graph(from_json(architecture or ''))
     except Exception:  # Keras refuses unknown classes and lambdas in several ways.
         return None
 
@@ -96,12 +100,8 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
             # Left to itself, it would round its input to 16 bits, in predictions too.
             model = keras.Sequential([keras.Input(signature.inputs[0].shape), *model.layers])
         outputs = model(inputs)
-    inputs = _flatten(signature.input_structure, inputs, f'the inputs of {name}')
-    outputs = _flatten(signature.output_structure, outputs, f'the outputs of {name}')
-    _check_shapes(inputs, signature.inputs, signature.input_structure, f'{name}: input')
-    _check_shapes(
-        outputs, [head.output for head in signature.heads], signature.output_structure, f'{name}: output'
-    )
+    inputs = _checked(inputs, signature.input, name, 'input')
+    outputs = _checked(outputs, signature.output, name, 'output')
     if masks is None:
         masks = [mask_input(head) for head in signature.heads]
         found = backend_class().endings(keras.Model(inputs, outputs))
@@ -111,12 +111,9 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
         _keep_in_float32_after_masks(flat_model)
         found = backend_class().endings(flat_model)
         outputs = [_mark_activation(*parts) for parts in zip(outputs, found, strict=True)]
-    graph = Graph.connect(inputs, masks, outputs)
-    modes = {
-        id(layer.input[1]): layer.mode
-        for layer in graph.model.layers
-        if isinstance(layer, own_layers.AddMask)
-    }
+    graph = Graph(keras.Model([*inputs, *masks], outputs))
+    maskers = [layer for layer in graph.model.layers if isinstance(layer, own_layers.AddMask)]
+    modes = {id(layer.input[1]): layer.mode for layer in maskers}
     for head, mask in zip(signature.heads, masks, strict=True):
         if modes.get(id(mask), head.mask_mode) != head.mask_mode:
             raise UsageError(
@@ -125,49 +122,20 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
     return graph
 
 
-def build_normalized_graph(
-    model_fn: Callable[[NetworkSignature], Any], signature: NetworkSignature, chosen: list[bool], clip: float
-) -> Graph:
-    """Builds the model on normalised floats in place of the chosen inputs, behind layers that make them."""
-    structure = signature.input_structure
-    seen = [
-        TensorSignature(leaf.shape) if on else leaf for leaf, on in zip(signature.inputs, chosen, strict=True)
-    ]
-    inner_signature = NetworkSignature(
-        structure.unflatten(seen), signature.output, signature.mask_mode, signature.target, signature.kinds
-    )
-    inner = build_graph(model_fn, inner_signature)
-    inputs = structure.flatten(make_inputs(signature.input))
-    masks = [mask_input(head) for head in signature.heads]
-    normalized = [
-        own_layers.RunningNormalization(clip)(x) if on else x for x, on in zip(inputs, chosen, strict=True)
-    ]
-    pairs = zip(inner.activations, inner.logits_of(normalized, masks), strict=True)
-    return Graph.connect(
-        inputs, masks, [own_layers.Activate(activation)(logits) for activation, logits in pairs]
-    )
-
-
-def _flatten(structure: pytree.Structure, tensors: Any, what: str) -> list[Tensor]:
-    """Like `structure.flatten`, but Keras wraps and unwraps single tensors as it likes."""
-    only = keras.tree.flatten(tensors)
-    leaves = only if len(structure) == len(only) == 1 else structure.flatten(tensors, what)
-    if any(map(pytree.is_container, leaves)):
-        raise UsageError(f'There are {len(only)} tensors in {what}, but the signature has {len(structure)}.')
-    return leaves
-
-
-def _check_shapes(
-    tensors: list[Tensor], leaves: list[TensorSignature], structure: pytree.Structure, what: str
-) -> None:
-    for index, (tensor, leaf) in enumerate(zip(tensors, leaves, strict=True)):
+def _checked(tensors: Any, expected: PyTree, name: str, side: str) -> list[Tensor]:
+    """Returns a model's inputs or outputs in the order of their signatures, which they must fit."""
+    structure, leaves = signature_leaves(expected, side)
+    what = f'the {side}s of {name}'
+    only = keras.tree.flatten(tensors)  # Keras wraps and unwraps single tensors as it likes.
+    flat = only if len(leaves) == len(only) == 1 else structure.flatten(tensors, what)
+    if any(map(pytree.is_container, flat)):
+        raise UsageError(f'There are {len(only)} tensors in {what}, but the signature has {len(leaves)}.')
+    for label, tensor, leaf in zip(structure.labels(side), flat, leaves, strict=True):
         shape = tuple(tensor.shape[1:])
-        if len(shape) != len(leaf.shape) or any(
-            a not in (None, b) for a, b in zip(shape, leaf.shape, strict=True)
-        ):
-            raise UsageError(
-                f'{structure.label(what, index)} has shape {shape}, but the signature says {leaf.shape}.'
-            )
+        sizes = zip(shape, leaf.shape, strict=False)
+        if len(shape) != len(leaf.shape) or any(ours not in (None, theirs) for ours, theirs in sizes):
+            raise UsageError(f'{name}: {label} has shape {shape}, but the signature says {leaf.shape}.')
+    return flat
 
 
 def _keep_in_float32_after_masks(model: Any) -> None:
@@ -186,13 +154,13 @@ def _mark_activation(output: Tensor, ending: Ending) -> Tensor:
     if isinstance(producer(output), own_layers.Activate):
         return output
     if ending.undoable:
-        return own_layers.Activate(_UNDOABLE[ending.undoable]())(own_layers.Logits()(output))
+        return own_layers.Activate(get_activation(ending.undoable, 'ending'))(own_layers.Logits()(output))
     return own_layers.Activate(HeadActivation())(output)
 
 
 def _add_mask(output: Tensor, mask: Tensor, head: HeadSignature, ending: Ending) -> Tensor:
     if ending.undoable:
-        return finish_head(own_layers.Logits()(output), mask, head, _UNDOABLE[ending.undoable]())
+        return finish_head(own_layers.Logits()(output), mask, head, get_activation(ending.undoable, 'ending'))
     last = getattr(producer(output), 'activation', keras.activations.linear)
     if head.mask_mode != 'loss' and (ending.is_activated or last is not keras.activations.linear):
         raise UsageError(

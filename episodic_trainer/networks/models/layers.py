@@ -1,5 +1,6 @@
 """The Keras layers of this library. Importing this module imports TensorFlow."""
 
+import functools
 from typing import Any
 
 import keras
@@ -109,16 +110,11 @@ class RunningNormalization(_Float32Layer):
         self.clip = clip
 
     def build(self, input_shape: tuple[int, ...]) -> None:
-        def statistic(name: str, initializer: str) -> keras.Variable:
-            return self.add_weight(
-                shape=input_shape[1:][-1:], initializer=initializer, trainable=False, name=name
-            )
-
-        self.mean, self.scale = statistic('mean', 'zeros'), statistic('scale', 'ones')
-        self.variance = statistic('variance', 'zeros')
-        self.count = self.add_weight(
-            shape=(), initializer='zeros', dtype='int64', trainable=False, name='count'
-        )
+        statistic = functools.partial(self.add_weight, shape=input_shape[1:][-1:], trainable=False)
+        self.mean = statistic(name='mean', initializer='zeros')
+        self.scale = statistic(name='scale', initializer='ones')
+        self.variance = statistic(name='variance', initializer='zeros')
+        self.count = statistic(name='count', initializer='zeros', shape=(), dtype='int64')
 
     def call(self, inputs: Tensor) -> Tensor:
         return self.normalize(inputs, self.mean, self.scale)

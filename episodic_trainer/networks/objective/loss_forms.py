@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.core.signatures import HeadSignature
-from episodic_trainer.networks.heads.activations import HeadActivation, Softmax, has_labels
+from episodic_trainer.networks.heads.activations import HeadActivation, Softmax
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
 
 Measure = Callable[[Tensor, Tensor], Tensor]
@@ -61,7 +61,7 @@ def guessed_form(
     is_like_output = head.target.shape == head.output.shape
     return LossForm(
         is_elementwise=is_like_output and _is_mean_of(whole, by_element, head, activation),
-        reads_labels=has_labels(head) and _refuses_wrong_labels(whole, head, activation),
+        reads_labels=head.has_labels and _refuses_wrong_labels(whole, head, activation),
         reads_scores=head.mask_mode == 'legal' and _ignores_low_logits(whole, head),
     )
 

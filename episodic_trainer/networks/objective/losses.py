@@ -5,22 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from episodic_trainer.core.errors import UsageError, function_name, suggestion
-from episodic_trainer.core.signatures import HeadSignature
-from episodic_trainer.networks.heads.activations import (
-    HeadActivation,
-    Sigmoid,
-    Softmax,
-    as_distribution,
-    has_labels,
-)
-from episodic_trainer.networks.keras_private import (
-    logits_behind,
-    metric_direction,
-    metric_function,
-    note_logits,
-)
-from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
+from episodic_trainer.core.errors import UsageError, function_name
+from episodic_trainer.core.signatures import HeadSignature, shared_axes
+from episodic_trainer.networks import keras_private
+from episodic_trainer.networks.heads.activations import HeadActivation, Sigmoid, Softmax, as_distribution
+from episodic_trainer.networks.lazy_keras import Tensor, keras, look_up, own_layers
 from episodic_trainer.networks.objective.loss_forms import Measure, declared_form, guessed_form, options_of
 
 _TINY = 1e-30
@@ -31,16 +20,18 @@ class Term:
 
     Attributes:
         name: 'loss', or the metric's name.
+        weight: Its factor in the total loss.
         shape: That of one row's values. It is shorter than the target's if elements are coupled.
         reads_labels: Whether it takes the target as an index, whatever the head's activation.
         direction: Which way a metric is better, where Keras says.
     """
 
+    weight = 0.0
     reads_labels = False
     direction: Literal['min', 'max'] | None = None
 
     def __init__(self, name: str, measure: Measure, head: HeadSignature, activation: HeadActivation) -> None:
-        self.name, self._measure, self._head = name, measure, head
+        self.name, self._measure, self.head = name, measure, head
         self._is_foreign = measure != activation.loss
         operation = keras.Operation()
         operation.call = measure
@@ -63,24 +54,30 @@ class Term:
                 'average over the batch.'
             )
 
+    @property
+    def key(self) -> str:
+        """Its name among a network's metrics."""
+        return f'{self.head.path}/{self.name}' if self.head.path else self.name
+
     def __call__(self, target: Tensor, logits: Tensor, mask: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the values times how much each counts, and those counts; `None` if all count fully."""
+        """Returns the values times how much each counts, and those counts."""
         ops = keras.ops
         target = ops.cast(target, 'float32')
-        counts = None if mask is None or self._head.mask_mode == 'add' else ops.cast(mask, 'float32')
+        counts = None if mask is None or self.head.mask_mode == 'add' else ops.cast(mask, 'float32')
         if valid is not None:
             valid = ops.cast(valid, 'float32')
             counts = valid if counts is None else counts * align(valid, counts)
         if counts is None:
-            return self._measure(target, logits), None
-        is_label_masked = self._head.mask_mode == 'legal' and has_labels(self._head)
+            values = self._measure(target, logits)
+            return values, ops.ones_like(values)
+        is_label_masked = self.head.mask_mode == 'legal' and self.head.has_labels
         if is_label_masked and counts.shape[1:] == logits.shape[1:]:
             counts = ops.sum(counts * as_distribution(target, logits), -1)  # An illegal label is left out.
         # Multiplying by zero would let a NaN through, forwards and backwards; selecting does not.
         target = ops.where(align(counts, target) > 0, target, 0.0)
         if self._is_foreign:
             matching = counts
-            if self._head.target.shape != self._head.output.shape:  # Only the batch axis is surely shared.
+            if self.head.target.shape != self.head.output.shape:  # Only the batch axis is surely shared.
                 matching = ops.max(counts, tuple(range(1, len(counts.shape))))
             logits = ops.where(align(matching, logits) > 0, logits, ops.stop_gradient(logits))
         values = self._measure(target, logits)
@@ -89,11 +86,11 @@ class Term:
 
     def check_mask(self, mask: np.ndarray) -> None:
         """Refuses `[rows, ...]` of a 'loss' mask that would weigh coupled elements differently."""
-        if self._head.mask_mode == 'loss' and self.shape != self._head.target.shape:
+        if self.head.mask_mode == 'loss' and self.shape != self.head.target.shape:
             rows = mask.reshape(len(mask), *self.shape, -1)
             if (rows != rows[..., :1]).any():
                 raise UsageError(
-                    f"The {self.name} of {self._head} couples a row's elements, so its 'loss' mask must be "
+                    f"The {self.name} of {self.head} couples a row's elements, so its 'loss' mask must be "
                     'constant within each row. To rule out single elements, such as illegal moves, use '
                     "mask_mode='legal'."
                 )
@@ -101,9 +98,7 @@ class Term:
 
 def align(factor: Tensor, other: Tensor) -> Tensor:
     """Makes `factor` broadcast against `other` from the first axis, taking its maximum where they differ."""
-    shared = 1
-    while shared < min(len(factor.shape), len(other.shape)) and factor.shape[shared] == other.shape[shared]:
-        shared += 1
+    shared = 1 + shared_axes(factor.shape[1:], other.shape[1:])
     if shared < len(factor.shape):
         factor = keras.ops.max(factor, tuple(range(shared, len(factor.shape))))
     return factor[(..., *[None] * (len(other.shape) - shared))] if shared < len(other.shape) else factor
@@ -113,7 +108,7 @@ def make_loss(loss: Any, head: HeadSignature, activation: HeadActivation) -> Ter
     """Returns the term for `None`, a Keras loss or its name, or a function `(target, output)`."""
     if loss is None:
         return Term('loss', activation.loss, head, activation)
-    loss = _look_up(keras.losses, loss, f'The loss of {head}')
+    loss = look_up(keras.losses, loss, f'The loss of {head}', 'a Keras name or a function')
     if options_of(loss).get('label_smoothing') and head.mask_mode == 'legal':
         raise UsageError(
             f'Label smoothing would train {head} towards illegal moves. Smooth its target instead.'
@@ -127,11 +122,11 @@ def make_metric(metric: Any, head: HeadSignature, activation: HeadActivation) ->
         term = Term(metric, functools.partial(_accuracy, activation), head, activation)
         term.direction = 'max'
         return term
-    found = _look_up(keras.metrics, metric, f'A metric of {head}')
+    found = look_up(keras.metrics, metric, f'A metric of {head}', 'a Keras name or a function')
     name = metric if isinstance(metric, str) else getattr(found, 'name', None) or function_name(found)
-    direction = metric_direction(found)
+    direction = keras_private.metric_direction(found)
     if isinstance(found, keras.metrics.MeanMetricWrapper):
-        found = metric_function(found)
+        found = keras_private.metric_function(found)
     elif isinstance(found, keras.metrics.Metric):
         raise UsageError(
             f"The metric '{name}' of {head} is not a mean over rows, so it cannot obey masks. Use one that "
@@ -141,16 +136,6 @@ def make_metric(metric: Any, head: HeadSignature, activation: HeadActivation) ->
     is_loss = isinstance(found, keras.losses.Loss) or declared_form(found) is not None
     term.direction = direction or ('min' if is_loss else None)
     return term
-
-
-def _look_up(module: Any, identifier: Any, what: str) -> Any:
-    try:
-        return module.get(identifier)
-    except (ValueError, TypeError) as error:
-        hint = suggestion(str(identifier), dir(module))
-        raise UsageError(
-            f'{what} is {identifier!r}, which is neither a Keras name nor a function.{hint}'
-        ) from error
 
 
 def _accuracy(activation: HeadActivation, target: Tensor, logits: Tensor) -> Tensor:
@@ -176,8 +161,8 @@ def _term_of(name: str, loss: Any, head: HeadSignature, activation: HeadActivati
         if head.mask_mode != 'legal' or from_logits or illegal_output is None:
             return output
         harmless = ops.where(logits < own_layers.ILLEGAL / 2, illegal_output, output)
-        if logits_behind(output) is not None:
-            note_logits(harmless, logits)
+        if keras_private.logits_behind(output) is not None:
+            keras_private.note_logits(harmless, logits)
         return harmless
 
     def whole(target: Tensor, logits: Tensor) -> Tensor:

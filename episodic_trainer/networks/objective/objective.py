@@ -1,17 +1,19 @@
 """What training minimises and reports, for one batch. It is written in `keras.ops`, for any back end."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError, check_range
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import STATE, HeadSignature, NetworkSignature
-from episodic_trainer.networks.heads.activations import Softmax, check_labels, has_labels
+from episodic_trainer.inference.predictor import piece_size
+from episodic_trainer.networks.heads.activations import Softmax
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.objective.losses import Term, align, make_loss, make_metric
@@ -52,79 +54,46 @@ class Objective:
             [] if each is None else list(each) if isinstance(each, list | tuple) else [each]
             for each in structure.broadcast(metrics, 'metrics', default=None, lists=True)
         ]
-        self._terms = [
-            [
-                make_loss(own_loss, head, activation),
-                *(make_metric(each, head, activation) for each in own_metrics),
-            ]
-            for head, activation, own_loss, own_metrics in zip(
-                signature.heads, graph.activations, self.losses, self.metrics, strict=True
-            )
-        ]
-        for terms in self._terms:  # Two lambdas, for one, have the same name.
-            for place, term in enumerate(terms):
-                if term.name in [earlier.name for earlier in terms[:place]]:
-                    term.name += f'_{place}'
+        self.terms_by_head = [self._make_terms(index) for index in range(len(structure))]
 
-    def terms(self, rows: Rows) -> list[tuple[int, Term]]:
+    def _make_terms(self, index: int) -> list[Term]:
+        head, activation = self.signature.heads[index], self.graph.activations[index]
+        terms = [make_loss(self.losses[index], head, activation)]
+        terms[0].weight = self.loss_weights[index]
+        for metric in self.metrics[index]:
+            term = make_metric(metric, head, activation)
+            if term.name in [earlier.name for earlier in terms]:  # Two lambdas, for one, have the same name.
+                term.name += f'_{len(terms)}'
+            terms.append(term)
+        return terms
+
+    def terms(self, rows: Rows) -> dict[Term, int]:
         """Returns the terms that apply to `rows`, each with the index of its head."""
-        return [
-            (i, term) for i, terms in enumerate(self._terms) if rows.targets[i] is not None for term in terms
-        ]
-
-    def factors(self, rows: Rows) -> list[float]:
-        """Returns what each term is multiplied by in the total loss."""
-        return [
-            self.loss_weights[index] if term is self._terms[index][0] else 0.0
-            for index, term in self.terms(rows)
-        ]
-
-    def report(self, rows: Rows, values: np.ndarray, penalty: float) -> Metrics:
-        """Names the terms' values, and adds the total loss."""
-        report = {'loss': float(_weighted_sum(self.factors(rows), values) + penalty)}
-        for (index, term), value in zip(self.terms(rows), values, strict=True):
-            report.setdefault(self._name(index, term), float(value))
-        return report
-
-    def directions(self) -> dict[str, Literal['min', 'max']]:
-        """Returns which way each metric is better, for those that say."""
-        return {
-            self._name(index, term): term.direction
-            for index, terms in enumerate(self._terms)
-            for term in terms
-            if term.direction
-        }
-
-    def _name(self, index: int, term: Term) -> str:
-        path = self.signature.heads[index].path
-        return f'{path}/{term.name}' if path else term.name
+        trained = [index for index, target in enumerate(rows.targets) if target is not None]
+        return {term: index for index in trained for term in self.terms_by_head[index]}
 
     def check(self, rows: Rows) -> None:
         """Refuses values that the compiled functions would silently misread."""
-        for index, head in enumerate(self.signature.heads):
-            target, mask, activation = rows.targets[index], rows.masks[index], self.graph.activations[index]
+        for index, terms in enumerate(self.terms_by_head):
+            head, activation = self.signature.heads[index], self.graph.activations[index]
+            target, mask = rows.targets[index], rows.masks[index]
             if target is None:
                 continue
             if mask is not None:
-                for term in self._terms[index]:
+                for term in terms:
                     term.check_mask(mask.reshape(-1, *head.mask.shape))
-            if has_labels(head) and (isinstance(activation, Softmax) or self._terms[index][0].reads_labels):
-                check_labels(head, target[head.counted(mask, rows.valid, target.shape)])
+            if head.has_labels and (isinstance(activation, Softmax) or terms[0].reads_labels):
+                _check_labels(head, target[head.counted(mask, rows.valid, target.shape)])
             elif self.losses[index] is None and activation.limits_targets:
                 activation.check_targets(head, target[head.counted(mask, rows.valid, target.shape)])
 
     def culprit(self, rows: Rows, summary: np.ndarray) -> str:
         """Names what is not finite, from the summary of a step after which the loss or a weight was not."""
-        heads, terms = self.signature.heads, self.terms(rows)
-        diverged = [
-            str(heads[index])
-            for (index, term), value in zip(terms, summary, strict=False)
-            if term.name == 'loss' and not np.isfinite(value)
-        ]
-        if diverged:
-            return f'The loss of {" and ".join(diverged)}'
-        trained = dict.fromkeys(str(heads[index]) for index, _ in terms)
-        return f'A weight trained by {" and ".join(trained)}'
+        values = dict(zip(self.terms(rows), summary, strict=False))
+        trained = [term for term in values if term.name == 'loss']
+        diverged = [term for term in trained if not np.isfinite(values[term])]
+        heads = ' and '.join(str(term.head) for term in diverged or trained)
+        return f'The loss of {heads}' if diverged else f'A weight trained by {heads}'
 
     def training_loss(self, rows: Rows, scan: Scan) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the loss to minimise on a batch of tensors, a summary of it, and each row's loss.
@@ -134,7 +103,7 @@ class Objective:
         ops = keras.ops
         sums, counts, penalty, row_losses = self.measure(rows, scan, training=True)
         values = list(map(ops.divide_no_nan, sums, counts))
-        loss = penalty + _weighted_sum(self.factors(rows), values)
+        loss = penalty + _weighted_sum(self.terms(rows), values)
         return loss, ops.stack([*values, penalty, *map(ops.sign, counts)]), row_losses
 
     def measure(self, rows: Rows, scan: Scan, training: bool) -> Measured:
@@ -143,20 +112,17 @@ class Objective:
         batch_size = ops.shape(rows.inputs[0])[0]
         logits, rows = self._forward(rows, scan, training)
         sums, counts, row_losses = [], [], 0.0
-        for (index, term), factor in zip(self.terms(rows), self.factors(rows), strict=True):
+        for term, index in self.terms(rows).items():
             values, counted = term(rows.targets[index], logits[index], rows.masks[index], rows.valid)
-            if counted is None:
-                counted = ops.ones_like(values)
-            if term is self._terms[index][0]:
+            if term.name == 'loss':
                 by_row = [ops.sum(ops.reshape(x, (batch_size, -1)), 1) for x in (values, counted)]
-                row_losses += factor * ops.divide_no_nan(*by_row)
+                row_losses += term.weight * ops.divide_no_nan(*by_row)
                 if rows.weights[index] is not None:
                     values *= align(rows.weights[index], values)
             sums.append(ops.sum(values))
             counts.append(ops.sum(counted))
         penalties = [ops.sum(ops.cast(each, 'float32')) for each in self.graph.penalties()]
-        penalty = functools.reduce(ops.add, penalties) if penalties else ops.zeros((), 'float32')
-        return Measured(sums, counts, penalty, row_losses)
+        return Measured(sums, counts, sum(penalties, ops.zeros((), 'float32')), row_losses)
 
     def _forward(self, rows: Rows, scan: Scan, training: bool) -> tuple[list[Tensor], Rows]:
         """Returns the logits and the rows, both with any time axis of windows folded into the batch axis."""
@@ -170,12 +136,10 @@ class Objective:
             for head, mask in zip(signature.heads, rows.masks, strict=True)
         ]
         if not is_windows:
-            return self.graph.logits_of(rows.inputs, masks, training=training), rows
+            return self.graph.logits_of([*rows.inputs, *masks], training=training), rows
         length = rows.valid.shape[1]
 
         def fold(x: Tensor, per_step: bool = True) -> Tensor:
-            if x is None:
-                return None
             return keras.ops.reshape(x, (-1, *x.shape[2:])) if per_step else keras.ops.repeat(x, length, 0)
 
         if signature.is_recurrent:
@@ -185,13 +149,10 @@ class Objective:
                 fold(x, len(x.shape) > len(s.shape) + 1)
                 for x, s in zip(rows.inputs, signature.inputs, strict=True)
             ]
-            logits = self.graph.logits_of(inputs, list(map(fold, masks)), training=training)
-        weights = [
-            weight if weight is None else fold(weight, len(weight.shape) == 2) for weight in rows.weights
-        ]
-        return logits, Rows(
-            [], list(map(fold, rows.targets)), list(map(fold, rows.masks)), weights, fold(rows.valid)
-        )
+            logits = self.graph.logits_of([*inputs, *map(fold, masks)], training=training)
+        weights = pytree.tree_map(lambda weight: fold(weight, len(weight.shape) == 2), rows.weights)
+        folded = pytree.tree_map(fold, Rows([], rows.targets, rows.masks, [], rows.valid))
+        return logits, folded._replace(weights=weights)
 
     def _unroll(self, inputs: list[Tensor], masks: list[Tensor], scan: Scan, training: bool) -> list[Tensor]:
         """Repeats a recurrent model's step along windows, and returns `[B, L, ...]` logits."""
@@ -204,19 +165,57 @@ class Objective:
         state_out = signature.output_structure.paths.index(STATE)
 
         def step(state: Tensor, now: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            arguments = [*now[:state_in], state, *now[state_in:]]
-            logits = self.graph.logits_of(
-                arguments[: len(inputs)], arguments[len(inputs) :], training=training
-            )
+            logits = self.graph.logits_of([*now[:state_in], state, *now[state_in:]], training=training)
             return self.graph.activations[state_out].activate(logits[state_out]), logits
 
         sequences = [*inputs[:state_in], *inputs[state_in + 1 :], *masks]
         return scan(step, keras.ops.cast(inputs[state_in], 'float32'), sequences, len(masks))
 
 
-def _weighted_sum(factors: list[float], values: Any) -> Any:
-    """Leaves out what has the factor 0, which may be NaN."""
-    return sum(factor * value for factor, value in zip(factors, values, strict=True) if factor)
+class Means:
+    """Means over steps. A step with nothing unmasked has a loss of 0, and is left out of the metrics."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self._sums: Metrics = collections.defaultdict(float)
+        self._counts: Metrics = collections.defaultdict(float)
+
+    def add_steps(self, rows: Rows, sums: list[float], n_steps: int) -> None:
+        """Adds the sum of the summaries that `training_loss` gave in `n_steps` steps on such `rows`."""
+        terms = self._objective.terms(rows)
+        values, (penalty, *counts) = sums[: len(terms)], sums[len(terms) :]
+        self._sums['loss'] += _weighted_sum(terms, values) + penalty
+        self._counts['loss'] += n_steps
+        for term, value, count in zip(terms, values, counts, strict=True):
+            if term.key != 'loss':  # The total stands for the loss of an only head.
+                self._sums[term.key] += value
+                self._counts[term.key] += n_steps if term.name == 'loss' else count
+
+    def add_batch(self, rows: Rows, measure: Callable[[Rows], list[np.ndarray]]) -> None:
+        """Adds a batch of any size, which a back end measures in pieces, as one step for each row."""
+        size, step = rows.size, piece_size(pytree.leaves(rows))
+        if pieces := [measure(pytree.take(rows, slice(i, i + step))) for i in range(0, size, step)]:
+            sums, counts, penalty = (np.sum(each, axis=0, dtype=float) for each in zip(*pieces, strict=True))
+            summary = np.hstack([sums / np.where(counts > 0, counts, 1), penalty / len(pieces), counts > 0])
+            self.add_steps(rows, (summary * size).tolist(), size)
+
+    def result(self) -> Metrics:
+        return {name: value / (self._counts[name] or 1) for name, value in self._sums.items()}
+
+
+def _weighted_sum(terms: Iterable[Term], values: list[Any]) -> Any:
+    """Leaves out what has the weight 0, which may be NaN."""
+    return sum(term.weight * value for term, value in zip(terms, values, strict=True) if term.weight)
+
+
+def _check_labels(head: HeadSignature, labels: np.ndarray) -> None:
+    """Refuses labels that index nothing, which XLA would pass over in silence."""
+    wrong = ~np.isin(labels, np.arange(head.output.shape[-1]))
+    if wrong.any():
+        raise UsageError(
+            f'A label of {head} is {labels[wrong][0]}, but labels are whole numbers from 0 to '
+            f'{head.output.shape[-1] - 1}. Mask missing labels out.'
+        )
 
 
 def neutral_mask(head: HeadSignature, leading: Sequence[Any]) -> Tensor:

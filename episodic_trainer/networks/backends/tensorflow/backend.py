@@ -1,72 +1,119 @@
 """A network's model and objective as TensorFlow functions."""
 
 import functools
+import re
+import warnings
 from typing import Any
 
 import numpy as np
+import optree
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.inference.runtimes import operations_in
 from episodic_trainer.networks.backend_protocol import Backend, Ending, Steps
-from episodic_trainer.networks.backends.tensorflow.calls import (
-    HOST,
-    OnArrays,
-    on_arrays,
-    scan,
-    trace,
-    trace_feed,
-)
-from episodic_trainer.networks.backends.tensorflow.training_loop import TrainingLoop
+from episodic_trainer.networks.backends.tensorflow.calls import HOST, OnArrays, on_arrays, trace, trace_feed
 from episodic_trainer.networks.keras_private import logits_behind
 from episodic_trainer.networks.lazy_keras import Tensor
-from episodic_trainer.networks.objective.objective import Objective, model_arguments
+from episodic_trainer.networks.objective.objective import Objective, ScanStep, model_arguments
 from episodic_trainer.networks.precision import in_float32
 from episodic_trainer.support.lazy_tensorflow import tf
 
 _RESHAPES = ('Reshape', 'Squeeze', 'ExpandDims', 'Transpose', 'Identity', 'Cast')
-_UNDOABLE = {'Softmax': 'softmax', 'Sigmoid': 'sigmoid'}
-_ACTIVATIONS = (
-    *_UNDOABLE,
-    'LogSoftmax',
-    'Tanh',
-    'Relu',
-    'Relu6',
-    'LeakyRelu',
-    'Elu',
-    'Selu',
-    'Softplus',
-    'Exp',
-)
+_UNDOABLE = ('Softmax', 'Sigmoid')
+_ACTIVATIONS = ('LogSoftmax', 'Tanh', 'Relu', 'Relu6', 'LeakyRelu', 'Elu', 'Selu', 'Softplus', 'Exp')
 
 
 class TensorFlowBackend(Backend):
     """The `Backend` that traces each function once for each shape of row, and trains under XLA."""
 
     def __init__(self, objective: Objective, optimizer: Any, jit_compile: bool | None) -> None:
-        self._objective = objective
-        self._device = self.device_of(objective.graph.model.trainable_variables)
-        self._loop = TrainingLoop(objective, optimizer, jit_compile, self._device)
+        self._objective, self._graph = objective, objective.graph
+        self._optimizer, self._jit_compile = optimizer, jit_compile
+        self._loops: dict[Any, OnArrays] = {}
         self._measures: dict[str, OnArrays] = {}
+        self.n_compilations = 0
 
-    @property
-    def n_compilations(self) -> int:
-        return self._loop.n_compilations
+    def take_steps(self, rows: Any, batch_size: int, capacity: int, with_row_losses: bool) -> Steps:
+        # The chunk is padded and its length is a tensor, or XLA would compile again for each length.
+        nesting: Any
+        arrays, nesting = optree.tree_flatten(rows)
+        arrays = [_padded_batches(array, capacity, batch_size) for array in arrays]
+        key = (nesting, with_row_losses, *(array.shape for array in arrays))
+        arguments = [np.array(rows.size // batch_size, np.int32), *arrays]
+        if key in self._loops:
+            return Steps(*self._loops[key](arguments))
 
-    def take_steps(
-        self, rows: Rows, batch_size: int, capacity: int, with_row_losses: bool
-    ) -> tuple[Steps, bool]:
-        return self._loop.run(rows, batch_size, capacity, with_row_losses)
+        def loop(n_steps: Tensor, *chunk: Tensor) -> Steps:
+            return self._loop(n_steps, nesting.unflatten(chunk), with_row_losses)
+
+        def compile_and_run(jit_compile: bool) -> Steps:
+            self.n_compilations += 1
+            specs = [tf.TensorSpec(array.shape, array.dtype) for array in arguments]
+            run = on_arrays(trace(loop, *specs, jit_compile=jit_compile), self._graph.device)
+            steps = Steps(*run(arguments))
+            self._loops[key] = run
+            return steps
+
+        if self._jit_compile is None and self._suits_xla():
+            try:
+                return compile_and_run(True)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):  # Raised before any step.
+                warnings.warn(
+                    'XLA cannot compile this model or loss, so it trains without it, more slowly.',
+                    stacklevel=1,
+                )
+                self._jit_compile = False
+        return compile_and_run(bool(self._jit_compile))
+
+    def _suits_xla(self) -> bool:
+        """On a CPU, a convolution inside an XLA loop is many times slower than outside XLA."""
+        if 'device:CPU' not in self._graph.device:
+            return True
+        model = self._graph.logits_model
+        graph = trace(model, _input_specs(model)).graph.as_graph_def()
+        return not any(re.search(r'Conv([23][Dd]|$)', operation) for operation in operations_in(graph))
+
+    def _loop(self, n_steps: Tensor, chunk: Rows, with_row_losses: bool) -> Steps:
+        def body(done: Steps) -> list[Steps]:
+            batch = pytree.tree_map(lambda x: tf.gather(x, done.n_steps), chunk)
+            loss, summary, row_losses = self._step(batch)
+            table = done.row_losses
+            if with_row_losses:
+                table = tf.tensor_scatter_nd_update(table, [[done.n_steps]], [row_losses])
+            return [Steps(done.n_steps + 1, done.sums + summary, summary, tf.math.is_finite(loss), table)]
+
+        zeros = tf.zeros(2 * len(self._objective.terms(chunk)) + 1)
+        row_losses = tf.zeros(chunk.inputs[0].shape[:2] if with_row_losses else ())
+        start = Steps(tf.constant(0), zeros, zeros, tf.constant(True), row_losses)
+        [steps] = tf.while_loop(
+            lambda done: (done.n_steps < n_steps) & done.is_finite, body, [start], parallel_iterations=1
+        )
+        weights = [each.value for each in self._graph.model.weights if 'float' in each.dtype]
+        are_finite = [tf.reduce_all(tf.math.is_finite(each)) for each in weights]
+        return steps._replace(is_finite=tf.reduce_all([steps.is_finite, *are_finite]))
+
+    def _step(self, batch: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        variables = self._graph.model.trainable_variables
+        with tf.GradientTape() as tape:
+            loss, summary, row_losses = self._objective.training_loss(batch, _scan)
+            scaled = self._optimizer.scale_loss(loss)
+        gradients = tape.gradient(scaled, variables)
+        # Weights that only untrained heads use have no gradient, and weight decay leaves them alone too.
+        pairs = zip(gradients, variables, strict=True)
+        self._optimizer.apply_gradients([(tf.convert_to_tensor(g), v) for g, v in pairs if g is not None])
+        return loss, summary, row_losses
 
     def measure(self, rows: Rows) -> list[np.ndarray]:
         def measure(batch: Rows) -> tuple[Tensor, ...]:
-            sums, counts, penalty, _ = self._objective.measure(batch, scan, training=False)
+            sums, counts, penalty, _ = self._objective.measure(batch, _scan, training=False)
             return tf.stack(sums), tf.stack(counts), penalty
 
         specs = pytree.tree_map(lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), rows)
         key = str(specs)
         if key not in self._measures:
-            self._measures[key] = on_arrays(trace(measure, specs), self._device)
+            self._measures[key] = on_arrays(trace(measure, specs), self._graph.device)
         return self._measures[key](pytree.leaves(rows))
 
     def forward(self, feed: list[np.ndarray]) -> list[np.ndarray]:
@@ -74,13 +121,13 @@ class TensorFlowBackend(Backend):
 
     @functools.cached_property
     def _forward(self) -> OnArrays:
-        signature, model = self._objective.signature, self._objective.graph.model
+        signature, model = self._objective.signature, self._graph.model
 
         def forward(*feed: Tensor) -> list[Tensor]:
             return pytree.leaves(model(model_arguments(signature, feed), training=False))
 
         with in_float32(model):
-            return on_arrays(trace_feed(signature, forward), self._device)
+            return on_arrays(trace_feed(signature, forward), self._graph.device)
 
     def read(self, variables: list[Any]) -> list[np.ndarray]:
         return [np.array(each.numpy()) for each in variables]
@@ -107,13 +154,42 @@ class TensorFlowBackend(Backend):
     def endings(model: Any) -> list[Ending]:
         found = []
 
-        def look(*inputs: Tensor) -> None:
-            for output in pytree.leaves(model(list(inputs))):
-                undoable = None if logits_behind(output) is None else _UNDOABLE.get(output.op.type)
+        def look(inputs: list[Tensor]) -> None:
+            for output in pytree.leaves(model(inputs)):
+                is_undoable = output.op.type in _UNDOABLE and logits_behind(output) is not None
+                undoable = output.op.type.lower() if is_undoable else None
                 operation = output.op
                 while operation.type in _RESHAPES:
                     operation = operation.inputs[0].op
-                found.append(Ending(undoable, operation.type in _ACTIVATIONS))
+                found.append(Ending(undoable, operation.type in _UNDOABLE + _ACTIVATIONS))
 
-        trace(look, *(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in model.inputs))
+        trace(look, _input_specs(model))
         return found
+
+
+def _input_specs(model: Any) -> list[Any]:
+    return [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in model.inputs]
+
+
+def _padded_batches(rows: np.ndarray, n_batches: int, batch_size: int) -> np.ndarray:
+    if len(rows) < n_batches * batch_size:
+        padded = np.zeros((n_batches * batch_size, *rows.shape[1:]), rows.dtype)
+        padded[: len(rows)] = rows
+        rows = padded
+    return rows.reshape(n_batches, batch_size, *rows.shape[1:])
+
+
+def _scan(step: ScanStep, state: Tensor, sequences: list[Tensor], n_outputs: int) -> list[Tensor]:
+    """The objective's `Scan`. On TensorFlow, `keras.ops.scan` can only output what is like the state."""
+    length = sequences[0].shape[1]
+
+    def body(t: Tensor, state: Tensor, history: list[Any]) -> tuple[Tensor, Tensor, list[Any]]:
+        following, outputs = step(state, [tf.gather(each, t, axis=1) for each in sequences])
+        history = [past.write(t, output) for past, output in zip(history, outputs, strict=True)]
+        return t + 1, tf.ensure_shape(following, state.shape), history
+
+    start = (0, state, [tf.TensorArray(tf.float32, length) for _ in range(n_outputs)])
+    *_, history = tf.while_loop(
+        lambda t, *_: t < length, body, start, parallel_iterations=1, maximum_iterations=length
+    )
+    return [tf.experimental.numpy.swapaxes(past.stack(), 0, 1) for past in history]

@@ -7,8 +7,6 @@ import numpy as np
 
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.inference.runtimes import feed_signatures
-from episodic_trainer.networks.lazy_keras import Tensor
-from episodic_trainer.networks.objective.objective import ScanStep
 from episodic_trainer.support.lazy_tensorflow import tf
 from episodic_trainer.support.tensorflow_private import unchecked_call
 
@@ -43,19 +41,3 @@ def on_arrays(function: Any, device: str) -> OnArrays:
             return [tensor.numpy() for tensor in call(*map(to_tensor, arrays), *captured)]
 
     return run
-
-
-def scan(step: ScanStep, state: Tensor, sequences: list[Tensor], n_outputs: int) -> list[Tensor]:
-    """The objective's `Scan`. On TensorFlow, `keras.ops.scan` can only output what is like the state."""
-    length = sequences[0].shape[1]
-
-    def body(t: Tensor, state: Tensor, history: list[Any]) -> tuple[Tensor, Tensor, list[Any]]:
-        following, outputs = step(state, [tf.gather(each, t, axis=1) for each in sequences])
-        history = [past.write(t, output) for past, output in zip(history, outputs, strict=True)]
-        return t + 1, tf.ensure_shape(following, state.shape), history
-
-    start = (0, state, [tf.TensorArray(tf.float32, length) for _ in range(n_outputs)])
-    *_, history = tf.while_loop(
-        lambda t, *_: t < length, body, start, parallel_iterations=1, maximum_iterations=length
-    )
-    return [tf.experimental.numpy.swapaxes(past.stack(), 0, 1) for past in history]

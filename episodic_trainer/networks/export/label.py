@@ -1,0 +1,65 @@
+"""The label that each exported file carries, with the names of its tensors."""
+
+import dataclasses
+import json
+import pathlib
+import re
+
+from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.support.archive import decode, encode
+from episodic_trainer.support.versions import check_version
+
+VERSION = 2  # Version 1 names no kinds of head.
+
+# Each format has a place for text of one's own, and stores it as it is. So the label is found, and says
+# which runtime is needed, before any is imported.
+_LABEL = re.compile(rb'\{"episodic_trainer_export": [ -~]*\n')
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """What an exported file says about itself.
+
+    Attributes:
+        format: Its name, such as 'onnx'.
+        signature: The network's.
+        inputs: The names of the input leaves, then of the masks that change outputs.
+        outputs: The names of the heads.
+    """
+
+    format: str
+    signature: NetworkSignature
+    inputs: list[str]
+    outputs: list[str]
+
+    @classmethod
+    def of(cls, format: str, signature: NetworkSignature) -> 'Label':
+        """Names each tensor by its path.
+
+        In ONNX no input can have the name of an output, and in Keras none can have a slash.
+        """
+        separator = '.' if format == 'keras' else '/'
+        outputs = [head.path or 'output' for head in signature.heads]
+        masks = [f'mask/{h.path}' if h.path else 'mask' for h in signature.heads if h.mask_mode != 'loss']
+        inputs: list[str] = []
+        for name in [*(path or 'input' for path in signature.input_structure.paths), *masks]:
+            name = name.replace('/', separator)
+            while name in outputs or name in inputs:
+                name = f'input{separator}{name}'
+            inputs.append(name)
+        return cls(format, signature.for_acting(), inputs, outputs)
+
+    def to_text(self) -> str:
+        """Returns one line of JSON."""
+        fields = vars(self) | {key: encode(value, []) for key, value in self.signature.get_state().items()}
+        return json.dumps({'episodic_trainer_export': VERSION, **fields}) + '\n'
+
+    @classmethod
+    def find(cls, content: bytes, path: pathlib.Path) -> 'Label':
+        """Returns the label in the content of the file at `path`."""
+        if not (found := _LABEL.search(content)):
+            raise ValueError('it has no label')
+        fields = json.loads(found[0])
+        check_version(path, fields['episodic_trainer_export'], VERSION)
+        signature = NetworkSignature.from_state(fields | {'signature': decode(fields['signature'], None)})
+        return cls(fields['format'], signature, fields['inputs'], fields['outputs'])
