@@ -75,11 +75,8 @@ def _count_actions(space: Any) -> int | None:
 
 
 def _per_step(array: Any, name: str) -> np.ndarray:
-    if (
-        not isinstance(array, np.ndarray)
-        or array.dtype.kind not in 'biuf'
-        or array.shape[1:] not in ((), (1,))
-    ):
+    is_numbers = isinstance(array, np.ndarray) and array.dtype.kind in 'biuf'
+    if not is_numbers or array.shape[1:] not in ((), (1,)):
         raise DataError(f'Its {name} are not one number for each step.')
     return array.reshape(-1)
 
@@ -93,13 +90,10 @@ def _decode(node: PyTree, space: Any, name: str, length: int, extra: int) -> PyT
             children = {int(key) if str(key).isdecimal() else key: child for key, child in children.items()}
         if parts.keys() != children.keys():
             raise DataError(f'Its {name} have the parts {list(children)}, but their space has {list(parts)}.')
-        return _container(
-            {key: _decode(children[key], parts[key], f'{name}/{key}', length, extra) for key in parts}
-        )
-    if subspaces(space):
-        raise DataError(
-            f'Its {name} are one array, but their space has the parts {list(subspaces(space) or ())}.'
-        )
+        decoded = {key: _decode(children[key], parts[key], f'{name}/{key}', length, extra) for key in parts}
+        return _container(decoded)
+    if declared := subspaces(space):
+        raise DataError(f'Its {name} are one array, but their space has the parts {list(declared)}.')
     if node.shape[:1] != (length + extra,):
         raise DataError(
             f'It has {len(node) if node.ndim else 1} {name}, but its {length} steps need {length + extra}'
@@ -113,10 +107,8 @@ def _decode_leaf(array: np.ndarray, shape: tuple[int, ...] | None, name: str) ->
         return array.reshape(len(array), *shape)
     # Nothing marks JPEG frames. They are rows of bytes, all of one length if their sizes happen to agree.
     first = array[0]
-    is_bytes = isinstance(first, bytes) or (
-        isinstance(first, np.ndarray) and first.dtype == np.uint8 and first.ndim == 1
-    )
-    if is_bytes and bytes(first[:3]) == images.JPEG_MAGIC:
+    is_row = isinstance(first, np.ndarray) and first.dtype == np.uint8 and first.ndim == 1
+    if (is_row or isinstance(first, bytes)) and bytes(first[:3]) == images.JPEG_MAGIC:
         return images.decode_images([bytes(frame) for frame in array], f'Its {name}', shape)
     array = _as_text(array)
     if array.dtype.kind not in ('biufU' if shape is None else 'biuf'):
@@ -127,8 +119,7 @@ def _decode_leaf(array: np.ndarray, shape: tuple[int, ...] | None, name: str) ->
 
 
 def _as_text(array: np.ndarray) -> np.ndarray:
-    is_text = array.dtype == object and all(isinstance(item, str) for item in array.flat)
-    if not is_text:
+    if array.dtype != object or not all(isinstance(item, str) for item in array.flat):
         return array
     limits.check_array(array.shape, 4 * max(map(len, array.flat), default=0), 'An array of text')
     return array.astype(str)

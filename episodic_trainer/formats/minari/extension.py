@@ -34,9 +34,8 @@ def _to_json(value: Any, what: str, depth: int) -> Any:
     limits.check_nesting(depth, what)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in 'biufU':
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return {
-            '$array': [value.ravel().tolist(), 'U' if value.dtype.kind == 'U' else value.dtype.str, shape]
-        }
+        dtype = 'U' if value.dtype.kind == 'U' else value.dtype.str
+        return {'$array': [value.ravel().tolist(), dtype, shape]}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, bytes):

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import pathlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import h5py
@@ -22,6 +22,7 @@ from episodic_trainer.formats.minari.episode_decoder import DERIVED_ATTRIBUTES
 _EPISODE = re.compile(rb'episode_(\d{1,18})')
 _LAST, _PREVIOUS = 'episodic_trainer_last', b'episodic_trainer_previous'
 _MAX_COMPRESSION = 2000  # Gzip stops near 1,000.
+_memory_type = functools.cache(h5py.h5t.py_create)
 
 
 def holds_episodes(path: pathlib.Path) -> bool:
@@ -56,23 +57,19 @@ def append_episode(file: h5py.File, number: int, group: h5py.Group) -> None:
 
 
 @contextlib.contextmanager
-def open_episodes(
-    path: pathlib.Path, *, is_finished: bool = True
-) -> Iterator[tuple[list[int], Callable[[int], dict[str, Any]]]]:
-    """Gives the numbers of the stored episodes in order, and a function that loads one.
+def open_episodes(path: pathlib.Path, is_finished: bool) -> Iterator[tuple[list[int], Iterator[Any]]]:
+    """Gives the numbers of the stored episodes in order, and an iterator that loads them.
 
-    Args:
-        path: The HDF5 file.
-        is_finished: False if `append_episode` may have been interrupted.
+    `is_finished` is false if `append_episode` may have been interrupted.
     """
     with open_file(path) as file, path.open('rb') as stream:
-        reader = _EpisodeLoader(file, stream)
+        load = _EpisodeLoader(file, stream).load_episode
         if is_finished:
             numbers = sorted(int(match[1]) for match in map(_EPISODE.fullmatch, _names(file.id)) if match)
-            yield numbers, lambda number: reader.load_episode(open_member(file.id, b'episode_%d' % number))
+            yield numbers, (load(open_member(file.id, b'episode_%d' % number)) for number in numbers)
         else:
             chain = _follow_chain(file)
-            yield list(range(len(chain))), lambda number: reader.load_episode(file[chain[number]].id)
+            yield list(range(len(chain))), (load(file[reference].id) for reference in chain)
 
 
 def _follow_chain(file: h5py.File) -> list[h5py.Reference]:
@@ -98,45 +95,35 @@ class _EpisodeLoader:
 
     def _read_group(self, group: Any, depth: int) -> dict[str, Any]:
         limits.check_nesting(depth, 'A group')
-        tree = {}
-        for name in _names(group):
-            if name == _PREVIOUS:
-                continue
-            node = open_member(group, name)
-            is_group = isinstance(node, h5py.h5g.GroupID)
-            tree[name.decode()] = (
-                self._read_group(node, depth + 1) if is_group else self._read_array(node, name)
-            )
-        return tree
+        names = [name for name in _names(group) if name != _PREVIOUS]
+        return {name.decode(): self._read_member(group, name, depth) for name in names}
 
-    def _read_array(self, dataset: Any, name: bytes) -> np.ndarray:
-        shape, dtype = dataset.shape, dataset.dtype
-        size = limits.check_array(shape, dtype.itemsize, repr(name.decode()))
-        is_compressed = size > self._file_size and dataset.get_create_plist().get_nfilters()
+    def _read_member(self, group: Any, name: bytes, depth: int) -> Any:
+        member = open_member(group, name)
+        if isinstance(member, h5py.h5g.GroupID):
+            return self._read_group(member, depth + 1)
+        shape, dtype, what = member.shape, member.dtype, repr(name.decode())
+        size = limits.check_array(shape, dtype.itemsize, what)
+        is_compressed = size > self._file_size and member.get_create_plist().get_nfilters()
         if size > self._file_size * (_MAX_COMPRESSION if is_compressed else 1):
-            raise DataError(f'{name.decode()!r} declares the shape {shape}, more than the file holds.')
+            raise DataError(f'{what} declares the shape {shape}, more than the file holds.')
         if dtype.kind not in 'biuf':
-            return self._read_bytes(dataset, name)
+            return self._read_bytes(member, what)
         array = np.empty(shape, dtype.newbyteorder('='))
-        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array, _memory_type(array.dtype))
+        member.read(h5py.h5s.ALL, h5py.h5s.ALL, array, _memory_type(array.dtype))
         return array
 
-    def _read_bytes(self, dataset: Any, name: bytes) -> np.ndarray:
+    def _read_bytes(self, dataset: Any, what: str) -> np.ndarray:
         """Returns an array of text, or one of `bytes` objects."""
         dtype = dataset.dtype
         is_text = h5py.check_string_dtype(dtype) is not None
         if not is_text and h5py.check_vlen_dtype(dtype) != np.uint8:
-            raise DataError(f'{name.decode()!r} holds neither numbers, nor text, nor encoded frames.')
+            raise DataError(f'{what} holds neither numbers, nor text, nor encoded frames.')
         values = hdf5_heap.read_values(dataset, self._stream, self._base) if dtype.hasobject else None
         if values is None:
             values = [bytes(value) for value in h5py.Dataset(dataset)[...].flat]
         items = [value.decode(errors='replace') for value in values] if is_text else values
         return np.fromiter(items, object, len(items)).reshape(dataset.shape)
-
-
-@functools.cache
-def _memory_type(dtype: np.dtype) -> Any:
-    return h5py.h5t.py_create(dtype)
 
 
 def _names(group: Any) -> list[bytes]:
@@ -148,9 +135,6 @@ def _names(group: Any) -> list[bytes]:
 def _attributes(node: Any) -> dict[str, Any]:
     names: list[bytes] = []
     h5py.h5a.iterate(node, names.append)
-    found = {}
-    for name in names:
-        if name.decode() not in DERIVED_ATTRIBUTES:
-            value = h5py.Group(node).attrs[name]
-            found[name.decode()] = value.item() if isinstance(value, np.generic) else value
-    return found
+    wanted = [name for name in map(bytes.decode, names) if name not in DERIVED_ATTRIBUTES]
+    found = {name: h5py.Group(node).attrs[name] for name in wanted}
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in found.items()}

@@ -3,7 +3,6 @@
 import json
 import pathlib
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 from episodic_trainer.core.episodes import Episode
@@ -16,6 +15,7 @@ from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.minari import arrow_storage, extension
 from episodic_trainer.formats.minari.episode_decoder import check_complete, decode_episode
 from episodic_trainer.formats.minari.space_json import parse_space
+from episodic_trainer.support.imports import LazyModule
 from episodic_trainer.support.versions import check_version
 
 TITLE = 'Minari'
@@ -23,6 +23,8 @@ METADATA = 'metadata.json'
 MAIN_DATA = 'main_data.hdf5'
 
 _STORAGES = {'hdf5': 'HDF5', 'arrow': 'Arrow', 'parquet': 'Parquet'}
+_SPACES = ('observation_space', 'action_space')
+hdf5_storage: Any = LazyModule(f'{__package__}.hdf5_storage')  # Importing h5py is slow.
 
 
 def detect(path: pathlib.Path) -> bool:
@@ -39,20 +41,16 @@ def open_files(paths: list[pathlib.Path]) -> Dataset:
 def _home(path: pathlib.Path) -> pathlib.Path | None:
     """Returns the folder with the dataset's metadata, or `path` itself for an HDF5 file without any."""
     folder = path.parent if path.parent.name else path.parent.absolute()
-    if path.name == METADATA and _is_metadata(path):
+    # Beside the data it may be damaged, which opening will say.
+    if path.name == METADATA and (_is_metadata(path) or any(folder.glob('0/part-0.*'))):
         return folder
-    if (
-        path.name in (METADATA, MAIN_DATA)
-        and (folder / METADATA).is_file()
-        and (folder / MAIN_DATA).is_file()
-    ):
+    pair = (folder / METADATA, folder / MAIN_DATA)
+    if folder / path.name in pair and all(file.is_file() for file in pair):
         return folder
     in_episode = folder.name.isdecimal() and (path.name == METADATA or path.name.startswith('part-'))
     if in_episode and _is_metadata(folder.parent / METADATA):
         return folder.parent
-    if path.name == METADATA and any(folder.glob('0/part-0.*')):  # It is damaged, which opening will say.
-        return folder
-    return path if is_hdf5(path) and _hdf5().holds_episodes(path) else None
+    return path if is_hdf5(path) and hdf5_storage.holds_episodes(path) else None
 
 
 def _is_metadata(path: pathlib.Path) -> bool:
@@ -63,16 +61,10 @@ def _is_metadata(path: pathlib.Path) -> bool:
     return '"total_episodes"' in content and ('"data_format"' in content or '"minari_version"' in content)
 
 
-def _hdf5() -> ModuleType:
-    from episodic_trainer.formats.minari import hdf5_storage  # Importing h5py is slow.
-
-    return hdf5_storage
-
-
 def _open(home: pathlib.Path) -> Dataset:
     is_folder = home.is_dir()
     with blame(home / METADATA if is_folder else home):
-        metadata = read_json(home / METADATA) if is_folder else _hdf5().read_metadata(home)
+        metadata = read_json(home / METADATA) if is_folder else hdf5_storage.read_metadata(home)
         storage = metadata.get('data_format', 'hdf5')
         if storage not in _STORAGES:
             raise DataError(f'Its data_format is {storage!r:.40}, not one of {", ".join(_STORAGES)}.')
@@ -86,11 +78,7 @@ def _open(home: pathlib.Path) -> Dataset:
             format=f'Minari ({_STORAGES[storage]})',
             read=lambda: _read(dataset, data, is_finished),
             n_episodes=None if count is None else int(count),
-            **{
-                key: parse_space(metadata[key])
-                for key in ('observation_space', 'action_space')
-                if key in metadata
-            },
+            **{key: parse_space(metadata[key]) for key in _SPACES if key in metadata},
             **_environment(metadata.get('env_spec')),
         )
     data = home / MAIN_DATA if is_folder and storage == 'hdf5' else home
@@ -114,25 +102,24 @@ def _environment(stored: str | None) -> dict[str, Any]:
 
 def _read(dataset: Dataset, data: pathlib.Path, is_finished: bool) -> Iterator[Episode]:
     if data.is_dir():
-        storage = arrow_storage.open_episodes(data)
+        opened = arrow_storage.open_episodes(data)
     else:
-        storage = _hdf5().open_episodes(data, is_finished=is_finished)
+        opened = hdf5_storage.open_episodes(data, is_finished)
     declared, count, problem = dataset.n_episodes, 0, ''
-    with blame(data), storage as (numbers, load):
+    with blame(data), opened as (numbers, loaded):
         for number in numbers:
             try:
                 with blame(data, f'episode_{number}'):
-                    stored = None
-                    stored = check_complete(load(number))
-                    episode = decode_episode(stored, dataset)
+                    stored = check_complete(next(loaded))
             except DataError as error:
                 # The episode that was being written when a recording was killed lacks its parts.
-                if stored is not None or number != numbers[-1] or not count:
+                if number != numbers[-1] or not count:
                     raise
                 problem = f' The last one is left out. {error}'
                 break
+            with blame(data, f'episode_{number}'):
+                yield decode_episode(stored, dataset)
             count += 1
-            yield episode
     if count and (problem or not is_finished or declared not in (None, count)):
         stated = '' if declared in (None, count) else f', though its metadata counts {declared}'
         warn(

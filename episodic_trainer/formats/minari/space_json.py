@@ -38,9 +38,7 @@ def parse_space(stored: Any, depth: int = 0) -> Any:
         case 'MultiBinary':
             return gym.spaces.MultiBinary(fields['n'])
         case 'Text':
-            return gym.spaces.Text(
-                fields['max_length'], min_length=fields['min_length'], charset=fields['charset']
-            )
+            return gym.spaces.Text(**{key: fields[key] for key in ('max_length', 'min_length', 'charset')})
     raise DataError(f'It declares a space of the type {fields["type"]!r:.80}, which Minari does not store.')
 
 

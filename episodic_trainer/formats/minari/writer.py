@@ -28,6 +28,7 @@ _MINARI_VERSION = '0.5.0'
 """The oldest release with this layout. Minari refuses datasets from releases newer than itself."""
 
 _COMPRESS_FROM_BYTES = 1 << 16
+_REWARD_STATISTICS = ('sum', 'mean', 'std', 'max', 'min')
 
 
 def write(episodes: Iterable[Episode], path: pathlib.Path, *, source: Dataset | None = None) -> int:
@@ -38,17 +39,30 @@ def write(episodes: Iterable[Episode], path: pathlib.Path, *, source: Dataset | 
     """
     folder, is_new = path / 'data', not path.exists()
     folder.mkdir(parents=True)
+    source = source or Dataset(path, '', lambda: iter(()))  # It states nothing.
     metadata: dict[str, Any] = {}
-    layout: dict[str, str] = {}
     count, n_steps, n_padded, is_finished = 0, 0, 0, False
+
+    def save_metadata() -> None:
+        totals = {
+            'total_episodes': count,
+            'total_steps': n_steps,
+            'dataset_size': round((folder / MAIN_DATA).stat().st_size / 1e6, 1),
+            extension.NAME: {'version': extension.VERSION, 'finished': is_finished},
+        }
+        aside = folder / f'.{METADATA}'
+        aside.write_text(json.dumps({**totals, **metadata}))
+        aside.replace(folder / METADATA)
+
     try:
         with hdf5.open_file(folder / MAIN_DATA, 'w-') as file:
             for episode in episodes:
                 try:
                     members = _members(episode)
                     if not count:
-                        layout, metadata = _layout(members), _metadata(members, episode, path, source)
-                        _save_metadata(folder, metadata, 0, 0, is_finished=False)
+                        layout = _layout(members)
+                        metadata = _metadata(members, episode.action_space_size, path.name, source)
+                        save_metadata()
                     elif changed := differences(layout, _layout(members)):
                         raise UsageError(
                             f'It differs from the first, but a dataset has one space: {changed}.'
@@ -61,7 +75,7 @@ def write(episodes: Iterable[Episode], path: pathlib.Path, *, source: Dataset | 
         is_finished = True
     finally:
         if count:
-            _save_metadata(folder, metadata, count, n_steps, is_finished=is_finished)
+            save_metadata()
         else:
             shutil.rmtree(path if is_new else folder)
     if n_padded:
@@ -105,10 +119,8 @@ def _with_final_row(rows: PyTree, final: PyTree) -> PyTree:
     """Minari's infos have a row for the final observation. It is zeros where the agent recorded nothing."""
     if pytree.is_container(rows):
         given = pytree.children(final) if pytree.is_container(final) else {}
-        children = {
-            key: _with_final_row(child, given.get(key)) for key, child in pytree.children(rows).items()
-        }
-        return children if _has_names(rows) else tuple(children.values())
+        branches = pytree.children(rows).items()
+        return pytree.rebuild(rows, (_with_final_row(child, given.get(key)) for key, child in branches))
     if rows is None:
         return None
     rows = np.asarray(rows)
@@ -116,10 +128,6 @@ def _with_final_row(rows: PyTree, final: PyTree) -> PyTree:
     if final is not None and not pytree.is_container(final) and np.shape(final) == rows.shape[1:]:
         padded[-1] = final
     return padded
-
-
-def _has_names(node: PyTree) -> bool:
-    return isinstance(node, dict) or hasattr(node, '_fields')
 
 
 def _storable(tree: PyTree, what: str) -> PyTree:
@@ -130,7 +138,7 @@ def _storable(tree: PyTree, what: str) -> PyTree:
             raise UsageError(f'{what} has the dtype {array.dtype}, but only numbers and text can be saved.')
         return array
     children = pytree.children(tree)
-    if not _has_names(tree):
+    if not isinstance(tree, dict) and not hasattr(tree, '_fields'):
         return tuple(_storable(child, f'{what}[{index}]') for index, child in children.items())
     for key in children:
         if not isinstance(key, str) or re.search(r'^\.?$|^_index_\d+$|%2F|\0', key):
@@ -152,9 +160,7 @@ def _add_episode(file: h5py.File, number: int, members: dict[str, PyTree], episo
     _fill(group, members)
     rewards = members['rewards'].astype(np.float64)
     with np.errstate(all='ignore'):
-        summary = {
-            f'rewards_{name}': getattr(rewards, name)() for name in ('sum', 'mean', 'std', 'max', 'min')
-        }
+        summary = {f'rewards_{name}': getattr(rewards, name)() for name in _REWARD_STATISTICS}
     group.attrs.update({'id': number, 'total_steps': len(rewards), **summary})
     if isinstance(seed := episode.info.get('seed'), int | np.integer) and 0 <= seed < 2**64:
         group.attrs['seed'] = seed
@@ -174,23 +180,18 @@ def _fill(group: h5py.Group, tree: PyTree) -> None:
             group.create_dataset(name, data=child)
 
 
-def _metadata(
-    members: dict[str, PyTree], episode: Episode, path: pathlib.Path, source: Dataset | None
-) -> dict[str, Any]:
-    name = re.sub(r'[^-\w]', '_', path.name)
-    spaces = {
-        'observation_space': infer_space(members['observations'], source and source.observation_space),
-        'action_space': infer_space(
-            members['actions'], source and source.action_space, episode.action_space_size
-        ),
-    }
+def _metadata(members: PyTree, n_actions: int | None, name: str, source: Dataset) -> dict[str, Any]:
+    name = re.sub(r'[^-\w]', '_', name)
+    observation_space = infer_space(members['observations'], source.observation_space)
+    action_space = infer_space(members['actions'], source.action_space, n_actions)
     return {
         'dataset_id': name if re.search(r'.-v\d+$', name) else f'{name}-v0',
         'data_format': 'hdf5',
         'jpeg_encoding': False,
         'minari_version': _MINARI_VERSION,
-        **{key: json.dumps(describe_space(space)) for key, space in spaces.items()},
-        **(_env_spec(source) if source and source.env_id else {}),
+        'observation_space': json.dumps(describe_space(observation_space)),
+        'action_space': json.dumps(describe_space(action_space)),
+        **(_env_spec(source) if source.env_id else {}),
     }
 
 
@@ -212,17 +213,3 @@ def _env_spec(source: Dataset) -> dict[str, str]:
     except TypeError as error:
         warn(f'The dataset will not name {source.env_id}, whose arguments cannot be saved: {error}.')
         return {}
-
-
-def _save_metadata(
-    folder: pathlib.Path, metadata: dict[str, Any], count: int, n_steps: int, *, is_finished: bool
-) -> None:
-    totals = {
-        'total_episodes': count,
-        'total_steps': n_steps,
-        'dataset_size': round((folder / MAIN_DATA).stat().st_size / 1e6, 1),
-        extension.NAME: {'version': extension.VERSION, 'finished': is_finished},
-    }
-    aside = folder / f'.{METADATA}'
-    aside.write_text(json.dumps({**totals, **metadata}))
-    aside.replace(folder / METADATA)

@@ -6,7 +6,6 @@ Classes are told apart by their names, and never imported.
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,13 @@ from episodic_trainer.core.errors import DataError
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import images, limits
 from episodic_trainer.formats.tfrecord import example, protos
-from episodic_trainer.formats.tfrecord.example import Values
+from episodic_trainer.formats.tfrecord.example import Example, Values
 
 _KINDS = (
     'featuresDict', 'sequence', 'tensor', 'image', 'video', 'text', 'classLabel', 'audio', 'boundingBox',
 )  # fmt: skip
-_CLASSES = {kind.lower(): kind for kind in _KINDS} | {
-    'dataset': 'sequence',
-    'scalar': 'tensor',
-    'bboxfeature': 'boundingBox',
-}
+_ALIASES = {'dataset': 'sequence', 'scalar': 'tensor', 'bboxfeature': 'boundingBox'}
+_CLASSES = {kind.lower(): kind for kind in _KINDS} | _ALIASES
 
 
 class NoArrayError(DataError):
@@ -51,7 +47,7 @@ class Feature:
     dtype: str = 'string'
     n_classes: int | None = None
 
-    def decode(self, features: Mapping[str, Values], n_steps: int | None = None) -> np.ndarray:
+    def decode(self, features: Example, n_steps: int | None = None) -> np.ndarray:
         """Returns this leaf of a parsed Example, with an axis before `shape` for each sequence."""
         what = f"'{self.name}'"
         if self.encoding not in ('none', 'bytes', 'zlib', 'image'):
@@ -60,51 +56,42 @@ class Feature:
             raise NoArrayError(f'{what} has the dtype {self.dtype}, which NumPy lacks.')
         name, shape = self.name, self.shape
         if shape.count(-1) > 1 and self.encoding != 'image':
-            shapes = Feature(f'{name}/shape', self.depth, 'none', (len(shape),), 'int64').decode(
-                features, n_steps
-            )
-            name, shape = f'{name}/value', _common(shapes.reshape(-1, len(shape)), what)
+            shapes = Feature(f'{name}/shape', self.depth, 'none', (len(shape),), 'int64')
+            shape = _common(shapes.decode(features, n_steps).reshape(-1, len(shape)), what)
+            name = f'{name}/value'
         leading: tuple[int, ...] = (-1 if n_steps is None else n_steps,) if self.depth else ()
         if self.depth > 1:
-            rows = [
-                np.asarray(_get(features, f'{name}/ragged_row_lengths_{i}')) for i in range(self.depth - 1)
-            ]
-            leading = (len(rows[0]), *(_common(lengths[:, np.newaxis], what)[0] for lengths in rows))
+            lengths = [_get(features, f'{name}/ragged_row_lengths_{i}') for i in range(self.depth - 1)]
+            leading = (len(lengths[0]), *(_common(np.reshape(each, (-1, 1)), what)[0] for each in lengths))
             name = f'{name}/ragged_flat_values'
-        values = _get(features, name)
-        if isinstance(values, list) != (self.encoding != 'none' or self.dtype == 'string') and len(values):
+        values, is_text = _get(features, name), self.dtype == 'string'
+        if isinstance(values, list) != (self.encoding != 'none' or is_text) and len(values):
             raise DataError(f'{what} is not stored in the way that features.json says.')
         if self.encoding != 'none':
             if not len(values):
                 raise NoArrayError(f'{what} is empty.')
-            items = self._decode_items(list(values), shape, what)
+            decode = self._decode_images if self.encoding == 'image' else self._decode_bytes
+            items = decode(list(values), shape, what)
             return _reshape(items, (*leading, *items.shape[1:]), what)
-        flat = (
-            example.to_text(list(values), what)
-            if self.dtype == 'string'
-            else np.asarray(values).astype(self.dtype)
-        )
         if (*leading, *shape).count(-1) > 1:
             raise NoArrayError(f'{what} has two axes of unknown size.')
+        flat = example.to_text(list(values), what) if is_text else np.asarray(values).astype(self.dtype)
         return _reshape(flat, (*leading, *shape), what)
 
-    def _decode_items(self, strings: list[bytes], shape: tuple[int, ...], what: str) -> np.ndarray:
-        """Returns `[len(strings), *shape]`."""
+    def _decode_images(self, strings: list[bytes], shape: tuple[int, ...], what: str) -> np.ndarray:
+        frames = images.decode_images(strings, what)
+        frames = frames if frames.ndim == 4 else frames[..., np.newaxis]
+        if self.dtype == 'float32':  # A depth image, whose four bytes a pixel were stored as RGBA.
+            frames = frames.view(self.dtype)
+        elif frames.shape[-1] == 1 and shape[-1:] == (3,):  # TFDS widens a grey file as it decodes it.
+            frames = frames.repeat(3, axis=-1)
+        found = frames.shape[1:]
+        if len(shape) != 3 or any(size not in (-1, found[axis]) for axis, size in enumerate(shape)):
+            raise DataError(f'{what} holds images of shape {found}, but features.json says {shape}.')
+        return frames.astype(self.dtype, copy=False)
+
+    def _decode_bytes(self, strings: list[bytes], shape: tuple[int, ...], what: str) -> np.ndarray:
         dtype = np.dtype(self.dtype)
-        if self.encoding == 'image':
-            frames = images.decode_images(strings, what)
-            frames = frames if frames.ndim == 4 else frames[..., np.newaxis]
-            if dtype == np.float32:  # A depth image, whose four bytes a pixel were stored as RGBA.
-                frames = frames.view(dtype)
-            elif frames.shape[-1] == 1 and shape[-1:] == (3,):  # TFDS widens a grey file as it decodes it.
-                frames = frames.repeat(3, axis=-1)
-            if len(shape) != 3 or any(
-                size not in (-1, found) for size, found in zip(shape, frames.shape[1:], strict=True)
-            ):
-                raise DataError(
-                    f'{what} holds images of shape {frames.shape[1:]}, but features.json says {shape}.'
-                )
-            return frames.astype(dtype, copy=False)
         size = None if -1 in shape else limits.check_array(shape, dtype.itemsize, what)
         raw: list[bytes] = []
         for string in strings:
@@ -122,10 +109,8 @@ def parse_features(node: Any, keys: tuple[str, ...] = (), depth: int = 0) -> PyT
     kind, content = _kind(node)
     name = '/'.join(keys)
     if kind == 'featuresDict':
-        return {
-            key: parse_features(child, (*keys, key), depth)
-            for key, child in sorted(content.get('features', {}).items())
-        }
+        children = sorted(content.get('features', {}).items())
+        return {key: parse_features(child, (*keys, key), depth) for key, child in children}
     if kind == 'sequence':
         return parse_features(content['feature'], keys, depth + 1)
     if kind == 'classLabel':
@@ -149,17 +134,15 @@ def parse_features(node: Any, keys: tuple[str, ...] = (), depth: int = 0) -> PyT
 def _kind(node: Any) -> tuple[str, Any]:
     """Returns a feature's kind and its description, from any of the layouts that TFDS has written."""
     if 'type' not in node:
-        kind = next((kind for kind in _KINDS if kind in node), None)
-        return (
-            (kind, node[kind]) if kind else (node.get('pythonClassName', 'nameless').rpartition('.')[2], {})
-        )
+        class_name = node.get('pythonClassName', 'nameless').rpartition('.')[2]
+        return next(((kind, node[kind]) for kind in _KINDS if kind in node), (class_name, {}))
     name, content = node['type'].rpartition('.')[2], node['content']
     content = json.loads(content) if isinstance(content, str) else content
     kind = _CLASSES.get(name.lower(), name)
     return kind, {'features': content} if kind == 'featuresDict' and not node.get('proto_cls') else content
 
 
-def _get(features: Mapping[str, Values], name: str) -> Values:
+def _get(features: Example, name: str) -> Values:
     if name not in features:
         raise DataError(f"'{name}' is missing, though features.json lists it.")
     return features[name]

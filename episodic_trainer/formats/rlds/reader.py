@@ -8,7 +8,7 @@ import collections
 import functools
 import pathlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -23,24 +23,23 @@ from episodic_trainer.formats.io.folders import walk
 from episodic_trainer.formats.io.remarks import Remarks, warn
 from episodic_trainer.formats.rlds.features import Feature, NoArrayError, parse_features
 from episodic_trainer.formats.tf_agents import specs
-from episodic_trainer.formats.tfrecord import example, record_files
-from episodic_trainer.formats.tfrecord.example import Values
+from episodic_trainer.formats.tfrecord import example, example_episodes, record_files
+from episodic_trainer.formats.tfrecord.example import Example
 
 TITLE = 'RLDS'
 FEATURES, INFO = 'features.json', 'dataset_info.json'
 
-_FLAGS = ('is_first', 'is_last', 'is_terminal')
-_SCALARS = (*_FLAGS, 'reward', 'discount')
+_SCALARS = ('is_first', 'is_last', 'is_terminal', 'reward', 'discount')
 _DEFAULT_TEMPLATE = '{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}'
-_PLACEHOLDERS = {'SPLIT': r'(?P<split>[\w-]+)', 'DATASET': r'\w+', 'FILEFORMAT': r'\w+'}
+_PLACEHOLDERS = {'SPLIT': r'([\w-]+)', 'DATASET': r'\w+', 'FILEFORMAT': r'\w+'}
+_Remark = Callable[[str], None]
 
 
 def detect(path: pathlib.Path) -> bool:
     """Says whether `path` is a shard or a JSON sidecar of a TFDS dataset that has steps."""
     if path.name in (FEATURES, INFO):
         return _has_steps(path.parent / FEATURES)
-    head = record_files.peek(path, 1)
-    return head == b'\n' and _root(path) is not None and not specs.find(path)
+    return example_episodes.detect(path) and _root(path) is not None and not specs.find(path)
 
 
 def open_files(
@@ -85,45 +84,33 @@ def _open(
         info = json_files.read_json(root / INFO) if (root / INFO).exists() else {}
         if (container := info.get('fileFormat', 'tfrecord')) != 'tfrecord':
             raise DataError(f"its shards are {container} files. Write it again with file_format='tfrecord'.")
-        stated = {
-            each['name']: list(map(int, each.get('shardLengths', []))) for each in info.get('splits', [])
-        }
-        templates = [
-            each['filepathTemplate'] for each in info.get('splits', []) if 'filepathTemplate' in each
-        ]
+        described = info.get('splits', [])
+        stated = {each['name']: list(map(int, each.get('shardLengths', []))) for each in described}
+        templates = [each['filepathTemplate'] for each in described if 'filepathTemplate' in each]
         patterns = [_pattern(template) for template in dict.fromkeys([*templates, _DEFAULT_TEMPLATE])]
     splits = collections.defaultdict(list)
-    for shard in shards or [file for file in walk(root) if record_files.peek(file, 1) == b'\n']:
+    for shard in shards or filter(example_episodes.detect, walk(root)):
         matches = (pattern.search(shard.absolute().as_posix()) for pattern in patterns)
         match = next(filter(None, matches), None)
-        splits[(match and match.groupdict().get('split')) or 'train'].append(shard)
+        splits[match[1] if match and match.groups() else 'train'].append(shard)
     split = _choose(root, sorted(splits), split)
     lengths = stated.get(split, [])
     if is_whole and (missing := sum(map(bool, lengths)) - len(splits[split])) > 0:
         warn(f"{root} lacks {missing} of the {len(lengths)} shards of '{split}'.")
-    expected = lengths if len(lengths) == len(splits[split]) else [0] * len(splits[split])
-    return Dataset(
-        path=root,
-        format='RLDS',
-        read=functools.partial(
-            _read, dict(zip(splits[split], expected, strict=True)), features, keep_last_action
-        ),
-        n_episodes=sum(expected) or None,
-    )
+    lengths = lengths if len(lengths) == len(splits[split]) else [0] * len(splits[split])
+    expected = dict(zip(splits[split], lengths, strict=True))
+    read = functools.partial(_read, expected, features, keep_last_action)
+    return Dataset(root, TITLE, read, n_episodes=sum(lengths) or None)
 
 
 def _pattern(template: str) -> re.Pattern[str]:
-    """Returns what the path of a shard ends with, given its `filepathTemplate`."""
+    """Returns what the path of a shard ends with, given its `filepathTemplate`. Group 1 is the split."""
     parts = re.split(r'\{(\w+)\}', template)
     if len(parts) > 17:
         raise DataError(f'its filepathTemplate has too many placeholders: {template:.200}')
-    placeholders = dict(_PLACEHOLDERS)
-    pattern = ''
-    for index, part in enumerate(parts):
-        pattern += placeholders.get(part, r'\d+(?:-of-\d+)?') if index % 2 else re.escape(part)
-        if index % 2 and part == 'SPLIT':
-            placeholders['SPLIT'] = '(?P=split)'
-    return re.compile(f'/{pattern}$')
+    parts[::2] = map(re.escape, parts[::2])
+    parts[1::2] = [_PLACEHOLDERS.get(name, r'\d+(?:-of-\d+)?') for name in parts[1::2]]
+    return re.compile(f'/{"".join(parts)}$')
 
 
 def _choose(root: pathlib.Path, found: list[str], split: str | None) -> str:
@@ -143,110 +130,89 @@ def _check_steps(steps: PyTree) -> None:
     for key in ('observation', 'action'):
         if not isinstance(steps, dict) or not pytree.leaves(steps.get(key)):
             raise DataError(f"its steps have no '{key}', so they make no episodes.")
-    for key in _SCALARS:
-        leaf = steps.get(key)
-        if leaf is not None and not (
-            isinstance(leaf, Feature) and leaf.shape in ((), (1,)) and leaf.depth == 1
-        ):
+    for key in sorted(steps.keys() & _SCALARS):
+        leaf = steps[key]
+        if not isinstance(leaf, Feature) or leaf.shape not in ((), (1,)) or leaf.depth != 1:
             raise DataError(f"'steps/{key}' is not one number per step.")
     if not steps.keys() & set(_SCALARS):
         raise DataError(f'its steps have none of {", ".join(_SCALARS)}.')
 
 
 def _read(shards: dict[pathlib.Path, int], features: PyTree, keep_last_action: bool) -> Iterator[Episode]:
-    decoder = _Decoder(features, keep_last_action)
+    remarks = Remarks()
     for shard, expected in shards.items():
         reader = record_files.RecordReader(shard)
         for index, record in enumerate(reader):
+            remark = functools.partial(remarks.make, f'{shard}, episode {index}:')
             with blame(shard, f'episode {index}'):
-                episode = decoder.episode(example.parse(record), f'{shard}, episode {index}')
+                episode = _episode(example.parse(record), features, keep_last_action, remark)
             if episode is not None:
                 yield episode
         reader.is_cut_off |= reader.count < expected
         reader.warn_if_cut_off('episodes')
 
 
-class _Decoder:
-    """Turns parsed Examples into episodes."""
-
-    def __init__(self, features: dict[str, PyTree], keep_last_action: bool) -> None:
-        self.features, self.keep_last_action = features, keep_last_action
-        self._remarks = Remarks()
-
-    def episode(self, values: Mapping[str, Values], where: str) -> Episode | None:
-        self._remark = functools.partial(self._remarks.make, f'{where}:')
-        fields = dict(self.features['steps'])
-        present = {key: fields.pop(key) for key in _SCALARS if key in fields}
-        count = len(next(iter(present.values())).decode(values))
-        length = count if self.keep_last_action else count - 1
-        if length < 1:
-            self._remark('episodes without an action, like this one, are left out.')
-            return None
-        scalars = {key: leaf.decode(values, count).reshape(count) for key, leaf in present.items()}
-        action_field = fields.pop('action')
-        observations, action = pytree.tree_map(
-            lambda leaf: leaf.decode(values, count), (fields.pop('observation'), action_field)
+def _episode(values: Example, features: PyTree, keep_last_action: bool, remark: _Remark) -> Episode | None:
+    metadata = dict(features)
+    fields = dict(metadata.pop('steps'))
+    present = {key: fields.pop(key) for key in _SCALARS if key in fields}
+    count = len(next(iter(present.values())).decode(values))
+    length = count if keep_last_action else count - 1
+    if length < 1:
+        remark('episodes without an action, like this one, are left out.')
+        return None
+    scalars = {key: leaf.decode(values, count).reshape(count) for key, leaf in present.items()}
+    n_actions = fields['action'].n_classes if isinstance(fields['action'], Feature) else None
+    required = fields.pop('observation'), fields.pop('action')
+    observations, action = pytree.tree_map(lambda leaf: leaf.decode(values, count), required)
+    extras = _optional(fields, values, count, remark)
+    numbers = _select(observations, is_text=False)
+    if pytree.leaves(numbers) and pytree.leaves(text := _select(observations, is_text=True)):
+        observations, extras['observation'] = numbers, text  # A network takes only numbers.
+    if 'reward' not in scalars:
+        remark('the dataset has no rewards, so they are read as 0.')
+    rewards = scalars.get('reward', np.zeros(count, np.float32))
+    acted = [rewards, *pytree.leaves(_select(action, is_text=False))]
+    if length < count and any(np.any(rows[-1]) for rows in acted):
+        remark(
+            'the last step has an action or a reward, which RLDS defines as meaningless, so it is left '
+            'out. If they are real in this dataset, pass keep_last_action=True.'
         )
-        extras = self._optional(fields, values, count)
-        numbers = _select(observations, is_text=False)
-        if pytree.leaves(numbers) and pytree.leaves(text := _select(observations, is_text=True)):
-            observations, extras['observation'] = numbers, text  # A network takes only numbers.
-        if 'reward' not in scalars:
-            self._remark('the dataset has no rewards, so they are read as 0.')
-        rewards = scalars.get('reward', np.zeros(count, np.float32))
-        last = [rows[-1] for rows in pytree.leaves(_select((rewards, action), is_text=False))]
-        if length < count and any(np.any(row) for row in last):
-            self._remark(
-                'the last step has an action or a reward, which RLDS defines as meaningless, so it is left '
-                'out. If they are real in this dataset, pass keep_last_action=True.'
-            )
-        discount = scalars.get('discount', np.ones(count))[:length]
-        terminated = self._has_terminated(scalars, discount)
-        is_plain = (discount[:-1] == 1).all() and discount[-1] in (1, 1 - terminated)
-        info = self._optional(
-            {key: leaf for key, leaf in self.features.items() if key != 'steps'}, values, None
-        )
-        return Episode.from_arrays(
-            observations,
-            pytree.take(action, slice(length)),
-            rewards[:length],
-            terminated=terminated,
-            agent_info=pytree.take(extras, slice(length)),
-            discount=None if is_plain else discount,
-            action_space_size=action_field.n_classes if isinstance(action_field, Feature) else None,
-            info=pytree.tree_map(lambda array: array if array.ndim else array.item(), info),
-        )
+    if 'is_first' in scalars and scalars['is_first'][1:].any():
+        raise DataError('is_first is set after its first step, so it holds more than one episode.')
+    discount = scalars.get('discount', np.ones(count))[:length]
+    is_terminal = scalars.get('is_terminal', discount[-1:] == 0)
+    terminated = bool(is_terminal[-1])
+    if is_terminal.any() and not terminated:
+        remark('is_terminal is set before the last step but not on it, which is read as truncation.')
+    is_plain = (discount[:-1] == 1).all() and discount[-1] in (1, 1 - terminated)
+    info = _optional(metadata, values, None, remark)
+    return Episode.from_arrays(
+        observations,
+        pytree.take(action, slice(length)),
+        rewards[:length],
+        terminated=terminated,
+        agent_info=pytree.take(extras, slice(length)),
+        discount=None if is_plain else discount,
+        action_space_size=n_actions,
+        info=pytree.tree_map(lambda array: array if array.ndim else array.item(), info),
+    )
 
-    def _has_terminated(self, scalars: dict[str, np.ndarray], discount: np.ndarray) -> bool:
-        if 'is_first' in scalars and scalars['is_first'][1:].any():
-            raise DataError('is_first is set after its first step, so it holds more than one episode.')
-        if 'is_terminal' not in scalars:
-            return bool(discount[-1] == 0)
-        if scalars['is_terminal'].any() and not scalars['is_terminal'][-1]:
-            self._remark(
-                'is_terminal is set before the last step but not on it, which is read as truncation.'
-            )
-        return bool(scalars['is_terminal'][-1])
 
-    def _optional(self, fields: dict[str, PyTree], values: Mapping[str, Values], count: int | None) -> PyTree:
-        """Decodes fields that an episode can do without."""
-        decoded = {}
-        for key, field in fields.items():
-            try:
-                decoded[key] = (
-                    self._optional(field, values, count)
-                    if isinstance(field, dict)
-                    else field.decode(values, count)
-                )
-            except NoArrayError as error:
-                self._remark(f'{error} It is left out.')
-        return decoded
+def _optional(fields: dict[str, PyTree], values: Example, count: int | None, remark: _Remark) -> PyTree:
+    """Decodes fields that an episode can do without."""
+    decoded = {}
+    for key, field in fields.items():
+        try:
+            is_leaf = isinstance(field, Feature)
+            decoded[key] = field.decode(values, count) if is_leaf else _optional(field, values, count, remark)
+        except NoArrayError as error:
+            remark(f'{error} It is left out.')
+    return decoded
 
 
 def _select(tree: PyTree, *, is_text: bool) -> PyTree:
     """Returns only the leaves of nested dicts that are text, or only those that are not."""
-    if isinstance(tree, tuple):
-        tree = dict(enumerate(tree))
     if not isinstance(tree, dict):
         return tree if (tree.dtype.kind in 'UO') == is_text else None
     selected = {key: _select(child, is_text=is_text) for key, child in tree.items()}

@@ -29,9 +29,8 @@ def read_batches(path: pathlib.Path) -> Iterator[tuple[str, dict[str, Any]]]:
             return
         with open_text(path) as file:
             for place, record in _records(file, path):
-                is_batch = (
-                    'type' in record or 'policy_batches' in record or isinstance(record.get('rewards'), list)
-                )
+                is_labelled = 'type' in record or 'policy_batches' in record
+                is_batch = is_labelled or isinstance(record.get('rewards'), list)
                 yield place, record if is_batch else {name: [value] for name, value in record.items()}
 
 
@@ -85,12 +84,11 @@ def without_repeats(paths: list[pathlib.Path]) -> list[pathlib.Path]:
 
 def _first_row(path: pathlib.Path) -> bytes | None:
     """Returns a fingerprint of the first row of a file from Ray Data, and `None` for any other file."""
-    for _, batch in read_batches(path):
-        if 'type' in batch or not batch.keys() & {'item', 'eps_id'}:
-            return None
-        with blame(path):
-            return hashlib.sha256(repr(_first(batch)).encode()).digest()
-    return None
+    _, batch = next(read_batches(path), ('', {}))
+    if 'type' in batch or not batch.keys() & {'item', 'eps_id'}:
+        return None
+    with blame(path):
+        return hashlib.sha256(repr(_first(batch)).encode()).digest()
 
 
 def _first(column: Any) -> Any:
@@ -106,7 +104,6 @@ def _measure(files: list[pathlib.Path]) -> tuple[int, bool]:
         for place, batch in read_batches(path):
             with blame(path, place):
                 size += len(batch['item' if 'item' in batch else 'eps_id'])
-                has_end |= 'item' in batch or any(
-                    np.any(batch.get(name)) for name in ('terminateds', 'truncateds')
-                )
+                flags = batch.get('terminateds'), batch.get('truncateds')
+                has_end |= 'item' in batch or any(map(np.any, flags))
     return size, has_end

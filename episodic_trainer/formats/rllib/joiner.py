@@ -25,14 +25,6 @@ class _Pending:
     times: set[int] = dataclasses.field(default_factory=set)
     has_end: bool = False
 
-    def overlaps(self, fragment: Fragment) -> bool:
-        return not self.times.isdisjoint(fragment.times)
-
-    def add(self, fragment: Fragment) -> None:
-        self.pieces.append(fragment)
-        self.times.update(fragment.times)
-        self.has_end |= fragment.ends
-
 
 class Joiner:
     """Gathers fragments, and gives each episode as soon as it is whole.
@@ -47,28 +39,31 @@ class Joiner:
 
     def add(self, fragment: Fragment) -> Iterator[Episode]:
         """Takes the next fragment, and yields the episodes that this settles."""
-        pending = self._open.pop(fragment.identity, None) or _Pending()
-        if pending.overlaps(fragment):  # Another recording has used the same id.
-            yield from self._episodes(_join(pending.pieces))
-            pending = _Pending()
-        pending.add(fragment)
+        identity, steps = tuple(fragment.ids.items()), fragment.steps
+        times = steps['t'].tolist() if 't' in steps else []
+        if identity in self._open and not self._open[identity].times.isdisjoint(times):
+            yield from self._close(identity)  # Another recording has used the same id.
+        pending = self._open[identity] = self._open.pop(identity, _Pending())  # It moves to the end.
+        pending.pieces.append(fragment)
+        pending.times.update(times)
+        pending.has_end |= bool(steps['terminateds'][-1] or steps['truncateds'][-1])
         if pending.has_end:
-            whole = _join(pending.pieces)
+            pending.pieces = [_join(pending.pieces)]
+            steps = pending.pieces[0].steps
             # Where steps are numbered, the missing ones may yet come.
-            if 't' not in whole.steps or (whole.steps['t'][0] <= 0 and not len(_gaps(whole.steps))):
-                yield from self._episodes(whole)
-                return
-        self._open[fragment.identity] = pending
+            if 't' not in steps or (steps['t'][0] <= 0 and not _gaps(steps)):
+                yield from self._close(identity)
         if len(self._open) > MAX_OPEN_EPISODES:
-            yield from self._episodes(_join(self._open.pop(next(iter(self._open))).pieces))
+            yield from self._close(next(iter(self._open)))
 
     def finish(self) -> Iterator[Episode]:
         """Yields the episodes that are still open."""
         for identity in list(self._open):
-            yield from self._episodes(_join(self._open.pop(identity).pieces))
+            yield from self._close(identity)
 
-    def _episodes(self, whole: Fragment) -> Iterator[Episode]:
-        gaps = _gaps(whole.steps).tolist()
+    def _close(self, identity: Any) -> Iterator[Episode]:
+        whole = _join(self._open.pop(identity).pieces)
+        gaps = _gaps(whole.steps)
         self.n_broken += bool(gaps or ('t' in whole.steps and whole.steps['t'][0] > 1))
         for start, stop in itertools.pairwise([0, *gaps, None]):
             yield _episode(whole.take(slice(start, stop)))
@@ -86,7 +81,7 @@ def _join(pieces: list[Fragment]) -> Fragment:
     return whole
 
 
-def _gaps(steps: dict[str, PyTree]) -> np.ndarray:
+def _gaps(steps: dict[str, PyTree]) -> list[int]:
     """Returns the rows that do not follow from the row before, by their number or by their observation.
 
     Either will do: filters may change an observation between steps, and agents that take turns skip numbers.
@@ -95,7 +90,7 @@ def _gaps(steps: dict[str, PyTree]) -> np.ndarray:
     is_gap = np.diff(steps['t']) != 1 if 't' in steps else unnumbered
     if 'new_obs' in steps and is_gap.any():
         is_gap &= breaks(steps['obs'], steps['new_obs'], exact=True)
-    return np.flatnonzero(is_gap | steps['terminateds'][:-1] | steps['truncateds'][:-1]) + 1
+    return (np.flatnonzero(is_gap | steps['terminateds'][:-1] | steps['truncateds'][:-1]) + 1).tolist()
 
 
 def _episode(whole: Fragment) -> Episode:
@@ -110,7 +105,7 @@ def _episode(whole: Fragment) -> Episode:
         terminated=bool(steps['terminateds'][-1]),
         agent_info=whole.agent_info,
         action_space_size=whole.action_space_size or _count_logits(steps['actions'], whole.agent_info),
-        info=dict(whole.identity),
+        info=whole.ids,
     )
 
 

@@ -3,7 +3,6 @@
 import pathlib
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError
@@ -12,9 +11,8 @@ from episodic_trainer.formats.io import arrow_arrays
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.json_files import read_head
 from episodic_trainer.formats.io.remarks import warn
-from episodic_trainer.formats.rllib import column_codecs, fragments
 from episodic_trainer.formats.rllib.batch_files import read_batches, without_repeats
-from episodic_trainer.formats.rllib.fragments import Fragment
+from episodic_trainer.formats.rllib.fragments import cut_batch
 from episodic_trainer.formats.rllib.joiner import Joiner
 
 TITLE = 'RLlib'
@@ -57,8 +55,8 @@ def _read(paths: list[pathlib.Path], root: pathlib.Path, module_id: str | None) 
     for path in without_repeats(paths):
         for place, batch in read_batches(path):
             with blame(path, place):
-                for fragment in _fragments(batch):
-                    modules.add(module := dict(fragment.identity).get('module_id'))
+                for fragment in cut_batch(batch):
+                    modules.add(module := fragment.ids.get('module_id'))
                     if module_id in (None, module):
                         yield from joiner.add(fragment)
     yield from joiner.finish()
@@ -69,14 +67,3 @@ def _read(paths: list[pathlib.Path], root: pathlib.Path, module_id: str | None) 
             f'{root}: steps are missing from {joiner.n_broken} episodes, so each unbroken stretch is read as '
             'an episode of its own. Check that all the files of the recording are there.'
         )
-
-
-def _fragments(batch: dict[str, Any]) -> Iterator[Fragment]:
-    if 'policy_batches' in batch:
-        for policy_id, columns in batch['policy_batches'].items():
-            yield from fragments.from_columns(columns, policy_id)
-    elif list(batch) == ['item']:
-        for item in batch['item']:
-            yield from fragments.from_state(column_codecs.load_state(item))
-    else:
-        yield from fragments.from_columns(batch)

@@ -1,6 +1,5 @@
 """Reads the trajectories and transitions that TF-Agents' `TFRecordObserver` writes."""
 
-import dataclasses
 import functools
 import itertools
 import pathlib
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, check_count
 from episodic_trainer.core.pytree import PyTree
@@ -45,45 +45,30 @@ def open_files(paths: list[pathlib.Path], *, n_envs: int | None = None) -> Datas
         n_envs: How many environments took turns, record by record. By default it is inferred.
     """
     n_envs = None if n_envs is None else check_count('n_envs', n_envs)
-    files = list(dict.fromkeys(map(specs.data_file, paths)))
     shards = []
-    for file in files:
+    for file in dict.fromkeys(map(specs.data_file, paths)):
         if not file.exists():
             raise DataError(f'{specs.sidecar(file)} describes {file.name}, which is missing.')
         spec = specs.load(file)
         with blame(file):
-            shards.append(_Shard(file, StepLayout(spec)))
-    datasets = []
-    for _, group in itertools.groupby(shards, lambda shard: shard.layout.spec):
-        alike = list(group)
-        with blame(alike[0].path):
-            datasets.append(_dataset(alike, n_envs))
-    return chain(datasets)
+            shards.append(StepLayout(file, spec))
+    groups = itertools.groupby(shards, lambda shard: shard.spec)
+    return chain([_dataset(list(alike), n_envs) for _, alike in groups])
 
 
-@dataclasses.dataclass
-class _Shard:
-    path: pathlib.Path
-    layout: StepLayout
-
-    @property
-    def is_ours(self) -> bool:
-        """Whether it holds whole episodes one after another, so that nothing needs to be inferred."""
-        return bool(self.layout.spec.facts.get('whole_episodes'))
-
-
-def _dataset(shards: list[_Shard], n_envs: int | None) -> Dataset:
-    layout = shards[0].layout
+def _dataset(shards: list[StepLayout], n_envs: int | None) -> Dataset:
+    layout = shards[0]
     facts: dict[str, Any] = {key: layout.spec.facts[key] for key in ENV_FACTS if key in layout.spec.facts}
-    facts['env_wrappers'] = tuple(facts.get('env_wrappers', ()))
-    return Dataset(
-        path=common_path([shard.path for shard in shards]),
-        format=f'TF-Agents ({"trajectories" if layout.next_observation is None else "transitions"})',
-        read=functools.partial(_read, shards, n_envs),
-        observation_space=_space(layout, layout.observation),
-        action_space=_space(layout, layout.action),
-        **facts,
-    )
+    with blame(layout.file):
+        facts['env_wrappers'] = tuple(facts.get('env_wrappers', ()))
+        return Dataset(
+            path=common_path([shard.file for shard in shards]),
+            format=f'TF-Agents ({"trajectories" if layout.next_observation is None else "transitions"})',
+            read=functools.partial(_read, shards, n_envs),
+            observation_space=_space(layout, layout.observation),
+            action_space=_space(layout, layout.action),
+            **facts,
+        )
 
 
 def _space(layout: StepLayout, paths: PyTree) -> Any:
@@ -95,35 +80,30 @@ def _space(layout: StepLayout, paths: PyTree) -> Any:
         return gym.spaces.Discrete(count)
     leaf = layout.spec.columns[paths]
     one_step: Any = (0,) * len(layout.outer_shape) + (...,)
-    low, high = (
-        np.broadcast_to(np.asarray(bound, leaf.dtype), leaf.shape)[one_step]
-        for bound in layout.spec.bounds.get(paths, dtype_bounds(leaf.dtype))
-    )
+    bounds = layout.spec.bounds.get(paths, dtype_bounds(leaf.dtype))
+    low, high = (np.broadcast_to(np.asarray(bound, leaf.dtype), leaf.shape)[one_step] for bound in bounds)
     return gym.spaces.Box(low, high, low.shape, leaf.dtype.type)
 
 
-def _read(shards: list[_Shard], n_envs: int | None) -> Iterator[Episode]:
+def _read(shards: list[StepLayout], n_envs: int | None) -> Iterator[Episode]:
     streams: list[Stream] = []
-    previous, turn = None, 0
+    turn = 0
     for shard in shards:
-        layout, reader = shard.layout, record_files.RecordReader(shard.path)
-        sample, batches = _look_ahead(layout.spec.read(reader))
-        if sample and not (
-            streams and _continues(previous, shard, sample[0][layout.step_type][: len(streams)])
-        ):
+        reader = record_files.RecordReader(shard.file)
+        sample, batches = _look_ahead(shard.spec.read(reader))
+        if sample and not _continues(streams, shard, sample[0]):
             for stream in streams:
                 yield from stream.finish()
-            count = _count_envs(shard, sample, n_envs)
-            streams, turn = [Stream(layout, shard.path) for _ in range(count)], 0
+            streams, turn = [Stream(shard) for _ in range(_count_envs(shard, sample, n_envs))], 0
         for stream in streams:
-            stream.where = shard.path
+            stream.layout = shard
         for records in batches:
             if not streams:
                 yield from _windows(shard, records)
                 continue
-            if layout.outer_shape:
+            if shard.outer_shape:
                 records = {key: np.concatenate(rows) for key, rows in records.items()}
-            count, size = len(streams), len(records[layout.step_type])
+            count, size = len(streams), len(records[shard.step_type])
             for offset in range(min(count, size)):
                 steps = {key: rows[offset::count] for key, rows in records.items()}
                 yield from streams[(turn + offset) % count].add(steps)
@@ -133,7 +113,6 @@ def _read(shards: list[_Shard], n_envs: int | None) -> Iterator[Episode]:
                 yield from stream.finish(only_whole=True)
             streams = []
             reader.warn_if_cut_off('episodes')
-        previous = shard
     for stream in streams:
         yield from stream.finish()
 
@@ -157,34 +136,33 @@ def _fail(error: Exception) -> Iterator[Steps]:
     raise error
 
 
-def _count_envs(shard: _Shard, sample: list[Steps], n_envs: int | None) -> int:
+def _count_envs(layout: StepLayout, sample: list[Steps], n_envs: int | None) -> int:
     """Returns how many environments take turns, or 0 if each record is a run of steps in time."""
-    layout = shard.layout
     types = np.concatenate([batch[layout.step_type] for batch in sample])
     following = np.concatenate([batch[layout.next_step_type] for batch in sample]).reshape(types.shape)
     if layout.outer_shape and not n_envs:
         along_time = (types[:, 1:] == following[:, :-1]).all() and (types != MID).any()
         return 0 if along_time and layout.outer_shape != (1,) else layout.outer_shape[0]
-    if n_envs or shard.is_ours:
+    if n_envs or layout.spec.facts.get('whole_episodes'):  # Our files hold one episode after another.
         return n_envs or 1
     # N environments that start together give N FIRST steps, and then each step follows the Nth before it.
     count = int(np.argmax(types != FIRST))
     return count if count > 1 and (types[count:] == following[:-count]).all() else 1
 
 
-def _windows(shard: _Shard, records: Steps) -> Iterator[Episode]:
+def _windows(layout: StepLayout, records: Steps) -> Iterator[Episode]:
     """Nothing says that one window carries on from another, so no episode spans two."""
-    stream = Stream(shard.layout, shard.path)
-    for index in range(len(records[shard.layout.step_type])):
-        yield from stream.add({key: rows[index] for key, rows in records.items()})
+    stream = Stream(layout)
+    for index in range(len(records[layout.step_type])):
+        yield from stream.add(pytree.take(records, index))
         yield from stream.finish()
 
 
-def _continues(previous: _Shard | None, shard: _Shard, first_types: np.ndarray) -> bool:
+def _continues(streams: list[Stream], shard: StepLayout, first_records: Steps) -> bool:
     """Says whether `shard` carries on a recording: it starts mid-episode, and has the next number."""
-    if previous is None or (first_types == FIRST).all():
+    if not streams or (first_records[shard.step_type][: len(streams)] == FIRST).all():
         return False
-    before, after = (re.split(r'([0-9]+)', str(each.path)) for each in (previous, shard))
+    before, after = (re.split(r'([0-9]+)', str(each.file)) for each in (streams[0].layout, shard))
     if len(before) != len(after) or before[::2] != after[::2]:
         return False
     steps = [int(new) - int(old) for old, new in zip(before[1::2], after[1::2], strict=True)]

@@ -5,22 +5,22 @@ no further, so the files written here add a second record of JSON notes, for wha
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
-import keyword
+import os
 import pathlib
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import TensorSignature, signature_leaves
+from episodic_trainer.core.signatures import TensorSignature, as_numbers, signature_leaves
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.tfrecord import example, protos, record_files
@@ -31,6 +31,9 @@ VERSION = 1
 
 _STAND_INS = {'bool': 'uint8', 'uint32': 'int64', 'uint64': 'int64'}
 """How the dtypes that TF-Agents refuses are stored. Casting there and back changes no value."""
+
+_named_tuple: Any = functools.lru_cache(maxsize=256)(collections.namedtuple)
+"""Makes a new class, never the one that the writer had."""
 
 
 @dataclasses.dataclass
@@ -53,7 +56,19 @@ class Spec:
         self.structure, self.leaves = signature_leaves(self.signature, 'signature')
         self.columns = dict(zip(self.structure.paths, self.leaves, strict=True))
         self.columns |= dict.fromkeys(self.flags, TensorSignature((), bool))
+        self._labels = self.structure.labels('')
         self._stored = {name: _stored(leaf) for name, leaf in self.columns.items()}
+
+    def conform(self, records: PyTree, what: str) -> dict[str, np.ndarray]:
+        """Checks one record, or N if every leaf has a leading axis of N, and returns `[N, ...]` columns."""
+        labels = [what + label for label in self._labels]
+        arrays = list(map(as_numbers, self.structure.flatten(records, what), labels))
+        leading = arrays[0].shape[:1] if arrays[0].ndim == len(self.leaves[0].shape) + 1 else ()
+        columns = {}
+        for path, array, label in zip(self.structure.paths, arrays, labels, strict=True):
+            rows = self.columns[path].conform(array, label, leading)
+            columns[path] = rows if leading else rows[np.newaxis]
+        return columns
 
     def encode(self, columns: dict[str, np.ndarray]) -> bytes:
         """Returns conforming `[N, ...]` columns as N framed records."""
@@ -62,26 +77,38 @@ class Spec:
 
     def read(self, reader: record_files.RecordReader) -> Iterator[dict[str, np.ndarray]]:
         """Yields a file's records in runs, as `[N, ...]` columns."""
-        for first, records in reader.batches():
+        for records in reader.batches():
             try:
                 columns = self._decode(records)
             except DataError:  # One by one, so as to deliver the good ones and name the culprit.
-                for index, record in enumerate(records, first):
+                for index, record in enumerate(records, reader.count - len(records)):
                     with blame(reader.path, f'record {index}, which does not fit its {SUFFIX} file'):
                         columns = self._decode([record])
                     yield columns
             else:
                 yield columns
 
-    def serialize(self) -> bytes:
-        """Returns the content of the sidecar."""
+    def create(self, path: pathlib.Path, overwrite: bool = False) -> BinaryIO:
+        """Writes the sidecar of a new data file, and returns that file, open for writing."""
+        content = self._serialize()
+        for each in (path, sidecar(path)):
+            if not overwrite and os.path.lexists(each):
+                raise UsageError(f'{each} already exists. Choose another path, or pass overwrite=True.')
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.open('wb' if overwrite else 'xb').close()
+            sidecar(path).write_bytes(content)
+            return path.open('ab')
+        except OSError as error:
+            raise UsageError(f'{path} cannot be written ({error}). Choose another place.') from error
+
+    def _serialize(self) -> bytes:
         lists: list[str] = []
         fields = _encode(self.signature, (), self.bounds, lists)
+        dtypes = {path: leaf.dtype.name for path, leaf in self.columns.items()}
         notes = {
             'version': VERSION,
-            'dtypes': {
-                path: leaf.dtype.name for path, leaf in self.columns.items() if leaf.dtype.name in _STAND_INS
-            },
+            'dtypes': {path: name for path, name in dtypes.items() if name in _STAND_INS},
             'n_values': {path: leaf.n_values for path, leaf in self.columns.items() if leaf.n_values},
             'lists': lists,
             'flags': self.flags,
@@ -127,17 +154,10 @@ def load(path: pathlib.Path) -> Spec:
             raise DataError('it is empty or cut off. Copy it again.')
         notes: dict[str, Any] = json.loads(records[1]) if len(records) > 1 else {'version': VERSION}
         check_version('it', notes['version'], VERSION)
+        notes = {'dtypes': {}, 'n_values': {}, 'lists': (), 'flags': (), 'facts': {}} | notes
         bounds: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         signature = _decode(protos.parse('StructuredValue', records[0]), (), notes, bounds)
-        return Spec(signature, bounds, tuple(notes.get('flags', ())), dict(notes.get('facts', {})))
-
-
-def plain(tree: PyTree) -> PyTree:
-    """Turns named tuples into dicts and lists into tuples, which can be pickled and mean one thing."""
-    if not pytree.is_container(tree):
-        return tree
-    children = {key: plain(child) for key, child in pytree.children(tree).items()}
-    return children if isinstance(tree, dict) or hasattr(tree, '_fields') else tuple(children.values())
+        return Spec(signature, bounds, tuple(notes['flags']), dict(notes['facts']))
 
 
 def _stored(leaf: TensorSignature) -> TensorSignature:
@@ -152,18 +172,17 @@ def _encode(node: PyTree, keys: tuple[str, ...], bounds: dict[str, Any], lists: 
     if isinstance(node, TensorSignature):
         dtype = _stored(node).dtype
         layout = protos.write_layout(node.shape, dtype)
-        extremes = (0, node.n_values - 1) if node.n_values else bounds.get('/'.join(keys))
+        extremes = bounds.get('/'.join(keys))
+        if node.n_values:
+            extremes = 0, min(node.n_values - 1, np.iinfo(dtype).max)
         if extremes is None:
             return {'spec': layout}
-        if node.n_values:
-            extremes = (0, min(extremes[1], np.iinfo(dtype).max))
         low, high = (protos.write_tensor(np.asarray(bound).astype(dtype)) for bound in extremes)
         return {'bounded_spec': {**layout, 'minimum': low, 'maximum': high}}
     if isinstance(node, dict) and (odd := [key for key in node if not isinstance(key, str)]):
         raise UsageError(f'TFRecords need dict keys that are strings, but got {odd[0]!r}. Rename it.')
-    values = {
-        key: _encode(child, (*keys, str(key)), bounds, lists) for key, child in pytree.children(node).items()
-    }
+    children = pytree.children(node)
+    values = {key: _encode(child, (*keys, str(key)), bounds, lists) for key, child in children.items()}
     pairs = [{'key': key, 'value': value} for key, value in values.items()]
     if isinstance(node, dict):
         return {'dict': {'pairs': pairs}}
@@ -182,29 +201,18 @@ def _decode(value: Any, keys: tuple[str, ...], notes: dict[str, Any], bounds: di
     kind, content = present[0][0].name, present[0][1]
     if kind in ('spec', 'bounded_spec'):
         shape, dtype = protos.read_layout(content, f"'{path}'")
-        leaf = TensorSignature(
-            shape, notes.get('dtypes', {}).get(path, dtype), notes.get('n_values', {}).get(path)
-        )
+        leaf = TensorSignature(shape, notes['dtypes'].get(path, dtype), notes['n_values'].get(path))
         if kind == 'bounded_spec':
-            low, high = (
-                protos.read_tensor(b, f"a bound of '{path}'") for b in (content.minimum, content.maximum)
-            )
+            extremes = (content.minimum, content.maximum)
+            low, high = (protos.read_tensor(bound, f"a bound of '{path}'") for bound in extremes)
             bounds[path] = low.astype(leaf.dtype), high.astype(leaf.dtype)
         return leaf
     if kind in ('dict', 'named_tuple'):
         children = {pair.key: _decode(pair.value, (*keys, pair.key), notes, bounds) for pair in content.pairs}
         if kind == 'dict':
             return dict(sorted(children.items()))
-        named = _named_tuple(content.name, tuple(children))
-        return named(*children.values()) if named else children
+        with contextlib.suppress(ValueError):  # Its names are not all plain words.
+            return _named_tuple(content.name, tuple(children))(*children.values())
+        return children
     items = [_decode(child, (*keys, str(index)), notes, bounds) for index, child in enumerate(content.values)]
-    return items if kind == 'list' or path in notes.get('lists', ()) else tuple(items)
-
-
-@functools.lru_cache(maxsize=256)
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    """Returns a new class, never the one that the writer had; `None` unless all names are plain words."""
-    words = (name.lstrip('_'), *fields)
-    if all(re.fullmatch(r'[A-Za-z]\w*', word, re.ASCII) and not keyword.iskeyword(word) for word in words):
-        return collections.namedtuple(name, fields)
-    return None
+    return items if kind == 'list' or path in notes['lists'] else tuple(items)

@@ -5,6 +5,7 @@ the final observation, and its action and reward are not real. An episode has te
 leads to LAST has discount 0.
 """
 
+import pathlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -17,7 +18,7 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.remarks import Remarks
 from episodic_trainer.formats.rows.blocks import differing_rows
-from episodic_trainer.formats.tf_agents.specs import Spec, plain
+from episodic_trainer.formats.tf_agents.specs import Spec
 
 FIRST, MID, LAST = range(3)
 
@@ -33,7 +34,7 @@ _TRANSITION = (_TIME_STEP, {'action'}, _TIME_STEP)
 
 
 class StepLayout:
-    """Which columns of a spec play which part in a step.
+    """Which columns of a data file's spec play which part in a step.
 
     Attributes:
         step_type: A path. So are `next_step_type`, `reward` and `discount`.
@@ -42,34 +43,26 @@ class StepLayout:
         outer_shape: `(N,)` if each record holds N steps, else `()`.
     """
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        tree = plain(spec.structure.unflatten(spec.structure.paths))
+    def __init__(self, file: pathlib.Path, spec: Spec) -> None:
+        self.file, self.spec = file, spec
+        tree = _plain(spec.structure.unflatten(spec.structure.paths))
         while isinstance(tree, tuple) and len(tree) == 1:
             tree = tree[0]
         if _has(tree, {'time_step', 'action_step', 'next_time_step'}):
             tree = tree['time_step'], tree['action_step'], tree['next_time_step']
         if _has(tree, _TRAJECTORY):
-            step, action, after = (
-                tree,
-                tree,
-                {**tree, 'step_type': tree['next_step_type'], 'observation': None},
-            )
+            step = action = tree
+            after = {**tree, 'step_type': tree['next_step_type'], 'observation': None}
         elif isinstance(tree, tuple) and len(tree) == 3 and all(map(_has, tree, _TRANSITION)):
             step, action, after = tree
         else:
             raise _no_episodes(f'its records ({", ".join(spec.structure.paths):.200}) are not steps')
-        self.step_type, self.observation, self.action = (
-            step['step_type'],
-            step['observation'],
-            action['action'],
-        )
+        self.step_type, self.observation = step['step_type'], step['observation']
         self.next_step_type, self.next_observation = after['step_type'], after['observation']
-        self.reward, self.discount = after['reward'], after['discount']
+        self.action, self.reward, self.discount = action['action'], after['reward'], after['discount']
         info = action.get('policy_info', action.get('info', ()))
-        info = {'policy_state': action.get('state', ())} | (
-            info if isinstance(info, dict) else {'policy_info': info}
-        )
+        info = info if isinstance(info, dict) else {'policy_info': info}
+        info = {'policy_state': action.get('state', ()), **info}
         self.agent_info = {key: child for key, child in info.items() if pytree.leaves(child)}
         self.outer_shape = self._check_shapes()
         self.action_space_size = self.count_values(self.action) if isinstance(self.action, str) else None
@@ -100,26 +93,24 @@ class StepLayout:
         length = len(rows[self.step_type]) - int(rows[self.step_type][-1] == LAST)
         if not length:
             return None
+        steps = {path: column[:length] for path, column in rows.items()}
+
+        def with_final(now: str, after: str) -> np.ndarray:
+            return np.concatenate([steps[now], steps[after][-1:]])
+
         if self.next_observation is None:
-            observations = pytree.tree_map(rows.__getitem__, self.observation)
+            observations = pytree.tree_map(rows.get, self.observation)
+        elif HAS_NEXT_OBSERVATION not in steps or steps[HAS_NEXT_OBSERVATION][-1]:
+            observations = pytree.tree_map(with_final, self.observation, self.next_observation)
         else:
-            has_final = HAS_NEXT_OBSERVATION not in rows or rows[HAS_NEXT_OBSERVATION][length - 1]
-            observations = pytree.tree_map(
-                lambda now, after: np.concatenate(
-                    [rows[now][:length], rows[after][length - 1 : length][: int(has_final)]]
-                ),
-                self.observation,
-                self.next_observation,
-            )
-        discount = rows[self.discount][:length].reshape(length)
-        terminated = bool(rows[self.next_step_type][length - 1] == LAST and discount[-1] == 0)
-        actions, agent_info = pytree.tree_map(
-            lambda path: rows[path][:length], (self.action, self.agent_info)
-        )
+            observations = pytree.tree_map(steps.get, self.observation)
+        discount = steps[self.discount].reshape(length)
+        terminated = bool(steps[self.next_step_type][-1] == LAST and discount[-1] == 0)
+        actions, agent_info = pytree.tree_map(steps.get, (self.action, self.agent_info))
         return Episode.from_arrays(
             observations,
             actions,
-            rows[self.reward][:length].reshape(length),
+            steps[self.reward].reshape(length),
             terminated=terminated,
             agent_info=agent_info,
             discount=None if (discount[: length - terminated] == 1).all() else discount,
@@ -128,25 +119,21 @@ class StepLayout:
 
 
 class Stream:
-    """Cuts the steps of one environment, which arrive in pieces of any size, into episodes.
+    """Cuts the steps of one environment, which arrive in pieces of any size, into episodes."""
 
-    Attributes:
-        where: The file that they are coming from, for messages.
-    """
-
-    def __init__(self, layout: StepLayout, where: object) -> None:
-        self._layout, self.where = layout, where
+    def __init__(self, layout: StepLayout) -> None:
+        self.layout = layout  # It names the file that the steps are coming from.
         self._pieces: list[Steps] = []
         self._held_bytes = 0
         self._remarks = Remarks()
 
     def add(self, steps: Steps) -> Iterator[Episode]:
         """Yields the episodes that `steps` complete."""
-        layout = self._layout
+        layout = self.layout
         types = steps[layout.step_type]
         both = np.concatenate([types, steps[layout.next_step_type].reshape(-1)])
         if len(unknown := both[~np.isin(both, (FIRST, MID, LAST))]):
-            raise DataError(f'{self.where} has the step type {unknown[0]}, but only 0, 1 and 2 exist.')
+            raise DataError(f'{layout.file} has the step type {unknown[0]}, but only 0, 1 and 2 exist.')
         follows = np.zeros(len(types), bool)
         follows[1:] = self._follows(pytree.take(steps, slice(-1)), pytree.take(steps, slice(1, None)))
         if self._pieces:
@@ -167,27 +154,25 @@ class Stream:
         pieces, self._pieces, self._held_bytes = self._pieces, [], 0
         if pieces and (not only_whole or self._has_ended(pieces[-1])):
             # Joining also copies, so that a kept episode does not keep its neighbours in memory.
-            episode = self._layout.episode(
-                {key: np.concatenate([each[key] for each in pieces]) for key in pieces[0]}
-            )
-            if episode is not None:
+            rows = {path: np.concatenate([piece[path] for piece in pieces]) for path in pieces[0]}
+            if (episode := self.layout.episode(rows)) is not None:
                 yield episode
 
     def _hold(self, steps: Steps, start: int, stop: int) -> None:
         if start < stop:
             self._pieces.append(pytree.take(steps, slice(start, stop)))
-            if stop == len(steps[self._layout.step_type]):
+            if stop == len(steps[self.layout.step_type]):
                 self._held_bytes += max(rows.nbytes for rows in self._pieces[-1].values())
-                limits.check_decompressed_size(self._held_bytes, f'{self.where} holds an episode that')
+                limits.check_decompressed_size(self._held_bytes, f'{self.layout.file} holds an episode that')
 
     def _has_ended(self, steps: Steps) -> bool:
-        layout = self._layout
+        layout = self.layout
         last_types = [layout.step_type] + ([] if layout.next_observation is None else [layout.next_step_type])
         return any(steps[path][-1] == LAST for path in last_types)
 
     def _follows(self, before: Steps, after: Steps) -> np.ndarray:
         """Returns `[N]`: whether each step of `after` carries on the episode of that in `before`."""
-        layout = self._layout
+        layout = self.layout
         types = after[layout.step_type]
         follows = (types != FIRST) & (types == before[layout.next_step_type].reshape(-1))
         follows &= before[layout.step_type] != LAST
@@ -198,16 +183,24 @@ class Stream:
         return follows
 
     def _report_gap(self, is_first: bool) -> None:
-        if not is_first and self._layout.next_observation is None:
+        if not is_first and self.layout.next_observation is None:
             raise DataError(
-                f'{self.where} has a step that does not follow from the one before it. If N environments '
-                'took turns in it, pass n_envs=N; if its steps were shuffled, read them with read_records.'
+                f'{self.layout.file} has a step that does not follow from the one before it. If N '
+                'environments took turns in it, pass n_envs=N; if its steps were shuffled, use read_records.'
             )
         self._remarks.make(
-            self.where,
+            self.layout.file,
             'has steps whose episode began elsewhere. Each unbroken run of them is read as an episode, so '
             'those returns are partial.',
         )
+
+
+def _plain(tree: PyTree) -> PyTree:
+    """Turns named tuples into dicts and lists into tuples, which can be pickled and mean one thing."""
+    if not pytree.is_container(tree):
+        return tree
+    children = {key: _plain(child) for key, child in pytree.children(tree).items()}
+    return children if isinstance(tree, dict) or hasattr(tree, '_fields') else tuple(children.values())
 
 
 def _has(node: PyTree, keys: set[str]) -> bool:

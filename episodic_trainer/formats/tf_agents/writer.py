@@ -21,7 +21,6 @@ from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.tf_agents.specs import Spec, sidecar
 from episodic_trainer.formats.tf_agents.steps import FIRST, HAS_NEXT_OBSERVATION, LAST, MID, Steps
 from episodic_trainer.formats.tfrecord import record_files
-from episodic_trainer.formats.tfrecord.observer import create
 from episodic_trainer.support.imports import gym
 
 # TF-Agents' own types, field for field.
@@ -53,14 +52,11 @@ def write(
         episodes_per_shard: By default, all go into one file.
         source: Gives the bounds of observations and actions, and the environment.
     """
-    path = pathlib.Path(path)
     if path.suffix.lower() not in record_files.SUFFIXES:
         path = path / 'episodes.tfrecord'
     size = None if episodes_per_shard is None else check_count('episodes_per_shard', episodes_per_shard)
     if size and (old := next(path.parent.glob(f'{glob.escape(path.stem)}_[0-9]*-[0-9]*{path.suffix}'), None)):
-        raise UsageError(
-            f'{old} already exists, and would mix with the new shards. Remove the old ones first.'
-        )
+        raise UsageError(f'{old} already exists, and would mix with the new shards. Remove the old ones.')
     encoder = _Encoder(transitions, source)
     remaining = map(encoder.columns, episodes)
     count = 0
@@ -68,7 +64,7 @@ def write(
         start = count
         shard = _shard(path, start, start + size) if size else path
         try:
-            with create(shard, encoder.spec) as file:
+            with encoder.spec.create(shard) as file:
                 for columns in itertools.chain([first], itertools.islice(remaining, size and size - 1)):
                     file.writelines(map(encoder.spec.encode, _pieces(columns)))
                     file.flush()
@@ -118,50 +114,33 @@ class _Encoder:
         records = self._records(episode)
         if not self._count:
             self.spec = self._describe(records, episode.action_space_size)
-        structure, leading = self.spec.structure, (len(pytree.leaves(records)[0]),)
         try:
-            columns = {
-                path: self.spec.columns[path].conform(rows, structure.label(what, index), leading)
-                for index, (path, rows) in enumerate(
-                    zip(structure.paths, structure.flatten(records, what), strict=True)
-                )
-            }
+            columns = self.spec.conform(records, what)
         except UsageError as error:
-            raise UsageError(
-                f'All episodes of a TF-Agents file must be like the first, but {error}'
-            ) from error
+            raise UsageError(f'Every episode of a TF-Agents file must be like the first: {error}') from error
         if self._transitions:
-            columns[HAS_NEXT_OBSERVATION] = np.arange(len(episode)) < len(episode) - (
-                not episode.has_final_observation
-            )
+            columns[HAS_NEXT_OBSERVATION] = np.ones(len(episode), bool)
+            columns[HAS_NEXT_OBSERVATION][-1] = episode.has_final_observation
         self._count += 1
         return columns
 
     def _records(self, episode: Episode) -> PyTree:
         steps, length = episode.transition_batch, len(episode)
         observation = self._numbers(episode.observations(), 'observation')
-        action, info = (
-            self._numbers(steps.action, 'action'),
-            self._numbers(steps.agent_info or (), 'agent_info'),
-        )
+        action = self._numbers(steps.action, 'action')
+        info = self._numbers(steps.agent_info or (), 'agent_info')
         reward = np.asarray(steps.reward)
         types = np.array([FIRST, *[MID] * (length - 1), LAST, FIRST], np.int32)
-        discount = (
-            np.ones(length, np.result_type(reward, np.float32))
-            if steps.discount is None
-            else np.array(steps.discount)
-        )
+        no_discount = np.ones(length, np.result_type(reward, np.float32))
+        discount = no_discount if steps.discount is None else np.array(steps.discount)
         if episode.terminated:
             discount[-1] = 0
         elif discount[-1] == 0:
             self.lost['a truncated episode whose last discount is 0, which will read as terminated'] = None
         if self._transitions:
-            before = TimeStep(
-                types[:length],
-                _shift(reward, 0),
-                _shift(discount, 1),
-                pytree.take(observation, slice(length)),
-            )
+            # A time step holds the reward and the discount that led to it.
+            earlier = np.insert(reward[:-1], 0, 0), np.insert(discount[:-1], 0, 1)
+            before = TimeStep(types[:length], *earlier, pytree.take(observation, slice(length)))
             following = pytree.tree_map(lambda rows: _pad(rows[1:], length), observation)
             after = TimeStep(types[1 : length + 1], reward, discount, following)
             return Transition(before, PolicyStep(action, (), info), after)
@@ -178,54 +157,41 @@ class _Encoder:
             if tree is not None:
                 self.lost[f'{what}, which is not numbers'] = None
             return ()
-        children = {
-            key: self._numbers(child, f'{what}[{key!r}]') for key, child in pytree.children(tree).items()
-        }
+        branches = pytree.children(tree).items()
+        children = {key: self._numbers(child, f'{what}[{key!r}]') for key, child in branches}
         if isinstance(tree, dict):
             return {key: child for key, child in children.items() if pytree.leaves(child)}
         return pytree.without_lists(pytree.rebuild(tree, children.values()))
 
     def _note_losses(self, episode: Episode) -> None:
         total = np.sum(episode.transition_batch.reward, dtype=np.float64)
-        is_open = episode.truncated and not episode.has_final_observation
+        is_sum = np.isclose(episode.return_ or 0, total, equal_nan=True)
+        has_zeros = self._transitions and episode.truncated and not episode.has_final_observation
         losses = {
             "episodes' solved": episode.solved is not None,
             "episodes' info": bool(episode.info),
             "episodes' final_agent_info": bool(episode.final_agent_info),
-            'a return_ that is not the sum of the rewards': not np.isclose(
-                episode.return_ or 0, total, equal_nan=True
-            ),
-            'the absence of a final observation, for which TF-Agents itself will see zeros': is_open
-            and self._transitions,
+            'a return_ that is not the sum of the rewards': not is_sum,
+            'the absence of a final observation, for which TF-Agents itself will see zeros': has_zeros,
         }
         self.lost |= dict.fromkeys(loss for loss, happens in losses.items() if happens)
 
     def _describe(self, records: PyTree, n_actions: int | None) -> Spec:
-        source = self._source
         signature = pytree.tree_map(TensorSignature.of_rows, records)
-        spec = Spec(
-            signature,
-            flags=(HAS_NEXT_OBSERVATION,) if self._transitions else (),
-            facts={'whole_episodes': True},
-        )
+        flags = (HAS_NEXT_OBSERVATION,) if self._transitions else ()
+        spec = Spec(signature, flags=flags, facts={'whole_episodes': True})
         action = 'action_step/action' if self._transitions else 'action'
-        observations = (
-            ['time_step/observation', 'next_time_step/observation'] if self._transitions else ['observation']
-        )
-        spaces = {action: source and source.action_space} | dict.fromkeys(
-            observations, source and source.observation_space
-        )
-        for path, space in spaces.items():
-            _add_bounds(spec, path, space)
+        if source := self._source:
+            _add_bounds(spec, action, source.action_space)
+            for path in ('observation', 'time_step/observation', 'next_time_step/observation'):
+                _add_bounds(spec, path, source.observation_space)
+            facts = {key: getattr(source, key) for key in ENV_FACTS if getattr(source, key) is not None}
+            try:
+                spec.facts |= json.loads(json.dumps(facts))
+            except (TypeError, ValueError):
+                self.lost['an environment whose arguments are not JSON'] = None
         if n_actions:
             _add_bounds(spec, action, gym.spaces.Discrete(n_actions))
-        try:
-            facts = {
-                key: getattr(source, key) for key in ENV_FACTS if source and getattr(source, key) is not None
-            }
-            spec.facts |= json.loads(json.dumps(facts))
-        except (TypeError, ValueError):
-            self.lost['an environment whose arguments are not JSON'] = None
         return spec
 
 
@@ -248,8 +214,3 @@ def _add_bounds(spec: Spec, root: str, whole: Any) -> None:
 def _pad(rows: np.ndarray, length: int, value: int = 0) -> np.ndarray:
     missing = length - len(rows)
     return np.concatenate([rows, np.full((missing, *rows.shape[1:]), value, rows.dtype)]) if missing else rows
-
-
-def _shift(rows: np.ndarray, first: int) -> np.ndarray:
-    """A time step holds the reward and the discount that led to it."""
-    return np.insert(rows[:-1], 0, first, axis=0)

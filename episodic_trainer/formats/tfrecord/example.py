@@ -16,11 +16,13 @@ from episodic_trainer.formats.tfrecord import protos
 Values: TypeAlias = np.ndarray | list[bytes]
 """What one feature holds: a flat float32 or int64 array, or byte strings."""
 
+Example: TypeAlias = dict[str, Values]
+
 _LISTS: dict[np.dtype, str] = {np.dtype(np.float32): 'float_list', np.dtype(np.int64): 'int64_list'}
 _JFIF = b'\xff\xd8\xff\xe0\x00\x10JFIF\x00'
 
 
-def parse(record: bytes) -> dict[str, Values]:
+def parse(record: bytes) -> Example:
     """Returns the features of one Example by name."""
     return {name.decode(errors='replace'): _values(each[-1]) for name, each in _group([record]).items()}
 
@@ -96,15 +98,12 @@ def _decode_column(features: list[bytes], count: int, leaf: TensorSignature, wha
     if kind != 'bytes_list':
         return np.array(values, leaf.dtype).reshape(count, *leaf.shape)
     strings = values[:]
-    lengths = set(map(len, strings)) - {size * leaf.dtype.itemsize}
-    if leaf.dtype == np.uint8 and len(leaf.shape) == 3:
-        first = strings[0]
-        if first.startswith(_JFIF) and first.endswith(b'\xff\xd9'):
-            return images.decode_images(strings, what, leaf.shape)
-    if lengths:
-        raise DataError(
-            f'{what} has {min(lengths):,} bytes, but {leaf} needs {size * leaf.dtype.itemsize:,}.'
-        )
+    is_image = leaf.dtype == np.uint8 and len(leaf.shape) == 3
+    if is_image and strings[0].startswith(_JFIF) and strings[0].endswith(b'\xff\xd9'):
+        return images.decode_images(strings, what, leaf.shape)
+    n_bytes = size * leaf.dtype.itemsize
+    if lengths := set(map(len, strings)) - {n_bytes}:
+        raise DataError(f'{what} has {min(lengths):,} bytes, but {leaf} needs {n_bytes:,}.')
     return protos.from_raw(b''.join(strings), leaf.dtype, what).reshape(count, *leaf.shape)
 
 

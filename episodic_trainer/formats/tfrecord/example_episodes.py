@@ -35,7 +35,7 @@ from episodic_trainer.formats.rows.columns import (
 )
 from episodic_trainer.formats.rows.cutter import Alignment, Cutter
 from episodic_trainer.formats.tfrecord import example, protos, record_files
-from episodic_trainer.formats.tfrecord.example import Values
+from episodic_trainer.formats.tfrecord.example import Example
 
 TITLE = 'one tf.Example per episode'
 _DELIMITERS = ('/', ':', '|', '.', '__')
@@ -74,12 +74,10 @@ def open_files(
         raise UsageError(f"shapes must be a dict such as {{'observation': (4,)}}, but it is {shapes!r:.200}.")
     with blame(paths[0]):
         schema = _Schema(_sample(paths), columns, delimiter, shapes or {}, alignment)
-    return Dataset(
-        common_path(paths), 'TFRecord (one tf.Example per episode)', functools.partial(_read, paths, schema)
-    )
+    return Dataset(common_path(paths), f'TFRecord ({TITLE})', functools.partial(_read, paths, schema))
 
 
-def _sample(paths: list[pathlib.Path]) -> Iterator[dict[str, Values]]:
+def _sample(paths: list[pathlib.Path]) -> Iterator[Example]:
     """Yields the first episodes. Damage after the very first is left for the reading to report."""
     records = itertools.chain.from_iterable(map(record_files.RecordReader, paths))
     if (first := next(records, None)) is None:
@@ -96,9 +94,8 @@ def _sample(paths: list[pathlib.Path]) -> Iterator[dict[str, Values]]:
 def _read(paths: list[pathlib.Path], schema: '_Schema') -> Iterator[Episode]:
     for path in paths:
         reader = record_files.RecordReader(path)
-        blocks = conventions.watch_flags(
-            _rows(reader, schema), schema.layout, schema.columns, schema.alignment, path
-        )
+        decoded = _rows(reader, schema)
+        blocks = conventions.watch_flags(decoded, schema.layout, schema.columns, schema.alignment, path)
         for index, rows in enumerate(blocks):
             where = functools.partial('{}, episode {}, step {}'.format, path, index)
             with blame(path, f'episode {index}'):
@@ -112,8 +109,7 @@ def _read(paths: list[pathlib.Path], schema: '_Schema') -> Iterator[Episode]:
 def _rows(reader: record_files.RecordReader, schema: '_Schema') -> Iterator[Rows]:
     for index, record in enumerate(reader):
         with blame(reader.path, f'episode {index}'):
-            rows = schema.rows(example.parse(record))
-        yield rows
+            yield schema.rows(example.parse(record))
 
 
 class _Items(NamedTuple):
@@ -124,15 +120,11 @@ class _Items(NamedTuple):
 
 
 class _Schema:
-    """What each key stands for, and how many of its items make a step.
-
-    Attributes:
-        layout: Which key plays which role.
-    """
+    """Which key plays which role (the `layout`), and how many of its items make a step."""
 
     def __init__(
         self,
-        sample: Iterator[dict[str, Values]],
+        sample: Iterator[Example],
         columns: Columns | None,
         delimiter: str | None,
         shapes: Mapping[str, Any],
@@ -142,39 +134,35 @@ class _Schema:
         first = next(sample)
         if 'steps/is_first' in first and not columns:
             raise DataError('it is an RLDS shard, and needs its features.json. Put that file beside it.')
-        delimiter = delimiter or next(
-            (each for each in _DELIMITERS if any(each in key for key in first)), '/'
-        )
+        self._signatures = {key: each for key, each in shapes.items() if isinstance(each, TensorSignature)}
+        self._shapes = {}
+        for key, shape in shapes.items():
+            if key not in first:
+                raise UsageError(f'shapes names {key!r}, which is not a key.{suggestion(str(key), first)}')
+            self._shapes[key] = (self._signatures.get(key) or TensorSignature(shape)).shape
+        occurring = (each for each in _DELIMITERS if any(each in key for key in first))
+        delimiter = delimiter or next(occurring, '/')
         self._keys = {key.replace(delimiter, '/'): key for key in sorted(first)}
-        self._given = {key: _check_shape(key, shape, list(first)) for key, shape in shapes.items()}
         defaults = dict.fromkeys(_BORDER_ROLES) | _nested_roles(list(self._keys))
         self.layout = resolve(list(self._keys), defaults | given_roles(columns), is_table=False)
         if ('reward',) not in self.layout:
-            raise UsageError(
-                "The number of steps follows from the rewards, so columns['reward'] cannot be None."
-            )
-        self._reward = self._keys[used_names(self.layout, 'reward')[0]]
+            raise UsageError("The rewards give the number of steps, so columns['reward'] cannot be None.")
+        self._reward = self._keys_of('reward')[0]
         self._widths = self._measure(first, sample)
 
-    def _measure(self, first: dict[str, Values], rest: Iterator[dict[str, Values]]) -> dict[str, int | None]:
+    def _measure(self, first: Example, rest: Iterator[Example]) -> dict[str, int | None]:
         """Returns each key's items per step, or `None` if it belongs to the whole episode."""
         # For T rows, and for T+1, the width that every episode so far has agreed on.
         fits: dict[str, dict[int, int]] = {}
         counts = set()
         for features in itertools.chain([first], rest):
-            if features.keys() != first.keys() or not (
-                count := len(self._items(features, self._reward).array)
-            ):
+            count = len(self._items(features, self._reward).array) if features.keys() == first.keys() else 0
+            if not count:
                 continue
             for key in first:
                 array, is_flat = self._items(features, key)
-                found = {
-                    extra: len(array) // (count + extra)
-                    for extra in (0, 1)
-                    if len(array) and not len(array) % (count + extra)
-                }
-                needed = math.prod(self._given[key].shape) if is_flat and key in self._given else None
-                found = {e: w for e, w in found.items() if w == (needed or (w if is_flat else 1))}
+                given = math.prod(self._shapes[key]) if key in self._shapes else None
+                found = _possible_widths(len(array), count, given if is_flat else 1)
                 fits[key] = dict(found.items() & fits.get(key, found).items())
             counts.add(count)
             if len(counts) > 1:
@@ -182,17 +170,14 @@ class _Schema:
         if not counts:
             raise DataError(f'{self._reward!r} is empty.')
         extra = self._extra_observations(fits, max(counts))
-        return {
-            key: fits[key].get(extra if path[0] == 'observation' else 0)
-            for path in self.layout
-            for key in self._keys_of(path)
-        }
+        observed = self._keys_of('observation')
+        return {key: fits[key].get(extra if key in observed else 0) for key in fits}
 
     def _extra_observations(self, fits: dict[str, dict[int, int]], count: int) -> int:
         """Returns 1 if there are final observations beyond the rows of the rewards, and otherwise 0."""
-        if self.alignment.always_closes or used_names(self.layout, 'next_observation'):
+        if self.alignment.always_closes or self._keys_of('next_observation'):
             return 0
-        keys = [self._keys[name] for name in used_names(self.layout, 'observation')]
+        keys = self._keys_of('observation')
         possible = {0, 1}.intersection(*(fits[key] for key in keys))
         if len(possible) == 2:
             key, widths = keys[0], fits[keys[0]]
@@ -202,7 +187,7 @@ class _Schema:
             )
         return possible.pop() if possible else int(1 in fits[keys[0]])
 
-    def rows(self, features: dict[str, Values]) -> Rows:
+    def rows(self, features: Example) -> Rows:
         """Returns an episode's rows, with its fields that are not per step under 'info'."""
         if odd := features.keys() ^ set(self._keys.values()):
             raise DataError(f'{min(odd)!r} is in this episode or in the first, but not in both.')
@@ -210,7 +195,7 @@ class _Schema:
             raise DataError(f'{self._reward!r} is empty.')
         leaves = {}
         for path, leaf in self.layout.items():
-            role, keys = path[0], self._keys_of(path)
+            role, keys = path[0], [self._keys[name] for name in used_names({path: leaf})]
             arrays = [self._items(features, key).array for key in keys]
             is_whole = self._widths[keys[0]] is None
             if role in FLAG_ROLES:
@@ -218,14 +203,11 @@ class _Schema:
             elif is_whole and (role == 'agent_info' or (role == 'discount' and len(arrays[0]) == 1)):
                 whole = np.concatenate(arrays)
                 leaves['info', *(path[1:] or path)] = whole.item() if whole.shape == (1,) else whole
+            elif isinstance(leaf, list):
+                parts = [self._steps(key, each, count, role) for key, each in zip(keys, arrays, strict=True)]
+                leaves[path] = np.hstack([part.reshape(len(part), -1) for part in parts])
             else:
-                parts = [
-                    self._steps(key, array, count, role) for key, array in zip(keys, arrays, strict=True)
-                ]
-                is_joined = isinstance(leaf, list)
-                leaves[path] = (
-                    np.hstack([part.reshape(len(part), -1) for part in parts]) if is_joined else parts[0]
-                )
+                leaves[path] = self._steps(keys[0], arrays[0], count, role)
         rows = {'row': np.arange(count), 'info': {}, **nest(leaves)}
         if 'next_observation' in rows:
             conventions.check_next_shapes(leaves, 'the episode')
@@ -233,66 +215,56 @@ class _Schema:
 
     def _steps(self, key: str, array: np.ndarray, count: int, role: str) -> np.ndarray:
         """Returns `[count, ...]`, or `[count + 1, ...]` for observations that include the final one."""
-        width, given = self._widths[key], self._given.get(key)
+        width = self._widths[key]
         if array.dtype.kind not in 'biuf' and role != 'agent_info':
             raise DataError(
                 f'{key!r} holds text or raw bytes. For raw bytes, pass shapes={{{key!r}: '
                 f'TensorSignature(shape, dtype)}}; otherwise choose the {role} with the option columns.'
             )
-        allowed = (
-            (count, count + 1) if role == 'observation' and not self.alignment.always_closes else (count,)
-        )
-        if (
-            not width
-            or len(array) not in [rows * width for rows in allowed]
-            or (width > 1 and role not in NESTED_ROLES)
-        ):
+        may_have_final = role == 'observation' and not self.alignment.always_closes
+        allowed = (count, count + 1) if may_have_final else (count,)
+        if not width or len(array) / width not in allowed or (width > 1 and role not in NESTED_ROLES):
             raise DataError(
                 f'{key!r} has {len(array):,} values beside {count} rewards, which is not '
                 f'{" or ".join(map(str, allowed))} rows of the same width in every episode.'
             )
-        shape = given.shape if given else array.shape[1:] or ((width,) if width > 1 else ())
+        shape = self._shapes.get(key, array.shape[1:] or ((width,) if width > 1 else ()))
         if math.prod(shape) != width * math.prod(array.shape[1:]):
             raise DataError(f'{key!r} has steps of shape {array.shape[1:]}, but shapes says {shape}.')
         steps = array.reshape(len(array) // width, *shape)
-        if isinstance(given, TensorSignature):
-            steps = given.conform(steps, repr(key))
+        if key in self._signatures:
+            steps = self._signatures[key].conform(steps, repr(key))
         return steps if role in NESTED_ROLES else steps.reshape(count)
 
-    def _keys_of(self, path: tuple[str, ...]) -> list[str]:
-        return [self._keys[name] for name in used_names({path: self.layout[path]})]
+    def _keys_of(self, role: str) -> list[str]:
+        return [self._keys[name] for name in used_names(self.layout, role)]
 
-    def _items(self, features: dict[str, Values], key: str) -> _Items:
-        values, given, what = features[key], self._given.get(key), repr(key)
+    def _items(self, features: Example, key: str) -> _Items:
+        values, what = features[key], repr(key)
         if isinstance(values, np.ndarray) or not values:
             return _Items(np.asarray(values), True)
         if (tensors := _tensors(values, what)) is not None:
             return _Items(tensors, False)
         if all(value.startswith(_IMAGE_MAGIC) for value in values):
             return _Items(images.decode_images(values, what), False)
-        if isinstance(given, TensorSignature):
-            return _Items(protos.from_raw(b''.join(values), given.dtype, what), True)
+        if key in self._signatures:
+            return _Items(protos.from_raw(b''.join(values), self._signatures[key].dtype, what), True)
         return _Items(example.to_text(values, what), False)
 
 
-class _Shape(NamedTuple):
-    shape: tuple[int, ...]
-
-
-def _check_shape(key: str, shape: Any, keys: list[str]) -> TensorSignature | _Shape:
-    if key not in keys:
-        raise UsageError(f'shapes names {key!r}, which is not a key.{suggestion(str(key), keys)}')
-    return shape if isinstance(shape, TensorSignature) else _Shape(TensorSignature(shape).shape)
+def _possible_widths(size: int, count: int, needed: int | None) -> dict[int, int]:
+    """Returns the widths in which `size` items make `count` + 0 or + 1 rows, by that extra number."""
+    widths = {extra: size // (count + extra) for extra in (0, 1) if size and not size % (count + extra)}
+    return {extra: width for extra, width in widths.items() if not needed or width == needed}
 
 
 def _nested_roles(names: list[str]) -> dict[str, Any]:
     """Spells out nested observations and actions, lest 'camera_1' and 'camera_2' be stacked as in a table."""
+    all_paths = [tuple(name.split('/')) for name in names]
     found = {}
     for role in ('observation', 'action', 'next_observation'):
         for stem in (name + plural for name in ROLES[role].split() for plural in ('', 's')):
-            paths = {
-                tuple(name.split('/')): name for name in names if normalise(name.partition('/')[0]) == stem
-            }
+            paths = {path: '/'.join(path) for path in all_paths if normalise(path[0]) == stem}
             if paths:
                 limits.check_nesting(max(map(len, paths)), f'The {role}')
                 if not any(path[:depth] in paths for path in paths for depth in range(1, len(path))):

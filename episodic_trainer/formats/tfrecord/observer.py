@@ -3,7 +3,7 @@
 import os
 import pathlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import as_numbers
 from episodic_trainer.formats import discovery
 from episodic_trainer.formats.tf_agents import specs
 from episodic_trainer.formats.tf_agents.specs import Spec
@@ -35,8 +34,7 @@ class TFRecordObserver:
     def __init__(self, path: str | os.PathLike[str], signature: PyTree, *, overwrite: bool = False) -> None:
         self.path, self.signature, self.n_records = pathlib.Path(path).expanduser(), signature, 0
         self._spec = Spec(signature)
-        self._labels = [self._spec.structure.label('record', i) for i in range(len(self._spec.leaves))]
-        self._file = create(self.path, self._spec, overwrite)
+        self._file = self._spec.create(self.path, overwrite)
 
     def __call__(self, record: PyTree) -> None:
         """The same as `write`."""
@@ -52,15 +50,9 @@ class TFRecordObserver:
         """Writes one record, or N if every leaf has a leading axis of N. If any is wrong, none is written."""
         if self._file.closed:
             raise UsageError(f'The observer for {self.path} is closed. Write before closing it.')
-        spec = self._spec
-        arrays = list(map(as_numbers, spec.structure.flatten(record, 'record'), self._labels))
-        leading = arrays[0].shape[:1] if arrays[0].ndim == len(spec.leaves[0].shape) + 1 else ()
-        columns = {}
-        for (path, leaf), array, label in zip(spec.columns.items(), arrays, self._labels, strict=True):
-            rows = leaf.conform(array, label, leading)
-            columns[path] = rows if leading else rows[np.newaxis]
-        self._file.write(spec.encode(columns))
-        self.n_records += leading[0] if leading else 1
+        columns = self._spec.conform(record, 'record')
+        self._file.write(self._spec.encode(columns))
+        self.n_records += len(next(iter(columns.values())))
 
     def flush(self) -> None:
         """Makes all records so far visible to readers, and safe from the death of this process."""
@@ -70,21 +62,6 @@ class TFRecordObserver:
     def close(self) -> None:
         """Finishes the file. Closing again does nothing."""
         self._file.close()
-
-
-def create(path: pathlib.Path, spec: Spec, overwrite: bool = False) -> BinaryIO:
-    """Writes the sidecar of a new data file, and returns that file, open for writing."""
-    content, sidecar = spec.serialize(), specs.sidecar(path)
-    for each in (path, sidecar):
-        if not overwrite and os.path.lexists(each):
-            raise UsageError(f'{each} already exists. Choose another path, or pass overwrite=True.')
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.open('wb' if overwrite else 'xb').close()
-        sidecar.write_bytes(content)
-        return path.open('ab')
-    except OSError as error:
-        raise UsageError(f'{path} cannot be written ({error}). Choose another place.') from error
 
 
 @configurable
@@ -101,9 +78,8 @@ def read_records(path: discovery.Paths) -> Iterator[PyTree]:
         path: A file, or a folder, glob or list of files with one signature.
     """
     files, spec = _open(path)
-    return (
-        spec.structure.unflatten(row) for batch in _batches(files, spec) for row in zip(*batch, strict=True)
-    )
+    rows = (row for batch in _batches(files, spec) for row in zip(*batch, strict=True))
+    return (spec.structure.unflatten(row) for row in rows)
 
 
 @configurable

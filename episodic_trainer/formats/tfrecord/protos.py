@@ -5,7 +5,6 @@ proto2, in which every field knows whether it is set.
 """
 
 import functools
-import importlib
 import math
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import limits
+from episodic_trainer.support.imports import LazyModule
 
 DTYPES = {
     1: 'float32', 2: 'float64', 3: 'int32', 4: 'uint8', 5: 'int16', 6: 'int8', 9: 'int64',
@@ -67,24 +67,17 @@ _MESSAGES = {
 }
 
 
-@functools.cache
-def message(name: str) -> Any:
-    """Returns the class of one of the messages above."""
-    return _protobuf('message_factory').GetMessageClass(_pool().FindMessageTypeByName(name))
-
-
 def parse(name: str, data: bytes) -> Any:
     """Returns `data` as the message `name`."""
-    kind = message(name)
     try:
-        return kind.FromString(data)
-    except _protobuf('message').DecodeError as error:
+        return _classes()[name].FromString(data)
+    except LazyModule('google.protobuf.message').DecodeError as error:
         raise DataError(f'it is not a valid {name} message, or is nested too deeply.') from error
 
 
 def serialize(name: str, /, **fields: Any) -> bytes:
     """Returns the bytes of the message `name`. A dict stands for a nested message."""
-    return message(name)(**fields).SerializeToString()
+    return _classes()[name](**fields).SerializeToString()
 
 
 def read_layout(holder: Any, what: str) -> tuple[tuple[int, ...], np.dtype]:
@@ -137,15 +130,12 @@ def to_raw(array: np.ndarray) -> bytes:
     return array.astype(array.dtype.newbyteorder('<'), copy=False).tobytes()
 
 
-def _protobuf(module: str) -> Any:
-    return importlib.import_module(f'google.protobuf.{module}')
-
-
 @functools.cache
-def _pool() -> Any:
-    descriptors = _protobuf('descriptor_pb2')
-    kinds = descriptors.FieldDescriptorProto
-    file = descriptors.FileDescriptorProto(name='tfrecord.proto')
+def _classes() -> dict[str, Any]:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory  # They are slow to import.
+
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name='tfrecord.proto')
     for name, fields in _MESSAGES.items():
         declared = file.message_type.add(name=name)
         for text in fields.split():
@@ -159,6 +149,5 @@ def _pool() -> Any:
                 field.type = getattr(kinds, f'TYPE_{kind.upper()}')
                 if label == kinds.LABEL_REPEATED and kind != 'bytes':
                     field.options.packed = True
-    pool = _protobuf('descriptor_pool').DescriptorPool()  # Apart from TensorFlow's, should that be loaded.
-    pool.Add(file)
-    return pool
+    pool = descriptor_pool.DescriptorPool()  # Apart from TensorFlow's, should that be loaded.
+    return message_factory.GetMessages([file], pool)

@@ -8,6 +8,7 @@ be told from one that is damaged.
 import contextlib
 import functools
 import importlib
+import itertools
 import pathlib
 import struct
 import zlib
@@ -62,11 +63,10 @@ class RecordReader:
         self.is_cut_off = False
 
     def __iter__(self) -> Iterator[bytes]:
-        for _, records in self.batches():
-            yield from records
+        return itertools.chain.from_iterable(self.batches())
 
-    def batches(self) -> Iterator[tuple[int, list[bytes]]]:
-        """Yields runs of records with the number of the first. All that precede any damage come out."""
+    def batches(self) -> Iterator[list[bytes]]:
+        """Yields runs of records. All that precede any damage come out."""
         try:
             yield from self._split(_chunks(self.path, _CHUNK_BYTES))
         except zlib.error as error:
@@ -82,7 +82,7 @@ class RecordReader:
                 f'Its whole {unit} are read, and the rest is left out.'
             )
 
-    def _split(self, chunks: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
+    def _split(self, chunks: Iterator[bytes]) -> Iterator[list[bytes]]:
         checksum, unpack = _checksum(), _CHECKSUM.unpack_from
         pending: list[bytes] = []
         held, needed = 0, _HEADER.size
@@ -118,7 +118,7 @@ class RecordReader:
             del data  # A record may be huge, and one copy is enough.
             if records:
                 self.count += len(records)
-                yield self.count - len(records), records
+                yield records
             if problem:
                 raise self._damaged(problem)
             limits.check_record_size(max(needed - _OVERHEAD, 0), f'{self.path}, record {self.count},')
@@ -132,7 +132,7 @@ class RecordReader:
 
 @functools.cache
 def _checksum() -> Callable[[bytes], int]:
-    crc32c = importlib.import_module('google_crc32c').value
+    crc32c = importlib.import_module('google_crc32c').value  # Serving an export must not need it.
 
     def masked(data: bytes) -> int:
         crc = crc32c(data)

@@ -152,8 +152,8 @@ def test_a_short_record_beside_a_long_one_is_named(tmp_path, dtype):
 @pytest.mark.parametrize('name', ['this', 'this.s', 'print("run")'])
 def test_a_spec_imports_and_runs_nothing(tmp_path, capsys, name):
     pairs = [{'key': name, 'value': {'spec': {'dtype': 1}}}]
-    value = protos.message('StructuredValue')(named_tuple={'name': name, 'pairs': pairs})
-    (tmp_path / 'a.spec').write_bytes(record_files.frame([value.SerializeToString()]))
+    value = protos.serialize('StructuredValue', named_tuple={'name': name, 'pairs': pairs})
+    (tmp_path / 'a.spec').write_bytes(record_files.frame([value]))
     assert pytree.children(read_signature(tmp_path / 'a.spec')) == {name: TensorSignature(())}
     assert 'this' not in sys.modules
     assert not capsys.readouterr().out
