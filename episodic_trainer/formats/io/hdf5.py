@@ -30,6 +30,8 @@ def open_file(path: pathlib.Path, mode: str = 'r') -> Any:
 
 def open_member(group: Any, name: bytes) -> Any:
     """Returns the low-level id of a member, given its group's. Links and outside storage are refused."""
+    import h5py  # For each array of each episode, the lazy module's look-ups would be too slow.
+
     if group.links.get_info(name).type == h5py.h5l.TYPE_HARD:
         member = h5py.h5o.open(group, name)
         if not isinstance(member, h5py.h5d.DatasetID):
