@@ -59,7 +59,7 @@ from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset, read_episodes
 from episodic_trainer.formats.summary import summarize_dataset
-from episodic_trainer.formats.tfrecord.observer import (
+from episodic_trainer.formats.tfrecord_observer import (
     TFRecordObserver,
     read_records,
     read_signature,

@@ -1,16 +1,13 @@
 """What a network needs of the framework under Keras. Each folder in `backends/` provides it for one."""
 
 import importlib.util
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.networks.lazy_keras import keras
-
-if TYPE_CHECKING:
-    from episodic_trainer.networks.objective.objective import Objective
 
 
 class Steps(NamedTuple):
@@ -35,8 +32,8 @@ class Backend(Protocol):
 
     n_compilations: int  # Of its training loop.
 
-    def __init__(self, objective: 'Objective', optimizer: Any, jit_compile: bool | None) -> None:
-        """Takes an optimizer that is built for the objective's model."""
+    def __init__(self, objective: Any, optimizer: Any, jit_compile: bool | None) -> None:
+        """Takes an `Objective`, and an optimizer that is built for its model."""
 
     def take_steps(self, rows: Rows, batch_size: int, capacity: int, with_row_losses: bool) -> Steps:
         """Takes a step on each of at most `capacity` batches, and stops after a loss that is not finite."""

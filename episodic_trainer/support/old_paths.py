@@ -29,7 +29,7 @@ _WITH_PUBLIC_NAMES = """
     agents.best_first agents.copying agents.gumbel agents.learned_model agents.models agents.puct
     agents.shooting agents.simple collection.playing data data.batches data.episodes data.errors
     data.statistics envs.making envs.sokoban_files envs.sokoban_generator formats.reading
-    formats.tfrecord_observer formats.writing functions.dynamics functions.sequences networks.exporting
+    formats.writing functions.dynamics functions.sequences networks.exporting
     replay.limiter replay.mixing replay.remote runs.configs runs.loading runs.reports runs.reports.writing
     runs.sweeps runs.sweeps.results runs.sweeps.sweep trainers.inferring
 """

@@ -12,7 +12,7 @@ from episodic_trainer.core.errors import DataError
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.formats.read import open_dataset, read_episodes
 from episodic_trainer.formats.tfrecord import record_files
-from episodic_trainer.formats.tfrecord.observer import TFRecordObserver, read_records, read_signature
+from episodic_trainer.formats.tfrecord_observer import TFRecordObserver, read_records, read_signature
 
 SAMPLES = pathlib.Path(__file__).parents[1] / 'tfrecord_samples'
 CARTPOLE = pathlib.Path(__file__).parents[1] / 'samples/tfagents_box/data/trajectories.tfrecord'

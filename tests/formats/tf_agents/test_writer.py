@@ -17,7 +17,7 @@ from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset, read_episodes
 from episodic_trainer.formats.tf_agents.writer import write
 from episodic_trainer.formats.tfrecord import protos
-from episodic_trainer.formats.tfrecord.observer import read_records
+from episodic_trainer.formats.tfrecord_observer import read_records
 
 pytestmark = pytest.mark.filterwarnings('error')
 

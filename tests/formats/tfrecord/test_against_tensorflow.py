@@ -12,7 +12,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.formats.read import read_episodes
 from episodic_trainer.formats.tfrecord import protos
-from episodic_trainer.formats.tfrecord.observer import TFRecordObserver, records_dataset
+from episodic_trainer.formats.tfrecord_observer import TFRecordObserver, records_dataset
 from episodic_trainer.support.lazy_tensorflow import tf
 
 Pair = collections.namedtuple('Pair', 'right left')

@@ -12,7 +12,7 @@ from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.formats.read import read_episodes
 from episodic_trainer.formats.tfrecord import protos, record_files
-from episodic_trainer.formats.tfrecord.observer import TFRecordObserver, read_records, read_signature
+from episodic_trainer.formats.tfrecord_observer import TFRecordObserver, read_records, read_signature
 
 Pair = collections.namedtuple('Pair', 'right left')
 DISTANCES = (TensorSignature((2,)), TensorSignature((2,)), TensorSignature((), np.uint8))
