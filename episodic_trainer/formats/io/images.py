@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from types import ModuleType
 
 import numpy as np
 
@@ -15,17 +14,25 @@ JPEG_MAGIC = b'\xff\xd8\xff'
 _START_OF_SCAN = b'\xff\xda'
 
 
-def decode_image(data: bytes, what: str) -> np.ndarray:
-    """Returns one frame: `[H, W]` if it is grey, else `[H, W, C]`; uint8, or uint16 for a deep PNG."""
-    pillow = _pillow()
+def decode_image(data: bytes, what: str, like: np.ndarray | None = None) -> np.ndarray:
+    """Returns one frame: `[H, W]` if it is grey, else `[H, W, C]`; uint8, or uint16 for a deep PNG.
+
+    `like` is a frame with the same JPEG header, which is then not read: for small ones, half the work.
+    """
+    pillow = import_extra('PIL.Image', 'formats', 'Decoding images')
     try:
+        if like is not None:
+            mode = 'L' if like.ndim == 2 else 'RGB'
+            return np.asarray(pillow.frombytes(mode, like.shape[1::-1], data, 'jpeg', mode, ''))
         # Naming the formats keeps Pillow's other decoders, one of which runs Ghostscript, out of reach.
         with pillow.open(io.BytesIO(data), formats=('PNG', 'JPEG')) as image:
             limits.check_array((image.height, image.width), 4, what)
             return np.asarray(image.convert('RGB') if image.mode == 'P' else image)
+    except DataError:
+        raise
     except pillow.UnidentifiedImageError as error:
         raise DataError(f'{what} is neither a PNG nor a JPEG image. The file is probably damaged.') from error
-    except (OSError, SyntaxError, pillow.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
         raise DataError(f'{what} is a damaged image ({error}).') from error
 
 
@@ -45,10 +52,8 @@ def decode_images(frames: Sequence[bytes], what: str, shape: tuple[int, ...] | N
     stacked = np.empty((len(frames), *first.shape), first.dtype)
     header = _jpeg_header(frames[0], first)
     for index, data in enumerate(frames):
-        if header and data.startswith(header):
-            frame = _decode_alike(data, first, f'{what}, frame {index},')
-        else:
-            frame = decode_image(data, f'{what}, frame {index},')
+        is_alike = header and data.startswith(header)
+        frame = decode_image(data, f'{what}, frame {index},', first if is_alike else None)
         if (frame.shape, frame.dtype) != (first.shape, first.dtype):
             raise DataError(
                 f'{what}, frame {index}, is {frame.dtype}{list(frame.shape)}, but frame 0 is '
@@ -62,16 +67,3 @@ def _jpeg_header(data: bytes, frame: np.ndarray) -> bytes:
     """Returns what precedes the pixels of a grey or RGB JPEG, which fixes its size; else nothing."""
     is_plain_jpeg = data.startswith(JPEG_MAGIC) and frame.shape[2:] in ((), (3,))
     return data[: data.rfind(_START_OF_SCAN) + len(_START_OF_SCAN)] if is_plain_jpeg else b''
-
-
-def _decode_alike(data: bytes, like: np.ndarray, what: str) -> np.ndarray:
-    """Decodes a JPEG whose header has been read before. For small frames, reading it is half the work."""
-    mode = 'L' if like.ndim == 2 else 'RGB'
-    try:
-        return np.asarray(_pillow().frombytes(mode, like.shape[1::-1], data, 'jpeg', mode, ''))
-    except ValueError as error:
-        raise DataError(f'{what} is a damaged image ({error}).') from error
-
-
-def _pillow() -> ModuleType:
-    return import_extra('PIL.Image', 'formats', 'Decoding images')

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from episodic_trainer.core.errors import DataError, UsageError, suggestion
+from episodic_trainer.core.errors import DataError, UsageError, suggestion, wrong_value
 from episodic_trainer.formats.io import limits
 
 Path: TypeAlias = tuple[str, ...]
@@ -141,7 +141,7 @@ def has_borders(layout: Layout, columns: Columns | None) -> bool:
 def given_roles(columns: Columns | None) -> dict[str, Any]:
     """Returns the user's mapping, checked, under the roles' own names."""
     if not isinstance(columns, Mapping | None):
-        raise UsageError(f"columns must be a dict such as {{'reward': 'score'}}, but it is {columns!r:.200}.")
+        raise wrong_value('columns', "a dict such as {'reward': 'score'}", columns)
     given = {}
     for key, spec in (columns or {}).items():
         if normalise(str(key)) not in _NAMES:
@@ -171,7 +171,7 @@ def _select(path: Path, spec: Any, names: Sequence[str]) -> Layout:
         return {path: used_names(layout)[0]}
     if not layout or path[0] not in NESTED_ROLES:
         allowed = 'a name, a list of names or a dict of these' if path[0] in NESTED_ROLES else 'one name'
-        raise UsageError(f'columns[{path[0]!r}] must be {allowed}, or None, but it is {spec!r:.200}.')
+        raise wrong_value(f'columns[{path[0]!r}]', f'{allowed}, or None', spec)
     return layout
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import DataError, UsageError, check_count
+from episodic_trainer.core.errors import DataError, check_count, wrong_value
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.remarks import Remarks
@@ -36,12 +36,10 @@ class Alignment:
     def __post_init__(self) -> None:
         for name, offset in (('action_offset', self.action_offset), ('reward_offset', self.reward_offset)):
             if not isinstance(offset, int) or offset not in (0, 1):
-                raise UsageError(
-                    f'{name} must be 0 (in the row of the observation before it) or 1 (in the row of the '
-                    f'observation after it), but it is {offset!r}.'
-                )
+                place = 'in the row of the observation'
+                raise wrong_value(name, f'0 ({place} before it) or 1 ({place} after it)', offset)
         if not isinstance(self.closing_row, bool):
-            raise UsageError(f'closing_row must be True or False, but it is {self.closing_row!r}.')
+            raise wrong_value('closing_row', 'True or False', self.closing_row)
         if self.max_episode_steps is not None:
             check_count('max_episode_steps', self.max_episode_steps)
 

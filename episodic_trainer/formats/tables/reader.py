@@ -1,6 +1,5 @@
 """Tables with one row per step: CSV, TSV, JSON Lines and Parquet."""
 
-import contextlib
 import functools
 import itertools
 import pathlib
@@ -8,22 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import DataError, UsageError, check_choice
+from episodic_trainer.core.errors import DataError, check_choice, wrong_value
 from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.io import arrow_arrays
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows import conventions, interleaved
 from episodic_trainer.formats.rows.blocks import Rows, ended
-from episodic_trainer.formats.rows.columns import (
-    Columns,
-    Layout,
-    Path,
-    has_borders,
-    normalise,
-    resolve,
-    roles_in,
-)
+from episodic_trainer.formats.rows.columns import Columns, Path, has_borders, normalise, resolve, roles_in
 from episodic_trainer.formats.rows.cutter import Alignment, Cutter
 from episodic_trainer.formats.tables import sniffer
 from episodic_trainer.formats.tables.file_kinds import Delimited, JsonLines, Parquet, RawTable
@@ -69,7 +60,7 @@ def open_files(
     if decimal is not None:
         check_choice('decimal', decimal, ('.', ','))
     if not isinstance(discrete_actions, bool | None):
-        raise UsageError(f'discrete_actions must be True, False or None, but it is {discrete_actions!r}.')
+        raise wrong_value('discrete_actions', 'True, False or None', discrete_actions)
     import_extra('pyarrow', 'formats', 'Reading tables')
     root, sources = common_path(paths), _open_sources(paths, columns)
     if not isinstance(sources[0], JsonLines):  # Whose keys are known only when it has been read.
@@ -118,10 +109,10 @@ def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[Ra
 
 
 def _may_hold_steps(source: RawTable, columns: Columns | None) -> bool:
-    with contextlib.suppress(DataError):
-        is_named = roles_in(source.names) & {'observation', 'action'}
-        return bool(is_named or resolve(source.names, columns, is_table=True))
-    return False
+    try:
+        return bool(roles_in(source.names) - {'reward'} or resolve(source.names, columns, is_table=True))
+    except DataError:
+        return False
 
 
 def _survey(
@@ -136,7 +127,10 @@ def _survey(
             known = None
             while known != source.names:  # Later lines may bring more.
                 known = source.names
-                file = TableFile(source, _layout(source, sources[0], columns), decimal, leaves)
+                # Columns such as obs_x and obs_y are stacked in the order that they have in the first file.
+                order = {normalise(name): index for index, name in enumerate(sources[0].names)}
+                names = sorted(known, key=lambda name: order.get(normalise(name), len(order)))
+                file = TableFile(source, resolve(names, columns, is_table=True), decimal, leaves)
                 file.survey()
         if file.first:
             files.append(file)
@@ -145,13 +139,6 @@ def _survey(
     if not files:
         raise DataError(f'{sources[0].path} has a header but no whole row below it.')
     return files
-
-
-def _layout(source: RawTable, first: RawTable, columns: Columns | None) -> Layout:
-    """Stacks columns such as obs_x and obs_y in the order that they have in the first file."""
-    order = {normalise(name): index for index, name in enumerate(first.names)}
-    names = sorted(source.names, key=lambda name: order.get(normalise(name), len(order)))
-    return resolve(names, columns, is_table=True)
 
 
 def _keep_common_leaves(files: list[TableFile], leaves: dict[Path, LeafType]) -> None:

@@ -37,22 +37,19 @@ def join_files(files: list[TableFile], alignment: Alignment) -> list[FileRun]:
     has_one_id = len(set(ends)) == 1 and all(file.ids.rises for file in files)
     if len(runs) == 1 or rises or has_one_id:  # This saves reading the ids again.
         return runs
-    recordings = [_Recording()]
+    joiner = _Joiner()
     for run in runs:
-        pieces = _pieces(run, alignment)
-        if not recordings[-1].takes(pieces):
-            recordings[-1].close(pieces)
-            recordings.append(_Recording())
-        recordings[-1].add(run, pieces)
-    recordings[-1].close({})
-    if doubt := next((each.doubt for each in recordings if each.doubt), None):
+        joiner.add(run, _pieces(run, alignment))
+    joiner.close({})
+    if joiner.doubts:
+        id_, file = joiner.doubts[0]
         warn(
-            f'{doubt[1].source.path}: episode {doubt[0]} has not ended, and its id comes back in a later '
+            f'{file.source.path}: episode {id_} has not ended, and its id comes back in a later '
             'file, but nothing shows that it goes on there. The parts are read as separate episodes. If they '
             "are one, add a step column that counts each episode's rows, or put them in one file; if not, "
             'give each episode an id of its own or an end flag.'
         )
-    return [run for each in recordings for run in each.runs]
+    return joiner.runs
 
 
 def ids_rise(files: list[TableFile]) -> bool:
@@ -95,9 +92,8 @@ class _Piece:
 
     def __add__(self, other: '_Piece') -> '_Piece':
         steps = self.steps and other.steps and _extremes([*self.steps, *other.steps])
-        return _Piece(
-            self.file, self.count + other.count, steps, self.starts or other.starts, self.ends or other.ends
-        )
+        starts, ends = self.starts or other.starts, self.ends or other.ends
+        return _Piece(self.file, self.count + other.count, steps, starts, ends)
 
     def fits(self, later: '_Piece') -> bool:
         """Says whether these rows and those of a later file could be of one episode."""
@@ -117,41 +113,41 @@ class _Piece:
         return not self.n_missing if self.steps else self.starts is not None
 
 
-class _Recording:
-    """Consecutive files in which no id is known to stand for two episodes.
+class _Joiner:
+    """Finds recordings: consecutive files in which no id is known to stand for two episodes.
 
     Attributes:
-        runs: Its files; after `close`, as one run if episodes span them.
-        doubt: After `close`, an id that may be left in parts, and the file of the first.
+        runs: The files of those that are closed; as one run where episodes span them.
+        doubts: For some of them, an id that may be left in parts, and the file of the first part.
     """
 
     def __init__(self) -> None:
         self.runs: list[FileRun] = []
-        self.doubt: tuple[Any, TableFile] | None = None
+        self.doubts: list[tuple[Any, TableFile]] = []
+        self._open: list[FileRun] = []
         self._pieces: dict[Any, _Piece] = {}
         self._shared: dict[Any, None] = {}
 
-    def takes(self, pieces: dict[Any, _Piece]) -> bool:
-        """Says whether the next file may belong to this recording."""
-        was_killed = self.runs and self.runs[-1][-1].source.cut_at
-        return not was_killed and all(old.fits(new) for _, old, new in self._pairs(pieces))
-
     def add(self, run: FileRun, pieces: dict[Any, _Piece]) -> None:
+        """Adds the next files to the open recording if they may belong to it, and otherwise to a new one."""
+        was_killed = self._open and self._open[-1][-1].source.cut_at
+        if was_killed or not all(old.fits(new) for _, old, new in self._pairs(pieces)):
+            self.close(pieces)
         joined = {id_: old + new for id_, old, new in self._pairs(pieces)}
-        self.runs.append(run)
+        self._open.append(run)
         self._pieces |= pieces | joined
         self._shared |= dict.fromkeys(joined)
 
     def close(self, following: dict[Any, _Piece]) -> None:
-        """Settles `runs` and `doubt`, given the pieces that it did not take."""
+        """Ends the open recording, given the pieces that it did not take."""
         doubts = [id_ for id_ in self._shared if not self._pieces[id_].is_unbroken]
-        if self._shared and not doubts:
-            self.runs = [list(itertools.chain.from_iterable(self.runs))]
+        is_one_run = self._shared and not doubts
+        self.runs += [list(itertools.chain.from_iterable(self._open))] if is_one_run else self._open
         # Some ids may be used again in the very file in which others go on.
         pairs = self._pairs(following)
         doubts += [id_ for id_, old, new in pairs if old.fits(new) and (old + new).is_unbroken]
-        self.doubt = (doubts[0], self._pieces[doubts[0]].file) if doubts else None
-        self._pieces, self._shared = {}, {}
+        self.doubts += [(id_, self._pieces[id_].file) for id_ in doubts[:1]]
+        self._open, self._pieces, self._shared = [], {}, {}
 
     def _pairs(self, pieces: dict[Any, _Piece]) -> Iterator[tuple[Any, _Piece, _Piece]]:
         return ((id_, self._pieces[id_], new) for id_, new in pieces.items() if id_ in self._pieces)
