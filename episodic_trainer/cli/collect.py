@@ -6,6 +6,7 @@ import functools
 import os
 import pathlib
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +23,9 @@ from episodic_trainer.support.imports import gym
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        'source', metavar='RUN|CONFIG', help='a run, to play its network; or a config, to play its agent'
+        'source',
+        metavar='RUN|CONFIG',
+        help='a run or a checkpoint, to play its network; or a config, to play its agent',
     )
     parser.add_argument('--output', required=True, metavar='PATH', help='where to save the episodes')
     amount = parser.add_mutually_exclusive_group()
@@ -39,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     predictor = None
-    if os.path.isdir(args.source):
+    if os.path.isdir(args.source) or zipfile.is_zipfile(args.source):
         experiment, predictor = reopen_run(args.source, args.gin_param)
     else:
         load_config([args.source], args.gin_param)

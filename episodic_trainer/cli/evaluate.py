@@ -9,7 +9,7 @@ from episodic_trainer.runs.saved_run import reopen_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('run', metavar='RUN', help="a run's folder")
+    parser.add_argument('run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint")
     add_number(parser, '--n_episodes', 'how many to play', 100)
     add_number(parser, '--seed', 'of the episodes', 0)
     parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')

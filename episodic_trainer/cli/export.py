@@ -10,10 +10,11 @@ from episodic_trainer.networks.export.export_files import choose_format
 from episodic_trainer.networks.export.file_formats import FORMATS
 from episodic_trainer.networks.export.label import Label
 from episodic_trainer.runs.saved_run import reopen_network
+from episodic_trainer.runs.saved_states import home_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('run', metavar='RUN', help="a run's folder")
+    parser.add_argument('run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint")
     parser.add_argument(
         '--format', choices=list(FORMATS), help="what to write (default: by --output's suffix)"
     )
@@ -29,8 +30,7 @@ def main(args: argparse.Namespace) -> None:
     if format == 'onnx' and importlib.util.find_spec('tf2onnx') is None:
         import_onnx('tf2onnx', 'Exporting to ONNX')  # It fails now, before TensorFlow has been waited for.
     network = reopen_network(args.run, args.network, args.gin_param, best=args.best)
-    name = (args.network or 'network') + ('_best' if args.best else '') + FORMATS[format].suffix
-    path = args.output or pathlib.Path(args.run, 'exports', name)
+    path = args.output or _default_path(args, FORMATS[format].suffix)
     network.export(path, format)
     signature = network.signature
     label = Label.of(format, signature)
@@ -39,3 +39,9 @@ def main(args: argparse.Namespace) -> None:
         print(f'  input   {name}: {leaf}')
     for name, head in zip(label.outputs, signature.heads, strict=True):
         print(f'  output  {name}: float32{list(head.output.shape)}')
+
+
+def _default_path(args: argparse.Namespace, suffix: str) -> pathlib.Path:
+    source = pathlib.Path(args.run)
+    which = f'_{source.stem}' if source.is_file() else '_best' if args.best else ''
+    return home_of(source) / 'exports' / f'{args.network or "network"}{which}{suffix}'

@@ -39,6 +39,12 @@ class Config:
         bindings = [each for each in parsed if isinstance(each, config_parser.BindingStatement)]
         return cls(tuple(imports), {key_of(each): each.value for each in bindings})
 
+    @classmethod
+    def from_plain_texts(cls, texts: Mapping[str, str]) -> 'Config':
+        """Undoes `plain_values` and `repr`, through which a checkpoint's bindings have gone."""
+        quoted = r"'(@[\w/]+(?:\(\))?|%[\w./]+)'"
+        return cls((), {key: parse_value(re.sub(quoted, r'\1', text)) for key, text in texts.items()})
+
     def __str__(self) -> str:
         lines = [f'{key} = {self.values[key]!r}' for key in sorted(self.values, key=_place)]
         return '\n'.join([*self.imports, *[''] * bool(self.imports), *lines, ''])

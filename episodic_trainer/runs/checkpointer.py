@@ -48,7 +48,7 @@ class Checkpointer:
         self._started, self._seconds_spent = time.perf_counter(), 0.0
         self._seconds_per_save: float | None = None
         self._unsaved_best: dict[str, Any] | None = None
-        return self._folder.checkpoints.read() if self._folder.checkpoints.files() else {}
+        return self._folder.state_to_resume()
 
     def restore(self, state: dict[str, Any]) -> None:
         """Sets the parts' states. A hook that is new stays as it is."""
@@ -72,7 +72,8 @@ class Checkpointer:
         start = time.perf_counter()
         self._folder.sync_metrics()
         state = progress | {kind: self._states(kind) for kind in self._parts}
-        self._folder.checkpoints.write(state, self._unsaved_best, self._keep)
+        best = self._unsaved_best and self._unsaved_best | {'settings': progress['settings']}
+        self._folder.checkpoints.write(state, best, self._keep)
         self.saved_epoch, self._unsaved_best = progress['epoch'], None
         self._seconds_per_save = time.perf_counter() - start
         self._seconds_spent += self._seconds_per_save

@@ -5,14 +5,15 @@ import json
 import math
 import os
 import pathlib
+import shlex
 import warnings
 from collections.abc import Iterator
 from typing import IO, Any
 
 from episodic_trainer.config.bindings import Config, changes
 from episodic_trainer.config.registry import changeable_keys
-from episodic_trainer.core.errors import DataError, UsageError
-from episodic_trainer.runs.checkpoints import Checkpoints
+from episodic_trainer.core.errors import DataError, UsageError, counted
+from episodic_trainer.runs.checkpoints import SET_ASIDE, Checkpoints
 from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import folder_lock
 from episodic_trainer.support.text import read_text
@@ -35,21 +36,48 @@ class RunFolder:
 
     def locked(self, patience: float = 0) -> contextlib.AbstractContextManager[None]:
         """Keeps other processes from writing here, after waiting `patience` seconds for them."""
-        if self.metrics.exists() and not (self.config.exists() or self.checkpoints.files()):
+        if self.metrics.exists() and not (self.config.exists() or self._any_checkpoints()):
             raise UsageError(
                 f'{self.path} holds a metrics.jsonl that is not from a run. Choose another folder.'
             )
         return folder_lock(self.path / '.lock', 'a run', 'Another process is training', patience)
 
+    def _any_checkpoints(self) -> list[pathlib.Path]:
+        return [*self.checkpoints.files(), *self.checkpoints.files('best')]
+
+    def has_results(self) -> bool:
+        """Says whether the folder holds more than a run leaves that is ended before its first checkpoint."""
+        return not self.checkpoints.awaits_first and bool(self._any_checkpoints() or self.read_metrics())
+
+    def state_to_resume(self) -> dict[str, Any]:
+        """Returns the newest whole checkpoint, or `{}` for a fresh start. Refuses to start over results."""
+        if not self.has_results():
+            return {}
+        if not self.checkpoints.files():
+            found = [each.name for each in self._any_checkpoints()]
+            found += [f'the metrics of {counted(len(self.read_metrics()), "epoch")}'] * self.metrics.exists()
+            raise DataError(
+                f'{self.path} holds {" and ".join(found)}, but no checkpoints/epoch-N.ckpt to resume from.\n'
+                f'{self._way_on()}'
+            )
+        try:
+            return self.checkpoints.read()
+        except DataError as error:
+            raise type(error)(f'{error}\n{self.path} cannot be resumed. {self._way_on()}') from None
+
+    def _way_on(self) -> str:
+        advice = 'Nothing was changed. Restore a checkpoint from a copy, or train in a new folder'
+        for path in self.checkpoints.files('best'):
+            if self.checkpoints.is_whole(path):
+                return f'{advice}, from the best weights with: --init_from {shlex.quote(str(path))}'
+        return f'{advice}. There --init_from CHECKPOINT takes the weights of any whole checkpoint.'
+
     def config_changes(self, config: Config, saved: dict[str, str] | None = None) -> str:
         """Says how a config's `settings` differ from `saved`, or else from `config.gin`; '' if they match."""
         if saved is None:
-            if not self.config.is_file() or not self.checkpoints.files():
+            if not self.config.is_file() or not self.has_results():
                 return ''
-            try:
-                saved = settings(Config.parse(read_text(self.config)))
-            except SyntaxError as error:
-                raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
+            saved = settings(self.read_config())
         return changes(saved, settings(config), changeable_keys())
 
     def check_config(self, config: Config, saved: dict[str, str] | None) -> None:
@@ -59,6 +87,12 @@ class RunFolder:
                 f'{self.path} holds a run with another config: {changed}.\n'
                 f'Choose a new folder, or continue that run with the config that it wrote to {self.config}.'
             )
+
+    def read_config(self) -> Config:
+        try:
+            return Config.parse(read_text(self.config))
+        except SyntaxError as error:
+            raise DataError(f'{self.config} is damaged at line {error.lineno}: {error.msg}') from error
 
     def write_config(self, config: Config) -> None:
         with replacing(self.config) as file:
@@ -74,9 +108,15 @@ class RunFolder:
         return epochs
 
     def roll_back(self, epoch: int) -> list[dict[str, Any]]:
-        """Removes all trace of the epochs after `epoch`, and returns the metrics of the others."""
+        """Sets aside all that is of the epochs after `epoch`, and returns the metrics of the others."""
         self.checkpoints.roll_back(epoch)
-        kept = [metrics for metrics in self.read_metrics() if metrics['epoch'] <= epoch]
+        lines = self.read_metrics()
+        kept = [metrics for metrics in lines if metrics['epoch'] <= epoch]
+        if later := [metrics for metrics in lines if metrics['epoch'] > epoch]:
+            aside = self.path / SET_ASIDE / self.metrics.name
+            with replacing(aside) as file:
+                file.write(aside.read_bytes() if aside.exists() else b'')
+                file.writelines(map(_line, later))
         if len(kept) < epoch:
             warnings.warn(
                 f'{self.metrics} has lost {epoch - len(kept)} of its {epoch} epochs. Training is unaffected, '

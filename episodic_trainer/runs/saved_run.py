@@ -1,37 +1,22 @@
 """Getting trained networks back out of runs, alone or with the experiment that their config describes."""
 
+import contextlib
 import pathlib
+import re
 from collections.abc import Iterable
 from typing import Any
 
+from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_state
-from episodic_trainer.runs.checkpoints import KIND, Checkpoints, is_checkpoint
 from episodic_trainer.runs.experiment import Experiment, Predictors
 from episodic_trainer.runs.run_folder import RunFolder
-from episodic_trainer.support.archive import Path, read_archive
-
-
-def _saved_state(path: Path, name: str | None = None, *, best: bool = False) -> dict[str, Any]:
-    """Returns a network's state from a run's latest checkpoint, a checkpoint file or a `save`d file."""
-    path = pathlib.Path(path)
-    if not path.is_file() and not (path / 'network.ckpt').is_file():
-        states = Checkpoints(path).read(('networks',), best=best)
-    elif is_checkpoint(path):
-        states = read_archive(path, KIND, ('networks',))
-    else:
-        states = {'': read_archive(path, 'network')}
-    if name is None and len(states) == 1:
-        return next(iter(states.values()))
-    if name not in states:
-        if '' in states:
-            raise UsageError(f'{path} holds one network, so give no name.')
-        raise UsageError(f'{path} holds the networks {list(states)}: name one of them.')
-    return states[name]
+from episodic_trainer.runs.saved_states import home_of, saved_part, saved_state, saved_states
+from episodic_trainer.support.archive import Path
 
 
 @configurable
@@ -41,21 +26,20 @@ def load_network(
     """Returns a run's latest network, with its optimizer. It needs no config and runs no code from the files.
 
     Args:
-        run_dir: A run's folder, one of its checkpoints, or a file from `KerasNetwork.save`.
+        run_dir: A run's folder, any checkpoint under any name, or a file from `KerasNetwork.save`.
         name: Which network, if the run trained several.
         best: Whether to take the epoch with the best `Run.best_metric`, instead of the latest.
         **options: Arguments of `KerasNetwork` that were your own code, such as `model_fn` or `loss`.
     """
-    return network_from_state(_saved_state(run_dir, name, best=best), **options)
+    return network_from_state(saved_state(run_dir, name, best=best), **options)
 
 
 def reopen_run(
     run_dir: Path, bindings: Iterable[str] = (), *, best: bool = False
 ) -> tuple[Experiment, Predictors]:
     """Loads the run's config, with `bindings` on top, and its latest predictor, or a dict of several."""
-    folder = RunFolder(run_dir)
-    states = folder.checkpoints.read(('networks',), best=best)
-    load_config([str(folder.config)], bindings)
+    states = saved_states(run_dir, best=best)
+    _load_config_of(pathlib.Path(run_dir), list(bindings))
     predictors: dict[str, Any] = {name: _network(name, state).predictor() for name, state in states.items()}
     return Experiment(), predictors.get('', predictors)
 
@@ -64,15 +48,43 @@ def reopen_network(
     run_dir: Path, name: str | None = None, bindings: Iterable[str] = (), *, best: bool = False
 ) -> KerasNetwork:
     """Returns what `load_network` does. Only a model of the user's own code needs the config to be read."""
-    state = _saved_state(run_dir, name, best=best)
+    state, bindings = saved_state(run_dir, name, best=best), list(bindings)
     load_config((), bindings)
     try:
         return network_from_state(state)
     except NeedsModelFn:
-        if not (config := pathlib.Path(run_dir, 'config.gin')).is_file():
+        if not _load_config_of(pathlib.Path(run_dir), bindings):
             raise
-    load_config([str(config)], bindings)
     return _network(name or '', state)
+
+
+def _load_config_of(path: pathlib.Path, bindings: list[str]) -> bool:
+    """Loads the `config.gin` of a run or a checkpoint, or else its own bindings; `False` without either."""
+    folder = RunFolder(home_of(path))
+    is_copy = path.is_file() and folder.path == path.parent  # It may lie beside the config of another run.
+    settings = _settings_in(path) if is_copy or not folder.config.is_file() else {}
+    if folder.config.is_file() and not (settings and folder.config_changes(folder.read_config(), settings)):
+        load_config([str(folder.config)], bindings)
+        return True
+    # A checkpoint must not run code. It holds no imports, but Gymnasium would import from 'module:Env-v0'.
+    safe = {key: text for key, text in settings.items() if not re.search(r"""['"][\w.]+:[A-Za-z_]""", text)}
+    imports = [each for each in bindings if re.match(r'\s*(import|from)\s', each)]
+    try:
+        load_config((), [*imports, str(Config.from_plain_texts(safe)), *bindings])
+    except UsageError as error:
+        raise UsageError(
+            f'{path} has no config.gin, and the bindings that it holds do not load by themselves: '
+            f'{str(error).splitlines()[0]}\nName the modules that the run imported, as in '
+            "--gin_param 'import my_module'."
+        ) from None
+    return bool(safe)
+
+
+def _settings_in(path: pathlib.Path) -> dict[str, str]:
+    """Returns the bindings that a checkpoint holds. A `save`d network has none, nor has an early best."""
+    with contextlib.suppress(UsageError):
+        return saved_part(path, 'settings')
+    return {}
 
 
 def _network(name: str, state: dict[str, Any]) -> KerasNetwork:
