@@ -101,7 +101,7 @@ def _forget_half_installed() -> None:
 
 def _succeeds(*command: object) -> bool:
     try:
-        return subprocess.run(list(map(str, command)), capture_output=True).returncode == 0
+        return subprocess.run(list(map(str, command)), capture_output=True, cwd=ROOT).returncode == 0
     except OSError:
         return False
 

@@ -1,6 +1,6 @@
 # Sourced by the commands beside it, after they set $root (the checkout) and $extra (from setup.py).
 # Sets $python to an interpreter that has those requirements, setting up .venv if none does, and puts
-# the checkout on its path.
+# the checkout on its path. The commands pass -P, which keeps the caller's folder off that path.
 
 find_suitable_python() {
     active=${VIRTUAL_ENV:-${CONDA_PREFIX:-}}

@@ -71,6 +71,15 @@ def test_train_uses_a_suitable_python_as_it_is_through_a_link_from_another_folde
     assert not (checkout / '.venv').exists()
 
 
+@pytest.mark.parametrize('command', ['train', 'sweep', 'episodic-trainer'])
+def test_no_command_imports_from_the_current_folder(tmp_path, command):
+    checkout = make_checkout(tmp_path, [])
+    for name in ('json', 'runpy', 'episodic_trainer'):
+        write(tmp_path / f'sent/{name}.py', 'raise SystemExit("It ran.")')
+    output, errors = start(checkout / 'bin' / command, cwd=tmp_path / 'sent').communicate()
+    assert (json.loads(output)[1], errors) == (str(tmp_path / 'sent'), '')
+
+
 def test_test_runs_each_tool_in_the_checkout_and_stops_at_a_failure(tmp_path):
     checkout = make_checkout(tmp_path, [])
     for tool in ('ruff', 'mypy', 'pytest'):
@@ -133,5 +142,8 @@ SETUP = runpy.run_path(str(ROOT / 'setup.py'))
     'needed', list(map(Requirement, SETUP['REQUIREMENTS'] + SETUP['EXTRAS']['test'])), ids=lambda r: r.name
 )
 def test_every_requirement_has_a_tested_version_that_meets_it(needed):
-    tested = dict(re.findall(r'^(\S+)==(\S+)$', (ROOT / 'constraints.txt').read_text(), re.MULTILINE))
-    assert tested[needed.name] in needed.specifier
+    pins = map(Requirement, re.findall(r'^\w.*', (ROOT / 'constraints.txt').read_text(), re.MULTILINE))
+    [[tested]] = [
+        pin.specifier for pin in pins if pin.name == needed.name and (not pin.marker or pin.marker.evaluate())
+    ]
+    assert tested.version in needed.specifier
