@@ -1,4 +1,4 @@
-"""A pool of workers, which replaces those that die and has their work done again."""
+"""A pool of workers, which replaces those that die or are stuck, and has their work done again."""
 
 import concurrent.futures
 import contextlib
@@ -9,6 +9,7 @@ import os
 import pickle
 import queue
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,10 @@ from episodic_trainer.parallel.worker import Reply, Worker, WorkerError
 
 _MAX_DEATHS = 3
 _PATIENCE_SECONDS = 30
+_POLL_SECONDS = 1.0
+_REPORT_SECONDS = 60
+_LEAST_TIMEOUT_SECONDS = 600
+_FIRST_TIMEOUT_SECONDS = 3600  # Before any call has finished.
 
 
 @dataclasses.dataclass(order=True)
@@ -33,6 +38,18 @@ class _Job:
     reply: concurrent.futures.Future[bytes] = dataclasses.field(default_factory=concurrent.futures.Future)
     deaths: list[str] = dataclasses.field(default_factory=list)
     n_blamed: int = 0
+    n_timeouts: int = 0
+
+
+@dataclasses.dataclass
+class _Attempt:
+    """A job in a worker's hands."""
+
+    job: _Job
+    link: 'Child | _Actor'
+    start: float = dataclasses.field(default_factory=time.monotonic)
+    is_reported: bool = False
+    timed_out_after: float | None = None
 
 
 class _Actor:
@@ -63,12 +80,16 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
     Args:
         n_workers: How many. On Ray, 0 takes one for each of the cluster's CPUs.
         ray_address: The Ray cluster to run them on; `None` for processes on this machine.
+        timeout: The seconds after which a job's worker is taken to be stuck. See `Run`'s `worker_timeout`.
 
     Attributes:
         reads: The gin bindings that finished jobs have read.
     """
 
-    def __init__(self, n_workers: int, ray_address: str | None = None) -> None:
+    def __init__(self, n_workers: int, ray_address: str | None = None, timeout: float | None = None) -> None:
+        self._timeout = timeout
+        self._attempts: dict[int, _Attempt] = {}  # By the job's number.
+        self._longest: dict[str, float] = {}  # Of the finished jobs of each name, in seconds.
         self.reads: Reads = set()
         self._code = dumps(UserCode(), 'your modules')
         self._jobs: queue.PriorityQueue[_Job] = queue.PriorityQueue()
@@ -110,9 +131,15 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
 
     def _result(self, job: _Job) -> Any:
         outcomes, first = [job.reply, self._failure], concurrent.futures.FIRST_COMPLETED
-        while not (done := concurrent.futures.wait(outcomes, _PATIENCE_SECONDS, first).done):
-            if not self._ready:
+        waiting_since = time.monotonic()
+        while not (done := concurrent.futures.wait(outcomes, _POLL_SECONDS, first).done):
+            for attempt in list(self._attempts.values()):
+                self._watch(attempt)
+            if self._ready:
+                waiting_since = time.monotonic()
+            elif time.monotonic() - waiting_since > _PATIENCE_SECONDS:
                 warnings.warn('Waiting for a worker to start. On Ray, each needs a free CPU.', stacklevel=1)
+                waiting_since = time.monotonic()
         reply: Reply = pickle.loads(done.pop().result())
         for how in job.deaths:
             warnings.warn(f'A worker died ({how}), and its work was redone.', stacklevel=1)
@@ -122,6 +149,25 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
             raise reply.error
         self.reads |= reply.reads
         return reply.result
+
+    def _watch(self, attempt: _Attempt) -> None:
+        """Reports a job that is taking unusually long, and ends its worker at the time limit."""
+        job, seconds = attempt.job, time.monotonic() - attempt.start
+        longest = self._longest.get(job.name)
+        limit = self._timeout
+        if limit is None:
+            limit = _FIRST_TIMEOUT_SECONDS if longest is None else max(_LEAST_TIMEOUT_SECONDS, 30 * longest)
+            limit *= 4**job.n_timeouts  # The job may only be slow.
+        if not attempt.is_reported and seconds > min(limit / 2, max(_REPORT_SECONDS, 5 * (longest or 0))):
+            attempt.is_reported = True
+            warnings.warn(
+                f'A worker is taking long over one call of {job.name}, and may be stuck. A new worker will '
+                f'make the call again after {limit:,.0f} s. Run.worker_timeout sets that limit.',
+                stacklevel=1,
+            )
+        if seconds > limit:
+            attempt.timed_out_after = limit
+            attempt.link.kill()
 
     def _drive(self, place: int) -> None:
         """Keeps one worker alive and busy."""
@@ -161,18 +207,38 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
         while (job := self._jobs.get()).number >= 0:
             changed = {key: part for key, part in job.parts.items() if sent.get(key) != part}
             sent |= changed
+            attempt = self._attempts[job.number] = _Attempt(job, link)
             try:
-                job.reply.set_result(link.call(pickle.dumps((changed, job.name, job.arguments))))
+                reply = link.call(pickle.dumps((changed, job.name, job.arguments)))
             except ChildLost as error:
-                job.deaths.append(str(error))
-                job.n_blamed += born > job.number  # An older worker may have died while it was idle.
-                if job.n_blamed == _MAX_DEATHS:
-                    raise WorkerError(
-                        f'{len(job.deaths)} workers died in the same call of {job.name} ({error}). It may '
-                        'crash or run out of memory: run it without workers to see.'
-                    ) from None
-                self._jobs.put(job)
+                del self._attempts[job.number]
+                self._retry(attempt, str(error), was_idle=born < job.number)
                 return
+            del self._attempts[job.number]
+            seconds = time.monotonic() - attempt.start
+            self._longest[job.name] = max(seconds, self._longest.get(job.name, 0.0))
+            job.reply.set_result(reply)
+
+    def _retry(self, attempt: _Attempt, how: str, was_idle: bool) -> None:
+        """Queues a job whose worker was lost, unless it has cost too many."""
+        job = attempt.job
+        if attempt.timed_out_after is None:
+            job.deaths.append(how)
+            job.n_blamed += not was_idle  # An older worker may have died before it was given this job.
+        else:
+            job.deaths.append(f'stopped after {attempt.timed_out_after:,.0f} s without an answer')
+            job.n_timeouts += 1
+        if job.n_timeouts == _MAX_DEATHS:
+            raise WorkerError(
+                f'{job.n_timeouts} workers were stuck in the same call of {job.name} ({job.deaths[-1]}). Run '
+                'it without workers to see where, or raise Run.worker_timeout if it is only slow.'
+            )
+        if job.n_blamed == _MAX_DEATHS:
+            raise WorkerError(
+                f'{len(job.deaths)} workers died in the same call of {job.name} ({how}). It may crash or run '
+                'out of memory: run it without workers to see.'
+            )
+        self._jobs.put(job)
 
     def _fail(self, error: Exception) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):

@@ -29,7 +29,7 @@ class Player:
         self._ahead: concurrent.futures.Future[list[Any]] | None = None
 
     @contextlib.contextmanager
-    def on_workers(self, n_workers: int, ray_address: str | None) -> Iterator[None]:
+    def on_workers(self, n_workers: int, ray_address: str | None, timeout: float | None) -> Iterator[None]:
         """Inside it, workers do the playing."""
         if self.collects:
             self._collector.check_stateless()
@@ -39,7 +39,7 @@ class Player:
             # The thread is left last, once the pool has ended the work that it waits for.
             with (
                 concurrent.futures.ThreadPoolExecutor(1) as thread,
-                WorkerPool(n_workers, ray_address) as pool,
+                WorkerPool(n_workers, ray_address, timeout) as pool,
             ):
                 self._background, self._pool = thread, pool
                 if self.collects:

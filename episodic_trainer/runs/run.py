@@ -10,7 +10,7 @@ import numpy as np
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.config.active import active_config, unread_bindings, unwritable_bindings
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
-from episodic_trainer.core.errors import DivergenceError, UsageError, check_count
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpointer import Checkpointer
@@ -60,6 +60,8 @@ class Run:
             seed after another until it is met, and workers share those calls.
         workers: How many processes collect. With 0 this one does. It changes no result.
         ray_address: The Ray cluster for the workers, by default one for each CPU. 'local' starts one.
+        worker_timeout: The seconds after which a worker's call counts as stuck, and is made again by a new
+            worker. By default 30 times the longest call so far, and at least 10 minutes.
         asynchronous: Whether workers collect the next epoch during this one's training. Their network
             is then an epoch older, and a resumed run differs from an unbroken one.
         callbacks: `Callback`s, or functions `(run, metrics)` to call after each epoch.
@@ -96,6 +98,7 @@ class Run:
         collect_steps: int | None = None,
         workers: MayChange[int] = 0,
         ray_address: MayChange[str | None] = None,
+        worker_timeout: MayChange[float | None] = None,
         asynchronous: bool = False,
         callbacks: MayChangeInRun[Sequence[Callback | Callable[['Run', dict[str, Any]], Any]]] = (),
         best_metric: str | None = None,
@@ -125,6 +128,7 @@ class Run:
         self._seed = check_count('seed', seed, 0)
         self._evaluate_every = check_count('evaluate_every', evaluate_every)
         self._n_workers = check_count('workers', workers, 0) or int(asynchronous and ray_address is None)
+        self._timeout = None if worker_timeout is None else check_range('worker_timeout', worker_timeout, 1)
         self._ray_address, self._is_asynchronous = ray_address, asynchronous
         self._callbacks = check_callbacks(callbacks)
         self._displays = ([TensorBoard()] if tensorboard else []) + ([ProgressDisplay()] if progress else [])
@@ -145,7 +149,9 @@ class Run:
         with interruption, self.folder.locked(), contextlib.ExitStack() as stack:
             self._start()
             if (self._n_workers or self._ray_address is not None) and not self._is_over():
-                stack.enter_context(self._player.on_workers(self._n_workers, self._ray_address))
+                stack.enter_context(
+                    self._player.on_workers(self._n_workers, self._ray_address, self._timeout)
+                )
             for callback in (*self._callbacks, *self._displays):
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)

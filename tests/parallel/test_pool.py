@@ -162,6 +162,32 @@ def test_a_worker_that_dies_is_replaced_but_not_for_ever(tmp_path):
             submit(99)()
 
 
+def test_a_stuck_worker_is_reported_then_replaced_but_not_for_ever(tmp_path, monkeypatch):
+    def square(_, n):
+        if n == 99 or (n == 2 and not (tmp_path / 'hung').exists()):
+            (tmp_path / 'hung').touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return n * n
+
+    monkeypatch.setattr('episodic_trainer.parallel.pool._POLL_SECONDS', 0.05)
+    with WorkerPool(1, timeout=1) as pool:
+        submit = pool.prepare(square, 'collect_fn', None)
+        with pytest.warns(UserWarning) as caught:
+            assert [submit(n)() for n in range(4)] == [0, 1, 4, 9]
+        assert 'one call of collect_fn, and may be stuck' in str(caught[0].message)
+        assert 'stopped after 1 s without an answer), and its work was redone' in str(caught[-1].message)
+        with pytest.warns(UserWarning), pytest.raises(et.WorkerError, match='3 workers were stuck'):
+            submit(99)()
+
+
+def test_by_default_a_call_that_is_only_slow_is_given_longer(monkeypatch):
+    monkeypatch.setattr('episodic_trainer.parallel.pool._POLL_SECONDS', 0.05)
+    monkeypatch.setattr('episodic_trainer.parallel.pool._FIRST_TIMEOUT_SECONDS', 0.4)
+    with WorkerPool(1) as pool, pytest.warns(UserWarning) as caught:
+        assert call(pool, lambda: time.sleep(0.8) or 'done') == 'done'
+    assert 'redone' in str(caught[-1].message)
+
+
 def test_a_script_needs_no_main_guard_and_its_busy_workers_die_with_it(tmp_path):
     script = """
         import os, time, gin

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import secrets
 import time
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +12,13 @@ from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.parallel.cluster import connect, import_ray
 from episodic_trainer.replay.service.limiter import LimiterTimeoutError
 from episodic_trainer.replay.service.server import HeldBack, ReplayServer
+from episodic_trainer.support.held_signals import held_signals
 
 _NAMESPACE = 'episodic_trainer.replay'
 _START_SECONDS = 120
+_POLL_SECONDS = 0.5
+_LEAST_SILENCE_SECONDS = 20  # A process that is only busy can be silent for seconds.
+_REPORT_SECONDS, _LONGEST_CALL_SECONDS = 60, 3600  # For a call, beyond any wait for the limiter.
 _LINE_LENGTH = 128  # Threads for each side's waiting callers. Any more wait in Ray's queue for a thread.
 _OUR_OPTIONS = ('name', 'namespace', 'get_if_exists', 'max_concurrency', 'max_restarts', 'max_task_retries')
 
@@ -21,7 +26,7 @@ _started: set['RemoteServer'] = set()  # Ray ends an actor whose first handle is
 
 
 class ServiceGoneError(UsageError, ConnectionError):
-    """A replay service has been closed, or has died."""
+    """A replay service has been closed, has died, or does not answer."""
 
 
 class RemoteServer:
@@ -133,16 +138,16 @@ class RemoteServer:
             self._adopt(ray, actor)
         return self._actor
 
-    def call(self, method: str, *arguments: Any, timeout: float = 0.0) -> Any:
+    def call(self, method: str, *arguments: Any, timeout: float) -> Any:
         """Runs a method of the server, waiting for up to `timeout` seconds if the limiter holds it back."""
         with self._connected() as ray:
             actor, deadline = self._current_actor(ray), time.monotonic() + timeout
-            answer = self._get(ray, actor.call.remote(method, arguments))
+            answer = self._get(ray, actor.call.remote(method, arguments), timeout)
             while isinstance(answer, HeldBack):
                 ticket, seconds = secrets.randbits(63), deadline - time.monotonic()
                 wait = actor.wait.options(concurrency_group=answer.side)
                 try:
-                    self._get(ray, wait.remote(answer, ticket, seconds))
+                    self._get(ray, wait.remote(answer, ticket, seconds), timeout)
                 except LimiterTimeoutError as error:
                     rows = f' {answer.n_rows:,} rows' if answer.n_rows else ''
                     raise LimiterTimeoutError(
@@ -151,22 +156,52 @@ class RemoteServer:
                 except (KeyboardInterrupt, SystemExit):
                     actor.call.remote('leave', (ticket,))
                     raise
-                answer = self._get(ray, actor.call.remote(method, arguments, ticket))
+                answer = self._get(ray, actor.call.remote(method, arguments, ticket), timeout)
             return answer
 
-    def fetch(self, reference: Any) -> Any:
+    def fetch(self, reference: Any, timeout: float) -> Any:
         """Returns what the server has put in Ray's object store."""
         with self._connected() as ray:
-            return self._get(ray, reference)
+            return self._get(ray, reference, timeout)
 
-    def _get(self, ray: ModuleType, reference: Any) -> Any:
+    def _get(self, ray: ModuleType, reference: Any, timeout: float) -> Any:
         try:
-            answer = ray.get(reference)
+            try:
+                answer = ray.get(reference, timeout=_POLL_SECONDS)
+            except ray.exceptions.GetTimeoutError:
+                self._watch(ray, reference, timeout)
+                answer = ray.get(reference)
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
             raise self._gone('it was closed, or its process, its node or its maker has died') from error
         if isinstance(answer, UsageError):
             raise answer
         return answer
+
+    def _watch(self, ray: ModuleType, reference: Any, timeout: float) -> None:
+        """Returns once a slow call is answered. Pings tell a busy service from a frozen one."""
+        limit = max(timeout, _LEAST_SILENCE_SECONDS)
+        start = heard = time.monotonic()
+        ping, is_reported = self._ping(), False
+        while not ray.wait([reference], timeout=_POLL_SECONDS)[0]:
+            held_signals.deliver()  # Nothing has changed on this side yet.
+            now = time.monotonic()
+            if ray.wait([ping], timeout=0)[0]:
+                ping, heard = self._ping(), now
+            if now - heard > limit or now - start > timeout + _LONGEST_CALL_SECONDS:
+                raise ServiceGoneError(
+                    f"The replay service '{self.name}' has not answered for {now - start:,.0f} s: it is "
+                    'frozen, swapping or cut off. If it recovers, it may still carry out this call. Check '
+                    'its node, or raise timeout.'
+                )
+            is_suspect = now - heard > _LEAST_SILENCE_SECONDS / 2 or now - start > timeout + _REPORT_SECONDS
+            if is_suspect and not is_reported:
+                is_reported = True
+                warnings.warn(
+                    f"The replay service '{self.name}' is slow to answer, and may be stuck.", stacklevel=1
+                )
+
+    def _ping(self) -> Any:
+        return self._actor.ping.options(concurrency_group='ping').remote()
 
     def _gone(self, cause: str) -> ServiceGoneError:
         return ServiceGoneError(
@@ -187,7 +222,9 @@ class RemoteServer:
 
 @functools.cache
 def _actor_class(ray: ModuleType) -> Any:
-    return ray.remote(concurrency_groups={'add': _LINE_LENGTH, 'sample': _LINE_LENGTH})(ReplayServer)
+    return ray.remote(concurrency_groups={'add': _LINE_LENGTH, 'sample': _LINE_LENGTH, 'ping': 1})(
+        ReplayServer
+    )
 
 
 def _session(ray: ModuleType) -> tuple[str, str]:

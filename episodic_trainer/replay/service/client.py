@@ -40,6 +40,7 @@ class ReplayService(Source, Saveable):
             each row added beyond `min_size`.
         tolerance: How near, in rows sampled.
         timeout: The seconds that a call waits for the limiter before it raises `LimiterTimeoutError`.
+            A service that is silent for as long, and at least 20 s, gives a `ServiceGoneError`.
         name: For `ReplayService.attach`.
         address: Of the Ray cluster. By default it is the one connected to, or else a new local one.
         actor_options: Ray's, such as `{'resources': {'big_memory': 1}}`. By default the actor runs on this
@@ -98,7 +99,7 @@ class ReplayService(Source, Saveable):
 
     def _link(self, server: RemoteServer) -> None:
         self._server, self.name, self.address = server, server.name, str(server.address)
-        self.capacity, self.hierarchy_depth, self.priority_exponent, self._tolerance = server.call('settings')
+        self.capacity, self.hierarchy_depth, self.priority_exponent, self._tolerance = self._call('settings')
 
     def close(self) -> None:
         """Ends the service if this handle started it, and otherwise only lets go of it."""
@@ -117,34 +118,34 @@ class ReplayService(Source, Saveable):
         return f'<ReplayService {self.name!r} at {self.address}>'
 
     def __len__(self) -> int:
-        return self._server.call('forward', '__len__')
+        return self._call('forward', '__len__')
 
     @property
     def n_added(self) -> int:
         """The rows ever added."""
-        return self._server.call('forward', 'n_added')
+        return self._call('forward', 'n_added')
 
     @property
     def datapoint_signature(self) -> PyTree:
         """The signature of one row."""
-        return self._server.call('forward', 'datapoint_signature')
+        return self._call('forward', 'datapoint_signature')
 
     @property
     def row_bytes(self) -> int:
         """The size of one row, uncompressed."""
-        return self._server.call('forward', 'row_bytes')
+        return self._call('forward', 'row_bytes')
 
     def bucket_sizes(self) -> dict[tuple[Any, ...], int]:
         """Returns the number of rows in each leaf, by its keys."""
-        return self._server.call('forward', 'bucket_sizes')
+        return self._call('forward', 'bucket_sizes')
 
     def statistics(self) -> dict[str, int]:
         """Returns, of one instant, the rows held, added and sampled, and the calls waiting on each side."""
-        return self._server.call('statistics')
+        return self._call('statistics')
 
     def check(self, *additions: PyTree) -> int:
         """Raises what adding these stacks of rows in turn would, and adds none. Returns how many rows."""
-        return self._server.call('forward', 'check', *additions)
+        return self._call('forward', 'check', *additions)
 
     def add(self, stacked: PyTree, buckets: Sequence[Any] = ()) -> None:
         """Copies in a pytree of `[N, ...]` arrays under one key for each level, once the limiter allows."""
@@ -156,14 +157,14 @@ class ReplayService(Source, Saveable):
         if not all(isinstance(each, tuple | list) and len(each) == 2 for each in additions):
             raise UsageError('add_all takes a list of (stacked, buckets) pairs. For one stack, call add.')
         if additions:
-            self._limited('add', additions)
+            self._call('add', additions)
 
-    def _limited(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: Any) -> Any:
         return self._server.call(method, *arguments, timeout=check_range('timeout', self.timeout))
 
     def _sample(self, method: str, n_batches: int, /, **arguments: Any) -> Any:
         n_rows = n_batches * check_count('batch_size', arguments['batch_size'])
-        drawn, rng_state = self._limited('sample', n_rows, method, arguments)
+        drawn, rng_state = self._call('sample', n_rows, method, arguments)
         if rng_state is not None:
             arguments['rng'].bit_generator.state = rng_state
         return _writable(drawn)
@@ -184,11 +185,11 @@ class ReplayService(Source, Saveable):
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the priorities of drawn rows, ignoring the keys of rows that have since been evicted."""
-        self._server.call('forward', 'update_priorities', *flat_priorities(keys, priorities))
+        self._call('forward', 'update_priorities', *flat_priorities(keys, priorities))
 
     def wait_for_rows(self) -> None:
         """Returns once `min_size` rows have been added."""
-        self._limited('await_rows')
+        self._call('await_rows')
 
     def batches_within_tolerance(self, batch_size: int) -> float:
         """Returns the most batches to draw at once if collectors are not to run ahead meanwhile."""
@@ -196,8 +197,8 @@ class ReplayService(Source, Saveable):
 
     def snapshot(self, max_rows: int, since: int = 0) -> tuple[int, Iterator[PyTree]]:
         """Returns `n_added` and `scan(max_rows, since)` of one instant. The limiter does not count them."""
-        n_added, parts = self._server.call('snapshot', check_count('max_rows', max_rows), since)
-        return n_added, (_writable(self._server.fetch(part)) for part in parts)
+        n_added, parts = self._call('snapshot', check_count('max_rows', max_rows), since)
+        return n_added, (_writable(self._server.fetch(part, self.timeout)) for part in parts)
 
     def scan(self, max_rows: int, since: int = 0) -> Iterator[PyTree]:
         """Yields every row numbered `since` or later once, in cross-sections of at most `max_rows`."""
@@ -205,11 +206,11 @@ class ReplayService(Source, Saveable):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the buffer's state at one instant, read-only, with the limiter's under 'limiter'."""
-        return self._server.call('get_state')
+        return self._call('get_state')
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Takes the state of a service or of a plain buffer. Every handle sees the change."""
-        self._server.call('set_state', state)
+        self._call('set_state', state)
 
 
 def _writable(tree: PyTree) -> PyTree:

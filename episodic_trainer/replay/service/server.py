@@ -81,6 +81,9 @@ class ReplayServer:
                     return LimiterTimeoutError(reason)
             place.called.wait(min(left, _TURN_SECONDS / 4))  # Nothing else tells that a turn has expired.
 
+    def ping(self) -> None:
+        """Shows, from a thread of its own, that the process is running even while a long call is."""
+
     def _first(self, side: str) -> _Place | None:
         return next(iter(self._lines[side].values()), None)
 

@@ -274,6 +274,26 @@ def test_a_dead_service_says_so_even_when_another_has_taken_its_name(ray):
         len(second)
 
 
+def test_a_frozen_service_is_reported_then_timed_out_and_a_busy_one_is_waited_for(ray, monkeypatch):
+    monkeypatch.setattr('episodic_trainer.replay.service.actor._LEAST_SILENCE_SECONDS', 3)
+    with et.ReplayService(name='frozen', timeout=0) as service:
+        service.add(rows(0, 3))
+        actor = ray.get_actor('frozen', 'episodic_trainer.replay')
+        pid = ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
+        actor.__ray_call__.remote(lambda _: time.sleep(4.5))
+        assert len(service) == 3
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            with (
+                pytest.warns(UserWarning, match="'frozen' is slow to answer"),
+                pytest.raises(et.ServiceGoneError, match="'frozen' has not answered"),
+            ):
+                len(service)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert len(service) == 3
+
+
 def episode(start, length=8):
     observations = np.arange(start, start + length + 1.0)[:, None] / 100
     return et.Episode.from_arrays(observations, np.zeros(length), observations[:-1, 0], solved=start % 3 == 0)
