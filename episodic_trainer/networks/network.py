@@ -28,6 +28,7 @@ from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream, f
 from episodic_trainer.networks.objective.objective import Means, Objective
 from episodic_trainer.networks.precision import dtype_policy_of
 from episodic_trainer.support.archive import Path, Saveable
+from episodic_trainer.support.held_signals import held_signals
 
 
 @configurable
@@ -182,8 +183,9 @@ class KerasNetwork(Saveable):
             if not batch_size:
                 raise UsageError('A batch has no rows.')
             self._check(rows)
-            steps = self._backend.take_steps(rows, batch_size, capacity, with_row_losses)
-            self.n_steps += int(steps.n_steps)
+            with held_signals:
+                steps = self._backend.take_steps(rows, batch_size, capacity, with_row_losses)
+                self.n_steps += int(steps.n_steps)
             if not steps.is_finite:
                 raise DivergenceError(
                     f'{self._objective.culprit(rows, steps.last)} became NaN or infinite at step '

@@ -20,6 +20,7 @@ from episodic_trainer.replay.row_layout import RowLayout
 from episodic_trainer.replay.sources import Source, flat_priorities
 from episodic_trainer.replay.storage import Storage, with_room
 from episodic_trainer.support.archive import Path, Saveable
+from episodic_trainer.support.held_signals import held_signals
 from episodic_trainer.support.versions import check_version
 
 _STATE_VERSION = 2
@@ -117,14 +118,14 @@ class HierarchicalReplayBuffer(Source, Saveable):
         return sum(len(layout.flatten(stacked)[0]) for stacked in additions)
 
     def add(self, stacked: PyTree, buckets: Sequence[Any] = ()) -> None:
-        """Copies in rows, as if one at a time. After an error the buffer is as it was.
+        """Copies in rows, as if one at a time. After an error or Ctrl-C, the buffer has all or none.
 
         Args:
             stacked: A pytree of `[N, ...]` arrays.
             buckets: One key for each level, shared by all these rows.
         """
         path = self.check_buckets(buckets)
-        with self._lock:
+        with self._lock, held_signals:
             layout = self._layout if self._layout.signatures else RowLayout.of_rows(stacked)
             columns = layout.flatten(stacked)
             if layout is not self._layout:
@@ -134,12 +135,15 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
     def add_all(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> None:
         """Adds several `(stacked, buckets)` pairs, all or none."""
-        if len(additions) > 1:
+        if len(additions) == 1:
+            self.add(*additions[0])
+        elif additions:
             self.check(*(stacked for stacked, _ in additions))
             for _, buckets in additions:
                 self.check_buckets(buckets)
-        for stacked, buckets in additions:
-            self.add(stacked, buckets)
+            with held_signals:
+                for stacked, buckets in additions:
+                    self.add(stacked, buckets)
 
     def check_buckets(self, buckets: Sequence[Any]) -> Sequence[Hashable]:
         """Checks a bucket's keys, and returns them as plain values."""
@@ -207,7 +211,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the priorities of drawn rows, ignoring the keys of rows that have since been evicted."""
         keys, priorities = flat_priorities(keys, priorities)
-        with self._lock:
+        with self._lock, held_signals:
             if not isinstance(self._queues, PrioritizedQueues):
                 raise UsageError(
                     'This buffer draws uniformly. Build it with priority_exponent to use priorities.'
@@ -280,7 +284,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
         if n_rows:
             columns = dict(zip(saved.describe(), state['columns'], strict=True))
             storage.load([columns[name] for name in layout.describe()], n_rows)
-        with self._lock:
+        with self._lock, held_signals:
             self._start(layout, storage)
             self.n_added = state['n_added']
             self._serial = np.array(

@@ -16,6 +16,7 @@ from episodic_trainer.functions.episode_fields import solved
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
 from episodic_trainer.replay.hierarchy import PLAIN_KEYS, bucket_key
 from episodic_trainer.replay.row_layout import RowMismatchError
+from episodic_trainer.support.held_signals import held_signals
 from episodic_trainer.trainers.row_maker import RowMaker, prepared
 
 Level: TypeAlias = str | Callable[[Any], Hashable]
@@ -45,13 +46,16 @@ class Ingest:
 
     def add(self, episode: Any, training: ReplayStore, validation: ReplayStore) -> None:
         """Adds the episode to one of the two stores. All that `prepare` makes of it goes to the same."""
-        before = self._hooks.get_state() if self._hooks.holders else None
-        try:
+        if not self._hooks.holders:
             self._add(episode, training, validation)
-        except Exception:
-            if before is not None:
+            return
+        with held_signals:  # So that the hooks count the episode only if the store has it.
+            before = self._hooks.get_state()
+            try:
+                self._add(episode, training, validation)
+            except BaseException:
                 self._hooks.set_state(before)
-            raise
+                raise
 
     def _add(self, episode: Any, training: ReplayStore, validation: ReplayStore) -> None:
         additions: list[Any] = []

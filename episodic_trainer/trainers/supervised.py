@@ -41,6 +41,7 @@ from episodic_trainer.replay.mixer import Mixer
 from episodic_trainer.replay.options import MAX_CAPACITY, BufferOptions
 from episodic_trainer.replay.sources import Source, StoreSource
 from episodic_trainer.support.archive import Path, Saveable
+from episodic_trainer.support.held_signals import held_signals
 from episodic_trainer.support.versions import check_version
 from episodic_trainer.trainers.buffers import check_given_buffer
 from episodic_trainer.trainers.demonstrations import Demonstrations
@@ -233,17 +234,21 @@ class SupervisedTrainer(Saveable):
             held_out = ' All episodes so far went to validation.' if len(self.validation_buffer) else ''
             raise UsageError(f'Cannot train: the replay buffer is empty. Call add_episode first.{held_out}')
         if provides(network, NormalizesInputs):
-            self._feed_statistics(network)
+            with held_signals:
+                self._feed_statistics(network)
         n_steps = self.n_steps_per_epoch
         chunk_steps = sampler.chunk_steps(self.replay_buffer, self.batch_size, n_steps)
         if self._max_draws is not None:
             allowed = int(self._max_draws * self.replay_buffer.n_added) // self.batch_size
             n_steps = max(0, min(n_steps, allowed - self._counts['steps']))
         keys: list[np.ndarray] = []
+        epoch = self._counts['epochs']
+        self._counts['epochs'] += 1  # Even if it is cut short, or the next would sample the same rows.
 
         def chunks() -> Iterator[Batch]:
             for number, start in enumerate(range(0, n_steps, chunk_steps)):
-                rng = np.random.default_rng([self._seed, _TRAINING, self._counts['epochs'], number])
+                held_signals.deliver()
+                rng = np.random.default_rng([self._seed, _TRAINING, epoch, number])
                 n_batches = min(chunk_steps, n_steps - start)
                 chunk = sampler.sample(self.source, (n_batches, self.batch_size), self._counts['steps'], rng)
                 keys[:] = [] if chunk.info is None else [chunk.info.key]
@@ -257,15 +262,15 @@ class SupervisedTrainer(Saveable):
         def batches() -> Iterator[Batch]:
             for chunk in map(sampler.with_masks, chunks()):
                 for start in range(0, chunk.size, self.batch_size):
+                    held_signals.deliver()
                     yield Batch(**pytree.take(vars(chunk), slice(start, start + self.batch_size)))
 
-        with self._own_scope():
+        with self._own_scope(), held_signals:
             if isinstance(network, TrainsOnChunks):
                 feedback = update_priorities if sampler.is_prioritized else None
                 metrics = network.train_chunks(chunks(), self.batch_size, chunk_steps, feedback)
             else:
                 metrics = network.train(batches, n_steps) if n_steps else {}
-        self._counts['epochs'] += 1
         return metrics
 
     def _check_network(self, network: object) -> None:
