@@ -61,6 +61,7 @@ def _dataset(shards: list[StepLayout], n_envs: int | None) -> Dataset:
     facts: dict[str, Any] = {key: layout.spec.facts[key] for key in ENV_FACTS if key in layout.spec.facts}
     with blame(layout.file):
         facts['env_wrappers'] = tuple(facts.get('env_wrappers', ()))
+        facts['metadata'] = dict(layout.spec.facts.get('metadata', {}))
         return Dataset(
             path=common_path([shard.file for shard in shards]),
             format=f'TF-Agents ({"trajectories" if layout.next_observation is None else "transitions"})',

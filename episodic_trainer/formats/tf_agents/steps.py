@@ -2,7 +2,7 @@
 
 A step has a type, FIRST, MID or LAST, and names the type of the next. A LAST step is a boundary: it holds
 the final observation, and its action and reward are not real. An episode has terminated if the step that
-leads to LAST has discount 0.
+leads to LAST has discount 0. Some converters, such as TF-Agents' own for D4RL, put a real step there instead.
 """
 
 import pathlib
@@ -28,6 +28,10 @@ HAS_NEXT_OBSERVATION = 'episodic_trainer/has_next_observation'
 Steps: TypeAlias = dict[str, np.ndarray]
 """Steps as `[N, ...]` arrays, keyed by their path in the spec."""
 
+_REAL_LAST_STEP = (
+    'has LAST records with a reward or a discount of 0, which a boundary never has. Each is read as the last '
+    'step of its episode, which then has no final observation.'
+)
 _TIME_STEP = {'step_type', 'reward', 'discount', 'observation'}
 _TRAJECTORY = _TIME_STEP | {'action', 'next_step_type'}
 _TRANSITION = (_TIME_STEP, {'action'}, _TIME_STEP)
@@ -88,9 +92,25 @@ class StepLayout:
                 raise _no_episodes(f"'{path}' has shape {leaf.shape}, and not one number per step")
         return outer
 
-    def episode(self, rows: Steps) -> Episode | None:
+    def is_real(self, rows: Steps, index: int) -> bool:
+        """Says whether a LAST record holds a step. A boundary has no reward, and discount 1 or only zeros."""
+        if rows[self.reward][index].any():
+            return True
+        has_action = any(rows[path][index].any() for path in pytree.leaves(self.action))
+        return has_action and not rows[self.discount][index].any()
+
+    def episode(self, rows: Steps, remarks: Remarks) -> Episode | None:
         """Returns the episode in a run of connected steps, unless that is a lone boundary."""
-        length = len(rows[self.step_type]) - int(rows[self.step_type][-1] == LAST)
+        length = len(rows[self.step_type])
+        ends_in_step = False
+        if rows[self.step_type][-1] == LAST:
+            has_terminated = length > 1 and not rows[self.discount][-2].any()
+            ends_in_step = not has_terminated and self.is_real(rows, -1)
+            length -= not ends_in_step
+            if ends_in_step:
+                remarks.make(self.file, _REAL_LAST_STEP)
+            elif rows[self.reward][-1].any():
+                remarks.make(self.file, 'has a reward after an episode has terminated, which is left out.')
         if not length:
             return None
         steps = {path: column[:length] for path, column in rows.items()}
@@ -98,14 +118,14 @@ class StepLayout:
         def with_final(now: str, after: str) -> np.ndarray:
             return np.concatenate([steps[now], steps[after][-1:]])
 
-        if self.next_observation is None:
+        if self.next_observation is None or ends_in_step:
             observations = pytree.tree_map(rows.get, self.observation)
         elif HAS_NEXT_OBSERVATION not in steps or steps[HAS_NEXT_OBSERVATION][-1]:
             observations = pytree.tree_map(with_final, self.observation, self.next_observation)
         else:
             observations = pytree.tree_map(steps.get, self.observation)
         discount = steps[self.discount].reshape(length)
-        terminated = bool(steps[self.next_step_type][-1] == LAST and discount[-1] == 0)
+        terminated = bool((ends_in_step or steps[self.next_step_type][-1] == LAST) and discount[-1] == 0)
         actions, agent_info = pytree.tree_map(steps.get, (self.action, self.agent_info))
         return Episode.from_arrays(
             observations,
@@ -143,7 +163,8 @@ class Stream:
         for cut in np.flatnonzero(~follows).tolist():
             self._hold(steps, start, cut)
             is_first = not self._pieces
-            if types[cut] != FIRST and not (is_first and types[cut] == LAST):
+            is_lone_last = types[cut] == LAST and (is_first or layout.is_real(steps, cut))
+            if types[cut] != FIRST and not is_lone_last:
                 self._report_gap(is_first)
             yield from self.finish()
             start = cut
@@ -155,7 +176,7 @@ class Stream:
         if pieces and (not only_whole or self._has_ended(pieces[-1])):
             # Joining also copies, so that a kept episode does not keep its neighbours in memory.
             rows = {path: np.concatenate([piece[path] for piece in pieces]) for path in pieces[0]}
-            if (episode := self.layout.episode(rows)) is not None:
+            if (episode := self.layout.episode(rows, self._remarks)) is not None:
                 yield episode
 
     def _hold(self, steps: Steps, start: int, stop: int) -> None:

@@ -31,6 +31,7 @@ Transition = collections.namedtuple('Transition', 'time_step action_step next_ti
 TimeStep = collections.namedtuple('TimeStep', 'step_type reward discount observation')
 PolicyStep = collections.namedtuple('PolicyStep', 'action state info')
 
+_FLOAT32 = TensorSignature(())  # TF-Agents' agents take rewards and discounts in no other dtype.
 _RECORDS_AT_ONCE_BYTES = 16 << 20
 
 
@@ -45,7 +46,8 @@ def write(
     """Writes episodes as they arrive, and returns their number.
 
     Args:
-        episodes: They must agree in nesting and shapes. The first sets the dtypes.
+        episodes: They must agree in nesting and shapes. The first sets the dtypes, but rewards and
+            discounts become float32.
         path: A new file ending in '.tfrecord', beside which shards go as `<stem>_000000-000099.tfrecord`,
             or else a folder.
         transitions: Whether records are `(time_step, action_step, next_time_step)` and not trajectories.
@@ -129,10 +131,9 @@ class _Encoder:
         observation = self._numbers(episode.observations(), 'observation')
         action = self._numbers(steps.action, 'action')
         info = self._numbers(steps.agent_info or (), 'agent_info')
-        reward = np.asarray(steps.reward)
+        reward = _FLOAT32.conform(steps.reward, 'A reward')
         types = np.array([FIRST, *[MID] * (length - 1), LAST, FIRST], np.int32)
-        no_discount = np.ones(length, np.result_type(reward, np.float32))
-        discount = no_discount if steps.discount is None else np.array(steps.discount)
+        discount = np.array(np.ones(length) if steps.discount is None else steps.discount, np.float32)
         if episode.terminated:
             discount[-1] = 0
         elif discount[-1] == 0:
@@ -186,6 +187,7 @@ class _Encoder:
             for path in ('observation', 'time_step/observation', 'next_time_step/observation'):
                 _add_bounds(spec, path, source.observation_space)
             facts = {key: getattr(source, key) for key in ENV_FACTS if getattr(source, key) is not None}
+            facts |= {'metadata': source.metadata} if source.metadata else {}
             try:
                 spec.facts |= json.loads(json.dumps(facts))
             except (TypeError, ValueError):

@@ -35,10 +35,10 @@ def episode_lists(draw):
     for length in draw(st.lists(st.integers(1, 4), min_size=1, max_size=5)):
         count, terminated = length + draw(st.booleans()), draw(st.booleans())
         discount = (
-            draw(st.sampled_from([None, np.array([0.25, 0, 0.9, 0.5])[-length:]])) if length > 1 else None
+            draw(st.sampled_from([None, np.float32([0.25, 0, 0.9, 0.5])[-length:]])) if length > 1 else None
         )
         if discount is not None and terminated:
-            discount = np.append(discount[:-1], 0)
+            discount = np.append(discount[:-1], np.float32(0))
         episodes.append(
             Episode.from_arrays(
                 {
@@ -46,7 +46,7 @@ def episode_lists(draw):
                     'b': (draw(arrays.arrays(dtypes[1], count)),),
                 },
                 draw(arrays.arrays(np.int64, length, elements=st.integers(0, 4))),
-                draw(arrays.arrays(np.float64, length, elements=st.floats(-9, 9))),
+                draw(arrays.arrays(np.float32, length, elements=st.floats(-9, 9, width=32))),
                 terminated=terminated,
                 agent_info={'value': draw(arrays.arrays(dtypes[2], length))},
                 discount=discount,
@@ -149,3 +149,15 @@ def test_ten_times_the_episodes_take_no_more_memory_to_read(tmp_path):
         finally:
             tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize('transitions', [False, True])
+def test_rewards_and_discounts_are_float32_as_agents_need(tmp_path, transitions):
+    episode = Episode.from_arrays([0.0, 1, 2], [0, 1], np.float64([0.1, 7]), discount=np.float64([0.9, 1]))
+    write([episode], tmp_path / 'a.tfrecord', transitions=transitions)
+    rows = pytree.named_leaves(pytree.stack(list(read_records(tmp_path / 'a.tfrecord'))))
+    assert {rows[path].dtype.name for path in rows if path.endswith(('reward', 'discount'))} == {'float32'}
+    [read] = read_episodes(tmp_path / 'a.tfrecord')
+    np.testing.assert_array_equal(read.transition_batch.reward, np.float32([0.1, 7]))
+    with pytest.raises(UsageError, match='1e.300.*float32'):
+        write([numbered(1e300)], tmp_path / 'b.tfrecord', transitions=transitions)
