@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import os
-import pathlib
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -15,10 +15,9 @@ from episodic_trainer.cli.flags import add_number, given_flags
 from episodic_trainer.config.files import load_config
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
-from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.dataset import Dataset, describe_env
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.saved_run import reopen_run
-from episodic_trainer.support.imports import gym
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,14 +86,7 @@ def _dataset(
 ) -> Dataset:
     """Returns episodes that are yet to be played, with the facts of their environment."""
     with contextlib.closing(experiment.make_env()) as env:
-        dataset = Dataset(
-            pathlib.Path(), 'the environment', read, n_episodes, env.observation_space, env.action_space
-        )
-        if isinstance(spec := getattr(env, 'spec', None), gym.envs.registration.EnvSpec):
-            dataset.format = dataset.env_id = spec.id
-            dataset.env_kwargs, dataset.max_episode_steps = dict(spec.kwargs), spec.max_episode_steps
-            dataset.env_wrappers = tuple(wrapper.name for wrapper in spec.additional_wrappers)
-            dataset.reward_threshold = spec.reward_threshold
+        dataset = dataclasses.replace(describe_env(env), read=read, n_episodes=n_episodes)
     if experiment.solved_threshold is not None:
         dataset.reward_threshold = experiment.solved_threshold
     return dataset

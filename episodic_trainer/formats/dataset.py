@@ -2,13 +2,18 @@
 
 import dataclasses
 import itertools
+import json
 import os
 import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.support.imports import gym
 
 ENV_FACTS = ('env_id', 'env_kwargs', 'env_wrappers', 'max_episode_steps', 'reward_threshold')
 """The attributes of `Dataset` that describe its environment."""
@@ -31,6 +36,8 @@ class Dataset:
         max_episode_steps: Its time limit.
         reward_threshold: The return from which it counts as solved.
         files: The files by which it was found.
+        metadata: Whatever else the files say of the whole dataset, such as its author, as JSON data under
+            Minari's names. A conversion keeps it.
     """
 
     path: pathlib.Path
@@ -45,9 +52,40 @@ class Dataset:
     max_episode_steps: int | None = None
     reward_threshold: float | None = None
     files: tuple[pathlib.Path, ...] = ()
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Episode]:
         return self.read()
+
+
+def describe_env(env: Any) -> Dataset:
+    """Returns a dataset of no episodes, with the facts of a Gymnasium environment."""
+    if not hasattr(env, 'observation_space'):
+        raise UsageError(f'source must be a Dataset or a Gymnasium environment, but it is {env!r:.80}.')
+    spaces = env.observation_space, env.action_space
+    dataset = Dataset(pathlib.Path(), 'the environment', lambda: iter(()), None, *spaces)
+    if not isinstance(spec := getattr(env, 'spec', None), gym.envs.registration.EnvSpec):
+        return dataset
+    dataset.format = dataset.env_id = spec.id
+    dataset.env_kwargs, dataset.max_episode_steps = dict(spec.kwargs), spec.max_episode_steps
+    dataset.env_wrappers = tuple(wrapper.name for wrapper in spec.additional_wrappers)
+    dataset.reward_threshold = spec.reward_threshold
+    entry_point = spec.entry_point
+    if callable(entry_point):  # Only a class or a function can be named.
+        name = getattr(entry_point, '__qualname__', '')
+        entry_point = f'{entry_point.__module__}:{name}' if name.isidentifier() else None
+    wrappers = [vars(each) | {'kwargs': _as_json(each.kwargs)} for each in spec.additional_wrappers]
+    stored = {'id': spec.id, 'entry_point': entry_point, 'additional_wrappers': wrappers}
+    dataset.metadata['env_spec'] = json.dumps(stored)
+    return dataset
+
+
+def _as_json(value: Any) -> Any:
+    """Returns `value` as JSON data, or `None` if it is not that."""
+    try:
+        return json.loads(json.dumps(value, default=np.generic.item))
+    except TypeError:
+        return None
 
 
 def common_path(paths: list[pathlib.Path]) -> pathlib.Path:
@@ -76,4 +114,5 @@ def chain(datasets: list[Dataset]) -> Dataset:
         **shared('observation_space'),
         **shared('action_space'),
         **shared(*ENV_FACTS),
+        metadata={k: v for k, v in first.metadata.items() if all(d.metadata.get(k) == v for d in datasets)},
     )

@@ -13,6 +13,7 @@ from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.folders import natural_key, walk
 from episodic_trainer.formats.io.remarks import warn
+from episodic_trainer.formats.minari.metadata import local_store
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -133,7 +134,7 @@ def _roots(entry: str) -> list[pathlib.Path]:
         raise DataError(f'{entry} is a pipe or a device, but episodes are read from files. Save it as one.')
     if matches := glob.glob(entry, recursive=True):
         return [pathlib.Path(match) for match in sorted(matches, key=natural_key)]
-    store = pathlib.Path(os.environ.get('MINARI_DATASETS_PATH') or '~/.minari/datasets').expanduser()
+    store = local_store()
     if (store / entry / 'data').is_dir():
         return [store / entry / 'data']
     if re.fullmatch(r'[\w-]+(/[\w-]+)*-v\d+', entry):

@@ -14,7 +14,8 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.formats import discovery
-from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.dataset import Dataset, describe_env
+from episodic_trainer.formats.minari.metadata import dataset_id
 from episodic_trainer.formats.options import check_options, option_names
 from episodic_trainer.formats.tfrecord import record_files
 
@@ -38,7 +39,7 @@ def write_episodes(
     *,
     format: str | None = None,
     overwrite: bool = False,
-    source: Dataset | None = None,
+    source: Any = None,
     **options: Any,
 ) -> int:
     """Saves episodes as they arrive, and returns their number.
@@ -52,13 +53,15 @@ def write_episodes(
         format: 'minari', 'tf_agents' or 'tf_agents_transitions'. The default is 'tf_agents' for a
             path that ends in '.tfrecord', and 'minari' for any other.
         overwrite: Whether to replace a dataset that is already there.
-        source: Gives the spaces and the environment to record. It defaults to `episodes` if that is a
-            `Dataset`.
+        source: A `Dataset` or a Gymnasium environment, whose spaces and other facts are recorded. It
+            defaults to `episodes` if that is a `Dataset`.
         **options: Those of the format's writer, such as `episodes_per_shard` for TF-Agents.
     """
     path = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     if source is None and isinstance(episodes, Dataset):
         source = episodes
+    elif not isinstance(source, Dataset | None):
+        source = describe_env(source)
     if format is None:
         if path.suffix.lower() in _READ_ONLY_SUFFIXES:
             raise UsageError(
@@ -66,7 +69,7 @@ def write_episodes(
                 'records, or give it no suffix for a Minari folder.'
             )
         format = 'tf_agents' if path.suffix.lower() in record_files.SUFFIXES else 'minari'
-    write = functools.partial(_writer(format), source=source)
+    write = functools.partial(_writer(format, path), source=source)
     check_options(f"The '{format}' format", options, option_names(write))
     write = functools.partial(write, **options)
     try:
@@ -87,11 +90,11 @@ def write_episodes(
         raise UsageError(f'{path} cannot be written ({error}). Choose another place.') from error
 
 
-def _writer(format: str) -> Writer:
+def _writer(format: str, path: pathlib.Path) -> Writer:
     if check_choice('format', format, WRITERS) == 'minari':
         from episodic_trainer.formats.minari import writer as minari  # Importing h5py is slow.
 
-        return minari.write
+        return functools.partial(minari.write, dataset_id=dataset_id(path))
     from episodic_trainer.formats.tf_agents import writer as tf_agents
 
     return functools.partial(tf_agents.write, transitions=format == 'tf_agents_transitions')

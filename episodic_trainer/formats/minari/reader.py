@@ -1,6 +1,5 @@
 """Reads Minari datasets, in any of its three storages."""
 
-import json
 import pathlib
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from episodic_trainer.formats.io.json_files import read_json, read_text
 from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.minari import arrow_storage, extension
 from episodic_trainer.formats.minari.episode_decoder import check_complete, decode_episode
+from episodic_trainer.formats.minari.metadata import read_facts
 from episodic_trainer.formats.minari.space_json import parse_space
 from episodic_trainer.support.imports import LazyModule
 from episodic_trainer.support.versions import check_version
@@ -79,25 +79,10 @@ def _open(home: pathlib.Path) -> Dataset:
             read=lambda: _read(dataset, data, is_finished),
             n_episodes=None if count is None else int(count),
             **{key: parse_space(metadata[key]) for key in _SPACES if key in metadata},
-            **_environment(metadata.get('env_spec')),
+            **read_facts(metadata),
         )
     data = home / MAIN_DATA if is_folder and storage == 'hdf5' else home
     return dataset
-
-
-def _environment(stored: str | None) -> dict[str, Any]:
-    """Returns the facts in an `EnvSpec`. Its entry points are left out, so nothing can import them."""
-    if not stored:
-        return {}
-    spec = json.loads(stored)
-    steps, threshold = spec.get('max_episode_steps'), spec.get('reward_threshold')
-    return {
-        'env_id': spec['id'].rpartition(':')[2],  # Gymnasium would import the module in 'module:Name-v0'.
-        'env_kwargs': dict(spec.get('kwargs') or {}),
-        'env_wrappers': tuple(str(wrapper['name']) for wrapper in spec.get('additional_wrappers') or ()),
-        'max_episode_steps': None if steps is None else int(steps),
-        'reward_threshold': None if threshold is None else float(threshold),
-    }
 
 
 def _read(dataset: Dataset, data: pathlib.Path, is_finished: bool) -> Iterator[Episode]:

@@ -1,5 +1,6 @@
 """Writes Minari datasets in HDF5, without loss."""
 
+import contextlib
 import json
 import pathlib
 import re
@@ -19,10 +20,10 @@ from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.io import hdf5
 from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.minari import extension, hdf5_storage
+from episodic_trainer.formats.minari.metadata import facts_to_write
 from episodic_trainer.formats.minari.reader import MAIN_DATA, METADATA
 from episodic_trainer.formats.minari.space_json import describe_space, infer_space
 from episodic_trainer.formats.rows.blocks import breaks
-from episodic_trainer.support.imports import gym
 
 _MINARI_VERSION = '0.5.0'
 """The oldest release with this layout. Minari refuses datasets from releases newer than itself."""
@@ -31,7 +32,9 @@ _COMPRESS_FROM_BYTES = 1 << 16
 _REWARD_STATISTICS = ('sum', 'mean', 'std', 'max', 'min')
 
 
-def write(episodes: Iterable[Episode], path: pathlib.Path, *, source: Dataset | None = None) -> int:
+def write(
+    episodes: Iterable[Episode], path: pathlib.Path, *, dataset_id: str, source: Dataset | None = None
+) -> int:
     """Writes at least one episode under `path / 'data'`, and returns their number.
 
     Each episode reaches the disk before the next is asked for. The metadata is marked as finished last
@@ -61,7 +64,7 @@ def write(episodes: Iterable[Episode], path: pathlib.Path, *, source: Dataset | 
                     members = _members(episode)
                     if not count:
                         layout = _layout(members)
-                        metadata = _metadata(members, episode.action_space_size, path.name, source)
+                        metadata = _metadata(members, episode.action_space_size, dataset_id, source)
                         save_metadata()
                     elif changed := differences(layout, _layout(members)):
                         raise UsageError(
@@ -164,6 +167,11 @@ def _add_episode(file: h5py.File, number: int, members: dict[str, PyTree], episo
     group.attrs.update({'id': number, 'total_steps': len(rewards), **summary})
     if isinstance(seed := episode.info.get('seed'), int | np.integer) and 0 <= seed < 2**64:
         group.attrs['seed'] = seed
+    if isinstance(options := episode.info.get('options'), dict):  # Those of the reset.
+        for path, value in pytree.named_leaves({'options': options}).items():
+            if isinstance(value, int | float | str | np.generic | np.ndarray) and np.size(value) <= 1000:
+                with contextlib.suppress(TypeError, ValueError):  # The extension holds it in any case.
+                    group.attrs[path] = value
     hdf5_storage.append_episode(file, number, group)
 
 
@@ -180,36 +188,15 @@ def _fill(group: h5py.Group, tree: PyTree) -> None:
             group.create_dataset(name, data=child)
 
 
-def _metadata(members: PyTree, n_actions: int | None, name: str, source: Dataset) -> dict[str, Any]:
-    name = re.sub(r'[^-\w]', '_', name)
+def _metadata(members: PyTree, n_actions: int | None, dataset_id: str, source: Dataset) -> dict[str, Any]:
     observation_space = infer_space(members['observations'], source.observation_space)
     action_space = infer_space(members['actions'], source.action_space, n_actions)
     return {
-        'dataset_id': name if re.search(r'.-v\d+$', name) else f'{name}-v0',
+        'dataset_id': dataset_id,
         'data_format': 'hdf5',
         'jpeg_encoding': False,
         'minari_version': _MINARI_VERSION,
         'observation_space': json.dumps(describe_space(observation_space)),
         'action_space': json.dumps(describe_space(action_space)),
-        **(_env_spec(source) if source.env_id else {}),
+        **facts_to_write(source),
     }
-
-
-def _env_spec(source: Dataset) -> dict[str, str]:
-    entry_point = getattr(gym.registry.get(source.env_id), 'entry_point', None)
-    spec = {
-        'id': source.env_id,
-        'entry_point': entry_point if isinstance(entry_point, str) else None,
-        'reward_threshold': source.reward_threshold,
-        'max_episode_steps': source.max_episode_steps,
-        'kwargs': source.env_kwargs,
-        # Gymnasium declines to rebuild a wrapper without kwargs, where it might build the wrong environment.
-        'additional_wrappers': [
-            {'name': name, 'entry_point': '', 'kwargs': None} for name in source.env_wrappers
-        ],
-    }
-    try:
-        return {'env_spec': json.dumps(spec)}
-    except TypeError as error:
-        warn(f'The dataset will not name {source.env_id}, whose arguments cannot be saved: {error}.')
-        return {}
