@@ -22,6 +22,7 @@ class Rows(NamedTuple):
     masks: list[Any]
     weights: list[Any]
     valid: Any
+    extras: Any = None  # Only for a `loss_fn`.
 
     @property
     def size(self) -> int:
@@ -34,7 +35,7 @@ def conform_rows(signature: NetworkSignature, rows: tuple[Any, ...], labels: Lea
     Returns:
         Their leading axes: `(B,)`, or `(B, L)` for windows of steps.
     """
-    inputs, targets, masks, weights, valid = rows
+    inputs, targets, masks, weights, valid = rows[:5]
     leading = signature.leading_axes(inputs, valid)
     for index, leaf in enumerate(signature.inputs):
         axes = leading if valid is None else signature.input_axes(index, leading)

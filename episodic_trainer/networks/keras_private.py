@@ -1,7 +1,8 @@
 """The parts of Keras that we need and that it does not make public. `setup.py` bounds its version."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from episodic_trainer.networks.lazy_keras import Tensor
@@ -47,6 +48,49 @@ def run_through(function: Any, inputs: list[Tensor], call: Callable[..., Any]) -
     return function._run_through_graph(inputs, lambda operation: functools.partial(call, operation))
 
 
+@contextlib.contextmanager
+def one_call(model: Any, training: bool) -> Iterator[None]:
+    """Makes calls of a model's layers part of one call of it: they get `training`, and losses add up."""
+    model._get_call_context().set_value('training', training)
+    try:
+        yield
+    finally:
+        model._maybe_reset_call_context()
+
+
+def take_added_losses(model: Any) -> list[tuple[Any, Tensor]]:
+    """Removes and returns what `add_loss` and activity regularisers have noted, each with its layer."""
+    added = [(layer, loss) for layer in all_layers(model) for loss in layer._losses]
+    model._clear_losses()
+    return added
+
+
+@contextlib.contextmanager
+def _replacing(layer: Any, name: str, value: Any) -> Iterator[None]:
+    previous = getattr(layer, name)
+    object.__setattr__(layer, name, value)  # Keras would track a loss or a layer.
+    try:
+        yield
+    finally:
+        object.__setattr__(layer, name, previous)
+
+
+def with_moments(batch_norm: Any, moments: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Lets a batch normalisation get its mean and variance from `moments(inputs, mask)` meanwhile."""
+    return _replacing(batch_norm, '_moments', moments)
+
+
+def with_compiled_loss(model: Any, loss: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Lets Keras's `compute_loss` call `loss(y, y_pred, sample_weight)` meanwhile."""
+    vars(model).setdefault('_compile_loss', None)
+    return _replacing(model, '_compile_loss', loss)
+
+
+def compute_loss(model: Any, *arguments: Any, training: bool) -> Tensor:
+    """Calls a model's `compute_loss`, with `training` if it takes that."""
+    return model._compute_loss(*arguments, training=training)
+
+
 def logits_behind(output: Tensor) -> Tensor | None:
     """Returns the logits that Keras's softmax and sigmoid note on their output, for its losses to use."""
     return getattr(output, '_keras_logits', None)
@@ -68,6 +112,21 @@ def metric_direction(metric: Any) -> Literal['min', 'max'] | None:
     return None if direction is None else 'max' if direction == 'up' else 'min'
 
 
+def rate_holder(optimizer: Any) -> Any:
+    """Returns the variable, schedule or function that gives an optimizer's learning rate."""
+    return getattr(optimizer, 'inner_optimizer', optimizer)._learning_rate
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    """Returns the variables that an optimizer was built for."""
+    return optimizer._trainable_variables
+
+
+def optimizer_map(multi_optimizer: Any) -> Any:
+    """Returns the function that chooses a `MultiOptimizer`'s optimizer for each variable."""
+    return multi_optimizer._optimizer_map
+
+
 def learning_rate_of(optimizer: Any) -> Any:
     """Returns the schedule or function that gives an optimizer's learning rate, or else the number."""
     rate = optimizer._learning_rate
@@ -86,9 +145,18 @@ def average_variables(optimizer: Any) -> list[Any]:
     return optimizer._model_variables_moving_average
 
 
-def decay_exclusions(optimizer: Any) -> tuple[set[Any], list[str]] | None:
-    """Returns the keys of variables and the name patterns that `exclude_from_weight_decay` got, if called."""
+def undecayed(optimizer: Any, variables: list[Any]) -> list[Any] | None:
+    """Returns the variables that `exclude_from_weight_decay` covers, or `None` if it was never called."""
     if not hasattr(optimizer, '_exclude_from_weight_decay'):
         return None
-    pattern = optimizer._exclude_from_weight_decay_pattern
-    return optimizer._exclude_from_weight_decay, [pattern.pattern] if pattern else []
+    return [each for each in variables if optimizer._is_excluded_from_weight_decay(each)]
+
+
+def set_undecayed(optimizer: Any, variables: list[Any]) -> None:
+    """Does what `exclude_from_weight_decay` does, even if the optimizer is built."""
+    keys = set(map(optimizer._var_key, variables))
+    optimizer._exclude_from_weight_decay, optimizer._exclude_from_weight_decay_pattern = keys, None
+    if optimizer.built:
+        optimizer._weight_decay_by_var_key = {
+            key: key not in keys for key in optimizer._weight_decay_by_var_key
+        }

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count
 from episodic_trainer.core.protocols import Metrics
@@ -24,8 +23,9 @@ from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
 from episodic_trainer.networks.models.builder import Blueprint
 from episodic_trainer.networks.models.graph import from_json, to_json
-from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream, flatten_batch
-from episodic_trainer.networks.objective.objective import Means, Objective
+from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream
+from episodic_trainer.networks.objective.means import Means
+from episodic_trainer.networks.objective.objective import Objective
 from episodic_trainer.networks.precision import dtype_policy_of
 from episodic_trainer.support.archive import Path, Saveable
 from episodic_trainer.support.held_signals import held_signals
@@ -43,9 +43,11 @@ class KerasNetwork(Saveable):
         model_fn: Builds the `keras.Model` from the signature. A model itself will do too.
         optimizer: A Keras optimizer or its name. With `use_ema=True`, predictors get the averaged weights.
         loss: Per head: a Keras loss or its name, or a function `(target, output)` that gives a value for
-            each element or each row. `None` follows the head's activation.
-        loss_weights: Per head: its factor in the total loss.
-        metrics: Per head: a list of the same kinds of thing as `loss`, or 'accuracy'.
+            each element, each row or the whole batch. `None` follows the head's activation.
+        loss_fn: In place of `loss`, a function `(model, batch) -> {name: loss}` in `keras.ops`, for losses
+            that span heads or call the model several times. Each has a value for each row, or one in all.
+        loss_weights: Per head, or for each name of `loss_fn`: its factor in the total loss.
+        metrics: Per head: a list of Keras metrics, of the same kinds of thing as `loss`, or 'accuracy'.
         weight_decay: Decoupled, and skipped for biases and the scales of normalisation layers.
         seed: Of the initial weights and of dropout.
         normalize_inputs: For all input leaves or for each: whether to standardise it, inside the model, by
@@ -61,7 +63,7 @@ class KerasNetwork(Saveable):
         signature: The signature, with the kinds of head that the model has.
         optimizer: The Keras optimizer.
         n_steps: The training steps taken so far.
-        missing_code: For a loaded network, which of 'loss' and 'optimizer' were the user's own code.
+        missing_code: For a loaded network, the arguments, such as 'loss', that were the user's own code.
     """
 
     _archive_kind = 'network'
@@ -73,6 +75,7 @@ class KerasNetwork(Saveable):
         model_fn: Callable[[NetworkSignature], Any] = mlp,
         optimizer: Any = 'adam',
         loss: PyTree = None,
+        loss_fn: Callable[[Any, Batch], Any] | None = None,
         loss_weights: PyTree = None,
         metrics: PyTree = None,
         weight_decay: float = 0.0,
@@ -92,13 +95,15 @@ class KerasNetwork(Saveable):
         with keras.device(self.device):
             self.optimizer = optimizers.build_optimizer(optimizer, weight_decay, self._graph.model)
         self._first_rate = optimizers.fixed_rate(self.optimizer)
+        self._given_rates = optimizers.GivenRates(optimizer)
         self._options = {
             'loss': loss,
+            'loss_fn': loss_fn,
             'loss_weights': loss_weights,
             'metrics': metrics,
             'jit_compile': jit_compile,
         }
-        self._objective = Objective(network_signature, self._graph, loss, loss_weights, metrics)
+        self._objective = Objective(network_signature, self._graph, loss, loss_weights, metrics, loss_fn)
         self._backend = backend_class()(self._objective, self.optimizer, jit_compile)
         self._freezer = Freezer(self._graph)
         self.n_steps = 0
@@ -120,6 +125,11 @@ class KerasNetwork(Saveable):
     def n_compilations(self) -> int:
         """How many times the training loop has been compiled: once for each shape of batch."""
         return self._backend.n_compilations
+
+    @property
+    def needs_whole_batches(self) -> bool:
+        """Whether a loss or a metric depends on the size of a batch, as Dice does."""
+        return self._objective.needs_whole_batches
 
     @property
     def params(self) -> list[np.ndarray]:
@@ -152,7 +162,7 @@ class KerasNetwork(Saveable):
         if not callable(data_stream):
             raise UsageError('data_stream must be a function that returns batches, such as lambda: batches.')
         n_steps = check_count('n_steps', n_steps, 0)
-        return self._train(chunk_stream(self.signature, data_stream(), n_steps), None)
+        return self._train(chunk_stream(self._objective.flatten, data_stream(), n_steps), None)
 
     def train_chunks(
         self,
@@ -169,7 +179,7 @@ class KerasNetwork(Saveable):
             max_batches: The most batches in a chunk.
             on_row_losses: Called after each chunk with the unweighted loss of each of its rows.
         """
-        flat = ((flatten_batch(self.signature, chunk), batch_size, max_batches) for chunk in chunks)
+        flat = ((self._objective.flatten(chunk), batch_size, max_batches) for chunk in chunks)
         return self._train(flat, on_row_losses)
 
     def _train(self, chunks: Iterable[tuple[Rows, int, int]], on_row_losses: Any) -> Metrics:
@@ -177,12 +187,13 @@ class KerasNetwork(Saveable):
             warnings.warn(
                 'normalize_inputs is on, but has no statistics: call observe_inputs(inputs).', stacklevel=3
             )
-        means = Means(self._objective)
+        self._given_rates.pass_on(self.optimizer)
+        means = Means(self._objective, training=True)
         with_row_losses = on_row_losses is not None
         for rows, batch_size, capacity in chunks:
             if not batch_size:
                 raise UsageError('A batch has no rows.')
-            self._check(rows)
+            self._check(rows, batch_size, with_row_losses)
             with held_signals:
                 steps = self._backend.take_steps(rows, batch_size, capacity, with_row_losses)
                 self.n_steps += int(steps.n_steps)
@@ -197,27 +208,26 @@ class KerasNetwork(Saveable):
                 on_row_losses(steps.row_losses.ravel()[: rows.size])
         return means.result()
 
-    def _check(self, rows: Rows) -> None:
+    def _check(self, rows: Rows, batch_size: int, with_row_losses: bool = False) -> None:
         if self.missing_code:
             names = ' and '.join(f'{name}=' for name in self.missing_code)
             raise UsageError(
                 f'This network was trained with code of your own. Pass {names} to load_network too.'
             )
-        self._objective.check(rows)
+        self._objective.check(rows, batch_size, with_row_losses)
 
     def evaluate(self, batches: Iterable[Any]) -> Metrics:
         """Returns the metrics of `train`, weighing batches by their rows. It changes nothing."""
-        means = Means(self._objective)
+        means = Means(self._objective, training=False)
         for batch in [batches] if isinstance(batches, Batch) else batches:
-            rows = flatten_batch(self.signature, batch)
-            self._check(rows)
+            rows = self._objective.flatten(batch)
+            self._check(rows, rows.size)
             means.add_batch(rows, self._backend.measure)
         return means.result()
 
     def metric_directions(self) -> dict[str, Literal['min', 'max']]:
         """Returns which way is better for each of Keras's own metrics, under the names that `train` gives."""
-        terms = pytree.leaves(self._objective.terms_by_head)
-        return {term.key: term.direction for term in terms if term.direction}
+        return self._objective.directions()
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
         """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
@@ -264,7 +274,7 @@ class KerasNetwork(Saveable):
         twin = KerasNetwork(
             self.signature,
             model_fn=lambda _: graph,
-            optimizer=self.optimizer,
+            optimizer=optimizers.copy_for(self.optimizer, self._graph.model, graph.model),
             weight_decay=0.0,
             normalize_inputs=False,
             dtype_policy=None,
@@ -273,6 +283,10 @@ class KerasNetwork(Saveable):
         )
         twin._blueprint, twin._first_rate = self._blueprint, self._first_rate
         twin.missing_code = self.missing_code
+        if twin._objective.own_code != self._objective.own_code:
+            raise UsageError(
+                "A clone would lose the model's compute_loss. Let model_fn build a new model at each call."
+            )
         twin.set_state(self.get_state())
         return twin
 
@@ -288,7 +302,11 @@ class KerasNetwork(Saveable):
             'dtype_policy': dtype_policy_of(model),
             'optimizer': _describe(self.optimizer),
             'averages': optimizers.places_of_averages(self.optimizer, model),
-            'loss': [_describe(loss) for loss in objective.losses],
+            'undecayed': optimizers.places_of_undecayed(self.optimizer, model),
+            'own_code': objective.own_code,
+            'named_weights': objective.named_weights,
+            # A reader that knows no 'own_code' then asks for a loss, and does not train on the default one.
+            'loss': [None if objective.named_weights is not None else _describe(x) for x in objective.losses],
             'loss_weights': objective.loss_weights,
             'metrics': [[text for text in map(_describe, metrics) if text] for metrics in objective.metrics],
         }

@@ -1,5 +1,8 @@
 """Setting up a network's optimizer, and reading its averaged weights."""
 
+import collections
+import re
+from collections.abc import Callable
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError, check_range
@@ -10,51 +13,118 @@ from episodic_trainer.networks.precision import dtype_policy_of
 
 
 def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:
-    """Returns the optimizer for a name, an object or a function that makes one, built for `model`."""
+    """Returns the optimizer for a name, an object or a function that makes one, built for `model`.
+
+    An object is used itself where that is possible. One that has trained these weights keeps its state.
+    """
     weights = model.trainable_variables
     if callable(optimizer):
         optimizer = optimizer()
-    optimizer = look_up(keras.optimizers, optimizer, 'optimizer', 'a Keras optimizer')
+    given = optimizer = look_up(keras.optimizers, optimizer, 'optimizer', 'a Keras optimizer')
     if optimizer is None or not weights:
         raise UsageError('A network needs an optimizer, and a model with trainable weights.')
     device_of = backend_class().device_of
     is_elsewhere = device_of([_step_counter(optimizer)]) != device_of(weights)
+    known = [id(each) for each in keras_private.optimized_variables(optimizer)]
+    is_taken = optimizer.built and known != [id(each) for each in weights]
     # Another network has its slots, or XLA needs one device, or we are about to change it.
-    if optimizer.built or is_elsewhere or weight_decay:
-        optimizer = _copy(optimizer)
-    inner = _inner(optimizer)
-    if check_range('weight_decay', weight_decay):
-        inner.weight_decay = weight_decay
-    if keras_private.decay_exclusions(inner) is None:  # The user's own exclusions stand.
-        inner.exclude_from_weight_decay([each for each in weights if each.ndim < 2], ['bias'])
-    if inner is optimizer and dtype_policy_of(model) == 'mixed_float16':  # Small gradients would vanish.
-        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-    optimizer.build(weights)
+    if is_taken or is_elsewhere or check_range('weight_decay', weight_decay):
+        optimizer = copy_for(optimizer, model, model)
+    for part in _parts(optimizer) if weight_decay else ():
+        part.weight_decay = weight_decay
+        if keras_private.undecayed(part, []) is None:  # The user's own exclusions stand.
+            keras_private.set_undecayed(part, _biases_and_scales(model))
+    if not optimizer.built:
+        if not hasattr(optimizer, 'inner_optimizer') and dtype_policy_of(model) == 'mixed_float16':
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)  # Small gradients would vanish.
+        optimizer.build(weights)
+    if optimizer is not given and set(known) == set(map(id, weights)):
+        _copy_slots(given, optimizer)
     return optimizer
 
 
-def _copy(optimizer: Any) -> Any:
-    """Returns an unbuilt optimizer with the same settings, even if its schedule cannot be serialised."""
-    if (inner := _inner(optimizer)) is not optimizer:
-        return type(optimizer)(_copy(inner), optimizer.initial_scale, optimizer.dynamic_growth_steps)
-    twin = type(optimizer)(**keras_private.config_of(optimizer))
-    variables, patterns = keras_private.decay_exclusions(optimizer) or (set(), [])
-    if patterns and not variables:
-        twin.exclude_from_weight_decay(var_names=patterns)
-    return twin
+def copy_for(optimizer: Any, model: Any, other: Any) -> Any:
+    """Returns an unbuilt optimizer that treats the weights of `other` as this one does those of `model`."""
+    counterparts = dict(zip(map(id, model.weights), other.weights, strict=True))
+
+    def copy_part(part: Any) -> Any:
+        twin = type(part)(**keras_private.config_of(part))  # Its schedule may not be serialisable.
+        if (excluded := keras_private.undecayed(part, model.weights)) is not None:
+            keras_private.set_undecayed(twin, [counterparts[id(each)] for each in excluded])
+        return twin
+
+    inner = _inner(optimizer)
+    with keras.device(backend_class().device_of(other.weights)):
+        twin = _copy_multi(inner, model, other, copy_part) if _is_multi(inner) else copy_part(inner)
+        if inner is optimizer:
+            return twin
+        return type(optimizer)(twin, optimizer.initial_scale, optimizer.dynamic_growth_steps)
+
+
+def _copy_multi(optimizer: Any, model: Any, other: Any, copy_part: Callable[[Any], Any]) -> Any:
+    """Lists each part's weights anew, because the layers of `other` may have other names."""
+    choose = keras_private.optimizer_map(optimizer)
+    chosen = [(choose(ours), theirs.path) for ours, theirs in zip(model.weights, other.weights, strict=True)]
+    *parts, last = dict.fromkeys([*optimizer.optimizers, *(part for part, _ in chosen)])
+    mapping = keras.optimizers.OptimizerMap(copy_part(last))
+    for number, part in enumerate(parts):
+        paths = [re.escape(path) for owner, path in chosen if owner is part]
+        mapping['|'.join(paths) or f'no weight {number}'] = copy_part(part)
+    return type(optimizer)(mapping, optimizer.loss_scale_factor)
+
+
+def _copy_slots(source: Any, optimizer: Any) -> None:
+    """Pairs variables by name, since the weights may come in another order."""
+    for ours, theirs in zip(_parts(optimizer), _parts(source), strict=True):
+        slots = collections.defaultdict(list)
+        for slot in theirs.variables:
+            slots[slot.name, tuple(slot.shape)].append(slot)
+        for slot in ours.variables:
+            slot.assign(slots[slot.name, tuple(slot.shape)].pop(0))
+
+
+class GivenRates:
+    """Passes learning rates that are assigned to a user's optimizer on to the network's copy of it."""
+
+    def __init__(self, given: Any) -> None:
+        self._parts = list(_parts(given)) if isinstance(given, keras.optimizers.Optimizer) else []
+        self._rates = [keras_private.learning_rate_of(part) for part in self._parts]
+
+    def pass_on(self, optimizer: Any) -> None:
+        for index, part in enumerate(self._parts):
+            if (rate := keras_private.learning_rate_of(part)) != self._rates[index]:
+                _parts(optimizer)[index].learning_rate = self._rates[index] = rate
 
 
 def fixed_rate(optimizer: Any) -> float | None:
-    """Returns the learning rate, unless it follows a schedule."""
+    """Returns the learning rate, unless it follows a schedule or there are several."""
     rate = keras_private.learning_rate_of(_inner(optimizer))
-    return None if callable(rate) else rate
+    return None if callable(rate) or _is_multi(_inner(optimizer)) else rate
+
+
+def places_of_undecayed(optimizer: Any, model: Any) -> list[list[int]]:
+    """Returns, for each part of the optimizer, where among the model's weights it skips weight decay."""
+    places = {id(each): place for place, each in enumerate(model.weights)}
+    excluded = [keras_private.undecayed(part, model.weights) or [] for part in _parts(optimizer)]
+    return [[places[id(each)] for each in weights] for weights in excluded]
+
+
+def restore_undecayed(optimizer: Any, model: Any, places: list[list[int]] | None) -> None:
+    """Applies what `places_of_undecayed` gave. In files without that, biases and scales were skipped."""
+    weights = model.weights
+    for index, part in enumerate(_parts(optimizer)):
+        excluded = _biases_and_scales(model) if places is None else [weights[i] for i in places[index]]
+        keras_private.set_undecayed(part, excluded)
 
 
 def moving_averages(optimizer: Any, model: Any) -> list[tuple[Any, Any]]:
     """Returns each trainable weight with the variable of its moving average, if the optimizer keeps any."""
-    if not (inner := _inner(optimizer)).use_ema:
-        return []
-    pairs = zip(model.trainable_variables, keras_private.average_variables(inner), strict=True)
+    averages = {}
+    for part in _parts(optimizer):
+        if part.use_ema and part.built:
+            weights = map(id, keras_private.optimized_variables(part))
+            averages |= dict(zip(weights, keras_private.average_variables(part), strict=True))
+    pairs = [(weight, averages.get(id(weight))) for weight in model.weights] if averages else []
     return [(weight, average) for weight, average in pairs if average is not None]
 
 
@@ -65,6 +135,10 @@ def places_of_averages(optimizer: Any, model: Any) -> list[int]:
     return [places[id(each)] for each in (_step_counter(optimizer), *averages)] if averages else []
 
 
+def _biases_and_scales(model: Any) -> list[Any]:
+    return [weight for weight in model.weights if weight.ndim < 2 or 'bias' in weight.name]
+
+
 def _step_counter(optimizer: Any) -> Any:
     """`iterations` is not a variable when gradients are accumulated."""
     return _inner(optimizer).variables[0]
@@ -72,3 +146,13 @@ def _step_counter(optimizer: Any) -> Any:
 
 def _inner(optimizer: Any) -> Any:
     return getattr(optimizer, 'inner_optimizer', optimizer)
+
+
+def _is_multi(optimizer: Any) -> bool:
+    return isinstance(optimizer, keras.optimizers.MultiOptimizer)
+
+
+def _parts(optimizer: Any) -> list[Any]:
+    """Returns the optimizers that change weights, from inside any wrappers."""
+    inner = _inner(optimizer)
+    return inner.optimizers if _is_multi(inner) else [inner]

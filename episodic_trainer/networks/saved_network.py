@@ -3,8 +3,11 @@
 import json
 from typing import Any
 
+import numpy as np
+
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.networks import optimizers
 from episodic_trainer.networks.heads.activations import HeadActivation
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.graph import from_json, graph_from_json
@@ -44,16 +47,45 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
         'normalize_inputs': False,
         'dtype_policy': recipe.get('dtype_policy'),
     }
-    network = KerasNetwork(signature, **(saved | options))
-    lacking = {'loss': None in recipe['loss'], 'optimizer': recipe['optimizer'] is None}
-    network.missing_code = [name for name, lacks in lacking.items() if lacks and name not in options]
-    if 'optimizer' in network.missing_code:
-        fresh = network.get_state()
-        for ours, theirs in zip(fresh['recipe']['averages'], averages, strict=True):
-            fresh['optimizer'][ours] = state['optimizer'][theirs]
-        state = state | {'optimizer': fresh['optimizer']}
+    losses, missing_code = _saved_losses(recipe, options)
+    network = KerasNetwork(signature, **(saved | losses | options))
+    if recipe.get('own_code') == 'model_fn' and not network._objective.own_code and 'loss' not in options:
+        missing_code.append('model_fn')  # Its compute_loss is no part of the architecture.
+    if 'optimizer' not in options:
+        optimizers.restore_undecayed(network.optimizer, network._graph.model, recipe.get('undecayed'))
+        missing_code += [] if recipe['optimizer'] else ['optimizer']
+    network.missing_code = missing_code
+    if 'optimizer' in options or 'optimizer' in missing_code:
+        state = _with_fitting_optimizer(state, network.get_state(), 'optimizer' in options)
     network.set_state(state)
     return network
+
+
+def _saved_losses(recipe: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the arguments that differ where there is a `loss_fn`, and those that need the user's code."""
+    had_loss_fn = recipe.get('own_code') == 'loss_fn'
+    if options.get('loss_fn'):
+        return {'loss': None, 'loss_weights': recipe.get('named_weights')}, []
+    if 'loss' in options:
+        return {}, []
+    if had_loss_fn:
+        stand_in = {'loss': None, 'loss_fn': _placeholder, 'loss_weights': recipe['named_weights']}
+        return stand_in, ['loss_fn']
+    return {}, ['loss'] if None in recipe['loss'] else []
+
+
+def _with_fitting_optimizer(state: dict[str, Any], fresh: dict[str, Any], is_given: bool) -> dict[str, Any]:
+    """Starts another kind of optimizer afresh, with only the averaged weights of the saved one."""
+    shapes = [[np.shape(value) for value in each['optimizer']] for each in (state, fresh)]
+    texts = [each['recipe']['optimizer'] for each in (state, fresh)]
+    classes = {json.loads(text)['class_name'] for text in texts if text}
+    if is_given and shapes[0] == shapes[1] and len(classes) <= 1:
+        return state
+    ours, theirs = fresh['recipe']['averages'], state['recipe'].get('averages', ())
+    if len(ours) == len(theirs):
+        for our_place, their_place in zip(ours, theirs, strict=True):
+            fresh['optimizer'][our_place] = state['optimizer'][their_place]
+    return state | {'optimizer': fresh['optimizer']}
 
 
 def _check_head_is_defined(config: dict[str, Any]) -> None:

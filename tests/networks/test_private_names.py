@@ -63,9 +63,10 @@ def test_the_insides_of_an_optimizer():
     optimizer = keras.optimizers.SGD(0.5, use_ema=True)
     assert keras_private.learning_rate_of(optimizer) == 0.5
     assert optimizer.variables[0] is optimizer.iterations
-    assert keras_private.decay_exclusions(optimizer) is None
+    assert keras_private.undecayed(optimizer, []) is None
     optimizer.exclude_from_weight_decay(var_names=['bias'])
-    assert keras_private.decay_exclusions(optimizer) == (set(), ['bias'])
+    kernel, bias = (keras.Variable(1.0, name=name) for name in ('kernel', 'bias'))
+    assert [each.name for each in keras_private.undecayed(optimizer, [kernel, bias])] == ['bias']
     optimizer.build([keras.Variable(np.ones(3))])
     assert [tuple(each.shape) for each in keras_private.average_variables(optimizer)] == [(3,)]
 

@@ -13,7 +13,7 @@ from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.networks.backend_protocol import backend_class
 from episodic_trainer.networks.heads.output_heads import make_inputs, mask_input
 from episodic_trainer.networks.lazy_keras import keras, own_layers
-from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, to_json
+from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides, to_json
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
 
 
@@ -85,13 +85,14 @@ class Blueprint:
         normalized = [own_layers.RunningNormalization(self._clip)(x) if on else x for x, on in chosen]
         pairs = zip(inner.activations, inner.logits_of([*normalized, *masks]), strict=True)
         heads = [own_layers.Activate(activation)(logits) for activation, logits in pairs]
-        return Graph(keras.Model([*inputs, *masks], heads))
+        return Graph(keras.Model([*inputs, *masks], heads), inner.source)
 
     def copy(self, graph: Graph) -> Graph:
         """Returns the same architecture with weights of its own, on the same device."""
         with self._building(0, graph.device):
             # The saved form comes first, because `model_fn` may read bindings that have since changed.
-            rebuilt = graph_from_json(to_json(graph.model)) or self._call_model_fn()
+            saved = None if overrides(graph.source, 'compute_loss') else to_json(graph.model)  # It is code.
+            rebuilt = graph_from_json(saved) or self._call_model_fn()
             if not {*map(id, rebuilt.model.weights)} & {*map(id, graph.model.weights)}:
                 return rebuilt
             try:

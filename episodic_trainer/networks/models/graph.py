@@ -27,10 +27,11 @@ class Graph:
         logits_model: The same, short of the activations.
         activations: Each head's.
         normalizers: The `RunningNormalization` layers, by the index of the input that each reads.
+        source: What `model_fn` returned, unless this was rebuilt without it.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, source: Any = None) -> None:
+        self.model, self.source = model, source
         last_layers = [producer(output) for output in model.outputs]
         self.activations: list[HeadActivation] = [layer.head for layer in last_layers]
         self.logits_model = keras.Model(model.inputs, [layer.input for layer in last_layers])
@@ -54,6 +55,13 @@ class Graph:
         heads = [each for each in self.activations if isinstance(each, BuiltHead)]
         weights = [weight for head in heads for weight in head.layers.trainable_weights if weight.regularizer]
         return [*self.logits_model.losses, *(weight.regularizer(weight) for weight in weights)]
+
+
+def overrides(model: Any, method: str) -> bool:
+    """Says whether this is a model with a method, such as 'compute_loss', of the user's own."""
+    return isinstance(model, keras.Model) and (
+        method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
+    )
 
 
 def to_json(thing: Any) -> str | None:
@@ -88,6 +96,11 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
     name = function_name(model_fn)
     if not isinstance(model, keras.Model):
         raise UsageError(f'model_fn ({name}) must return a keras.Model, but it returned {model!r:.80}.')
+    if overrides(model, 'train_step'):
+        raise UsageError(
+            f'{type(model).__name__} overrides train_step, which KerasNetwork would never call. Move its '
+            'loss into compute_loss, or into KerasNetwork(loss_fn=...).'
+        )
     masks = None
     if isinstance(model, keras.Function):
         inputs, outputs = model.input, model.output
@@ -111,7 +124,7 @@ def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkS
         _keep_in_float32_after_masks(flat_model)
         found = backend_class().endings(flat_model)
         outputs = [_mark_activation(*parts) for parts in zip(outputs, found, strict=True)]
-    graph = Graph(keras.Model([*inputs, *masks], outputs))
+    graph = Graph(keras.Model([*inputs, *masks], outputs), model)
     maskers = [layer for layer in graph.model.layers if isinstance(layer, own_layers.AddMask)]
     modes = {id(layer.input[1]): layer.mode for layer in maskers}
     for head, mask in zip(signature.heads, masks, strict=True):

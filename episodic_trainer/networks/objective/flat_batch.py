@@ -1,7 +1,7 @@
 """Batches checked against a signature and flattened for the compiled functions."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,15 +38,12 @@ def flatten_batch(signature: NetworkSignature, batch: Any) -> Rows:
 
 
 def chunk_stream(
-    signature: NetworkSignature, batches: Iterable[Any], n_steps: int
+    flatten: Callable[[Any], Rows], batches: Iterable[Any], n_steps: int
 ) -> Iterator[tuple[Rows, int, int]]:
     """Joins runs of like batches, and yields each chunk with its batch size and its capacity."""
     n_taken = 0
     # Each batch is copied at once, because a stream may reuse its arrays.
-    flat = (
-        pytree.tree_map(np.array, flatten_batch(signature, batch))
-        for batch in itertools.islice(batches, n_steps)
-    )
+    flat = (pytree.tree_map(np.array, flatten(batch)) for batch in itertools.islice(batches, n_steps))
     for _, run in itertools.groupby(flat, lambda rows: pytree.tree_map(lambda x: str(x.shape), rows)):
         for first in run:
             capacity = chunk_length(sum(array.nbytes for array in pytree.leaves(first)))

@@ -1,6 +1,5 @@
 """What training minimises and reports, for one batch. It is written in `keras.ops`, for any back end."""
 
-import collections
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +8,12 @@ import numpy as np
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError, check_range
-from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import STATE, HeadSignature, NetworkSignature
-from episodic_trainer.inference.predictor import piece_size
 from episodic_trainer.networks.heads.activations import Softmax
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph
+from episodic_trainer.networks.objective.flat_batch import flatten_batch
 from episodic_trainer.networks.objective.losses import Term, align, make_loss, make_metric
 
 ScanStep = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
@@ -41,8 +39,19 @@ class Objective:
     """The heads' losses and metrics. Terms are listed head by head, for the heads that have a target."""
 
     def __init__(
-        self, signature: NetworkSignature, graph: Graph, loss: PyTree, loss_weights: PyTree, metrics: PyTree
+        self,
+        signature: NetworkSignature,
+        graph: Graph,
+        loss: PyTree,
+        loss_weights: PyTree,
+        metrics: PyTree,
+        loss_fn: Any = None,
     ) -> None:
+        if loss_fn is not None:
+            raise UsageError('loss_fn is not supported.')
+        self.own_code: str | None = None
+        self.named_weights: dict[str, float] | None = None
+        self.needs_whole_batches = False
         self.signature, self.graph = signature, graph
         structure = signature.output_structure
         self.losses = structure.broadcast(loss, 'loss', default=None)
@@ -72,7 +81,15 @@ class Objective:
         trained = [index for index, target in enumerate(rows.targets) if target is not None]
         return {term: index for index in trained for term in self.terms_by_head[index]}
 
-    def check(self, rows: Rows) -> None:
+    def flatten(self, batch: Any) -> Rows:
+        """Checks a batch, and takes it apart."""
+        return flatten_batch(self.signature, batch)
+
+    def directions(self) -> dict[str, Any]:
+        """Returns which way is better for the metrics of which that is known."""
+        return {term.key: term.direction for term in pytree.leaves(self.terms_by_head) if term.direction}
+
+    def check(self, rows: Rows, batch_size: int, with_row_losses: bool) -> None:
         """Refuses values that the compiled functions would silently misread."""
         for index, terms in enumerate(self.terms_by_head):
             head, activation = self.signature.heads[index], self.graph.activations[index]
@@ -103,7 +120,7 @@ class Objective:
         ops = keras.ops
         sums, counts, penalty, row_losses = self.measure(rows, scan, training=True)
         values = list(map(ops.divide_no_nan, sums, counts))
-        loss = penalty + _weighted_sum(self.terms(rows), values)
+        loss = penalty + weighted_sum(self.terms(rows), values)
         return loss, ops.stack([*values, penalty, *map(ops.sign, counts)]), row_losses
 
     def measure(self, rows: Rows, scan: Scan, training: bool) -> Measured:
@@ -172,38 +189,7 @@ class Objective:
         return scan(step, keras.ops.cast(inputs[state_in], 'float32'), sequences, len(masks))
 
 
-class Means:
-    """Means over steps. A step with nothing unmasked has a loss of 0, and is left out of the metrics."""
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._sums: Metrics = collections.defaultdict(float)
-        self._counts: Metrics = collections.defaultdict(float)
-
-    def add_steps(self, rows: Rows, sums: list[float], n_steps: int) -> None:
-        """Adds the sum of the summaries that `training_loss` gave in `n_steps` steps on such `rows`."""
-        terms = self._objective.terms(rows)
-        values, (penalty, *counts) = sums[: len(terms)], sums[len(terms) :]
-        self._sums['loss'] += _weighted_sum(terms, values) + penalty
-        self._counts['loss'] += n_steps
-        for term, value, count in zip(terms, values, counts, strict=True):
-            if term.key != 'loss':  # The total stands for the loss of an only head.
-                self._sums[term.key] += value
-                self._counts[term.key] += n_steps if term.name == 'loss' else count
-
-    def add_batch(self, rows: Rows, measure: Callable[[Rows], list[np.ndarray]]) -> None:
-        """Adds a batch of any size, which a back end measures in pieces, as one step for each row."""
-        size, step = rows.size, piece_size(pytree.leaves(rows))
-        if pieces := [measure(pytree.take(rows, slice(i, i + step))) for i in range(0, size, step)]:
-            sums, counts, penalty = (np.sum(each, axis=0, dtype=float) for each in zip(*pieces, strict=True))
-            summary = np.hstack([sums / np.where(counts > 0, counts, 1), penalty / len(pieces), counts > 0])
-            self.add_steps(rows, (summary * size).tolist(), size)
-
-    def result(self) -> Metrics:
-        return {name: value / (self._counts[name] or 1) for name, value in self._sums.items()}
-
-
-def _weighted_sum(terms: Iterable[Term], values: list[Any]) -> Any:
+def weighted_sum(terms: Iterable[Term], values: list[Any]) -> Any:
     """Leaves out what has the weight 0, which may be NaN."""
     return sum(term.weight * value for term, value in zip(terms, values, strict=True) if term.weight)
 

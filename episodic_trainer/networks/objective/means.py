@@ -1,0 +1,43 @@
+"""The metrics of an epoch or of a validation set."""
+
+import collections
+from collections.abc import Callable
+
+import numpy as np
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batch_checks import Rows
+from episodic_trainer.core.protocols import Metrics
+from episodic_trainer.inference.predictor import piece_size
+from episodic_trainer.networks.objective.objective import Objective, weighted_sum
+
+
+class Means:
+    """Means over steps. A step with nothing unmasked has a loss of 0, and is left out of the metrics."""
+
+    def __init__(self, objective: Objective, training: bool) -> None:
+        self._objective = objective
+        self._sums: Metrics = collections.defaultdict(float)
+        self._counts: Metrics = collections.defaultdict(float)
+
+    def add_steps(self, rows: Rows, sums: list[float], n_steps: int) -> None:
+        """Adds the sum of the summaries that `training_loss` gave in `n_steps` steps on such `rows`."""
+        terms = self._objective.terms(rows)
+        values, (penalty, *counts) = sums[: len(terms)], sums[len(terms) :]
+        self._sums['loss'] += weighted_sum(terms, values) + penalty
+        self._counts['loss'] += n_steps
+        for term, value, count in zip(terms, values, counts, strict=True):
+            if term.key != 'loss':  # The total stands for the loss of an only head.
+                self._sums[term.key] += value
+                self._counts[term.key] += n_steps if term.name == 'loss' else count
+
+    def add_batch(self, rows: Rows, measure: Callable[[Rows], list[np.ndarray]]) -> None:
+        """Adds a batch of any size, which a back end measures in pieces, as one step for each row."""
+        size, step = rows.size, piece_size(pytree.leaves(rows))
+        if pieces := [measure(pytree.take(rows, slice(i, i + step))) for i in range(0, size, step)]:
+            sums, counts, penalty = (np.sum(each, axis=0, dtype=float) for each in zip(*pieces, strict=True))
+            summary = np.hstack([sums / np.where(counts > 0, counts, 1), penalty / len(pieces), counts > 0])
+            self.add_steps(rows, (summary * size).tolist(), size)
+
+    def result(self) -> Metrics:
+        return {name: value / (self._counts[name] or 1) for name, value in self._sums.items()}
