@@ -15,7 +15,7 @@ from episodic_trainer.core.head_kinds import CategoricalKind, ValueKind
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NOISE, STATE, HeadSignature, NetworkSignature, TensorSignature
 from episodic_trainer.envs.make import make_env
-from episodic_trainer.envs.spaces import map_space, space_signature
+from episodic_trainer.envs.spaces import action_facts, map_space, space_signature
 from episodic_trainer.support.imports import gym
 
 
@@ -51,15 +51,15 @@ def fake_episode(
         if source.is_recurrent or source.takes_noise:
             observations = observations.get('observation', observations)
         action_signature = _action_signature(source)
-        actions, n_actions = _values(action_signature, count, rng), action_signature.n_values
+        actions = _values(action_signature, count, rng)
+        facts: dict[str, Any] = {'action_space_size': action_signature.n_values}
     else:
         observation_space, action_space = _spaces(source)
         observations, actions = _sample(observation_space, count, rng), _sample(action_space, count, rng)
-        discrete = isinstance(action_space, gym.spaces.Discrete)
-        n_actions = space_signature(action_space).n_values if discrete else None
-    if n_actions:
+        facts = action_facts(action_space)
+    if n_actions := facts['action_space_size']:
         legal = _legal((count, n_actions), rng)
-        legal[np.arange(count), actions] = True
+        legal[np.arange(count), actions - (facts.get('action_start') or 0)] = True
         agent_info['legal_actions'] = legal
         agent_info['action_histogram'] = _distribution(legal, rng)
         agent_info['qualities'] = rng.random(legal.shape, np.float32) * legal
@@ -70,8 +70,8 @@ def fake_episode(
         terminated=terminated,
         agent_info=pytree.take(agent_info, slice(length)),
         solved=bool(rng.integers(2)) if solved is None else solved,
-        action_space_size=n_actions,
         final_agent_info=None if terminated else pytree.take(agent_info, length),
+        **facts,
     )
 
 
@@ -151,7 +151,7 @@ def _values(leaf: TensorSignature, count: int, rng: np.random.Generator) -> np.n
     if leaf.dtype.kind == 'f':
         return rng.standard_normal(shape).astype(leaf.dtype)
     limit = leaf.n_values or (2 if leaf.dtype.kind == 'b' else min(256, np.iinfo(leaf.dtype).max + 1))
-    return rng.integers(limit, size=shape).astype(leaf.dtype)
+    return (leaf.start + rng.integers(limit, size=shape)).astype(leaf.dtype)
 
 
 def _legal(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:

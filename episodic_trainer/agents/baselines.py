@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from episodic_trainer.agents.choices import allowed_actions, legal_mask, per_action, random_action
+from episodic_trainer.agents import choices
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_range
 from episodic_trainer.core.protocols import Decision, Situation
@@ -17,13 +17,13 @@ class RandomAgent:
     """
 
     def act(self, situation: Situation) -> Decision:
-        space = situation.env.action_space
+        space, legal = situation.env.action_space, choices.legal_actions(situation)
         if not isinstance(space, gym.spaces.Discrete):
-            return random_action(situation), {}
+            return choices.random_action(situation, legal), {}
         n_actions = int(space.n)
-        allowed = allowed_actions(legal_mask(situation.info, n_actions), n_actions)
-        histogram = per_action([1 / len(allowed)] * len(allowed), allowed, n_actions)
-        action = allowed[int(situation.rng.random() * len(allowed))]
+        allowed = choices.allowed_actions(legal, n_actions)
+        histogram = choices.per_action([1 / len(allowed)] * len(allowed), allowed, n_actions)
+        action = int(space.start) + allowed[int(situation.rng.random() * len(allowed))]
         return action, {'action_histogram': histogram, 'legal_actions': histogram > 0}
 
 
@@ -46,6 +46,11 @@ class BalancingAgent:
         position, velocity, angle, spin = situation.observation.tolist()
         push_right = 0.1 * position + 0.3 * velocity + 4 * angle + spin > 0
         chance = 1 - self._epsilon / 2 if push_right else self._epsilon / 2
+        legal = choices.legal_actions(situation)
+        if legal is None:
+            legal = np.ones(2, bool)
+        elif len(allowed := choices.allowed_actions(legal, 2)) == 1:
+            chance = allowed[0]
         histogram = np.array([1 - chance, chance], np.float32)
-        action = int(situation.rng.random() < chance)
-        return action, {'action_histogram': histogram, 'legal_actions': np.ones(2, bool)}
+        action = int(situation.env.action_space.start) + int(situation.rng.random() < chance)
+        return action, {'action_histogram': histogram, 'legal_actions': legal}

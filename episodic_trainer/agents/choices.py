@@ -18,24 +18,25 @@ from episodic_trainer.core.head_kinds import (
 from episodic_trainer.core.protocols import Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, NetworkSignature
+from episodic_trainer.envs.legal_moves import LegalMoves
 from episodic_trainer.support.imports import gym
 
 
-def legal_mask(info: dict[str, Any], n_actions: int) -> np.ndarray | None:
-    """Returns the `[A]` booleans that an environment's info gives as legal moves, if it gives any."""
-    key = 'action_mask' if 'action_mask' in info else 'legal_actions'
-    if info.get(key) is None:
-        return None
-    given = np.asarray(info[key])
-    if given.dtype == bool and given.shape == (n_actions,):
-        return given
-    legal = given.astype(bool)
-    if given.shape != (n_actions,) or (legal != given).any():
-        raise UsageError(
-            f"info['{key}'] must be a mask with a 0 or 1 for each of the {n_actions} actions, not a list of "
-            f'actions, but it is {given.tolist()}.'
-        )
-    return legal
+def legal_moves(situation: Situation) -> LegalMoves:
+    """Returns the episode's reader of legal moves."""
+    moves = situation.memory.get('legal_moves')
+    if moves is None:
+        moves = situation.memory['legal_moves'] = LegalMoves(situation.env.action_space, situation.env)
+    return moves
+
+
+def legal_actions(situation: Situation) -> np.ndarray | None:
+    """Returns the legal moves in a situation as booleans, or `None` if the environment does not give them.
+
+    They are shaped like a policy head: `[A]` for `Discrete` actions, and `[*shape, largest size]` for
+    `MultiDiscrete` ones. Element i stands for the action `start + i`.
+    """
+    return legal_moves(situation).present(situation.observation, situation.info)
 
 
 def allowed_actions(legal: np.ndarray | None, n_actions: int) -> Sequence[int]:
@@ -45,10 +46,20 @@ def allowed_actions(legal: np.ndarray | None, n_actions: int) -> Sequence[int]:
     allowed = legal.nonzero()[0].tolist()
     if not allowed:
         raise UsageError(
-            "The environment's info allows no action, but the episode has not terminated. "
+            'The environment allows no action, but the episode has not terminated. '
             'Terminate it there, or allow a move that passes.'
         )
     return allowed
+
+
+def allowed_parts(legal: np.ndarray) -> list[Sequence[int]]:
+    """Returns the `allowed_actions` of each element of a `MultiDiscrete` action."""
+    return [allowed_actions(row, len(row)) for row in legal.reshape(-1, legal.shape[-1])]
+
+
+def from_indices(indices: list[int], space: Any) -> np.ndarray:
+    """Returns the `MultiDiscrete` action that has these indices for its elements."""
+    return np.array(indices, space.dtype).reshape(space.shape) + space.start
 
 
 def find_head(signature: NetworkSignature, path: str, agent: str) -> HeadSignature:
@@ -139,8 +150,16 @@ def per_action(values: Sequence[float], allowed: Sequence[int], n_actions: int) 
     return spread
 
 
-def random_action(situation: Situation) -> PyTree:
-    """Samples the action space with the episode's own randomness, leaving the environment's alone."""
+def random_action(situation: Situation, legal: np.ndarray | None) -> PyTree:
+    """Samples the action space with the episode's own randomness, leaving the environment's alone.
+
+    `legal` holds the legal moves of a `MultiDiscrete` space, if there are any.
+    """
+    if legal is not None:
+        options = allowed_parts(legal)
+        return from_indices(
+            [each[int(situation.rng.random() * len(each))] for each in options], situation.env.action_space
+        )
     if 'sampled_space' not in situation.memory:
         space = situation.memory['sampled_space'] = copy.deepcopy(situation.env.action_space)
         space.seed(int(situation.rng.integers(2**31)))

@@ -71,7 +71,8 @@ class PolicyAgent:
             memory['policy_setup'] = self._set_up(situation.env.action_space, signature)
         setup: _Setup = memory['policy_setup']
         discrete = setup.space_name == 'Discrete'
-        legal = choices.legal_mask(situation.info, int(setup.space.n)) if discrete else None
+        moves = choices.legal_moves(situation)
+        legal = moves.present(situation.observation, situation.info)
 
         agent_info: dict[str, PyTree] = {}
         if signature is None:
@@ -107,10 +108,14 @@ class PolicyAgent:
                 chances = [(1 - self._epsilon) * p + self._epsilon / len(allowed) for p in chances]
             agent_info['action_histogram'] = choices.per_action(chances, allowed, n_actions)
             agent_info['legal_actions'] = np.ones(n_actions, bool) if legal is None else legal
-            return allowed[sample_index(chances, rng)], agent_info
+            return moves.start + allowed[sample_index(chances, rng)], agent_info
         if self._epsilon and rng.random() < self._epsilon:
-            return choices.random_action(situation), agent_info
-        choose = self._continuous_action if setup.space_name == 'Box' else self._factored_action
+            return choices.random_action(situation, legal), agent_info
+        if setup.space_name == 'MultiDiscrete':
+            return self._factored_action(
+                output, moves.everything if legal is None else legal, setup, rng
+            ), agent_info
+        choose = self._continuous_action if setup.space_name == 'Box' else self._binary_action
         return choose(output, setup, rng), agent_info
 
     def _set_up(self, space: Any, signature: NetworkSignature | None) -> _Setup:
@@ -150,16 +155,19 @@ class PolicyAgent:
             raise setup.diverged(scores)
         return setup.kind.probabilities(scores, self._temperature)
 
-    def _factored_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
-        space = setup.space
-        if setup.space_name == 'MultiBinary':
-            if np.isnan(output).any():
-                raise setup.diverged(output.tolist())
-            return BernoulliKind().sample(output, rng, self._temperature).astype(space.dtype)
-        rows = output.reshape(space.nvec.size, -1).tolist()
-        parts = [row[:size] for row, size in zip(rows, space.nvec.flat, strict=True)]
-        indices = [sample_index(self._chances(scores, setup), rng) for scores in parts]
-        return np.array(indices, space.dtype).reshape(space.shape)
+    def _binary_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
+        if np.isnan(output).any():
+            raise setup.diverged(output.tolist())
+        return BernoulliKind().sample(output, rng, self._temperature).astype(setup.space.dtype)
+
+    def _factored_action(
+        self, output: np.ndarray, legal: np.ndarray, setup: _Setup, rng: np.random.Generator
+    ) -> np.ndarray:
+        rows, indices = output.reshape(-1, output.shape[-1]).tolist(), []
+        for row, allowed in zip(rows, choices.allowed_parts(legal), strict=True):
+            chances = self._chances([row[index] for index in allowed], setup)
+            indices.append(allowed[sample_index(chances, rng)])
+        return choices.from_indices(indices, setup.space)
 
     def _continuous_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
         space, kind = setup.space, setup.kind

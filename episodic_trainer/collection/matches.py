@@ -25,6 +25,7 @@ def play_match(
     n_episodes: int = 2,
     first_episode: int = 0,
     n_envs: int = 16,
+    default_max_steps: int | None = None,
 ) -> list[Episode]:
     """Plays games of two players, in which `agent` is player 0 and player 1 by turns.
 
@@ -41,7 +42,14 @@ def play_match(
         first, side = divmod(first_episode + start, 2)
         pair, n = _Pair(agent, opponent, side), len(episodes[start::2])
         games = iter_episodes(
-            env_fn, pair, predictor, seed=2 * seed + side, n_episodes=n, first_episode=first, n_envs=n_envs
+            env_fn,
+            pair,
+            predictor,
+            seed=2 * seed + side,
+            n_episodes=n,
+            first_episode=first,
+            n_envs=n_envs,
+            default_max_steps=default_max_steps,
         )
         episodes[start::2] = [_from_side(game, side) for game in games]
     return episodes

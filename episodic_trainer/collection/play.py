@@ -77,12 +77,14 @@ def iter_episodes(
     n_envs: int = 16,
     solved_threshold: float | None = None,
     max_steps: int | None = None,
+    default_max_steps: int | None = None,
     observers: Sequence[Observer] = (),
 ) -> Generator[Episode, None, None]:
     """Yields the episodes of `play` lazily, and without end if `n_episodes` is `None`.
 
     They come in the order in which they began, so stopping early does not favour short ones. Closing
     the generator closes the environments. With `first_episode`, it begins that far into the seed's episodes.
+    `default_max_steps` stands in for `max_steps` in an environment that has no time limit.
     """
     # This is no generator itself, so that mistakes show at once and not at the first episode.
     env_fn, agent = check_env_fn(env_fn), check_agent(agent, 'agent')
@@ -92,13 +94,15 @@ def iter_episodes(
         solved_threshold = check_range('solved_threshold', solved_threshold, low=-np.inf)
     if max_steps is not None:
         max_steps = check_count('max_steps', max_steps)
+    if default_max_steps is not None:
+        default_max_steps = check_count('default_max_steps', default_max_steps)
     seed = check_count('seed', seed, minimum=0)
     indices = itertools.islice(
         itertools.count(check_count('first_episode', first_episode, 0)),
         None if n_episodes is None else check_count('n_episodes', n_episodes),
     )
     jobs = (Job(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))) for index in indices)
-    recorders = new_recorders(env_fn, solved_threshold, max_steps)
+    recorders = new_recorders(env_fn, solved_threshold, max_steps, default_max_steps)
     return interleave(recorders, agent, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
 
 
@@ -176,7 +180,10 @@ def check_agent(agent: Agent, name: str) -> Agent:
 
 
 def new_recorders(
-    env_fn: EnvFn, solved_threshold: float | None = None, max_steps: int | None = None
+    env_fn: EnvFn,
+    solved_threshold: float | None = None,
+    max_steps: int | None = None,
+    default_max_steps: int | None = None,
 ) -> Generator[Recorder, None, None]:
     """Yields a recorder of a new environment whenever asked. Closing it closes all the environments."""
     made: set[int] = set()
@@ -192,7 +199,7 @@ def new_recorders(
             made.add(identity)
             if hasattr(env, 'close'):
                 stack.callback(env.close)
-            yield Recorder(env, solved_threshold, max_steps)
+            yield Recorder(env, solved_threshold, max_steps, default_max_steps)
 
 
 def interleave(

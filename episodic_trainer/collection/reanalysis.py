@@ -14,6 +14,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.protocols import Agent
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import is_text
 
 
 @configurable
@@ -116,5 +117,6 @@ def _frozen(network: Any) -> Any:
 def _checksum(episode: Episode) -> int:
     steps, checksum = episode.transition_batch, 0
     for leaf in pytree.leaves((steps.observation, steps.reward)):
-        checksum = zlib.crc32(np.ascontiguousarray(leaf, np.float32).data, checksum)
+        if not is_text(leaf):
+            checksum = zlib.crc32(np.ascontiguousarray(leaf, np.float32).data, checksum)
     return checksum

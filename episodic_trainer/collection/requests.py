@@ -9,7 +9,7 @@ import numpy as np
 from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.core.protocols import AGENT, Predicts, Request
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import HeadSignature
+from episodic_trainer.core.signatures import HeadSignature, flatten_numbers
 
 
 class Answerer:
@@ -77,8 +77,11 @@ class _Batcher:
         self._names = dict.fromkeys(keys[0] for keys in self._outputs.keys).keys() if is_flat else None
 
     def answer(self, requests: Sequence[Request]) -> Iterable[PyTree]:
-        flatten, what = self._inputs.flatten, "The agent's input to the network"
-        rows = [flatten(request.input, what) for request in requests]
+        structure, what = self._inputs, "The agent's input to the network"
+        try:
+            rows = [structure.flatten(request.input, what) for request in requests]
+        except UsageError:
+            rows = [flatten_numbers(structure, request.input, what) for request in requests]
         sizes = None  # Otherwise the rows of each request, or None for one without a batch axis.
         if any(request.batched for request in requests):
             sizes = [

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from episodic_trainer.agents import choices
 from episodic_trainer.collection.requests import Answerer
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Agent, Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.envs import spaces
+from episodic_trainer.envs import gym_internals, spaces
+from episodic_trainer.envs.legal_moves import LegalMoves
 from episodic_trainer.support.imports import gym
 
 STEP_LIMIT = 100_000
@@ -32,11 +34,17 @@ class Job(NamedTuple):
 
 
 class Track:
-    """An episode so far."""
+    """An episode so far.
+
+    Attributes:
+        legal: The legal moves at each observation, or `None` where the environment gave none. It stays empty
+            if the agent records them itself.
+    """
 
     def __init__(self, first_observation: PyTree) -> None:
         self._first_observation = first_observation
         self.steps: list[tuple[PyTree, dict[str, PyTree], float, PyTree]] = []
+        self.legal: list[np.ndarray | None] = []
         self.terminated = False
 
     def add(self, decision: Decision, reward: float, observation: PyTree, terminated: bool) -> None:
@@ -44,16 +52,26 @@ class Track:
         self.steps.append((*decision, reward, observation))
         self.terminated = bool(terminated)
 
-    def episode(self, action_space: Any, **fields: Any) -> Episode:
+    def episode(
+        self, observation_space: Any, action_space: Any, final_agent_info: Any = None, **fields: Any
+    ) -> Episode:
         """Returns the steps as an episode, with any further `fields` of `Episode.from_arrays`."""
         actions, agent_infos, rewards, observations = map(list, zip(*self.steps, strict=True))
+        agent_info = _stack(agent_infos, 'agent_info')
+        if any(mask is not None for mask in self.legal) and 'legal_actions' not in agent_info:
+            everything = LegalMoves(action_space).everything
+            legal = np.array([everything if mask is None else mask for mask in self.legal])
+            agent_info['legal_actions'] = legal[: len(rewards)]
+            if len(legal) > len(rewards) and not self.terminated:
+                final_agent_info = {**(final_agent_info or {}), 'legal_actions': legal[-1]}
         return Episode.from_arrays(
-            _stack([self._first_observation, *observations], 'The observation'),
-            _stack(actions, 'The action'),
+            _stack_in([self._first_observation, *observations], observation_space, 'The observation'),
+            _stack_in(actions, action_space, 'The action'),
             rewards,
             terminated=self.terminated,
-            agent_info=_stack(agent_infos, 'agent_info'),
-            action_space_size=int(action_space.n) if isinstance(action_space, gym.spaces.Discrete) else None,
+            agent_info=agent_info,
+            final_agent_info=final_agent_info,
+            **spaces.action_facts(action_space),
             **fields,
         )
 
@@ -61,7 +79,13 @@ class Track:
 class Recorder:
     """Plays episodes in one environment, one after another."""
 
-    def __init__(self, env: Any, solved_threshold: float | None, max_steps: int | None) -> None:
+    def __init__(
+        self,
+        env: Any,
+        solved_threshold: float | None,
+        max_steps: int | None,
+        default_max_steps: int | None = None,
+    ) -> None:
         if isinstance(env, gym.vector.VectorEnv):
             raise UsageError(
                 'env_fn returned a vector environment, whose automatic resets would pass for steps. Return a '
@@ -69,7 +93,6 @@ class Recorder:
             )
         if not all(hasattr(env, name) for name in ('reset', 'step', 'observation_space', 'action_space')):
             raise UsageError(f'env_fn must return a Gymnasium environment, but it returned {env!r:.80}.')
-        spaces.map_space(spaces.check_starts_at_zero, env.action_space)
         self._env = env
         self._copy_observation = spaces.element_copier(env.observation_space)
         self._copy_action = spaces.element_copier(env.action_space)
@@ -77,7 +100,7 @@ class Recorder:
         self._threshold = (
             getattr(spec, 'reward_threshold', None) if solved_threshold is None else solved_threshold
         )
-        self._limit = max_steps or getattr(spec, 'max_episode_steps', None)
+        self._limit = max_steps or _time_limit(env) or default_max_steps
 
     def record(self, agent: Agent, answerer: Answerer, job: Job) -> Generator[Request, PyTree, Episode]:
         """Plays an episode."""
@@ -89,24 +112,55 @@ class Recorder:
         terminated = truncated = False
         while not (terminated or truncated or len(track.steps) == (limit or STEP_LIMIT)):
             action, agent_info = yield from ask(agent, situation)
+            if 'legal_actions' not in agent_info:
+                track.legal.append(_copy_legal(situation))
             if job.actions:
                 action = job.actions[len(track.steps)]
             decision = self._copy_action(action), agent_info
-            situation.observation, reward, terminated, truncated, situation.info = env.step(action)
-            track.add(decision, float(reward), self._copy_observation(situation.observation), terminated)
+            result = env.step(spaces.spare_action(action))
+            situation.observation, reward, terminated, truncated, situation.info = result
+            reward = reward if type(reward) is float else spaces.as_reward(reward)
+            track.add(decision, reward, self._copy_observation(situation.observation), terminated)
         if not (terminated or truncated or limit):
             warnings.warn(
                 f'An episode was cut off after {STEP_LIMIT:,} steps, because the environment has no time '
-                'limit. Set max_episode_steps in make_env, or max_steps in play.',
+                'limit. Set max_episode_steps in make_env, max_steps in play, or Experiment.max_steps.',
                 stacklevel=1,
             )
         solved = situation.info.get('solved', situation.info.get('is_success'))
         final_agent_info = None if terminated else (yield from ask(agent, situation))[1]
-        episode = track.episode(env.action_space, info={'seed': seed}, final_agent_info=final_agent_info)
+        if track.legal and not terminated:
+            track.legal.append(_copy_legal(situation))
+        episode = track.episode(
+            env.observation_space, env.action_space, final_agent_info, info={'seed': seed}
+        )
         if solved is None and self._threshold is not None:
             solved = episode.return_ >= self._threshold  # type: ignore[operator]
         episode.solved = None if solved is None else bool(solved)
         return episode
+
+
+def _time_limit(env: Any) -> int | None:
+    """Returns the limit that an environment's spec or a `TimeLimit` around it states."""
+    while not (limit := getattr(getattr(env, 'spec', None), 'max_episode_steps', None)):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            return gym_internals.max_episode_steps(env)
+        if not isinstance(env, gym.Wrapper):
+            return None
+        env = env.env
+    return limit
+
+
+def _copy_legal(situation: Situation) -> np.ndarray | None:
+    """Returns the legal moves for the record of an agent that keeps none."""
+    try:
+        legal = choices.legal_actions(situation)
+    except UsageError as error:  # A built-in agent would have raised it. The user's own may understand them.
+        if not situation.memory.get('legal_moves_unread'):
+            warnings.warn(f'The legal moves are not recorded. {error}', stacklevel=1)
+        situation.memory['legal_moves_unread'] = True
+        return None
+    return None if legal is None else legal.copy()
 
 
 def ask(agent: Agent, situation: Situation) -> Generator[Request, PyTree, Decision]:
@@ -132,6 +186,10 @@ def check_decision(decision: Any, source: str, action: str = 'action') -> Decisi
             f'{decision!r:.80}.'
         )
     return decision
+
+
+def _stack_in(steps: list[PyTree], space: Any, what: str) -> PyTree:
+    return spaces.in_space_dtypes(_stack(steps, what), space, what)
 
 
 def _stack(steps: list[PyTree], what: str) -> PyTree:

@@ -1,9 +1,12 @@
 """Episodes from a Gymnasium vector environment, whose automatic resets are not steps."""
 
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optree
 
 from episodic_trainer.collection.rollout import Track, check_decision
 from episodic_trainer.config.registry import configurable
@@ -12,13 +15,12 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.protocols import Decision
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs import legal_moves, spaces
 from episodic_trainer.support.imports import gym
 
 
 @configurable
-def play_vector(
-    env: Any, policy: Callable[[PyTree], Decision], n_steps: int, *, seed: int = 0
-) -> list[Episode]:
+def play_vector(env: Any, policy: Callable[..., Decision], n_steps: int, *, seed: int = 0) -> list[Episode]:
     """Resets a vector environment, steps it `n_steps` times, and returns its episodes, oldest first.
 
     Those still going at the end are kept, as truncated. `solved` is left as `None`.
@@ -26,6 +28,8 @@ def play_vector(
     Args:
         env: A `gymnasium.vector.VectorEnv` that resets by itself, at the same step or at the next.
         policy: `observations -> (actions, agent_info)`, with a row for each environment in every array.
+            If it has a parameter `legal_actions`, that gets the legal moves as booleans, `[N, A]` for
+            `Discrete` actions. They are recorded either way, and an illegal move gets a warning.
         n_steps: The calls of `env.step`.
         seed: Of the reset.
     """
@@ -36,30 +40,117 @@ def play_vector(
             f"play_vector needs a vector environment whose metadata['autoreset_mode'] is NEXT_STEP or "
             f'SAME_STEP, but it is {mode}. For a single environment, use play.'
         )
-    observations, _ = env.reset(seed=check_count('seed', seed, 0))
-    tracks = [Track(_row(observations, index)) for index in range(env.num_envs)]
+    observations, info = env.reset(seed=check_count('seed', seed, 0))
+    masks = _Masks(env, policy)
+    legal = masks.read(observations, info)
+    tracks = [_begin(observations, legal, index) for index in range(env.num_envs)]
     running: list[Track | None] = list(tracks)
     for _ in range(check_count('n_steps', n_steps)):
-        actions, agent_info = check_decision(policy(observations), 'policy', 'actions')
+        decision = policy(observations, **masks.options(legal))
+        actions, agent_info = check_decision(decision, 'policy', 'actions')
         actions = np.asarray(actions) if isinstance(actions, list) else actions
-        observations, rewards, terminated, truncated, info = env.step(actions)
+        decisions = [(_row(actions, index), _row(agent_info, index)) for index in range(env.num_envs)]
+        observations, rewards, terminated, truncated, info = env.step(spaces.spare_action(actions))
+        legal = masks.read(observations, info)
         for index, track in enumerate(running):
-            seen, has_ended = _row(observations, index), terminated[index] or truncated[index]
+            has_ended = terminated[index] or truncated[index]
             if track is not None:  # Otherwise this call only reset the environment.
-                last = seen
+                masks.check(decisions[index][0], track.legal[-1])
                 if has_ended and not resets_later:
                     last = pytree.tree_map(np.array, info['final_obs'][index])
-                decision = _row(actions, index), _row(agent_info, index)
-                track.add(decision, rewards[index], last, terminated[index])
+                    track.legal += masks.read_final(last, _own_info(info.get('final_info', {}), index))
+                else:
+                    last = _row(observations, index)
+                    track.legal.append(legal[index])
+                track.add(decisions[index], spaces.as_reward(rewards[index]), last, terminated[index])
                 if not has_ended:
                     continue
             running[index] = None
             if track is None or not resets_later:
-                running[index] = new = Track(seen)
+                running[index] = new = _begin(observations, legal, index)
                 tracks.append(new)
-    return [track.episode(env.single_action_space) for track in tracks if track.steps]
+    return [
+        track.episode(env.single_observation_space, env.single_action_space)
+        for track in tracks
+        if track.steps
+    ]
+
+
+class _Masks:
+    """The legal moves of each environment in a vector."""
+
+    def __init__(self, env: Any, policy: Callable[..., Decision]) -> None:
+        self._space, self._size = env.single_action_space, env.num_envs
+        self._moves, self._owner = legal_moves.LegalMoves(self._space), legal_moves.mask_owner(env)
+        self._bare = getattr(env, 'unwrapped', env)
+        self._calls = isinstance(self._bare, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv) and all(
+            self._bare.call('has_wrapper_attr', legal_moves.METHOD)
+        )
+        try:
+            self._is_wanted = 'legal_actions' in inspect.signature(policy).parameters
+        except ValueError:  # A compiled function need not have a signature.
+            self._is_wanted = False
+
+    def read(self, observations: PyTree, info: dict[str, Any]) -> list[np.ndarray | None]:
+        """Returns a mask of its own for each environment, or `None` where there is none."""
+        if self._owner is not None:
+            info = {legal_moves.METHOD: legal_moves.ask_mask(self._owner), **info}
+        elif self._calls:
+            info = {legal_moves.METHOD: list(self._bare.call(legal_moves.METHOD)), **info}
+        seen = observations if isinstance(observations, dict) else {}
+        seen = {key: seen[key] for key in legal_moves.KEYS if key in seen}
+        if not seen and not any(key in info for key in legal_moves.KEYS):
+            return [None] * self._size
+        masks = (
+            self._moves.present(_row(seen, index), _own_info(info, index)) for index in range(self._size)
+        )
+        return [None if mask is None else mask.copy() for mask in masks]
+
+    def read_final(self, observation: PyTree, info: dict[str, Any]) -> list[np.ndarray | None]:
+        """Returns the mask of a state that has been reset since, unless it is too late to ask for it."""
+        mask = self._moves.read(observation, info)
+        return [] if mask is None and (self._calls or self._owner is not None) else [mask]
+
+    def options(self, masks: list[np.ndarray | None]) -> dict[str, Any]:
+        """Returns the policy's keyword arguments."""
+        if not self._is_wanted:
+            return {}
+        everything = self._moves.everything
+        if everything is None:
+            return {'legal_actions': None}
+        # A terminal state may allow nothing, and its action only resets the environment.
+        rows = [mask if mask is not None and mask.any(-1).all() else everything for mask in masks]
+        return {'legal_actions': np.array(rows)}
+
+    def check(self, action: PyTree, mask: np.ndarray | None) -> None:
+        """Warns of an illegal action."""
+        if mask is None:
+            return
+        chosen = np.arange(mask.shape[-1]) == np.reshape(action - self._space.start, (*mask.shape[:-1], 1))
+        if not (chosen & mask).any(-1).all():
+            warnings.warn(
+                'The policy of play_vector made an illegal move. Give it a parameter legal_actions, which '
+                'gets a mask for each environment, and choose among those.',
+                stacklevel=3,
+            )
+
+
+def _begin(observations: PyTree, legal: list[np.ndarray | None], index: int) -> Track:
+    track = Track(_row(observations, index))
+    track.legal.append(legal[index])
+    return track
+
+
+def _own_info(info: dict[str, Any], index: int) -> dict[str, Any]:
+    """Returns one environment's entries about legal moves. The entry '_key' says which of them gave 'key'."""
+    keys = [key for key in legal_moves.KEYS if key in info]
+    return {key: info[key][index] for key in keys if f'_{key}' not in info or info[f'_{key}'][index]}
 
 
 def _row(batch: PyTree, index: int) -> PyTree:
-    """Copies it, because environments reuse their arrays."""
-    return pytree.tree_map(lambda rows: np.array(rows[index]), batch)
+    """Copies it, because environments reuse their arrays. A batch of text is a tuple of strings."""
+    return optree.tree_map(lambda rows: np.array(rows[index]), batch, is_leaf=_is_text_batch)
+
+
+def _is_text_batch(node: PyTree) -> bool:
+    return isinstance(node, tuple) and bool(node) and isinstance(node[0], str)

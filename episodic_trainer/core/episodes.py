@@ -44,6 +44,9 @@ class Episode:
         truncated: Whether a time limit or the end of a recording cut it off. It is the opposite of
             `terminated` unless given, and termination wins where both are set.
         action_space_size: The number of actions, if they are discrete.
+        action_start: Where discrete actions do not count from 0, the `start` of their space, nested like one
+            action. Actions are recorded as the environment takes them, and element i of a head, a mask or a
+            histogram stands for the action `action_start + i`.
         info: Facts about the whole episode, such as its level. `None` becomes an empty dict.
         has_final_observation: Whether the last row of `next_observation` is real.
         final_agent_info: What the agent made of the final observation, without a time axis. Returns
@@ -58,6 +61,7 @@ class Episode:
     info: dict[str, Any] = None  # type: ignore[assignment]
     has_final_observation: bool = dataclasses.field(default=True, kw_only=True)
     final_agent_info: dict[str, Any] | None = dataclasses.field(default=None, kw_only=True)
+    action_start: PyTree = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.info is None:

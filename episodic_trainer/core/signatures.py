@@ -39,13 +39,19 @@ class TensorSignature:
         dtype: A NumPy dtype: boolean, integer or floating.
         n_values: Marks integers as discrete values from 0 to `n_values - 1`, which the built-in
             models encode one-hot. Without it they are read as quantities.
+        start: The first of those values, in place of 0.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     n_values: int | None
+    start: int = dataclasses.field(default=0, repr=False)
 
-    def __init__(self, shape: Any, dtype: Any = np.float32, n_values: int | None = None) -> None:
+    def __init__(
+        self, shape: Any, dtype: Any = np.float32, n_values: int | None = None, start: int = 0
+    ) -> None:
+        if not isinstance(start, numbers.Integral) or (start and n_values is None):
+            raise UsageError(f'start must be a whole number, and needs n_values, but it is {start!r}.')
         if not isinstance(shape, tuple | list) or not all(
             isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape
         ):
@@ -62,9 +68,11 @@ class TensorSignature:
         object.__setattr__(self, 'shape', tuple(map(int, shape)))
         object.__setattr__(self, 'dtype', np.dtype(dtype.name))  # Native, and NumPy's own instance.
         object.__setattr__(self, 'n_values', None if n_values is None else check_count('n_values', n_values))
+        object.__setattr__(self, 'start', int(start))
 
     def __str__(self) -> str:
-        return f'{self.dtype}{list(self.shape)}' + (f' of {self.n_values} values' if self.n_values else '')
+        values = f' of {self.n_values} values' if self.n_values else ''
+        return f'{self.dtype}{list(self.shape)}{values}' + (f' from {self.start}' if self.start else '')
 
     @classmethod
     def of_rows(cls, rows: Any) -> 'TensorSignature':
@@ -95,11 +103,13 @@ class TensorSignature:
             )
         if array.dtype != self.dtype:
             array = self._cast(array, what)
-        if self.n_values is not None and array.size and not 0 <= array.min() <= array.max() < self.n_values:
-            raise UsageError(
-                f'{what} holds values from {array.min()} to {array.max()}, but the signature allows only '
-                f'0 to {self.n_values - 1}. Raise its n_values.'
-            )
+        if self.n_values is not None and array.size:
+            last = self.start + self.n_values - 1
+            if not self.start <= array.min() <= array.max() <= last:
+                raise UsageError(
+                    f'{what} holds values from {array.min()} to {array.max()}, but the signature allows only '
+                    f'{self.start} to {last}. Raise its n_values, or change its start.'
+                )
         return array
 
     def _cast(self, array: np.ndarray, what: str) -> np.ndarray:
@@ -124,6 +134,44 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
         actual = f'a dict with the keys {list(value)}' if isinstance(value, dict) else f'{value!r:.80}'
         raise UsageError(f'{what} should be an array of numbers, but it is {actual}.')
     return array
+
+
+def is_text(leaf: Any) -> bool:
+    """Says whether a leaf is a string, or an array of them."""
+    return isinstance(leaf, str) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind == 'U')
+
+
+def without_text(tree: PyTree) -> PyTree:
+    """Returns a nest without its text, which no network takes. The other leaves keep their paths.
+
+    A tuple that loses an item becomes a dict, and a nest that is nothing but text is left as it is.
+    """
+    if not isinstance(tree, dict | tuple):
+        return tree
+    flags = [*map(is_text, pytree.leaves(tree))]
+    if all(flags) or not any(flags):
+        return tree
+    kept = {
+        key: without_text(child)
+        for key, child in pytree.children(tree).items()
+        if not all(map(is_text, pytree.leaves(child)))
+    }
+    if len(kept) == len(tree):
+        return pytree.rebuild(tree, kept.values())
+    return kept if isinstance(tree, dict) else {str(key): child for key, child in kept.items()}
+
+
+def flatten_numbers(structure: Structure, tree: PyTree, what: str) -> list[Any]:
+    """Returns `structure.flatten(tree)`. If `tree` has text besides, its other leaves are paired by path."""
+    try:
+        return structure.flatten(tree, what)
+    except UsageError:
+        if (numeric := without_text(tree)) is tree:
+            raise
+    by_path = pytree.named_leaves(numeric)
+    if by_path.keys() != set(structure.paths):
+        return structure.flatten(numeric, what)
+    return [by_path[path] for path in structure.paths]
 
 
 def all_finite(array: np.ndarray) -> bool:
@@ -380,7 +428,7 @@ class NetworkSignature:
         """Checks a batch of inputs, and returns its leaves in their dtypes."""
         structure = self.input_structure
         arrays: list[np.ndarray] = []
-        for index, rows in enumerate(structure.flatten(inputs, 'inputs')):
+        for index, rows in enumerate(flatten_numbers(structure, inputs, 'inputs')):
             leading = arrays[0].shape[:1] if arrays else None
             arrays.append(self.inputs[index].conform(rows, structure.label('inputs', index), leading))
         return arrays

@@ -6,6 +6,11 @@ CONSTANT_ATTRIBUTES = frozenset({'metadata', '_metadata', '_saved_kwargs'})
 """What no step changes in an environment or a wrapper, so that copies can share it."""
 
 
+def max_episode_steps(time_limit: Any) -> int:
+    """Returns how many steps a `TimeLimit` wrapper allows in an episode."""
+    return time_limit._max_episode_steps
+
+
 def steps_left(time_limit: Any) -> int:
     """Returns how many more steps a `TimeLimit` wrapper allows."""
     return time_limit._max_episode_steps - (time_limit._elapsed_steps or 0)

@@ -1,6 +1,8 @@
 """Gymnasium's spaces as pytrees, signatures and bounds. `None` stands for a space that is not known."""
 
+import copy
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.core.signatures import TensorSignature, without_text
 from episodic_trainer.support.imports import gym
 
 
@@ -19,18 +21,35 @@ def space_signature(space: Any) -> PyTree:
     """Returns the pytree of `TensorSignature`s that holds one element of a Gymnasium space.
 
     `Dict` becomes a dict and `Tuple` a tuple. Dtypes are kept, except that float64 becomes float32.
-    `Discrete` and `MultiDiscrete` set `n_values`, the latter to its largest size.
+    `Discrete` and `MultiDiscrete` set `n_values` and `start`, the latter to cover all its elements.
+    `Text` leaves are left out.
     """
     return map_space(_leaf_signature, space)
 
 
 def _leaf_signature(space: Any) -> TensorSignature:
-    check_starts_at_zero(space)
-    if isinstance(space, gym.spaces.Discrete):
-        return TensorSignature((), space.dtype, int(space.n))
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return TensorSignature(space.shape, space.dtype, int(space.nvec.max()))
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        start, n_values = discrete_range(space)
+        return TensorSignature(space.shape, space.dtype, n_values, start)
     return TensorSignature(space.shape, np.float32 if space.dtype == np.float64 else space.dtype)
+
+
+def discrete_range(space: Any) -> tuple[int, int]:
+    """Returns the first value and the number of values that cover a `Discrete` or `MultiDiscrete` space."""
+    sizes = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+    start = int(np.min(space.start))
+    return start, int(np.max(space.start + sizes.astype(np.int64))) - start
+
+
+def action_facts(space: Any) -> dict[str, Any]:
+    """Returns the fields of an `Episode` that describe an action space."""
+    starts = space_tree(space, lambda leaf: np.array(getattr(leaf, 'start', 0)))
+    is_discrete = isinstance(space, gym.spaces.Discrete)
+    is_shifted = any(start.any() for start in pytree.leaves(starts))
+    return {
+        'action_space_size': int(space.n) if is_discrete else None,
+        'action_start': (int(starts) if is_discrete else starts) if is_shifted else None,
+    }
 
 
 def subspaces(space: Any) -> dict[Any, Any] | None:
@@ -49,17 +68,19 @@ def space_tree(space: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) ->
 
 
 def map_space(function: Callable[[Any], Any], space: Any) -> PyTree:
-    """Returns a pytree of `function` applied to each innermost space, all of which must hold arrays."""
+    """Returns a pytree of `function` applied to each innermost space that holds arrays. Text is left out."""
 
     def convert(leaf: Any) -> Any:
         if space_bounds(leaf) is None:
             raise UsageError(
                 f'{leaf!r:.80} is not a space of fixed-size arrays. Wrap the environment so that it uses '
-                'only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple.'
+                'only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple, or Text beside those.'
             )
         return function(leaf)
 
-    return space_tree(space, convert)
+    # A string stands in for each Text, so that the same parts are left out as of an element.
+    tree = space_tree(space, lambda leaf: repr(leaf) if isinstance(leaf, gym.spaces.Text) else leaf)
+    return pytree.tree_map(convert, without_text(tree))
 
 
 def leaf_spaces(space: Any, root: str = '') -> dict[str, Any]:
@@ -86,25 +107,62 @@ def dtype_bounds(dtype: np.dtype) -> tuple[Any, Any]:
     return (0, 1) if dtype.kind == 'b' else (-np.inf, np.inf)
 
 
-def check_starts_at_zero(space: Any) -> None:
-    """Refuses discrete values that are not indices, since heads and one-hot codes count from 0."""
-    if np.any(getattr(space, 'start', 0)):
-        raise UsageError(
-            f'Discrete values must start at 0, but the space is {space}. Shift them with '
-            'gymnasium.wrappers.TransformAction or TransformObservation.'
-        )
-
-
 def element_copier(space: Any) -> Callable[[PyTree], PyTree]:
-    """Returns a function that copies an element of `space` into new arrays of the space's dtypes."""
+    """Returns a function that copies an element of `space` into new arrays, changing no value."""
 
     def leaf_copier(leaf: Any) -> Callable[[Any], Any]:
-        if isinstance(leaf, gym.spaces.Discrete):
-            return leaf.dtype.type  # A scalar, which unlike an array can be a dict key.
-        return functools.partial(np.array, dtype=leaf.dtype)
+        return np.array if isinstance(leaf, gym.spaces.Text) else map_space(lambda _: np.array, leaf)
 
-    copiers = map_space(leaf_copier, space)
+    copiers = space_tree(space, leaf_copier)
     return copiers if callable(copiers) else functools.partial(_apply, copiers)
+
+
+def in_space_dtypes(rows: PyTree, space: Any, what: str) -> PyTree:
+    """Returns stacked elements in the dtypes of their space. A leaf that would lose values keeps its own."""
+    if (parts := subspaces(space)) is not None:
+        cast = (
+            in_space_dtypes(row, parts[key], f'{what}[{key!r}]') for key, row in pytree.children(rows).items()
+        )
+        return pytree.rebuild(rows, cast)
+    if rows.dtype == space.dtype or isinstance(space, gym.spaces.Text):
+        return rows
+    if rows.dtype.kind not in 'biuf':
+        raise UsageError(f'{what} must be numbers, as its space is {space!r:.80}, but it is {rows[0]!r:.80}.')
+    with np.errstate(invalid='ignore', over='ignore'):
+        narrow = rows.astype(space.dtype)
+    is_changed = narrow != rows
+    if space.dtype.kind == 'f':
+        is_changed &= ~np.isnan(rows)
+    if space.dtype == np.float32:  # Rounding is no loss while it tells whole numbers apart.
+        is_changed &= np.abs(rows) > 2**24
+    if not is_changed.any():
+        return narrow
+    warnings.warn(
+        f'{what} has {rows.dtype} values that the {space.dtype} of its space cannot hold, so it is '
+        f'recorded as {rows.dtype}. Correct the space; a wrapper that changes values must change it too.',
+        stacklevel=1,
+    )
+    return rows
+
+
+def spare_action(action: PyTree) -> PyTree:
+    """Returns an action that the environment may change in place."""
+    if type(action) is np.ndarray:
+        return action.copy()
+    return action if type(action) is int else copy.deepcopy(action)
+
+
+def as_reward(reward: Any) -> float:
+    """Returns a step's reward as a number, even from an array of one element."""
+    if isinstance(reward, float | int):
+        return float(reward)
+    array = np.asarray(reward)
+    if array.size != 1 or not hasattr(array.item(), '__float__'):
+        raise UsageError(
+            f"The environment's reward must be one number, but it is {reward!r:.80}. Combine several with "
+            'gymnasium.wrappers.TransformReward.'
+        )
+    return float(array.item())
 
 
 def _apply(functions: PyTree, element: PyTree) -> PyTree:

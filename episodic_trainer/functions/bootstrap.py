@@ -94,14 +94,17 @@ class BootstrapTargets:
         """Returns the next state's value, with an axis of 1 in place of a Q head's actions."""
         if kind == 'value':
             return output
-        by_action = (len(output),) + (1,) * (output.ndim - 2) + (-1,)
         if kind == 'sarsa':
             if 'next_action' not in extras:
                 raise UsageError("'sarsa' needs the next action: set next_action=True on bootstrap_extras.")
+            by_action = (len(output),) + (1,) * (output.ndim - 2) + (-1,)
             return np.take_along_axis(output, extras['next_action'].reshape(by_action), -1)
         scores = live if kind == 'double' else output
         if 'next_legal_actions' in extras:
-            legal = extras['next_legal_actions'].reshape(by_action) != 0
+            legal = extras['next_legal_actions'] != 0
+            if legal.ndim > output.ndim:  # A flat head for MultiDiscrete actions.
+                legal = legal.reshape(len(legal), -1)
+            legal = np.expand_dims(legal, tuple(range(1, 1 + output.ndim - legal.ndim)))
             scores = np.where(legal | ~legal.any(-1, keepdims=True), scores, -np.inf)
         best = np.take_along_axis(output, scores.argmax(-1, keepdims=True), -1)
         if kind != 'soft':

@@ -163,6 +163,21 @@ def final_number(episode: Episode, key: str) -> float:
     return value.item()
 
 
+def action_indices(episode: Episode, start: PyTree = None, action: PyTree = None) -> PyTree:
+    """Returns the actions, or one `action`, counted from 0. `start` is by default `episode.action_start`."""
+    action = field(episode, 'action') if action is None else action
+    start = getattr(episode, 'action_start', None) if start is None else start
+    if start is None:
+        return action
+    if not isinstance(action, dict | tuple):
+        return _from_zero(action, start)
+    return pytree.tree_map(_from_zero, action, start)
+
+
+def _from_zero(action: Any, start: Any) -> Any:
+    return as_numbers(action, 'action') - np.asarray(start, np.int64) if np.any(start) else action
+
+
 def action_count(episode: Episode, n_actions: int | None) -> int:
     """Returns A: the option if it is given, and otherwise what the episode says."""
     size = getattr(episode, 'action_space_size', None) if n_actions is None else n_actions
@@ -191,7 +206,8 @@ def labels(action: np.ndarray, size: int | None) -> np.ndarray:
         allowed = 'from 0' if size is None else f'from 0 to {size - 1}'
         raise UsageError(
             f'Step {np.nonzero(wrong)[0][0]} has the action {action[wrong][0]}, but discrete actions are '
-            f'whole numbers {allowed}. Correct them, or action_space_size (None for continuous actions).'
+            f'whole numbers {allowed}. Correct them, or action_space_size (None for continuous actions). '
+            'If they count from elsewhere, set Episode.action_start.'
         )
     return action.astype(np.int32)
 

@@ -63,6 +63,7 @@ def hindsight(
             discount=None if steps.discount is None else steps.discount[:length],
             solved=True,
             action_space_size=episode.action_space_size,
+            action_start=episode.action_start,
             info=_shared_info(episode) | {'relabelled': True},
         )
         episodes.append(relabelled)

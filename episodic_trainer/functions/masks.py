@@ -34,13 +34,13 @@ def mask_action_taken(episode: Episode, target: np.ndarray, n_actions: int | Non
     if unknown and len(shape) == 2 and shape[1] > 1:
         n_actions = shape[1]
     return episode_fields.one_hot(
-        episode_fields.field(episode, 'action'), episode_fields.action_count(episode, n_actions)
+        episode_fields.action_indices(episode), episode_fields.action_count(episode, n_actions)
     )
 
 
 @configurable
 def mask_legal_actions(episode: Episode, target: np.ndarray) -> np.ndarray:
-    """Returns `[T, A]`: 1 where `agent_info['legal_actions']` is not 0."""
+    """Returns 1 where `agent_info['legal_actions']` is not 0: `[T, A]` for `Discrete` actions."""
     legal = episode_fields.agent_info(episode, 'legal_actions', 'use mask_one if every action is legal')
     return (as_numbers(legal, "agent_info['legal_actions']") != 0).astype(np.float32)
 

@@ -1,11 +1,14 @@
 """What heads are trained on, read straight from an episode. Returns are in `returns.py`."""
 
+from typing import Any
+
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.core.pytree import PyTree, named_leaves, tree_map
+from episodic_trainer.core.signatures import without_text
 from episodic_trainer.functions import episode_fields
 
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call.
@@ -30,13 +33,16 @@ def target_qualities(episode: Episode) -> np.ndarray:
 
 
 @configurable
-def target_action(episode: Episode, one_hot: bool = True, n_actions: int | None = None) -> PyTree:
+def target_action(
+    episode: Episode, one_hot: bool = True, n_actions: int | None = None, start: int | None = None
+) -> PyTree:
     """Returns the action taken: one-hot `[T, A]` if it is discrete, and `[T, ...]` if not, as float32.
 
     Args:
         episode: Its discrete actions may be `[T]` or `[T, 1]`.
         one_hot: False gives discrete actions as `[T]` int32 labels (`[T, D]` if a step has D of them).
         n_actions: A; by default `episode.action_space_size`.
+        start: The discrete action that has the index 0; by default `episode.action_start`, or else 0.
     """
 
     def encode(action: np.ndarray) -> np.ndarray:
@@ -47,22 +53,28 @@ def target_action(episode: Episode, one_hot: bool = True, n_actions: int | None 
         size = getattr(episode, 'action_space_size', None) if n_actions is None else n_actions
         return episode_fields.labels(action[:, 0] if action.shape[1:] == (1,) else action, size)
 
-    return episode_fields.map_arrays(encode, episode_fields.field(episode, 'action'), 'action')
+    return episode_fields.map_arrays(encode, episode_fields.action_indices(episode, start), 'action')
 
 
 @configurable
-def target_action_part(episode: Episode, path: str = '', n_values: int | None = None) -> np.ndarray:
+def target_action_part(
+    episode: Episode, path: str = '', n_values: int | None = None, start: Any = None
+) -> np.ndarray:
     """Returns one leaf of a nested action as float32: one-hot on a new last axis if `n_values` is given.
 
     Args:
         episode: Its action may be any pytree.
         path: The leaf's, such as 'arm/0'; '' for an action that is one array.
         n_values: For discrete values, however many a step has, how many each can take.
+        start: Their first value, or each one's; by default that in `episode.action_start`, or else 0.
     """
     parts = named_leaves(episode_fields.field(episode, 'action'))
     part = np.asarray(parts[check_choice('path', path, parts)])
     if n_values is None:
         return episode_fields.columns(part, 'action')
+    if start is None:
+        start = named_leaves(getattr(episode, 'action_start', None)).get(path, 0)
+    part = episode_fields.action_indices(episode, start, part)
     return episode_fields.one_hot(part.ravel(), n_values).reshape(*part.shape, n_values)
 
 
@@ -91,13 +103,15 @@ def target_next_observation(episode: Episode) -> PyTree:
     unless `mask_has_next_observation` leaves it out.
     """
     if episode_fields.has_final_observation(episode):
-        return _as_columns(episode.transition_batch.next_observation, 'next_observation')
+        return _as_columns(without_text(episode.transition_batch.next_observation), 'next_observation')
 
     def shift(rows: np.ndarray) -> np.ndarray:
         rows = episode_fields.columns(rows, 'observation')
         return np.concatenate([rows[1:], np.full_like(rows[:1], np.nan)])
 
-    return episode_fields.map_arrays(shift, episode_fields.field(episode, 'observation'), 'observation')
+    return episode_fields.map_arrays(
+        shift, without_text(episode_fields.field(episode, 'observation')), 'observation'
+    )
 
 
 @configurable
@@ -106,7 +120,7 @@ def target_observation_change(episode: Episode) -> PyTree:
 
     Where the final observation was not recorded the last row is NaN, as in `target_next_observation`.
     """
-    present = _as_columns(episode_fields.field(episode, 'observation'), 'observation')
+    present = _as_columns(without_text(episode_fields.field(episode, 'observation')), 'observation')
     return tree_map(np.subtract, target_next_observation(episode), present)
 
 

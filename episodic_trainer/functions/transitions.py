@@ -13,6 +13,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.pytree import PyTree, tree_map
+from episodic_trainer.core.signatures import without_text
 from episodic_trainer.functions import episode_fields, multistep
 
 
@@ -68,8 +69,8 @@ def bootstrap_extras(
     Returns:
         A dict of 'return', 'discount' and 'next_observation', as in `NStepTransition`, and `[T]` bool
         'known', which is false on a row with nothing to bootstrap from: leave that one out of the loss.
-        Also 'next_action' if asked, and 'next_legal_actions': those recorded, or else all of
-        `action_space_size`, if that is set.
+        Also 'next_action' if asked, counted from 0 if it is discrete, and 'next_legal_actions': those
+        recorded, or else all of `action_space_size`, if that is set.
     """
     wanted = {}
     if (legal := episode_fields.agent_infos(episode).get('legal_actions')) is not None:
@@ -77,6 +78,8 @@ def bootstrap_extras(
     if next_action:
         wanted['action'] = episode_fields.field(episode, 'action')
     rows = _look_ahead(episode, n, discount, wanted)
+    if next_action:
+        rows['next_action'] = episode_fields.action_indices(episode, action=rows['next_action'])
     if legal is None and (size := getattr(episode, 'action_space_size', None)):
         # Stored episodes often lack what agents record, and their rows must mix with the agents'.
         rows['next_legal_actions'] = np.ones((len(rows['known']), size), bool)
@@ -118,7 +121,7 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
 
 
 def _take(tree: PyTree, index: np.ndarray | slice, what: str) -> PyTree:
-    return episode_fields.map_arrays(lambda rows: rows[index], tree, what)
+    return episode_fields.map_arrays(lambda rows: rows[index], without_text(tree), what)
 
 
 def _fill(tree: PyTree, where: np.ndarray, row: PyTree, what: str) -> None:

@@ -22,6 +22,7 @@ from episodic_trainer.core.errors import UsageError, check_count, wrong_value
 from episodic_trainer.core.protocols import AGENT, Agent, Metrics, Predicts, Stateful
 from episodic_trainer.core.signatures import STATE, NetworkSignature
 from episodic_trainer.envs.make import make_env
+from episodic_trainer.envs.spaces import action_facts
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.chain import Chain
@@ -50,7 +51,7 @@ class Experiment:
         env: A Gymnasium id, or a function that makes the environment.
         agent: Plays the episodes to train on, before each epoch.
         episodes_per_epoch: How many, unless `Run.collect_steps` sets a budget of steps.
-        max_steps: If set, cuts those episodes off. Evaluation is never cut.
+        max_steps: If set, cuts those episodes off; and evaluations too, if the environment has no time limit.
         evaluation_agent: Plays the evaluations. By default the network alone does, greedily.
         opponent: In a game for two, whom the evaluations are played against, on each side by turns.
         evaluation_episodes: How many in each; 0 for none.
@@ -103,6 +104,15 @@ class Experiment:
         """The files that `data` names, if it names any."""
         return None if self.data is None or callable(self.data) else open_dataset(self.data)
 
+    @functools.cached_property
+    def shifted_action_space(self) -> Any:
+        """The action space of the environment that is played in, if it does not count from 0."""
+        if self.env is None or (self.agent is None and not self.evaluation_episodes):
+            return None
+        env = self.make_env()
+        getattr(env, 'close', lambda: None)()
+        return None if action_facts(env.action_space)['action_start'] is None else env.action_space
+
     def stored_episodes(self, description: str | None = None) -> Iterator[Episode]:
         """Yields the episodes of `data`; with a `description`, under a bar on a terminal."""
         episodes = self.data() if callable(self.data) else self.dataset or ()
@@ -112,6 +122,8 @@ class Experiment:
             total = limit or (self.dataset and self.dataset.n_episodes)
             episodes = tqdm.tqdm(episodes, description, total, unit=' episodes', leave=False, delay=0.5)
         for episode in episodes:
+            if self.shifted_action_space is not None:  # Few files can say where their actions start.
+                episode = dataclasses.replace(episode, **action_facts(self.shifted_action_space))
             if self.solved_threshold is not None:
                 solved = bool((episode.return_ or 0) >= self.solved_threshold)
                 episode = dataclasses.replace(episode, solved=solved)
@@ -131,6 +143,7 @@ class Experiment:
     ) -> Generator[Episode, None, None]:
         """Yields episodes of `agent`, or of the network alone. `options` are those of `iter_episodes`."""
         options = {'n_envs': self.n_envs, 'solved_threshold': self.solved_threshold} | options
+        options.setdefault('default_max_steps', self.max_steps)
         return iter_episodes(self.make_env, agent or PolicyAgent(), predictor, seed=seed, **options)
 
     def collect(self, predictor: Predictors, seed: int, indices: range | None = None) -> Iterator[Episode]:
@@ -149,7 +162,8 @@ class Experiment:
         if self.opponent is None:
             return self.play(self.evaluation_agent, predictor, seed, **options)
         players = self.evaluation_agent or PolicyAgent(), self.opponent
-        return play_match(self.make_env, *players, predictor, seed=seed, n_envs=self.n_envs, **options)
+        options |= {'n_envs': self.n_envs, 'default_max_steps': self.max_steps}
+        return play_match(self.make_env, *players, predictor, seed=seed, **options)
 
     def build_network(self, signature: NetworkSignature | None = None, name: str = '') -> KerasNetwork:
         """Returns an untrained network: the only one, or that of `networks` with this name."""

@@ -130,7 +130,7 @@ def encode(node: Any, arrays: list[np.ndarray]) -> Any:
     if isinstance(node, bytes):
         return {'bytes': node.hex()}
     if isinstance(node, TensorSignature):
-        return {'signature': [node.shape, node.dtype.name, node.n_values]}
+        return {'signature': [node.shape, node.dtype.name, node.n_values, *filter(None, [node.start])]}
     if isinstance(node, dict):
         return {'dict': [[encode(key, arrays), encode(value, arrays)] for key, value in node.items()]}
     if isinstance(node, list | tuple):

@@ -23,6 +23,7 @@ def infer_signature(
     *,
     output: PyTree = None,
     n_values: PyTree = None,
+    start: PyTree = 0,
 ) -> NetworkSignature:
     """Returns the signature that fits what the functions make of `episode`. Floats become float32.
 
@@ -35,13 +36,15 @@ def infer_signature(
             `HeadKind`; or a `TensorSignature`, if its output is not shaped like its target. A dict may
             leave heads out.
         n_values: For each input that holds discrete values, how many there are.
+        start: For each of those, its first value.
     """
     results: dict[int, Any] = {}
     inputs = EpisodeFunctions('input', input).arrays(episode, results)
     targets = tree_map(_leaf_signature, EpisodeFunctions('target', target).arrays(episode, results))
     structure = Structure(inputs)
     sizes = structure.unflatten(structure.broadcast(n_values, 'n_values', default=None))
-    inputs = tree_map(_leaf_signature, inputs, sizes)
+    starts = structure.unflatten(structure.broadcast(start, 'start', default=0))
+    inputs = tree_map(_leaf_signature, inputs, sizes, starts)
 
     heads = Structure(targets)
     heads.broadcast(mask_mode, 'mask_mode', default='loss')  # So that gin blames this function's binding.
@@ -62,5 +65,6 @@ def infer_signature(
     return NetworkSignature(inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets), kinds)
 
 
-def _leaf_signature(rows: np.ndarray, n_values: int | None = None) -> TensorSignature:
-    return TensorSignature(rows.shape[1:], np.float32 if rows.dtype.kind == 'f' else rows.dtype, n_values)
+def _leaf_signature(rows: np.ndarray, n_values: int | None = None, start: int = 0) -> TensorSignature:
+    dtype = np.float32 if rows.dtype.kind == 'f' else rows.dtype
+    return TensorSignature(rows.shape[1:], dtype, n_values, start if n_values else 0)

@@ -1,6 +1,7 @@
 """From an episode, through the user's functions, to checked rows."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,14 @@ from episodic_trainer.core.batch_checks import LeafLabels, conform_rows
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.pytree import PyTree, Structure
-from episodic_trainer.core.signatures import HeadSignature, NetworkSignature, all_finite, as_numbers
+from episodic_trainer.core.signatures import (
+    HeadSignature,
+    NetworkSignature,
+    all_finite,
+    as_numbers,
+    flatten_numbers,
+    without_text,
+)
 from episodic_trainer.functions.chain import call_prepare, flat_map
 from episodic_trainer.functions.episode_fields import is_plain_list
 from episodic_trainer.support.compression import CompressedEpisode
@@ -39,9 +47,17 @@ class EpisodeFunctions:
     def arrays(self, episode: Any, results: dict[int, Any]) -> PyTree:
         """Returns what they give. `results` holds those of functions that have already seen `episode`.
 
-        A list of numbers, or of lists of them, is an array here and not a pytree.
+        A list of numbers, or of lists of them, is an array here and not a pytree. An input loses its text.
         """
         tree = self._structure.unflatten(self._call_each(episode, results))
+        if self._what == 'input' and (numeric := without_text(tree)) is not tree:
+            paths = sorted(pytree.named_leaves(tree).keys() - pytree.named_leaves(numeric).keys())
+            warnings.warn(
+                f'The network will not see the text under {paths}. If it matters, turn it into numbers in a '
+                'wrapper; if not, input=input_numeric_observation says so.',
+                stacklevel=1,
+            )
+            tree = numeric
         return optree.tree_map(lambda leaf: as_numbers(leaf, self._what), tree, is_leaf=is_plain_list)
 
     def per_leaf(self, episode: Any, results: dict[int, Any], nesting: Structure, split: Any) -> list[Any]:
@@ -141,7 +157,7 @@ class RowMaker:
         """
         signature = self._signature
         results: dict[int, Any] = {}
-        inputs = self._input.per_leaf(episode, results, signature.input_structure, Structure.flatten)
+        inputs = self._input.per_leaf(episode, results, signature.input_structure, flatten_numbers)
         for index, label in enumerate(self._labels.inputs):
             inputs[index] = as_numbers(inputs[index], label)
         targets = self._target.per_leaf(episode, results, signature.output_structure, Structure.broadcast)

@@ -91,7 +91,7 @@ def test_without_a_network_it_acts_as_an_untrained_one():
         ({'policy': [0, 1]}, {}, {}, r'shape \(3,\)'),
         ({'policy': [-1, 0, 1]}, {'temperature': 1}, {}, 'softmax'),
         ({'policy': [np.nan, 0, 1]}, {}, {}, 'cannot act on'),
-        ({'policy': [0, 0, 1]}, {}, {'legal_actions': [0, 1, 2]}, 'not a list of actions'),
+        ({'policy': [0, 0, 1]}, {}, {'action_mask': [0, 1, 2]}, 'not a list of actions'),
         ({'policy': [0, 0, 1]}, {}, {'action_mask': [0, 0, 0]}, 'allows no action'),
     ],
 )

@@ -182,7 +182,6 @@ SHARED = Counter()
         ({'env_fn': SHARED}, 'without parentheses'),
         ({'env_fn': lambda: SHARED, 'n_episodes': 2}, 'same environment twice'),
         ({'env_fn': lambda: None}, 'must return a Gymnasium environment'),
-        ({'env_fn': lambda: Counter(3, gym.spaces.Discrete(3, start=1))}, 'start at 0'),
         ({'agent': PolicyAgent}, 'with parentheses'),
         ({'agent': Scripted(lambda _: 0)}, r'must return \(action, agent_info\)'),
         ({'agent': Scripted(lambda s: (0, {str(s.observation): 1}))}, 'same keys'),

@@ -67,8 +67,7 @@ def test_signatures_of_spaces():
 @pytest.mark.parametrize(
     ('space', 'message'),
     [
-        (gym.spaces.Discrete(3, start=-1), 'start at 0'),
-        (gym.spaces.MultiDiscrete([3, 3], start=[0, 1]), 'start at 0'),
+        (gym.spaces.Sequence(gym.spaces.Discrete(3)), 'Sequence.*fixed-size'),
         (gym.spaces.Tuple([gym.spaces.Text(5)]), 'Text.*fixed-size'),
     ],
 )

@@ -112,6 +112,7 @@ class BestFirstAgent:
         dead_ends = graph.dead_ends(path[-1][1])
         sampled = situation.rng.permutation(len(dead_ends))[: len(path)].tolist()
         node, plan, everything = graph.root, [], np.ones(n_actions, bool)
+        first = choices.legal_moves(situation).start
         for step, (action, child) in enumerate(path):
             agent_info = {
                 'expansions': 0 if step else len(graph.expanded),
@@ -119,7 +120,7 @@ class BestFirstAgent:
                 'has_dead_end': step < len(sampled),
                 'dead_end': (dead_ends[sampled[step]] if step < len(sampled) else node).observation,
             }
-            plan.append(_Step(fingerprint(node.observation), action, agent_info, child is graph.goal))
+            plan.append(_Step(fingerprint(node.observation), first + action, agent_info, child is graph.goal))
             node = child
         graph.release()
         return plan[::-1]

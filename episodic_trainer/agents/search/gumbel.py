@@ -79,7 +79,7 @@ class GumbelAgent:
         policy, qualities = _softmax(self._logits(tree, root)), _completed_qualities(root)
         value = sum(p * q for p, q in zip(policy, qualities, strict=True))
         action = choices.explore(root.actions[ranked(candidates)[0]], root.actions, self._epsilon, rng)
-        return action, tree.agent_info(value, qualities, policy)
+        return tree.first_action + action, tree.agent_info(value, qualities, policy)
 
     def _logits(self, tree: Tree, node: TreeNode) -> list[float]:
         """Returns `log prior + σ(Q)`, up to a constant."""

@@ -82,7 +82,8 @@ class PUCTAgent:
             best = max(q for q, chance in zip(qualities, chances, strict=True) if chance)
             ties = [chance * (q == best) for q, chance in zip(qualities, chances, strict=True)]
             chances = sharpen(ties, 0.0)
-        return root.actions[sample_index(chances, rng)], tree.agent_info(value, qualities, shares)
+        action = tree.first_action + root.actions[sample_index(chances, rng)]
+        return action, tree.agent_info(value, qualities, shares)
 
 
 def _select(node: TreeNode, exploration: float, rng: np.random.Generator) -> int:

@@ -14,6 +14,7 @@ from episodic_trainer.core.head_kinds import sample_index, sharpen
 from episodic_trainer.core.players import mover, signed_discount
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import flatten_numbers
 from episodic_trainer.support.imports import gym
 
 
@@ -55,27 +56,29 @@ class ShootingAgent:
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
         space, rng = situation.env.action_space, situation.rng
+        legal = choices.legal_actions(situation)
         if not isinstance(space, gym.spaces.Discrete):
-            firsts = _random_actions(situation, [situation.info] * self._n_rollouts)
+            firsts = _random_actions(situation, [legal] * self._n_rollouts)
             returns = yield from self._roll_out(situation, firsts)
             action = choices.explore(firsts[returns.index(max(returns))], firsts, self._epsilon, rng)
             return action, {'value': np.float32(max(returns))}
 
-        n_actions = int(space.n)
-        allowed = choices.allowed_actions(choices.legal_mask(situation.info, n_actions), n_actions)
-        firsts = list(allowed) * max(1, self._n_rollouts // len(allowed))
+        n_actions, start = int(space.n), int(space.start)
+        allowed = choices.allowed_actions(legal, n_actions)
+        firsts = [start + index for index in allowed] * max(1, self._n_rollouts // len(allowed))
         returns = yield from self._roll_out(situation, firsts)
         by_move = [returns[index :: len(allowed)] for index in range(len(allowed))]
         qualities = [sum(each) / len(each) if self._takes_mean else max(each) for each in by_move]
         value, chances = max(qualities), sharpen(qualities, 0.0)
         action = choices.explore(allowed[sample_index(chances, rng)], allowed, self._epsilon, rng)
-        return action, choices.search_info(value, qualities, chances, allowed, n_actions)
+        return start + action, choices.search_info(value, qualities, chances, allowed, n_actions)
 
     def _roll_out(
         self, situation: Situation, actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[float]]:
         """Returns the return of a rollout from each first action. They step together, to share calls."""
         players: set[Any] = set()
+        read_legal = choices.legal_moves(situation).read
         first_mover = mover(situation.info, players)
         movers, returns = [first_mover] * len(actions), [0.0] * len(actions)
         weights = [1.0] * len(actions)  # The product of each rollout's signed discounts so far.
@@ -83,7 +86,7 @@ class ShootingAgent:
         unfinished: dict[int, PyTree] = {}  # The last observations of those that end with a value.
         for steps_left in reversed(range(self._horizon)):
             outcomes = yield from self._model.step(situation, states, actions)
-            stepped, running, states, infos = running, [], [], []
+            stepped, running, states, masks = running, [], [], []
             for index, outcome in zip(stepped, outcomes, strict=True):
                 returns[index] += weights[index] * outcome.reward
                 if outcome.terminated:
@@ -96,10 +99,10 @@ class ShootingAgent:
                 else:
                     running.append(index)
                     states.append(outcome.state)
-                    infos.append(outcome.info)
+                    masks.append(read_legal(outcome.observation, outcome.info))
             if not running:
                 break
-            actions = _random_actions(situation, infos)
+            actions = _random_actions(situation, masks)
         values = yield from _values(situation, list(unfinished.values()))
         for index, value in zip(unfinished, values, strict=True):
             returns[index] += weights[index] * value
@@ -114,20 +117,20 @@ def _values(situation: Situation, observations: list[PyTree]) -> Generator[Reque
         return [0.0] * len(observations)
     choices.check_head(signature, 'value', 'ShootingAgent', (1,), ())
     inputs = signature.input_structure
-    leaves = zip(*(inputs.flatten(each, 'The observation') for each in observations), strict=True)
+    leaves = zip(*(flatten_numbers(inputs, each, 'The observation') for each in observations), strict=True)
     outputs = yield Request(inputs.unflatten(map(np.array, leaves)), batched=True)
     return outputs['value'].ravel().tolist()
 
 
-def _random_actions(situation: Situation, infos: list[dict[str, Any]]) -> list[PyTree]:
-    """Returns a random legal action for each of some states, given their infos."""
+def _random_actions(situation: Situation, masks: list[np.ndarray | None]) -> list[PyTree]:
+    """Returns a random action for each of some states, given their legal moves."""
     space, rng, spaces = situation.env.action_space, situation.rng, gym.spaces
     if isinstance(space, spaces.Discrete):
-        n, uniforms = int(space.n), rng.random(len(infos)).tolist()
-        if not any(infos):
-            return [int(u * n) for u in uniforms]
-        options = [choices.allowed_actions(choices.legal_mask(info, n), n) for info in infos]
-        return [legal[int(u * len(legal))] for legal, u in zip(options, uniforms, strict=True)]
+        n, start, uniforms = int(space.n), int(space.start), rng.random(len(masks)).tolist()
+        if all(mask is None for mask in masks):
+            return [start + int(u * n) for u in uniforms]
+        options = [choices.allowed_actions(mask, n) for mask in masks]
+        return [start + legal[int(u * len(legal))] for legal, u in zip(options, uniforms, strict=True)]
     if isinstance(space, spaces.Box) and space.dtype.kind == 'f' and space.is_bounded():
-        return list(rng.uniform(space.low, space.high, (len(infos), *space.shape)).astype(space.dtype))
-    return [choices.random_action(situation) for _ in infos]
+        return list(rng.uniform(space.low, space.high, (len(masks), *space.shape)).astype(space.dtype))
+    return [choices.random_action(situation, mask) for mask in masks]

@@ -43,10 +43,11 @@ class StateGraph:
 
     def __init__(self, situation: Situation, n_actions: int) -> None:
         self._simulator, self._n_actions = Simulator(situation.env, situation.rng), n_actions
+        self._moves = choices.legal_moves(situation)
         self._has_keys = can_rewind(situation.env)
         state = self._simulator.root
         key = self._key(state, situation.observation)
-        self.root = StateNode(state, situation.observation, choices.legal_mask(situation.info, n_actions))
+        self.root = StateNode(state, situation.observation, choices.legal_actions(situation))
         self.goal: StateNode | None = None
         self.expanded: list[StateNode] = []
         try:
@@ -65,16 +66,18 @@ class StateGraph:
 
     def expand(self, node: StateNode) -> list[tuple[int, StateNode]]:
         """Generates a node's children, and returns them with their actions."""
-        nodes, children = self._nodes, []
+        nodes, children, first = self._nodes, [], self._moves.start
         for action in choices.allowed_actions(node.legal, self._n_actions):
-            state, (observation, reward, terminated, _, info) = self._simulator.step(node.state, action)
+            state, (observation, reward, terminated, _, info) = self._simulator.step(
+                node.state, first + action
+            )
             key = self._key(state, observation)
             if terminated:  # It is not merged, because an ending may look like another state.
                 child = StateNode(None, observation, None)
                 if info.get('solved', info.get('is_success', reward > 0)):
                     self.goal = child
             elif (child := nodes.get(key)) is None:  # type: ignore[assignment]
-                legal = choices.legal_mask(info, self._n_actions)
+                legal = self._moves.read(observation, info)
                 child = nodes[key] = StateNode(state, observation, legal)
             children.append((action, child))
         node.children = children

@@ -19,6 +19,9 @@ from episodic_trainer.core.head_kinds import HeadKind
 from episodic_trainer.core.players import mover, signed_discount
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs import legal_moves
+
+_RULE_KEYS = ('player', *legal_moves.KEYS)
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
@@ -31,7 +34,7 @@ class TreeNode:
         discount: What carries this state's value back over that step: signed, and 0 if it is terminal.
         player: Who is to move; `None` if there is only one player, or if the state is terminal.
         value: The network's estimate; 0 if the state is terminal.
-        actions: The legal actions; none if the episode ends here.
+        actions: The indices of the legal actions; none if the episode ends here.
         policy: The network's `[A]` probabilities, until `open` makes the lists below; then empty.
         priors: Those of the legal actions, scaled to sum to 1.
         visits: How many simulations took each action.
@@ -76,6 +79,7 @@ class Tree:
 
     Attributes:
         root: The present state.
+        first_action: The environment's action that has the index 0.
         low, high: The extremes of all qualities so far.
     """
 
@@ -84,6 +88,8 @@ class Tree:
             situation.memory['tree_setup'] = _set_up(situation, agent)
         self._n_actions, self._kind = situation.memory['tree_setup']
         self._situation, self._model, self._discount, self._agent = situation, model, discount, agent
+        self._moves = choices.legal_moves(situation)
+        self.first_action = self._moves.start
         self._players: set[Any] = set()
         self.root = TreeNode(model.start(situation), reward=0.0)
         self.low, self.high = math.inf, -math.inf
@@ -91,7 +97,8 @@ class Tree:
     def start(self) -> Generator[Request, PyTree, None]:
         """Evaluates the root."""
         situation = self._situation
-        yield from self._evaluate(self.root, situation.observation, situation.info, truncated=False)
+        legal = choices.legal_actions(situation)
+        yield from self._evaluate(self.root, situation.observation, situation.info, legal, truncated=False)
         self.root.open()
 
     def simulate(
@@ -111,11 +118,13 @@ class Tree:
             index = select(node) if path or first is None else first
             child, is_new = node.children[index], False
             if type(child) is not TreeNode and (child := self._revisit(node, index)) is None:
-                (outcome,) = yield from self._model.step(self._situation, [node.state], [node.actions[index]])
+                action = self.first_action + node.actions[index]
+                (outcome,) = yield from self._model.step(self._situation, [node.state], [action])
                 child, is_new = _attach(node, index, outcome)
             path.append((node, index, child))
             if is_new and not outcome.terminated:
-                yield from self._evaluate(child, outcome.observation, outcome.info, outcome.truncated)
+                legal = self._moves.read(outcome.observation, outcome.info)
+                yield from self._evaluate(child, outcome.observation, outcome.info, legal, outcome.truncated)
                 child.discount = signed_discount(self._discount, node.player, child.player)
             node = child
             if is_new:
@@ -143,12 +152,16 @@ class Tree:
         return None
 
     def _evaluate(
-        self, node: TreeNode, observation: PyTree, info: dict[str, Any], truncated: bool
+        self,
+        node: TreeNode,
+        observation: PyTree,
+        info: dict[str, Any],
+        legal: np.ndarray | None,
+        truncated: bool,
     ) -> Generator[Request, PyTree, None]:
         """Gives a state that is not terminal its value and, unless time is up, its actions."""
         node.player = mover(info, self._players)
         signature = self._situation.signature
-        legal = choices.legal_mask(info, self._n_actions) if info else None
         if signature is None:
             policy = [1.0] * self._n_actions
         else:
@@ -175,7 +188,7 @@ def _attach(node: TreeNode, index: int, outcome: Outcome) -> tuple[TreeNode, boo
         return new, True
     if not isinstance(chance, _Chance):
         chance = node.children[index] = _Chance()
-    rules = [np.asarray(outcome.info.get(key)).tolist() for key in ('player', 'action_mask', 'legal_actions')]
+    rules = [np.asarray(outcome.info[key]).tolist() for key in _RULE_KEYS if key in outcome.info]
     key = pickle.dumps((outcome.observation, outcome.reward, outcome.terminated, rules))
     child = chance.distinct.setdefault(key, new)
     chance.samples.append(child)

@@ -18,6 +18,8 @@ import numpy as np
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import PyTree, is_container, map_children
 from episodic_trainer.envs import gym_internals
+from episodic_trainer.envs.legal_moves import mask_owner, with_asked_mask
+from episodic_trainer.envs.spaces import spare_action
 from episodic_trainer.support.imports import gym
 
 _Memo: TypeAlias = dict[int, Any]
@@ -54,6 +56,7 @@ class Simulator:
         self.root = bare.clone_state() if self.rewinds else env
         self.steps_left = steps_left if self.rewinds else math.inf
         self.rng, self._env = rng, bare
+        self._asks_mask = mask_owner(env) is not None
         self._decoy = decoy if isinstance(bare, gym.Env) else None
 
     def step(self, state: Any, action: PyTree) -> tuple[Any, tuple[Any, ...]]:
@@ -61,15 +64,16 @@ class Simulator:
         env = self._env
         if not self.rewinds:
             env = copy_env(state, self.rng)
-            return env, env.step(action)
-        if self._decoy is None:
+        elif self._decoy is None:
             env.restore_state(state)
         else:
             env.np_random = self._decoy
             env.restore_state(state)
             env.np_random = self.rng
-        result = env.step(action)
-        return env.clone_state(), result
+        result = env.step(action if type(action) is int else spare_action(action))
+        if self._asks_mask:
+            result = with_asked_mask(env, result)
+        return env.clone_state() if self.rewinds else env, result
 
 
 def can_rewind(env: Any) -> bool:

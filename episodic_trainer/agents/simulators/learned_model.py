@@ -12,8 +12,8 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.envs.spaces import space_bounds, space_tree
+from episodic_trainer.core.signatures import NetworkSignature, without_text
+from episodic_trainer.envs.spaces import map_space, space_bounds
 from episodic_trainer.functions.episode_fields import one_hot
 from episodic_trainer.support.imports import gym
 
@@ -54,7 +54,7 @@ class LearnedModel:
                     f"('agent', '{self._network}')."
                 )
             situation.memory[self._key] = _Layout(situation.env, situation.signatures[self._network])
-        return situation.observation
+        return without_text(situation.observation)
 
     def step(
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
@@ -63,7 +63,9 @@ class LearnedModel:
             return [Outcome(state, state, 0.0, False, False, {}) for state in states]
         layout: _Layout = situation.memory[self._key]
         observations = layout.stack(states)
-        encoded = np.array(actions) if layout.n_actions is None else one_hot(actions, layout.n_actions)
+        encoded = np.array(actions)
+        if layout.n_actions is not None:
+            encoded = one_hot(encoded - layout.first_action, layout.n_actions)
         inputs = {'observation': layout.structure.unflatten(observations), 'action': encoded}
         outputs = yield Request(inputs, batched=True, network=self._network)
         if layout.is_ensemble:
@@ -101,7 +103,8 @@ class _Layout:
                 f"A world model's 'reward' and 'done' must both be (1,), or (n_members, 1), not {shapes}."
             )
         self.structure = pytree.Structure(signature.input['observation'])
-        self._spaces = self.structure.flatten(space_tree(env.observation_space), 'The observation space')
+        spaces = map_space(lambda leaf: leaf, env.observation_space)
+        self._spaces = self.structure.flatten(spaces, 'The observation space')
         self._bounds: list[Any] = [space_bounds(space) for space in self._spaces]
         leaves = self.structure.flatten(signature.output[self._head], f"The head '{self._head}'")
         for space, leaf in zip(self._spaces, leaves, strict=True):
@@ -110,6 +113,7 @@ class _Layout:
         if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.Box):
             raise UsageError(f'LearnedModel needs Discrete or Box actions, but they are {env.action_space}.')
         self.n_actions = getattr(env.action_space, 'n', None)
+        self.first_action = getattr(env.action_space, 'start', 0)
 
     def stack(self, observations: Sequence[PyTree]) -> list[np.ndarray]:
         """Returns the `[B, ...]` leaves of B observations."""

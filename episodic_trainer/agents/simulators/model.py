@@ -10,6 +10,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs.spaces import as_reward
 
 
 class Outcome(NamedTuple):
@@ -84,4 +85,5 @@ def _outcome(state: tuple[Simulator, Any, float], action: PyTree) -> Outcome:
         observation, info = detached(observation), detached(info)
     truncated = truncated or steps_left <= 1
     next_state = simulator, saved, steps_left - 1
-    return Outcome(next_state, observation, float(reward), terminated, truncated, info, is_random)
+    reward = reward if type(reward) is float else as_reward(reward)
+    return Outcome(next_state, observation, reward, terminated, truncated, info, is_random)

@@ -62,5 +62,6 @@ def probe(signature: NetworkSignature) -> list[np.ndarray]:
         (rng.random((3, *leaf.shape)) * (1 if leaf.dtype.kind == 'f' else min(leaf.n_values or 2, 2)))
         .astype(np.float32 if leaf.dtype.kind == 'f' else int)
         .astype(leaf.dtype)
+        + leaf.dtype.type(leaf.start)
         for leaf in feed_signatures(signature)
     ]

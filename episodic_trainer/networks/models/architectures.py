@@ -200,6 +200,7 @@ def _features(signature: NetworkSignature, inputs: PyTree, *, with_state: bool =
         if not signature.is_observed(path) and not (path == STATE and with_state):
             continue
         if leaf.n_values:
+            tensor = keras.ops.cast(tensor, 'int64') - leaf.start if leaf.start else tensor
             tensor = keras.ops.one_hot(keras.ops.cast(tensor, 'int32'), leaf.n_values)
         elif leaf.dtype != np.float32:
             tensor = keras.ops.cast(tensor, 'float32')

@@ -14,13 +14,14 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import TensorSignature
-from episodic_trainer.envs.spaces import dtype_bounds, leaf_spaces
+from episodic_trainer.envs.spaces import discrete_range, dtype_bounds, leaf_spaces
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.networks.models.architectures import is_picture
 from episodic_trainer.runs.defaults.survey import Survey
 from episodic_trainer.support.imports import gym
 
 _MAX_CLASSES = 1000  # Whole-numbered actions of no stated space are quantities beyond this.
+_MAX_SIGNED_CLASSES = 11  # Those that go below 0, such as -1, 0 and 1, are quantities beyond this.
 
 
 def with_cloning_defaults(config: Config, dataset: Dataset, survey: Survey) -> Config:
@@ -54,9 +55,11 @@ def _with_model(config: Config, dataset: Dataset, survey: Survey) -> Config:
     leaves = structure.flatten(survey.observation) if is_known else []
     if leaves:
         spaces = leaf_spaces(dataset.observation_space)
-        sizes = [_n_values(spaces.get(path)) for path in structure.paths]
+        starts, sizes = zip(*(_one_hot_range(spaces.get(path)) for path in structure.paths), strict=True)
         if any(sizes):
             config = config.with_default('infer_signature.n_values', _literal(structure.unflatten(sizes)))
+        if any(starts):
+            config = config.with_default('infer_signature.start', _literal(structure.unflatten(starts)))
         scaled = [not (leaf.dtype == np.uint8 and is_picture(leaf)) for leaf in leaves]
         config = config.with_default('KerasNetwork.normalize_inputs', _literal(structure.unflatten(scaled)))
     if any(is_picture(leaf) or (len(leaf.shape) == 3 and min(leaf.shape[:2]) > 2) for leaf in leaves):
@@ -75,14 +78,21 @@ def _with_heads(config: Config, dataset: Dataset, survey: Survey) -> Config:
         space = spaces.get(path)
         is_binary = leaf.dtype == bool or (space is not None and isinstance(space, gym.spaces.MultiBinary))
         size = None if is_binary else _n_classes(survey, path, leaf, space)
+        start = None  # An episode of a known space has its own.
+        if not size and space is None and 'Experiment.env' not in config:
+            start, size = _signed_classes(survey, path, leaf)
         if not path and (leaf.shape in ((), (1,)) if size else leaf.dtype.kind == 'f'):
             targets.append(Reference('@target_action'))
             if size:
                 details['target_action.n_actions'] = size
+            if start:
+                details['target_action.start'] = start
         else:
             targets.append(Reference(f'@{scope}/target_action_part'))
             details[f'{scope}/target_action_part.path'] = path
             details[f'{scope}/target_action_part.n_values'] = size
+            if start:
+                details[f'{scope}/target_action_part.start'] = start
         if size or is_binary:
             activations.append('softmax' if size else 'sigmoid')
         else:
@@ -105,12 +115,19 @@ def _with_heads(config: Config, dataset: Dataset, survey: Survey) -> Config:
 def _n_classes(survey: Survey, path: str, leaf: TensorSignature, space: Any) -> int | None:
     """Returns how many values a discrete action takes, as stated or else as seen; `None` for a quantity."""
     if space is not None and not _is_placeholder(space):
-        return _n_values(space)
+        return _n_choices(space)
     if not path and survey.action_space_size:
         return survey.action_space_size
     low, high = survey.ranges[path]
     is_label = leaf.dtype.kind in 'iu' or (math.prod(leaf.shape) == 1 and survey.is_whole[path])
     return max(2, int(high) + 1) if is_label and low >= 0 and high < _MAX_CLASSES else None
+
+
+def _signed_classes(survey: Survey, path: str, leaf: TensorSignature) -> tuple[int | None, int | None]:
+    """Returns the first value and the number of values, if an action is one of a few integers around 0."""
+    low, high = map(int, survey.ranges[path])
+    is_label = leaf.dtype.kind == 'i' and low < 0 and high - low < _MAX_SIGNED_CLASSES
+    return (low, max(2, high - low + 1)) if is_label else (None, None)
 
 
 def _is_placeholder(space: Any) -> bool:
@@ -135,9 +152,16 @@ def _literal(tree: PyTree) -> PyTree:
     return [_literal(child) for child in tree] if pytree.is_container(tree) else tree
 
 
-def _n_values(space: Any) -> int | None:
-    """Returns how many values from 0 cover a discrete space; `None` for any other."""
-    if space is None or not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-        return None
-    sizes = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
-    return int(np.max(space.start + sizes)) if np.min(space.start) >= 0 else None
+def _n_choices(space: Any) -> int | None:
+    """Returns the most values that an element of a discrete space takes; `None` for any other space."""
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return int(space.nvec.max())
+    return int(space.n) if isinstance(space, gym.spaces.Discrete) else None
+
+
+def _one_hot_range(space: Any) -> tuple[int, int | None]:
+    """Returns the `start` and `n_values` of an observed space, counted from 0 unless it goes below."""
+    if space is None or _n_choices(space) is None:
+        return 0, None
+    start, n_values = discrete_range(space)
+    return min(start, 0), n_values + max(start, 0)

@@ -1,5 +1,6 @@
 """What a dataset adds to a config: where to evaluate, how large a buffer, and what to learn."""
 
+import dataclasses
 import re
 import warnings
 
@@ -43,6 +44,8 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
         discount = Arguments(target_return).from_config().get('discount', _DISCOUNT)
         survey = _survey(experiment, dataset, discount, survey_dir)
         config = config.with_default('target_return.discount', discount)
+        if experiment.shifted_action_space is not None:
+            dataset = dataclasses.replace(dataset, action_space=experiment.shifted_action_space)
         config = with_cloning_defaults(config, dataset, survey)
     bind(config.without(given.values).values)
 
