@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from episodic_trainer.agents.baselines import BalancingAgent, RandomAgent
+from episodic_trainer.agents.choices import legal_actions
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.agents.search.best_first import BestFirstAgent
 from episodic_trainer.agents.search.gumbel import GumbelAgent
@@ -286,6 +287,7 @@ __all__ = [
     'input_state',
     'iter_episodes',
     'lambda_returns',
+    'legal_actions',
     'load_config',
     'load_network',
     'load_predictor',

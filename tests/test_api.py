@@ -38,5 +38,6 @@ def test_gin_knows_every_public_function_and_class_that_takes_options():
         'HeadActivation',
         'Predictor',
         'copy_env',
+        'legal_actions',
         'load_config',
     }

@@ -1,5 +1,6 @@
 """Writes episodes in any writable format, without ever putting existing data at risk."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -18,6 +19,7 @@ from episodic_trainer.formats.dataset import Dataset, describe_env
 from episodic_trainer.formats.minari.metadata import dataset_id
 from episodic_trainer.formats.options import check_options, option_names
 from episodic_trainer.formats.tfrecord import record_files
+from episodic_trainer.support.imports import gym
 
 WRITERS = ('minari', 'tf_agents', 'tf_agents_transitions')
 
@@ -82,12 +84,24 @@ def write_episodes(
         if (first := next(remaining, None)) is None:
             raise UsageError(f'There are no episodes to write to {path}.')
         episodes = itertools.chain([first], remaining)
+        if getattr(first, 'action_start', None) is not None:
+            write = functools.partial(write, source=_with_action_space(source, first, path))
+            # The space says where actions start. In a file, a number of actions means that they count from 0.
+            episodes = (dataclasses.replace(episode, action_space_size=None) for episode in episodes)
         path.parent.mkdir(parents=True, exist_ok=True)
         if not inputs and all(map(_is_empty_folder, existing)):
             return write(episodes, path)
         return _replace(existing, path, functools.partial(write, episodes))
     except OSError as error:
         raise UsageError(f'{path} cannot be written ({error}). Choose another place.') from error
+
+
+def _with_action_space(source: Dataset | None, episode: Episode, path: pathlib.Path) -> Dataset:
+    source = source or Dataset(path, '', lambda: iter(()))
+    if episode.action_space_size is None:
+        return source
+    space = gym.spaces.Discrete(episode.action_space_size, start=episode.action_start)
+    return dataclasses.replace(source, action_space=space)
 
 
 def _writer(format: str, path: pathlib.Path) -> Writer:

@@ -163,10 +163,14 @@ def final_number(episode: Episode, key: str) -> float:
     return value.item()
 
 
-def action_indices(episode: Episode, start: PyTree = None, action: PyTree = None) -> PyTree:
-    """Returns the actions, or one `action`, counted from 0. `start` is by default `episode.action_start`."""
-    action = field(episode, 'action') if action is None else action
-    start = getattr(episode, 'action_start', None) if start is None else start
+def action_indices(
+    episode: Episode, action: PyTree, n_actions: int | None = None, start: PyTree = None
+) -> PyTree:
+    """Returns actions of an episode counted from `start`, which is by default `episode.action_start`."""
+    if start is None and (start := getattr(episode, 'action_start', None)) is not None:
+        size = getattr(episode, 'action_space_size', None)
+        if size and n_actions == start + size:  # The head has room for every number from 0.
+            return action
     if start is None:
         return action
     if not isinstance(action, dict | tuple):

@@ -39,7 +39,8 @@ def input_action(episode: Episode, n_actions: int | None = None) -> PyTree:
             return action
         return episode_fields.one_hot(action, episode_fields.action_count(episode, n_actions))
 
-    return episode_fields.map_arrays(encode, episode_fields.action_indices(episode), 'action')
+    indices = episode_fields.action_indices(episode, episode_fields.field(episode, 'action'), n_actions)
+    return episode_fields.map_arrays(encode, indices, 'action')
 
 
 @configurable

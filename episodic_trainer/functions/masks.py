@@ -33,9 +33,8 @@ def mask_action_taken(episode: Episode, target: np.ndarray, n_actions: int | Non
     unknown = n_actions is None and getattr(episode, 'action_space_size', None) is None
     if unknown and len(shape) == 2 and shape[1] > 1:
         n_actions = shape[1]
-    return episode_fields.one_hot(
-        episode_fields.action_indices(episode), episode_fields.action_count(episode, n_actions)
-    )
+    indices = episode_fields.action_indices(episode, episode_fields.field(episode, 'action'), n_actions)
+    return episode_fields.one_hot(indices, episode_fields.action_count(episode, n_actions))
 
 
 @configurable

@@ -53,7 +53,10 @@ def target_action(
         size = getattr(episode, 'action_space_size', None) if n_actions is None else n_actions
         return episode_fields.labels(action[:, 0] if action.shape[1:] == (1,) else action, size)
 
-    return episode_fields.map_arrays(encode, episode_fields.action_indices(episode, start), 'action')
+    indices = episode_fields.action_indices(
+        episode, episode_fields.field(episode, 'action'), n_actions, start
+    )
+    return episode_fields.map_arrays(encode, indices, 'action')
 
 
 @configurable
@@ -74,7 +77,7 @@ def target_action_part(
         return episode_fields.columns(part, 'action')
     if start is None:
         start = named_leaves(getattr(episode, 'action_start', None)).get(path, 0)
-    part = episode_fields.action_indices(episode, start, part)
+    part = episode_fields.action_indices(episode, part, start=start)
     return episode_fields.one_hot(part.ravel(), n_values).reshape(*part.shape, n_values)
 
 

@@ -79,7 +79,7 @@ def bootstrap_extras(
         wanted['action'] = episode_fields.field(episode, 'action')
     rows = _look_ahead(episode, n, discount, wanted)
     if next_action:
-        rows['next_action'] = episode_fields.action_indices(episode, action=rows['next_action'])
+        rows['next_action'] = episode_fields.action_indices(episode, rows['next_action'])
     if legal is None and (size := getattr(episode, 'action_space_size', None)):
         # Stored episodes often lack what agents record, and their rows must mix with the agents'.
         rows['next_legal_actions'] = np.ones((len(rows['known']), size), bool)

@@ -1,5 +1,6 @@
 """The Keras network that the trainer trains."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterable
@@ -23,6 +24,7 @@ from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
 from episodic_trainer.networks.models.builder import Blueprint
 from episodic_trainer.networks.models.graph import from_json, to_json
+from episodic_trainer.networks.models.pictures import moves_channels
 from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream
 from episodic_trainer.networks.objective.means import Means
 from episodic_trainer.networks.objective.objective import Objective
@@ -90,6 +92,7 @@ class KerasNetwork(Saveable):
             network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, device
         )
         self._graph = self._blueprint.build(seed)
+        self._weight_decay = weight_decay
         kinds = [activation.output_kind() for activation in self._graph.activations]
         self.signature = network_signature.with_kinds(kinds)
         with keras.device(self.device):
@@ -299,6 +302,7 @@ class KerasNetwork(Saveable):
         objective, model = self._objective, self._graph.model
         return {
             'architecture': self._architecture,
+            'moves_channels': moves_channels(model),
             'dtype_policy': dtype_policy_of(model),
             'optimizer': _describe(self.optimizer),
             'averages': optimizers.places_of_averages(self.optimizer, model),
@@ -325,6 +329,8 @@ class KerasNetwork(Saveable):
         saved = NetworkSignature.from_state(state)
         if different := differences(self.signature.describe(), saved.describe()):
             raise UsageError(f'The saved network has another signature: {different}.')
+        if not state.get('recipe', {}).get('moves_channels') and moves_channels(self._graph.model):
+            self._keep_channels_last(state)
         self._write(
             ('The saved model', self._graph.model.variables, state['variables']),
             ('The saved optimizer', self.optimizer.variables, state['optimizer']),
@@ -333,6 +339,27 @@ class KerasNetwork(Saveable):
         if self._first_rate not in (None, state.get('first_rate', self._first_rate)):
             self.optimizer.learning_rate = self._first_rate
         self.n_steps = state['n_steps']
+
+    def _keep_channels_last(self, state: dict[str, Any]) -> None:
+        """Builds the model again, to take the weights of one that read a picture's last axis as channels."""
+        blueprint = copy.copy(self._blueprint)
+        blueprint.detects_channels = False
+        graph = blueprint.build(0)
+        if moves_channels(graph.model):  # The user has said that they are first.
+            return
+        twin = KerasNetwork(
+            self.signature,
+            model_fn=lambda _: graph,
+            optimizer=type(self.optimizer).from_config(self.optimizer.get_config()),
+            weight_decay=self._weight_decay,
+            normalize_inputs=False,
+            dtype_policy=None,
+            device=None,
+            **self._options,
+        )
+        twin._blueprint, twin._first_rate, twin._given_rates = blueprint, self._first_rate, self._given_rates
+        twin.set_state(state)
+        self.__dict__ = twin.__dict__
 
 
 def _describe(thing: Any) -> str | None:

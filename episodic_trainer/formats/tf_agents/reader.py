@@ -67,7 +67,7 @@ def _dataset(shards: list[StepLayout], n_envs: int | None) -> Dataset:
             format=f'TF-Agents ({"trajectories" if layout.next_observation is None else "transitions"})',
             read=functools.partial(_read, shards, n_envs),
             observation_space=_space(layout, layout.observation),
-            action_space=_space(layout, layout.action),
+            action_space=_discrete_if_bounded(_space(layout, layout.action)),
             **facts,
         )
 
@@ -84,6 +84,15 @@ def _space(layout: StepLayout, paths: PyTree) -> Any:
     bounds = layout.spec.bounds.get(paths, dtype_bounds(leaf.dtype))
     low, high = (np.broadcast_to(np.asarray(bound, leaf.dtype), leaf.shape)[one_step] for bound in bounds)
     return gym.spaces.Box(low, high, low.shape, leaf.dtype.type)
+
+
+def _discrete_if_bounded(space: Any) -> Any:
+    """Reads one bounded integer as discrete actions, wherever they start."""
+    if not isinstance(space, gym.spaces.Box) or space.shape or space.dtype.kind not in 'iu':
+        return space
+    low, high = int(space.low), int(space.high)
+    is_bounded = high < min(dtype_bounds(space.dtype)[1], np.iinfo(np.int32).max) and high - low < 2**31
+    return gym.spaces.Discrete(high - low + 1, start=low) if is_bounded else space
 
 
 def _read(shards: list[StepLayout], n_envs: int | None) -> Iterator[Episode]:

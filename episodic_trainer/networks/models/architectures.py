@@ -20,14 +20,7 @@ from episodic_trainer.networks.heads.output_heads import (
 )
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph, build_graph
-
-PICTURE_SIDE = 32
-"""A grid with both sides this long is a picture and not a board: as uint8 it is divided by 255."""
-
-
-def is_picture(leaf: TensorSignature) -> bool:
-    """Says whether a leaf is a picture, by its size."""
-    return len(leaf.shape) in (2, 3) and min(leaf.shape[:2]) >= PICTURE_SIDE
+from episodic_trainer.networks.models.pictures import PICTURE_SIDE, grid_size, is_picture, with_channels_last
 
 
 @configurable
@@ -58,6 +51,7 @@ def convnet(
     activation: Any = 'relu',
     batch_norm: bool = False,
     downsample: bool | None = None,
+    channels_first: bool | None = None,
     output_activation: PyTree = None,
     output_zero_init: PyTree = False,
 ) -> Any:
@@ -66,6 +60,9 @@ def convnet(
     A head whose shape begins with a grid's (H, W) is computed cell by cell, from that grid's features.
     Pictures are first shrunk by strided convolutions to 16 cells a side or fewer, unless such a head
     needs their size; `downsample` overrides that choice.
+
+    A shape that is plainly (C, H, W), or a stack of frames (N, H, W, C), is read as one grid with all of
+    those channels; `channels_first` overrides that choice.
     """
 
     def trunk(planes: Tensor) -> Tensor:
@@ -75,7 +72,7 @@ def convnet(
 
     inputs = make_inputs(signature.input)
     hidden = _grid_hidden(
-        signature, inputs, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
+        signature, inputs, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample, channels_first
     )
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
@@ -90,6 +87,7 @@ def resnet(
     activation: Any = 'relu',
     batch_norm: bool = True,
     downsample: bool | None = None,
+    channels_first: bool | None = None,
     output_activation: PyTree = None,
     output_zero_init: PyTree = False,
 ) -> Any:
@@ -103,9 +101,17 @@ def resnet(
         return planes
 
     inputs = make_inputs(signature.input)
-    if any(len(leaf.shape) in (2, 3) for leaf in signature.inputs):
+    if any(grid_size(leaf.shape, channels_first) for leaf in signature.inputs):
         hidden = _grid_hidden(
-            signature, inputs, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
+            signature,
+            inputs,
+            trunk,
+            n_filters,
+            hidden_sizes,
+            activation,
+            batch_norm,
+            downsample,
+            channels_first,
         )
     else:
         features = _join(_features(signature, inputs).values())
@@ -192,7 +198,13 @@ def _model(
     return keras.Model((inputs, masks), heads)
 
 
-def _features(signature: NetworkSignature, inputs: PyTree, *, with_state: bool = True) -> dict[int, Tensor]:
+def _features(
+    signature: NetworkSignature,
+    inputs: PyTree,
+    *,
+    with_state: bool = True,
+    channels_first: bool | None = None,
+) -> dict[int, Tensor]:
     """Returns the input leaves as floats, by index. Noise is left out, since it goes only to its heads."""
     structure, features = signature.input_structure, {}
     for index, tensor in enumerate(structure.flatten(inputs)):
@@ -204,9 +216,9 @@ def _features(signature: NetworkSignature, inputs: PyTree, *, with_state: bool =
             tensor = keras.ops.one_hot(keras.ops.cast(tensor, 'int32'), leaf.n_values)
         elif leaf.dtype != np.float32:
             tensor = keras.ops.cast(tensor, 'float32')
-            if leaf.dtype == np.uint8 and is_picture(leaf):
+            if leaf.dtype == np.uint8 and is_picture(leaf, channels_first):
                 tensor = keras.layers.Rescaling(1 / 255)(tensor)
-        features[index] = tensor
+        features[index] = with_channels_last(tensor, leaf.shape, channels_first)
     return features
 
 
@@ -254,14 +266,14 @@ def _grid_hidden(
     activation: Any,
     batch_norm: bool,
     downsample: bool | None,
+    channels_first: bool | None,
 ) -> PyTree:
     """Returns each head's hidden tensor. Grids of one size share a tower."""
     grids: dict[tuple[int, ...], list[Tensor]] = collections.defaultdict(list)
     vectors = []
-    for index, tensor in _features(signature, inputs).items():
-        leaf = signature.inputs[index]
-        if len(leaf.shape) in (2, 3):
-            grids[leaf.shape[:2]].append(keras.layers.Reshape((*leaf.shape[:2], -1))(tensor))
+    for index, tensor in _features(signature, inputs, channels_first=channels_first).items():
+        if size := grid_size(signature.inputs[index].shape, channels_first):
+            grids[size].append(keras.layers.Reshape((*size, -1))(tensor))
         else:
             vectors.append(tensor)
     if not grids:

@@ -14,6 +14,7 @@ from episodic_trainer.networks.backend_protocol import backend_class
 from episodic_trainer.networks.heads.output_heads import make_inputs, mask_input
 from episodic_trainer.networks.lazy_keras import keras, own_layers
 from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides, to_json
+from episodic_trainer.networks.models.pictures import detecting_channels
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
 
 
@@ -35,6 +36,7 @@ class Blueprint:
             )
         self._signature, self._scope = signature, current_scope()
         self._model_fn = (lambda _: model_fn) if isinstance(model_fn, keras.Model) else model_fn
+        self.detects_channels = True
         self._clip = check_range('input_clip', input_clip, 1e-6)
         if dtype_policy is not None:
             check_choice('dtype_policy', dtype_policy, DTYPE_POLICIES)
@@ -62,6 +64,7 @@ class Blueprint:
         """Unseeded layers draw their seeds from `random`, so this seeds that, and then puts it back."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(in_scope(self._scope))
+            stack.enter_context(detecting_channels(self.detects_channels))
             stack.enter_context(default_dtype_policy(self._policy))
             if device is not None:
                 stack.enter_context(keras.device(device))

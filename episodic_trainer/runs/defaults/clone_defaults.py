@@ -16,7 +16,7 @@ from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.envs.spaces import discrete_range, dtype_bounds, leaf_spaces
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.networks.models.architectures import is_picture
+from episodic_trainer.networks.models.pictures import is_picture
 from episodic_trainer.runs.defaults.survey import Survey
 from episodic_trainer.support.imports import gym
 
