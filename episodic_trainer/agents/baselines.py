@@ -17,13 +17,14 @@ class RandomAgent:
     """
 
     def act(self, situation: Situation) -> Decision:
-        space, legal = situation.env.action_space, choices.legal_actions(situation)
+        space, moves = situation.env.action_space, choices.legal_moves(situation)
+        legal = moves.present(situation.observation, situation.info)
         if not isinstance(space, gym.spaces.Discrete):
             return choices.random_action(situation, legal), {}
         n_actions = int(space.n)
         allowed = choices.allowed_actions(legal, n_actions)
         histogram = choices.per_action([1 / len(allowed)] * len(allowed), allowed, n_actions)
-        action = int(space.start) + allowed[int(situation.rng.random() * len(allowed))]
+        action = moves.start + allowed[int(situation.rng.random() * len(allowed))]
         return action, {'action_histogram': histogram, 'legal_actions': histogram > 0}
 
 

@@ -112,9 +112,8 @@ class PolicyAgent:
         if self._epsilon and rng.random() < self._epsilon:
             return choices.random_action(situation, legal), agent_info
         if setup.space_name == 'MultiDiscrete':
-            return self._factored_action(
-                output, moves.everything if legal is None else legal, setup, rng
-            ), agent_info
+            options = [*map(range, moves.sizes)] if legal is None else choices.allowed_parts(legal)
+            return self._factored_action(output, options, setup, rng), agent_info
         choose = self._continuous_action if setup.space_name == 'Box' else self._binary_action
         return choose(output, setup, rng), agent_info
 
@@ -161,10 +160,10 @@ class PolicyAgent:
         return BernoulliKind().sample(output, rng, self._temperature).astype(setup.space.dtype)
 
     def _factored_action(
-        self, output: np.ndarray, legal: np.ndarray, setup: _Setup, rng: np.random.Generator
+        self, output: np.ndarray, options: Sequence[Sequence[int]], setup: _Setup, rng: np.random.Generator
     ) -> np.ndarray:
         rows, indices = output.reshape(-1, output.shape[-1]).tolist(), []
-        for row, allowed in zip(rows, choices.allowed_parts(legal), strict=True):
+        for row, allowed in zip(rows, options, strict=True):
             chances = self._chances([row[index] for index in allowed], setup)
             indices.append(allowed[sample_index(chances, rng)])
         return choices.from_indices(indices, setup.space)

@@ -99,7 +99,7 @@ class _Masks:
             info = {legal_moves.METHOD: list(self._bare.call(legal_moves.METHOD)), **info}
         seen = observations if isinstance(observations, dict) else {}
         seen = {key: seen[key] for key in legal_moves.KEYS if key in seen}
-        if not seen and not any(key in info for key in legal_moves.KEYS):
+        if not seen and info.keys().isdisjoint(legal_moves.KEYS):
             return [None] * self._size
         masks = (
             self._moves.present(_row(seen, index), _own_info(info, index)) for index in range(self._size)
@@ -149,6 +149,8 @@ def _own_info(info: dict[str, Any], index: int) -> dict[str, Any]:
 
 def _row(batch: PyTree, index: int) -> PyTree:
     """Copies it, because environments reuse their arrays. A batch of text is a tuple of strings."""
+    if type(batch) is np.ndarray:
+        return np.array(batch[index])
     return optree.tree_map(lambda rows: np.array(rows[index]), batch, is_leaf=_is_text_batch)
 
 

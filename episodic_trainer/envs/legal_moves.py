@@ -1,5 +1,6 @@
 """Reads an environment's legal moves, in whichever of the usual forms it gives them."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -48,6 +49,11 @@ class LegalMoves:
             self.everything = np.arange(space.nvec.max()) < space.nvec[..., None]
         self._flat_shape = (int(space.n),) if isinstance(space, gym.spaces.Discrete) else None
 
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """How many values each element of a `MultiDiscrete` action has."""
+        return self._space.nvec.ravel().tolist()
+
     def present(self, observation: PyTree, info: Mapping[str, Any]) -> np.ndarray | None:
         """Returns those of the real environment's state. The first time, it checks that its sources agree."""
         if self._is_checked:
@@ -64,10 +70,14 @@ class LegalMoves:
 
     def read(self, observation: PyTree, info: Mapping[str, Any]) -> np.ndarray | None:
         """Returns those that an info gives, or else an observation. The result may share their memory."""
+        if not info and type(observation) is np.ndarray:
+            return None
         given = info.get('action_mask')
         if type(given) is np.ndarray and given.dtype == bool and given.shape == self._flat_shape:
             return given
-        if _KEY_SET.isdisjoint(info) and not isinstance(observation, dict):
+        if _KEY_SET.isdisjoint(info) and (
+            not isinstance(observation, dict) or _KEY_SET.isdisjoint(observation)
+        ):
             return None
         return next(self._in_dicts(observation, info), (None, None))[1]
 
@@ -125,7 +135,7 @@ class LegalMoves:
 
     def _parse_parts(self, given: Any, source: str) -> np.ndarray:
         """Reads a `MultiDiscrete` mask: one for each element, all of those end to end, or padded rows."""
-        sizes, exists = self._space.nvec.ravel().tolist(), self.everything
+        sizes, exists = self.sizes, self.everything
         array = _as_array(given)
         if (padded := _as_mask(array, exists.shape)) is not None:
             return padded & exists

@@ -43,13 +43,11 @@ def discrete_range(space: Any) -> tuple[int, int]:
 
 def action_facts(space: Any) -> dict[str, Any]:
     """Returns the fields of an `Episode` that describe an action space."""
+    if isinstance(space, gym.spaces.Discrete):
+        return {'action_space_size': int(space.n), 'action_start': int(space.start) or None}
     starts = space_tree(space, lambda leaf: np.array(getattr(leaf, 'start', 0)))
-    is_discrete = isinstance(space, gym.spaces.Discrete)
-    is_shifted = any(start.any() for start in pytree.leaves(starts))
-    return {
-        'action_space_size': int(space.n) if is_discrete else None,
-        'action_start': (int(starts) if is_discrete else starts) if is_shifted else None,
-    }
+    is_shifted = any(map(np.count_nonzero, pytree.leaves(starts)))
+    return {'action_space_size': None, 'action_start': starts if is_shifted else None}
 
 
 def subspaces(space: Any) -> dict[Any, Any] | None:
