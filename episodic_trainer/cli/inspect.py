@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from episodic_trainer.formats.inventory import inventory_lines
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.formats.summary import reader_findings, summarize_dataset
 from episodic_trainer.support.imports import tqdm
@@ -50,7 +51,7 @@ def _report(summary: dict[str, Any], block: str) -> Iterator[str]:
         'Steps': f'{summary["n_steps"]:,}',
     }
     yield from _columns([(name, str(value)) for name, value in facts.items() if value], indent='')
-    yield from ('', 'Signature')
+    yield from ('', *inventory_lines(summary), '', 'Signature')
     rows = []
     for path, leaf in summary['signature'].items():
         span = '' if leaf['min'] is None else _span(leaf['min'], leaf['max'])

@@ -15,7 +15,8 @@ _GIN_CONTEXT = re.compile(
     r"\n\s*(In call to configurable '(\w+)'|Gin had values bound|Caller supplied|Caller had).*"
 )
 _READER_OPTION = re.compile(
-    r"\b(columns|shapes|decimal|closing_row|action_offset|reward_offset)=(\{.*?\}|'.'|\w+)"
+    r'\b(columns|shapes|decimal|date_order|discrete_actions|closing_row|action_offset|reward_offset)='
+    r"(\{.*?\}|'.'|'\w+'|\w+)"
 )
 
 

@@ -1,11 +1,12 @@
 """What every reader gives back."""
 
+import collections
 import dataclasses
 import itertools
 import json
 import os
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,11 @@ class Dataset:
         files: The files by which it was found.
         metadata: Whatever else the files say of the whole dataset, such as its author, as JSON data under
             Minari's names. A conversion keeps it.
+        left_out_files: Why each of some files at its path is not read.
+        columns: For tables and flat arrays, the names that are read for each role. A table's are final
+            once its first episode has been read.
+        left_out_columns: Why each of the others is not read.
+        discrete_actions: Whether actions are classes or quantities, if the user has said so.
     """
 
     path: pathlib.Path
@@ -53,6 +59,10 @@ class Dataset:
     reward_threshold: float | None = None
     files: tuple[pathlib.Path, ...] = ()
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    left_out_files: Mapping[pathlib.Path, str] = dataclasses.field(default_factory=dict)
+    columns: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+    left_out_columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    discrete_actions: bool | None = None
 
     def __iter__(self) -> Iterator[Episode]:
         return self.read()
@@ -104,6 +114,9 @@ def chain(datasets: list[Dataset]) -> Dataset:
         facts = [{name: getattr(dataset, name) for name in names} for dataset in datasets]
         return facts[0] if all(each == facts[0] for each in facts) else {}
 
+    def merged(*names: str) -> dict[str, Any]:  # As views, since reading adds to them.
+        return {name: collections.ChainMap(*(getattr(each, name) for each in datasets)) for name in names}
+
     counts = [dataset.n_episodes for dataset in datasets if dataset.n_episodes is not None]
     return Dataset(
         path=common_path([dataset.path for dataset in datasets]),
@@ -111,6 +124,8 @@ def chain(datasets: list[Dataset]) -> Dataset:
         read=lambda: itertools.chain.from_iterable(datasets),
         n_episodes=sum(counts) if len(counts) == len(datasets) else None,
         files=tuple(file for dataset in datasets for file in dataset.files),
+        **merged('left_out_files', 'columns', 'left_out_columns'),
+        **shared('discrete_actions'),
         **shared('observation_space'),
         **shared('action_space'),
         **shared(*ENV_FACTS),

@@ -6,13 +6,14 @@ import os
 import pathlib
 import re
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from episodic_trainer.core.errors import DataError, UsageError, suggestion
+from episodic_trainer.formats.copies import find_copies, is_backup, shard_pattern
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.inventory import warn_left_out
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.folders import natural_key, walk
-from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.minari.metadata import local_store
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -62,6 +63,15 @@ _DATA_NAME = re.compile(r'\.(h5|hdf5|npz|csv|tsv|jsonl|ndjson|parquet|arrow|tfre
 _PROSE_NAME = re.compile(r'^(readme|licen[cs]e|notice)\b|\.(md|rst|html|py|ipynb|gin|log)$', re.IGNORECASE)
 _RESULTS = {'metrics.jsonl': 'config.gin', 'results.csv': 'sweep.json'}
 """Each table that this library writes, and the file beside it that shows it to be ours."""
+_SELF_CONTAINED = {'tables', 'npz', 'd4rl', 'd3rlpy'}
+"""The formats whose files need no others beside them."""
+
+
+class FoundFiles(NamedTuple):
+    """The episode files by format, and why each of the other files is left out."""
+
+    by_format: dict[str, list[pathlib.Path]]
+    left_out: dict[pathlib.Path, str]
 
 
 def detect(file: pathlib.Path) -> str | None:
@@ -73,19 +83,24 @@ def detect(file: pathlib.Path) -> str | None:
         return next((name for name, reader in readers().items() if reader.detect(file)), None)
 
 
-def find_files(paths: Paths, format: str | None = None) -> dict[str, list[pathlib.Path]]:
-    """Returns the episode files at `paths` by format, each of them once. There is at least one."""
+def find_files(paths: Paths, format: str | None = None) -> FoundFiles:
+    """Returns the episode files at `paths`, each of them once. There is at least one."""
     entries = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(entries, Sequence) or not all(isinstance(e, str | os.PathLike) and e for e in entries):
         raise UsageError(f'Episodes are read from a path or a list of paths, but got {paths!r:.200}.')
     if not entries:
         raise UsageError('The list of paths to read episodes from is empty.')
     found: dict[str, dict[pathlib.Path, pathlib.Path]] = {}
+    left_out: dict[pathlib.Path, str] = {}
     for entry in entries:
         with blame(entry):
-            for file, name in _find(os.path.expanduser(entry), format).items():
+            for file, name in _find(os.path.expanduser(entry), format, left_out).items():
                 found.setdefault(name, {}).setdefault(file.resolve(), file)
-    return {name: list(files.values()) for name, files in found.items()}
+    chosen = {resolved for files in found.values() for resolved in files}
+    return FoundFiles(
+        {name: list(files.values()) for name, files in found.items()},
+        {file: reason for file, reason in left_out.items() if file.resolve() not in chosen},
+    )
 
 
 def _known() -> str:
@@ -98,7 +113,8 @@ def _minari_metadata(folder: pathlib.Path) -> pathlib.Path | None:
     return file if file.is_file() and file.stat().st_size and readers()['minari'].detect(file) else None
 
 
-def _find(entry: str, format: str | None) -> dict[pathlib.Path, str]:
+def _find(entry: str, format: str | None, left_out: dict[pathlib.Path, str]) -> dict[pathlib.Path, str]:
+    """Returns the format of each episode file that `entry` stands for, and adds the others to `left_out`."""
     path = pathlib.Path(entry)
     if path.is_file():
         if not path.stat().st_size:
@@ -107,6 +123,9 @@ def _find(entry: str, format: str | None) -> dict[pathlib.Path, str]:
             raise DataError(f'{path} is damaged, or is not an episode file. {_known()}')
         return {path: name}
     files = [file for root in _roots(entry) for file in walk(root, _minari_metadata) if _may_be_data(file)]
+    if not all(map(is_backup, files)):
+        left_out |= dict.fromkeys(filter(is_backup, files), 'a backup or a temporary file')
+        files = [file for file in files if not is_backup(file)]
     detected = {file: detect(file) for file in files}
     chosen = _choose(detected, format)
     if not chosen:
@@ -115,8 +134,10 @@ def _find(entry: str, format: str | None) -> dict[pathlib.Path, str]:
         raise DataError(
             f'{entry} holds no {readers()[format].TITLE if format else "episode"} files.{others} {_known()}'
         )
-    _report_left_out([file for file in files if file not in chosen], chosen)
-    return chosen
+    left_out |= _report_left_out([file for file in files if file not in chosen], chosen)
+    copies = find_copies([file for file, name in chosen.items() if name in _SELF_CONTAINED])
+    left_out |= copies
+    return {file: name for file, name in chosen.items() if file not in copies}
 
 
 def _may_be_data(file: pathlib.Path) -> bool:
@@ -157,22 +178,25 @@ def _choose(detected: dict[pathlib.Path, str | None], format: str | None) -> dic
     return {file: name for file, name in known.items() if name != 'tables'} or known
 
 
-def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str]) -> None:
-    """Speaks up about files that are not read although their names say that they hold data."""
-    last_shards = {_pattern(file): file for file in chosen}
+def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str]) -> dict[pathlib.Path, str]:
+    """Returns why files are not read, and speaks up about those whose names say that they hold data."""
+    last_shards = {shard_pattern(file.name): file for file in chosen}
+    has_sidecars = not _SELF_CONTAINED.issuperset(chosen.values())
+    suspects, others = {}, {}
     for file in files:
-        if sibling := last_shards.get(_pattern(file)):
+        if sibling := last_shards.get(shard_pattern(file.name)):
             title = readers()[chosen[sibling]].TITLE
             problem = f'{file} is named like {sibling.name} but is not in its format, {title}.'
             if file.stat().st_size and natural_key(file) < natural_key(sibling):
                 raise DataError(
                     f'{problem} It is probably damaged: restore it, or move it away to read the rest.'
                 )
-            warn(f'{problem} It is left out: its recording was probably killed.')
+            suspects[file] = (
+                f'named like {sibling.name} but not in its format; its recording was probably killed'
+            )
         elif _DATA_NAME.search(file.name):
-            warn(f'{file} is left out: it is damaged, or of another kind than the episode files beside it.')
-
-
-def _pattern(file: pathlib.Path) -> str:
-    """Returns a file's name without the numbers and hashes that tell shards apart."""
-    return re.sub(r'[0-9a-f]{16,}|\d+', '#', file.name)
+            suspects[file] = 'damaged, or of another kind than the episode files beside it'
+        elif not has_sidecars:
+            others[file] = 'not an episode file'
+    warn_left_out(suspects)
+    return suspects | others

@@ -1,5 +1,6 @@
 """Reads episodes from files of any supported format."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -7,9 +8,12 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import DataError, check_choice
+from episodic_trainer.core.errors import DataError, check_choice, wrong_value
 from episodic_trainer.formats import discovery
 from episodic_trainer.formats.dataset import Dataset, chain, common_path
 from episodic_trainer.formats.io.blame import blame
@@ -25,7 +29,8 @@ def open_dataset(path: discovery.Paths, *, format: str | None = None, **options:
             a Minari dataset on this machine, or a list of such.
         format: 'minari', 'rlds', 'tf_agents', 'example_episodes', 'rllib', 'd3rlpy', 'd4rl', 'npz'
             or 'tables'. By default it is detected from the content.
-        **options: Those of the format's reader.
+        **options: Those of the format's reader. Every format takes `discrete_actions`: `True` makes
+            actions integers, which are cloned as classes, and `False` floats, which are quantities.
 
     Raises:
         DataError: A file is missing, damaged or of an unknown kind. Iterating may raise it too.
@@ -33,11 +38,16 @@ def open_dataset(path: discovery.Paths, *, format: str | None = None, **options:
     readers = discovery.readers()
     if format is not None:
         check_choice('format', format, readers)
-    found = discovery.find_files(path, format)
+    discrete_actions = options.get('discrete_actions')
+    if not isinstance(discrete_actions, bool | None):
+        raise wrong_value('discrete_actions', 'True, False or None', discrete_actions)
+    found, left_out = discovery.find_files(path, format)
     titles = ' and '.join(readers[name].TITLE for name in found)
     known = {option for name in found for option in option_names(readers[name].open_files)}
-    check_options(f'The reader for {titles}', options, sorted(known))
-    return chain([_open(name, files, options) for name, files in found.items()])
+    check_options(f'The reader for {titles}', options, sorted({*known, 'discrete_actions'}))
+    dataset = chain([_open(name, files, options) for name, files in found.items()])
+    dataset.left_out_files = collections.ChainMap({}, left_out, dataset.left_out_files)  # type: ignore[arg-type]
+    return dataset
 
 
 @configurable
@@ -53,6 +63,10 @@ def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Da
     own = {name: options[name] for name in option_names(open_files) if name in options}
     with blame(common_path(files)):
         dataset = open_files(files, **own)
+    if (discrete_actions := options.get('discrete_actions')) is not None:
+        dataset.discrete_actions = discrete_actions
+    if discrete_actions is False and not hasattr(dataset.action_space, 'low'):
+        dataset.action_space = None  # Only a Box can still be true of them.
     return dataclasses.replace(dataset, read=functools.partial(_read, dataset), files=tuple(files))
 
 
@@ -62,8 +76,24 @@ def _read(dataset: Dataset) -> Iterator[Episode]:
     for index in itertools.count():
         with blame(dataset.path, f'episode {index}'):
             episode = next(episodes, None)
+            if episode is not None and dataset.discrete_actions is not None:
+                _declare_actions(episode, dataset.discrete_actions)
         if episode is None:
             break
         yield episode
     if not index:
         raise DataError(f'{dataset.path} holds no whole episode.')
+
+
+def _declare_actions(episode: Episode, discrete: bool) -> None:
+    def convert(rows: np.ndarray) -> np.ndarray:
+        if rows.dtype.kind not in ('f' if discrete else 'biu'):
+            return rows
+        if discrete and not (np.isfinite(rows).all() and (rows % 1 == 0).all()):
+            raise DataError('discrete_actions is set, but not every action is a whole number.')
+        return rows.astype(np.int64 if discrete else np.float64)
+
+    steps = episode.transition_batch
+    episode.transition_batch = steps._replace(action=pytree.tree_map(convert, steps.action))
+    if not discrete:
+        episode.action_space_size = None

@@ -16,6 +16,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs.spaces import leaf_spaces, space_bounds
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.inventory import inventory
 from episodic_trainer.formats.rows.blocks import breaks, differing_rows
 
 N_BINS = 10
@@ -38,7 +39,8 @@ def summarize_dataset(
     Returns:
         A dict that is strict JSON. 'signature' has the shape, dtype and range of each leaf by path;
         'return' and 'length' have statistics and a histogram; 'suspicious' lists findings, each with
-        a 'kind', a 'message', a 'count' of episodes and the indices of the first 'episodes'.
+        a 'kind', a 'message', a 'count' of episodes and the indices of the first 'episodes'. 'files' and
+        'columns' say what was read, and 'left_out_files' and 'left_out_columns' why the rest was not.
     """
     summary = _Summary(dataset)
     with warnings.catch_warnings(record=True) as caught, np.errstate(all='ignore'):
@@ -211,6 +213,7 @@ class _Summary:
             'path': str(dataset.path),
             'format': dataset.format,
             'env_id': dataset.env_id,
+            **inventory(dataset),
             'n_episodes': count,
             'n_steps': sum(self._lengths),
             'n_terminated': self._counts['terminated'],

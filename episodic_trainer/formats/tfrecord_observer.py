@@ -97,7 +97,7 @@ def _open(path: discovery.Paths) -> tuple[list[pathlib.Path], Spec]:
     if isinstance(path, str | os.PathLike) and os.path.isfile(file := os.path.expanduser(path)):
         found = [pathlib.Path(file)]  # It may hold no record yet, which `find_files` refuses.
     else:
-        found = discovery.find_files(path, 'tf_agents')['tf_agents']
+        found = discovery.find_files(path, 'tf_agents').by_format['tf_agents']
     files = list(dict.fromkeys(map(specs.data_file, found)))
     spec = specs.load(files[0])
     for other in files[1:]:

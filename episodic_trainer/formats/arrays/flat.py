@@ -14,7 +14,7 @@ from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.remarks import warn
-from episodic_trainer.formats.rows import conventions, interleaved
+from episodic_trainer.formats.rows import conventions, interleaved, leaks
 from episodic_trainer.formats.rows.blocks import Rows
 from episodic_trainer.formats.rows.columns import (
     FLAG_ROLES,
@@ -22,12 +22,14 @@ from episodic_trainer.formats.rows.columns import (
     Columns,
     Layout,
     Path,
+    check_alike,
     has_borders,
     nest,
     resolve,
     used_names,
 )
 from episodic_trainer.formats.rows.cutter import Alignment, Cutter
+from episodic_trainer.formats.rows.usage import ColumnUsage
 
 BLOCK_BYTES = 4 << 20
 _MAX_BLOCK_BYTES = 256 << 20
@@ -91,16 +93,35 @@ def open_files(
                 'If the environment has one, give it as max_episode_steps.'
             )
 
-    def read() -> Iterator[Episode]:
+    usage = ColumnUsage()
+    usage.update(first.layout, first.names, dict.fromkeys(first.unread, 'not numbers for each step'))
+    conventions.report_unread_rewards(first.unread, columns, root)
+
+    def episodes() -> Iterator[Episode]:
         for path in paths:
             with blame(path), open_arrays(path) as arrays:
-                yield from FlatFile(path, arrays, columns, alignment)
+                file = FlatFile(path, arrays, columns, alignment)
+                check_alike(first.layout, file.layout, paths[0], path)
+                yield from file
 
-    return Dataset(root, format, read, max_episode_steps=max_episode_steps)
+    return Dataset(
+        root,
+        format,
+        lambda: leaks.watch(episodes(), first.layout, columns, root),
+        max_episode_steps=max_episode_steps,
+        columns=usage.used,
+        left_out_columns=usage.left_out,
+    )
 
 
 class FlatFile:
-    """The arrays of one file, each with its role. Nothing is read until it is iterated over."""
+    """The arrays of one file, each with its role. Nothing is read until it is iterated over.
+
+    Attributes:
+        names: All the arrays.
+        layout: The roles of those that are read.
+        unread: Those that have no numbers for each step.
+    """
 
     def __init__(
         self, path: pathlib.Path, arrays: dict[str, Array], columns: Columns | None, alignment: Alignment
@@ -110,6 +131,7 @@ class FlatFile:
         layout = resolve([name for name, array in arrays.items() if array.shape], columns, is_table=False)
         actions = used_names(layout, 'action')[0]
         self._count = len(arrays[actions])
+        resolved = dict(layout)
         self._starts = self._take_starts(layout)
         self._per_episode: dict[str, np.ndarray] = {}
         self._n_observations = len(arrays[used_names(layout, 'observation')[0]])
@@ -118,6 +140,13 @@ class FlatFile:
             for path, leaf in layout.items()
             if all(self._is_per_row(path[0], name, actions) for name in used_names({path: leaf}))
         }
+        unread = {
+            path: resolved.pop(path)
+            for path in layout
+            if path not in self._layout and path[0] not in self._per_episode
+        }
+        self.names, self.layout = list(arrays), resolved
+        self.unread = used_names(unread) + [name for name, array in arrays.items() if not array.shape]
 
     def has_borders(self, without: str | None = None) -> bool:
         """Says whether anything but the role `without` shows where its episodes end."""
@@ -131,6 +160,7 @@ class FlatFile:
         is_apart = self._n_observations != self._count
         blocks = self._blocks(roles - {'observation', 'next_observation'} if is_apart else roles)
         blocks = conventions.watch_flags(blocks, self._layout, self._columns, self._alignment, self._path)
+        blocks = conventions.watch_rewards(blocks, self._layout, self._columns, self._path)
         if is_apart:
             return self._with_final_observations(cutter, blocks)
         order = interleaved.IdOrder()
@@ -200,7 +230,7 @@ class FlatFile:
     def _is_per_row(self, role: str, name: str, actions: str) -> bool:
         """Checks an array against its role. Flags with one entry per episode are set aside."""
         array = self._arrays[name]
-        is_numeric = array.dtype.kind in ('biufSU' if role == 'episode' else 'biuf')
+        is_numeric = array.dtype.kind in {'episode': 'biufSU', 'time': 'biufMm'}.get(role, 'biuf')
         if role in ('agent_info', 'time') and not (is_numeric and len(array) == self._count):
             return False
         if not is_numeric:

@@ -1,5 +1,6 @@
 """Works out what each column of a table, or each array of a file, stands for."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import functools
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 
 from episodic_trainer.core.errors import DataError, UsageError, suggestion, wrong_value
 from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.rows.names import later_twins, normalise
 
 Path: TypeAlias = tuple[str, ...]
 """A role, followed by dict keys."""
@@ -35,7 +37,9 @@ ROLES = {
     'episode': 'episode episode_id episode_index episode_idx episode_number episode_num episode_no eps_id ep '
     'ep_id trajectory trajectory_id traj traj_id',
     'step': 'step t timestep time_step step_id step_index step_idx frame_index',
-    'time': 'time timestamp',
+    'time': 'time timestamp time_stamp datetime date_time date timestamp_utc timestamp_ms timestamp_ns '
+    'unix_time time_s time_sec time_of_day',
+    'env': 'env_id env_index env_idx env_num env_rank env worker_id worker',
     'solved': 'solved success is_success is_solved',
     'agent_info': 'agent_info policy_info info',
 }
@@ -48,14 +52,8 @@ FLAG_ROLES = ('terminated', 'truncated', 'end', 'start', 'solved')
 _NAMES = {
     name + plural: role for role, names in ROLES.items() for name in names.split() for plural in ('', 's')
 }
+_LETTERS = {'observation': 's', 'action': 'a', 'reward': 'r'}
 _ROW_NUMBER = re.compile(r'(unnamed(_\d+)?|index|level_0|index_level_\d+)?')
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def normalise(name: str) -> str:
-    """Spells 'Next Obs[3]' and 'nextObs3' alike: 'next_obs_3'."""
-    spaced = re.sub(r'(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d+\W*$)', '_', name)
-    return re.sub(r'[\W_]+', '_', spaced.lower()).strip('_')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +66,7 @@ class _ParsedName:
     index: int | None
 
     @classmethod
+    @functools.lru_cache(maxsize=1 << 16)
     def of(cls, name: str) -> '_ParsedName':
         whole = normalise(name)
         if whole in _NAMES:
@@ -95,19 +94,35 @@ def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) ->
         is_table: Whether `obs_x` and `obs_y` make a vector, as they do in a table, or a dict.
     """
     given = given_roles(columns)
+    later = later_twins(names)
+    present = [name for name in names if name not in later]
+    if not roles_in(names) and {_ParsedName.of(name).stem for name in present} >= {*_LETTERS.values()}:
+        given = _LETTERS | given
     layout: Layout = {}
     for role, spec in given.items():
-        layout.update(_select((role,), spec, names))
+        # A pattern or a stem does not sweep up 'x_next' with 'x'.
+        is_blind = role in ('observation', 'action')
+        layout.update(_select((role,), spec, names, present if is_blind else names))
     taken = set(used_names(layout))
-    unused = (name for name in names if name not in taken and not _ROW_NUMBER.fullmatch(normalise(name)))
-    rest = [_ParsedName.of(name) for name in unused]
+    unused = [name for name in names if name not in taken and not is_row_number(name)]
+    rest = [_ParsedName.of(name) for name in unused if name not in later]
     # next_observation goes first, or observation would take 'obs_next_0' for one of its own.
     for role in sorted(ROLES, key=lambda role: role != 'next_observation'):
-        if role not in given and role != 'agent_info' and not (is_table and role == 'length'):
+        if role not in given and role != 'agent_info' and role != ('length' if is_table else 'env'):
             found = _find(role, rest, is_table)
             layout.update(found)
-            taken.update(used_names(found))
+            taken.update(used_names(found) if role != 'env' else ())  # Which is agent info as well.
             rest = [column for column in rest if column.name not in taken]
+    if 'next_observation' not in given and not used_names(layout, 'next_observation'):
+        layout.update(_following(layout, {name: later[name] for name in unused if name in later}))
+        taken.update(used_names(layout, 'next_observation'))
+    elif 'next_observation' not in given:
+        _align_following(layout)
+    rest = [_ParsedName.of(name) for name in unused if name not in taken]
+    date = next((column for column in rest if normalise(column.name) == 'date'), None)
+    if date and is_table and 'time' not in given:
+        layout['time',] = [date.name, *used_names(layout, 'time')]
+        rest.remove(date)
     done = next((column for column in rest if column.stem in ('done', 'dones') and not column.keys), None)
     if done and ('terminated',) in layout and ('end',) not in layout and 'end' not in given:
         layout['end',] = done.name  # Beside `terminated`, it can only mean that the episode is over.
@@ -116,6 +131,57 @@ def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) ->
         layout.update(_extras(rest, is_table))
     _check_complete(layout, names, given)
     return layout
+
+
+def _following(layout: Layout, later: dict[str, str]) -> Layout:
+    """Returns the leaves of the next observation, if each column of the observation has a later twin."""
+    twins = {twin: name for name, twin in reversed(later.items())}
+    if not twins.keys() >= set(used_names(layout, 'observation')):
+        return {}
+    return {
+        ('next_observation', *keys): twins[leaf] if isinstance(leaf, str) else [twins[name] for name in leaf]
+        for (role, *keys), leaf in layout.items()
+        if role == 'observation'
+    }
+
+
+def _align_following(layout: Layout) -> None:
+    """Stacks 'next_obs_y' and 'next_obs_x' in the order of 'state_x' and 'state_y'."""
+    now, following = layout.get(('observation',)), layout.get(('next_observation',))
+    if isinstance(now, list) and isinstance(following, list):
+        order = {_feature(name): index for index, name in enumerate(now)}
+        if order.keys() == set(map(_feature, following)):
+            following.sort(key=lambda name: order[_feature(name)])
+
+
+def is_row_number(name: str) -> bool:
+    """Says whether a name is one that pandas gives to its index."""
+    return bool(_ROW_NUMBER.fullmatch(normalise(name)))
+
+
+def check_alike(first: Layout, second: Layout, first_file: object, second_file: object) -> None:
+    """Refuses two files that would stack columns of different names into one vector."""
+    for path, ours in first.items():
+        theirs = second.get(path)
+        if (
+            path[0] not in NESTED_ROLES
+            or ours == theirs
+            or not (isinstance(ours, list) and isinstance(theirs, list))
+        ):
+            continue
+        for one, other in zip(ours, theirs, strict=False):
+            if path[0] != 'next_observation' and _feature(one) != _feature(other):
+                raise DataError(
+                    f'{second_file} has {other!r} in its {"/".join(path)} where {first_file} has {one!r}. '
+                    'Give them the same columns, choose some with the option columns, or read them apart.'
+                )
+
+
+def _feature(name: str) -> str:
+    """Returns 'x' for 'obs_x', 'Observation X' and 'next_obs_x'."""
+    words = normalise(name).split('_')
+    start = next((count for count in (2, 1) if _NAMES.get('_'.join(words[:count])) in NESTED_ROLES), 0)
+    return '_'.join(words[start:])
 
 
 def used_names(layout: Layout, *start: str) -> list[str]:
@@ -153,20 +219,29 @@ def given_roles(columns: Columns | None) -> dict[str, Any]:
     return given
 
 
-def _select(path: Path, spec: Any, names: Sequence[str]) -> Layout:
-    """Returns the leaves that the user's `spec` names for `path`."""
+def _select(path: Path, spec: Any, names: Sequence[str], matchable: Sequence[str]) -> Layout:
+    """Returns the leaves that the user's `spec` names for `path`. Patterns see only `matchable`."""
+
+    def named(wanted: str) -> Layout:
+        if wanted not in names:
+            with contextlib.suppress(DataError):
+                return _named(path, wanted, matchable)
+        return _named(path, wanted, names)
+
     if spec is None:
         return {}
     if path == ('agent_info',) and isinstance(spec, str | list | tuple):
         spec = {name: name for name in ([spec] if isinstance(spec, str) else spec)}
     layout: Layout = {}
     if isinstance(spec, str):
-        layout = _named(path, spec, names)
+        layout = named(spec)
     elif isinstance(spec, Mapping) and spec:
         for key, child in spec.items():
-            layout.update(_select((*path, str(key)), child, names))
+            layout.update(_select((*path, str(key)), child, names, matchable))
     elif isinstance(spec, list | tuple) and spec and all(isinstance(name, str) for name in spec):
-        layout = {path: [name for each in spec for name in used_names(_named(path, each, names))]}
+        layout = {path: [name for each in spec for name in used_names(named(each))]}
+    if path == ('time',) and layout:  # A date and a time of day may lie apart.
+        return layout if len(used_names(layout)) > 1 else {path: used_names(layout)[0]}
     if path[0] not in NESTED_ROLES and len(used_names(layout)) == 1:
         return {path: used_names(layout)[0]}
     if not layout or path[0] not in NESTED_ROLES:
@@ -269,6 +344,11 @@ def _extras(columns: list[_ParsedName], is_table: bool) -> Iterator[tuple[Path, 
 
 
 def _check_complete(layout: Layout, names: Sequence[str], given: dict[str, Any]) -> None:
+    if not used_names(layout, 'action') and {'r', 'l', 't'} <= set(names):
+        raise DataError(
+            "it is a Monitor log, with each episode's return (r), length (l) and time (t), but no steps to "
+            'learn from. Record the observation, action and reward of every step, one row each.'
+        )
     for role in _ESSENTIAL_ROLES:
         if not used_names(layout, role) and not (role == 'reward' and role in given):
             without = " Without rewards, set columns={'reward': None}." if role == 'reward' else ''

@@ -1,14 +1,25 @@
 """Speaks up where a file of flat steps leaves open which convention it follows."""
 
+import functools
+import operator
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.inventory import brief
 from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows.blocks import Rows
-from episodic_trainer.formats.rows.columns import Columns, Layout, Path, given_roles, normalise, used_names
+from episodic_trainer.formats.rows.columns import Columns, Layout, Path, given_roles, used_names
 from episodic_trainer.formats.rows.cutter import Alignment
+from episodic_trainer.formats.rows.names import has_word, normalise
+
+_NOT_A_REWARD = (
+    r'infos?|metadata|cum\w*|total|sum|mean|avg|average|running|ep|episodes?|episodic|to_go|prev\w*|last|next|'
+    r'pred\w*|expected|norm\w*|scaled?|threshold|min|max|std|type|name'
+)
+"""Words that mark a sum, an estimate or a setting, or what an environment reports beside the reward."""
 
 
 def report_no_borders(what: object, *, is_alone: bool) -> None:
@@ -50,6 +61,43 @@ def watch_flags(
             f'{what}: {name!r} is set wherever an episode is truncated, so those episodes count as '
             f"terminated. If it only means that the episode is over, set columns={{'end': {name!r}}}."
         )
+
+
+def watch_rewards(
+    blocks: Iterable[Rows], layout: Layout, columns: Columns | None, what: object
+) -> Iterator[Rows]:
+    """Passes `blocks` on, warning if another column holds a reward in a row whose own reward is 0."""
+    suspects = {
+        path: leaf
+        for path, leaf in layout.items()
+        if path[0] == 'agent_info'
+        and 'reward' not in given_roles(columns)
+        and _may_be_reward(used_names({path: leaf})[0])
+    }
+    for block in blocks:
+        for path in list(suspects):
+            values: Any = functools.reduce(operator.getitem, path, block)
+            if np.nan_to_num(values)[block['reward'] == 0].any():
+                name = used_names({path: suspects.pop(path)})[0]
+                warn(
+                    f'{what}: {name!r} is not 0 in rows where {layout["reward",]!r} is, but only the latter '
+                    f"is the reward. Add them up in the file, or choose with columns={{'reward': {name!r}}}."
+                )
+        yield block
+
+
+def report_unread_rewards(names: Iterable[str], columns: Columns | None, what: object) -> None:
+    """Warns if any of the `names` that are left out seems to hold rewards."""
+    lost = [repr(name) for name in names if _may_be_reward(name)]
+    if lost and not given_roles(columns).keys() & {'reward', 'agent_info'}:
+        warn(
+            f'{what}: {brief(lost)} is no part of the rewards, as it does not hold one number for each step. '
+            "Add it to the steps' rewards in the file, or name the right ones: columns={'reward': ...}."
+        )
+
+
+def _may_be_reward(name: str) -> bool:
+    return has_word(name, 'rew|rewards?') and not has_word(name, _NOT_A_REWARD)
 
 
 def check_next_shapes(leaves: dict[Path, np.ndarray], what: object) -> None:

@@ -13,6 +13,7 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.remarks import Remarks
 from episodic_trainer.formats.rows.blocks import END_FLAGS, Rows, breaks, ended, size_in_bytes
+from episodic_trainer.formats.rows.times import Times
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +56,9 @@ class Cutter:
     (and the closing row that may follow it), or where the step number falls back.
     """
 
-    def __init__(self, alignment: Alignment, where: Callable[[Any], str]) -> None:
-        """`where` gives the file and the line that a value of 'row' stands for."""
-        self._alignment, self._where = alignment, where
+    def __init__(self, alignment: Alignment, where: Callable[[Any], str], times: Times | None = None) -> None:
+        """`where` gives the file and line that a value of 'row' stands for. `times` read the role 'time'."""
+        self._alignment, self._where, self._times = alignment, where, times
         self._remarks = Remarks()
 
     def episodes(self, blocks: Iterable[Rows]) -> Iterator[Episode]:
@@ -162,6 +163,7 @@ class Cutter:
             self._check_blanks(rows, {'action': acting, 'reward': earning, 'discount': earning}, length)
             if following is not None and blank['next_observation'][-1]:
                 following = None
+        self._check_unused_reward(rows, length)
         episode = Episode.from_arrays(
             rows['observation'] if observations is None else observations,
             pytree.take(rows['action'], acting),
@@ -184,16 +186,25 @@ class Cutter:
         role = next((role for role in ('step', 'time') if role in rows), None)
         if role is None:
             return rows
-        if (backward := rows[role][1:] < rows[role][:-1]).any():
+        keys = rows[role]
+        if role == 'time' and self._times:
+            keys = self._times.keys(keys, lambda index: self._where(rows['row'][index]))
+        if (backward := keys[1:] < keys[:-1]).any():
             row = rows['row'][1 + backward.argmax()]
-            if 'episode' not in rows:
+            is_reversed = bool((keys[1:] <= keys[:-1]).all())
+            is_whole_file = role == 'time' and not (
+                rows.keys() & {'start', 'next_observation', *END_FLAGS} or self._alignment.max_episode_steps
+            )
+            if 'episode' not in rows and not (is_reversed and is_whole_file):
                 raise DataError(
                     f'{self._where(row)}: the {role} goes back, but no episode ends there. Sort the rows, '
                     f"add an episode column, or ignore this one with columns={{'{role}': None}}."
                 )
             if role == 'time':
                 self._warn(row, "rows are sorted by time. To keep their order, set columns={'time': None}.")
-            rows = pytree.take(rows, np.argsort(rows[role], kind='stable'))
+            # Where the newest row is first, so is the newest of those that share a date.
+            order = np.arange(len(keys))[::-1] if is_reversed else np.argsort(keys, kind='stable')
+            rows = pytree.take(rows, order)
         if role == 'step' and len(gaps := np.diff(rows['step'])):
             if not gaps.all():
                 index = int(gaps.argmin())
@@ -232,10 +243,21 @@ class Cutter:
                 if not index and role in ('action', 'reward'):
                     fix = _offset_hint(role)
                 raise DataError(f'{self._where(rows["row"][index])}: there is no {role}. {fix}')
-        is_unused = not self._alignment.always_closes and length < len(rows['row'])
-        if is_unused and 'reward' in rows and not rows['blank']['reward'][-1] and rows['reward'][-1]:
-            problem = f'there is the reward {rows["reward"][-1]} but no action'
-            raise DataError(f'{self._where(rows["row"][-1])}: {problem}. {_offset_hint("reward")}')
+
+    def _check_unused_reward(self, rows: Rows, length: int) -> None:
+        """Speaks up about a reward in the one row of an episode that gives no step its reward."""
+        index = 0 if self._alignment.reward_offset else -1
+        if length == len(rows['row']) or 'reward' not in rows or not np.nan_to_num(rows['reward'][index]):
+            return
+        row, reward = rows['row'][index], rows['reward'][index]
+        if not self._alignment.always_closes:
+            problem = f'there is the reward {reward} but no action'
+            raise DataError(f'{self._where(row)}: {problem}. {_offset_hint("reward")}')
+        if self._alignment.reward_offset:
+            cause = "with reward_offset=1, an episode's first row comes before any action."
+        else:
+            cause = f"an episode's last row holds only the final observation. {_offset_hint('reward')}"
+        self._warn(row, f'the reward {reward} is left out, as are any like it: {cause}', kind='reward')
 
     def _warn(self, row: Any, message: str, kind: str | None = None) -> None:
         self._remarks.make(f'{self._where(row)}:', message, kind)

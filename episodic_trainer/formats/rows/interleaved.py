@@ -86,6 +86,29 @@ def regroup(blocks: Iterable[Rows], ids: Iterable[Rows], what: object) -> Iterat
             )
 
 
+def mixes_envs(blocks: Iterable[Rows]) -> bool:
+    """Says whether several environments take turns in the rows, and episode ids do not tell them apart."""
+    owners: dict[Any, Any] = {}
+    for block in blocks:
+        ids = block['episode'].tolist() if 'episode' in block else [None] * len(block['row'])
+        pairs = set(zip(ids, block['env'].tolist(), strict=True))
+        if any(owners.setdefault(id_, env) != env for id_, env in pairs):
+            return True
+    return False
+
+
+def split_envs(blocks: Iterable[Rows], what: object) -> list[list[Rows]]:
+    """Returns the rows of each environment, all of which it holds in memory."""
+    held: dict[Any, list[Rows]] = collections.defaultdict(list)
+    held_bytes = 0
+    for block in blocks:
+        held_bytes += size_in_bytes(block)
+        limits.check_decompressed_size(held_bytes, f'{what}: the rows of environments that take turns')
+        for env, indices in rows_by_id(block['env']):
+            held[env].append(pytree.take(block, indices))
+    return [held[env] for env in sorted(held, key=id_rank)]
+
+
 def rows_by_id(ids: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
     """Yields each distinct one of at least one id, with its indices in order."""
     order = np.argsort(ids, kind='stable')

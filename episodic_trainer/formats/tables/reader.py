@@ -3,19 +3,33 @@
 import functools
 import itertools
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import DataError, check_choice, wrong_value
+from episodic_trainer.core.errors import DataError, check_choice
 from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.inventory import brief, warn_left_out
 from episodic_trainer.formats.io import arrow_arrays
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.remarks import warn
-from episodic_trainer.formats.rows import conventions, interleaved
+from episodic_trainer.formats.rows import conventions, interleaved, leaks
 from episodic_trainer.formats.rows.blocks import Rows, ended
-from episodic_trainer.formats.rows.columns import Columns, Path, has_borders, normalise, resolve, roles_in
+from episodic_trainer.formats.rows.columns import (
+    Columns,
+    Layout,
+    Path,
+    check_alike,
+    given_roles,
+    has_borders,
+    resolve,
+    roles_in,
+    used_names,
+)
 from episodic_trainer.formats.rows.cutter import Alignment, Cutter
+from episodic_trainer.formats.rows.names import later_twins, normalise
+from episodic_trainer.formats.rows.times import DATE_ORDERS, Times, holds_times
+from episodic_trainer.formats.rows.usage import ColumnUsage
 from episodic_trainer.formats.tables import sniffer
 from episodic_trainer.formats.tables.file_kinds import Delimited, JsonLines, Parquet, RawTable
 from episodic_trainer.formats.tables.shared_episodes import ids_rise, join_files
@@ -43,6 +57,7 @@ def open_files(
     closing_row: bool = False,
     max_episode_steps: int | None = None,
     decimal: str | None = None,
+    date_order: str | None = None,
     discrete_actions: bool | None = None,
 ) -> Dataset:
     """Opens tables. The first iteration reads them twice, as the last row can change a column's dtype.
@@ -53,25 +68,36 @@ def open_files(
         paths: The files, which have the same columns.
         columns: Maps roles to the names of columns, where those are not the usual ones.
         decimal: '.' or ',', for files whose numbers do not show their decimal mark.
+        date_order: 'dmy', 'mdy' or 'ymd', for dates such as 01/02/2026 that do not show it.
         discrete_actions: Whether actions are integers or floats. By default they are integers if they
             are written as such, or if there is one per row and all are whole numbers from 0 up.
     """
     alignment = Alignment(action_offset, reward_offset, closing_row, max_episode_steps)
     if decimal is not None:
         check_choice('decimal', decimal, ('.', ','))
-    if not isinstance(discrete_actions, bool | None):
-        raise wrong_value('discrete_actions', 'True, False or None', discrete_actions)
+    if date_order is not None:
+        check_choice('date_order', date_order, DATE_ORDERS)
     import_extra('pyarrow', 'formats', 'Reading tables')
-    root, sources = common_path(paths), _open_sources(paths, columns)
+    left_out: dict[pathlib.Path, str] = {}
+    root, sources = common_path(paths), _open_sources(paths, columns, left_out)
+    times, usage = Times(date_order), ColumnUsage()
     if not isinstance(sources[0], JsonLines):  # Whose keys are known only when it has been read.
         with blame(sources[0].path):
-            resolve(sources[0].names, columns, is_table=True)
+            usage.update(resolve(sources[0].names, columns, is_table=True), sources[0].names, {})
 
     @functools.cache
     def survey() -> list[list[TableFile]]:
         leaves: dict[Path, LeafType] = {}
-        files = _survey(sources, columns, decimal, leaves)
-        _keep_common_leaves(files, leaves)
+        reasons: dict[str, str] = {}
+        files = _survey(sources, columns, decimal, leaves, times, reasons)
+        empty = dict.fromkeys((source.path for source in sources), 'no rows')
+        for file in files:
+            empty.pop(file.source.path, None)
+        warn_left_out(empty)
+        left_out.update(empty)
+        conventions.report_unread_rewards(reasons, columns, root)
+        reasons |= _keep_common_leaves(files, leaves)
+        usage.update(files[0].layout, dict.fromkeys([*files[0].source.names, *reasons]), reasons)
         is_typed = all(isinstance(file.source, Parquet) for file in files)
         for path, leaf in leaves.items():
             if path[0] == 'action':
@@ -82,15 +108,28 @@ def open_files(
         return join_files(files, alignment)
 
     def read() -> Iterator[Episode]:
-        for files in survey():
-            yield from _episodes(files, columns, alignment)
+        runs = survey()
+        episodes = itertools.chain.from_iterable(
+            _episodes(files, columns, alignment, times) for files in runs
+        )
+        yield from leaks.watch(episodes, runs[0][0].layout, columns, root)
 
     kinds = ', '.join(dict.fromkeys(source.format for source in sources))
-    return Dataset(root, f'Table ({kinds})', read, max_episode_steps=max_episode_steps)
+    return Dataset(
+        root,
+        f'Table ({kinds})',
+        read,
+        max_episode_steps=max_episode_steps,
+        left_out_files=left_out,
+        columns=usage.used,
+        left_out_columns=usage.left_out,
+    )
 
 
-def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[RawTable]:
-    """Opens the files, leaving out logs and summaries that lie beside tables of steps."""
+def _open_sources(
+    paths: list[pathlib.Path], columns: Columns | None, left_out: dict[pathlib.Path, str]
+) -> list[RawTable]:
+    """Opens the files. Logs and summaries that lie beside tables of steps are added to `left_out`."""
     sources = []
     for path in paths:
         with blame(path):
@@ -102,9 +141,9 @@ def _open_sources(paths: list[pathlib.Path], columns: Columns | None) -> list[Ra
             )
         sources.append(source)
     chosen = [source for source in sources if _may_hold_steps(source, columns)] or sources
-    for source in sources:
-        if source not in chosen:
-            warn(f'{source.path} is left out: it has no observations or actions.')
+    kept = set(map(id, chosen))
+    left_out |= {source.path: 'no observations or actions' for source in sources if id(source) not in kept}
+    warn_left_out(left_out)
     return chosen
 
 
@@ -116,10 +155,34 @@ def _may_hold_steps(source: RawTable, columns: Columns | None) -> bool:
 
 
 def _survey(
-    sources: list[RawTable], columns: Columns | None, decimal: str | None, leaves: dict[Path, LeafType]
+    sources: list[RawTable],
+    columns: Columns | None,
+    decimal: str | None,
+    leaves: dict[Path, LeafType],
+    times: Times,
+    reasons: dict[str, str],
 ) -> list[TableFile]:
-    """Reads every file once, which fills in `leaves`, and returns those that have rows."""
-    files = []
+    """Reads every file once, and returns those that have rows.
+
+    It fills in `leaves` and `times`, and the `reasons` for which columns are left out.
+    """
+
+    @functools.cache
+    def layout_of(names: tuple[str, ...]) -> Layout:
+        # Columns such as obs_x and obs_y are stacked in the order that they have in the first file.
+        later = later_twins(sources[0].names)
+        order = {normalise(name): index for index, name in enumerate(sources[0].names) if name not in later}
+        ordered = sorted(names, key=lambda name: order.get(normalise(name), len(order)))
+        layout = resolve(ordered, columns, is_table=True)
+        if ('step',) in layout and (unused := used_names(layout, 'time')):
+            reasons.update(dict.fromkeys(unused, 'the step orders the rows'))
+            del layout['time',]
+        elif not layout.keys() & {('step',), ('time',)} and 'time' not in given_roles(columns):
+            times.guessed = times.guessed or _column_of_dates(sources[0], layout)
+            layout |= {('time',): times.guessed} if times.guessed in names else {}
+        return layout
+
+    files, unordered = [], []
     for source in sources:
         with blame(source.path):
             if isinstance(source, JsonLines):
@@ -127,34 +190,59 @@ def _survey(
             known = None
             while known != source.names:  # Later lines may bring more.
                 known = source.names
-                # Columns such as obs_x and obs_y are stacked in the order that they have in the first file.
-                order = {normalise(name): index for index, name in enumerate(sources[0].names)}
-                names = sorted(known, key=lambda name: order.get(normalise(name), len(order)))
-                file = TableFile(source, resolve(names, columns, is_table=True), decimal, leaves)
+                layout = layout_of(tuple(known))
+                file = TableFile(source, dict(layout), decimal, leaves, times)
                 file.survey()
         if file.first:
             files.append(file)
-        elif len(sources) > 1:
-            warn(f'{source.path} has no rows.')
+            lost = {path: leaf for path, leaf in layout.items() if path not in file.layout}
+            reasons |= dict.fromkeys(used_names(lost), 'not numbers')
+            if not times.guessed and ('time',) in lost:
+                reasons |= dict.fromkeys(used_names(lost, 'time'), 'not a number or a date in every row')
+                unordered.append((source.path, brief(map(repr, used_names(lost, 'time')))))
+    for path, names in unordered[:1]:
+        warn(
+            f'{path}: {names} is not a number or a date of one kind in every row, so the rows keep the '
+            "file's order. Write dates as 2026-01-31 14:05:00 or, if the rows are in order, set "
+            "columns={'time': None}."
+        )
     if not files:
         raise DataError(f'{sources[0].path} has a header but no whole row below it.')
     return files
 
 
-def _keep_common_leaves(files: list[TableFile], leaves: dict[Path, LeafType]) -> None:
+def _column_of_dates(source: RawTable, layout: Layout) -> str | None:
+    """Returns the first column that has no role but holds dates."""
+    names = [leaf for path, leaf in layout.items() if path[0] == 'agent_info' and isinstance(leaf, str)]
+    names = [name for name in source.names if name in names or not normalise(name)]  # As a pandas index may.
+    block = next(source.blocks(names), None) if names else None
+    return next((name for name in names if block and holds_times(block.column(name))), None)
+
+
+def _keep_common_leaves(files: list[TableFile], leaves: dict[Path, LeafType]) -> dict[str, str]:
+    """Makes the files' layouts agree, and returns why that leaves out some columns."""
     common = set.intersection(*(set(file.layout) for file in files))
+    dropped: dict[str, str] = {}
     for file in files:
         for path in sorted(file.layout.keys() - common):
-            lacking = next(other.source.path for other in files if path not in other.layout)
-            problem = f'{file.source.path} has {"/".join(path)}, but {lacking} has not'
             if path[0] not in OPTIONAL_ROLES:
-                raise DataError(f'{problem}. Give the tables the same columns, or read them one by one.')
-            if leaves.pop(path, None):
-                warn(f'{problem}, so it is left out.')
-            del file.layout[path]
+                lacking = next(other.source.path for other in files if path not in other.layout)
+                raise DataError(
+                    f'{file.source.path} has {"/".join(path)}, but {lacking} has not. Give the tables the '
+                    'same columns, or read them one by one.'
+                )
+            leaves.pop(path, None)
+            dropped |= dict.fromkeys(used_names({path: file.layout.pop(path)}), 'not in every file')
+        check_alike(files[0].layout, file.layout, files[0].source.path, file.source.path)
+    if dropped:
+        root = common_path([file.source.path for file in files])
+        warn(f'{root}: not every table has {brief(map(repr, dropped))}, so it is left out.')
+    return dropped
 
 
-def _episodes(files: list[TableFile], columns: Columns | None, alignment: Alignment) -> Iterator[Episode]:
+def _episodes(
+    files: list[TableFile], columns: Columns | None, alignment: Alignment, times: Times
+) -> Iterator[Episode]:
     def where(row: Any) -> str:
         return files[row >> _LINE_BITS].source.where(row % (1 << _LINE_BITS))
 
@@ -166,12 +254,19 @@ def _episodes(files: list[TableFile], columns: Columns | None, alignment: Alignm
 
     path, layout = files[0].source.path, files[0].layout
     blocks = conventions.watch_flags(rows(), layout, columns, alignment, path)
-    if not ids_rise(files):
-        blocks = interleaved.regroup(blocks, rows(('episode',)), path)
-    cutter, source = Cutter(alignment, where), files[-1].source
-    pieces = cutter.cut(blocks)
+    blocks = conventions.watch_rewards(blocks, layout, columns, path)
+    streams: list[Iterable[Rows]] = [blocks]
+    if ('env',) in layout and interleaved.mixes_envs(rows(('env', 'episode', 'action'))):
+        by_env = interleaved.split_envs(blocks, path)
+        has_ids = ('episode',) in layout
+        streams = [interleaved.regroup(each, each, path) if has_ids else each for each in by_env]
+    elif not ids_rise(files):
+        streams = [interleaved.regroup(blocks, rows(('episode',)), path)]
+    cutter, source = Cutter(alignment, where, times), files[-1].source
     if source.cut_at is not None:
         warn(f'{source.where(source.cut_at)}: the file is cut off here. An unfinished episode is left out.')
-        pairs = itertools.pairwise(itertools.chain(pieces, [None]))
-        pieces = (piece for piece, following in pairs if piece and (following or ended(piece)[-2:].any()))
-    return filter(None, map(cutter.build, pieces))
+    for pieces in map(cutter.cut, streams):
+        if source.cut_at is not None:
+            pairs = itertools.pairwise(itertools.chain(pieces, [None]))
+            pieces = (piece for piece, later in pairs if piece and (later or ended(piece)[-2:].any()))
+        yield from filter(None, map(cutter.build, pieces))

@@ -1,6 +1,7 @@
 """Reads one table file as blocks of rows. A first pass settles dtypes, which later rows can change."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,12 @@ from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows.blocks import Rows
 from episodic_trainer.formats.rows.columns import FLAG_ROLES, NESTED_ROLES, Layout, Path, nest, used_names
 from episodic_trainer.formats.rows.interleaved import IdOrder
+from episodic_trainer.formats.rows.times import Times
 from episodic_trainer.formats.tables import cells
 from episodic_trainer.formats.tables.cells import Describe, Numbers, Values, pa, refuse
 from episodic_trainer.formats.tables.file_kinds import Block, Delimited, Parquet, RawTable
 
-OPTIONAL_ROLES = ('agent_info', 'time')
+OPTIONAL_ROLES = ('agent_info', 'time', 'env')
 """Columns that are left out if they turn out not to hold numbers."""
 
 _MAY_BE_BLANK = ('action', 'reward', 'discount', 'next_observation')
@@ -62,10 +64,16 @@ class TableFile:
     """
 
     def __init__(
-        self, source: RawTable, layout: Layout, decimal: str | None, leaves: dict[Path, LeafType]
+        self,
+        source: RawTable,
+        layout: Layout,
+        decimal: str | None,
+        leaves: dict[Path, LeafType],
+        times: Times,
     ) -> None:
-        """`leaves` is shared by all the files of a dataset, so that they agree on shapes and dtypes."""
+        """All the files of a dataset share `leaves` and `times`, to agree on shapes, dtypes and dates."""
         self.source, self.layout, self._leaves = source, layout, leaves
+        self._times = times
         has_semicolons = isinstance(source, Delimited) and source.delimiter == ';'
         self._scalars = Numbers(decimal, None if has_semicolons else '.')
         # pandas writes lists with points whatever the decimal mark.
@@ -84,13 +92,13 @@ class TableFile:
                 if not blank.all():
                     seen.add(path)
                     self._learn(path, values)
-                if (blank if path == ('time',) else blank & ~closes).any():
+                if (blank if path[0] in ('time', 'env') else blank & ~closes).any():
                     gapped.add(path)
             marks = {path[0]: values for path, (values, _) in parsed.items() if path[0] in _MARK_ROLES}
             marks['closes'] = closes
             self.first = self.first or {role: values[0] for role, values in marks.items()}
             self.last = {role: values[-1] for role, values in marks.items()}
-        seen -= gapped & {('time',)}
+        seen -= gapped & {('time',), ('env',)}
         for path in seen & gapped:
             if path[0] == 'agent_info':  # Its gaps become NaN.
                 self._leaves[path].dtype = np.result_type(self._leaves[path].dtype, np.float32)
@@ -148,7 +156,7 @@ class TableFile:
             if not len(block.numbers):
                 continue
             parsed = self._parse(block, skipped)
-            blanks = [blank for path, (_, blank) in parsed.items() if path[0] != 'agent_info']
+            blanks = [blank for path, (_, blank) in parsed.items() if path[0] not in ('agent_info', 'env')]
             filled = ~np.logical_and.reduce(blanks)
             self._check_complete(block, parsed, filled)
             if filled.any():
@@ -192,8 +200,16 @@ class TableFile:
         role, leaf = path[0], self.layout[path]
         names = [leaf] if isinstance(leaf, str) else leaf
         describe = self._describer(block, names)
-        if role == 'episode':
+        if role in ('episode', 'env'):
             return cells.parse_ids(block.column(names[0]))
+        if role == 'time':
+            parts = [
+                self._times.parse(block.column(name), functools.partial(self._column, block, name))
+                for name in names
+            ]
+            return np.stack([times for times, _ in parts], axis=1), np.logical_or.reduce(
+                [gaps for _, gaps in parts]
+            )
         values, blank = self._column(block, leaf) if isinstance(leaf, str) else self._stack(block, leaf, role)
         known = self._leaves.get(_shared(path))
         expected = known.shape if known else values.shape[1:] if role in NESTED_ROLES else ()

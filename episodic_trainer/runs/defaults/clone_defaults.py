@@ -4,6 +4,7 @@ They become part of the run's `config.gin`, where they can be read, and changed 
 """
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,10 @@ from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.envs.spaces import discrete_range, dtype_bounds, leaf_spaces
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.networks.models.pictures import is_picture
-from episodic_trainer.runs.defaults.survey import Survey
+from episodic_trainer.runs.defaults.survey import MAX_CLASSES, Survey
 from episodic_trainer.support.imports import gym
 
-_MAX_CLASSES = 1000  # Whole-numbered actions of no stated space are quantities beyond this.
+_MAX_LIKELY_CLASSES = 50
 _MAX_SIGNED_CLASSES = 11  # Those that go below 0, such as -1, 0 and 1, are quantities beyond this.
 
 
@@ -77,10 +78,19 @@ def _with_heads(config: Config, dataset: Dataset, survey: Survey) -> Config:
         scope = f'policy_{index}' if path else 'policy'
         space = spaces.get(path)
         is_binary = leaf.dtype == bool or (space is not None and isinstance(space, gym.spaces.MultiBinary))
-        size = None if is_binary else _n_classes(survey, path, leaf, space)
-        start = None  # An episode of a known space has its own.
-        if not size and space is None and 'Experiment.env' not in config:
-            start, size = _signed_classes(survey, path, leaf)
+        start = size = None  # An episode of a known space has its own start.
+        if dataset.discrete_actions is False:
+            is_binary = False
+        elif not is_binary:
+            size = _n_classes(survey, path, leaf, space)
+            if not size and space is None and 'Experiment.env' not in config:
+                start, size = _signed_classes(survey, path, leaf)
+            if not size and dataset.discrete_actions:
+                low, high = map(int, survey.ranges[path])
+                start, size = min(low, 0), max(2, high - min(low, 0) + 1)
+            is_stated = (space is not None and not _is_placeholder(space)) or survey.action_space_size
+            if size and not is_stated and dataset.discrete_actions is None:
+                _warn_if_unlike_classes(dataset, survey, path, size)
         if not path and (leaf.shape in ((), (1,)) if size else leaf.dtype.kind == 'f'):
             targets.append(Reference('@target_action'))
             if size:
@@ -120,7 +130,19 @@ def _n_classes(survey: Survey, path: str, leaf: TensorSignature, space: Any) -> 
         return survey.action_space_size
     low, high = survey.ranges[path]
     is_label = leaf.dtype.kind in 'iu' or (math.prod(leaf.shape) == 1 and survey.is_whole[path])
-    return max(2, int(high) + 1) if is_label and low >= 0 and high < _MAX_CLASSES else None
+    return max(2, int(high) + 1) if is_label and low >= 0 and high < MAX_CLASSES else None
+
+
+def _warn_if_unlike_classes(dataset: Dataset, survey: Survey, path: str, size: int) -> None:
+    """Warns about whole numbers that are taken for classes, but are spread as quantities are."""
+    n_seen, (low, high) = len(survey.values[path]), survey.ranges[path]
+    if size > _MAX_LIKELY_CLASSES or size > max(2 * n_seen, 5):
+        warnings.warn(
+            f'The actions{path and f" {path!r}"} in {dataset.path} are whole numbers from {low:g} to '
+            f'{high:g}, so they are taken for {size} classes, of which {n_seen} occur. If they are '
+            'quantities, set discrete_actions=False; if they are classes, discrete_actions=True.',
+            stacklevel=1,
+        )
 
 
 def _signed_classes(survey: Survey, path: str, leaf: TensorSignature) -> tuple[int | None, int | None]:

@@ -22,16 +22,19 @@ from episodic_trainer.support.imports import gym
 _DISCOUNT = 0.99
 
 
-def bind_data_defaults(survey_dir: Path | None = None) -> None:
+def bind_data_defaults(survey_dir: Path | None = None) -> Dataset | None:
     """Completes the config from the files that `Experiment.data` names, changing nothing that it sets.
 
     Args:
         survey_dir: Where to keep what a pass over the data finds, so that a resumed run need not repeat it.
+
+    Returns:
+        The data, if `Experiment.data` names files.
     """
     experiment = Experiment()
     dataset = experiment.dataset
     if dataset is None:
-        return
+        return None
     given = Config(values=written_values())
     config = given
     if experiment.env is None and dataset.env_id is not None:
@@ -48,6 +51,7 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
             dataset = dataclasses.replace(dataset, action_space=experiment.shifted_action_space)
         config = with_cloning_defaults(config, dataset, survey)
     bind(config.without(given.values).values)
+    return dataset
 
 
 def _survey(experiment: Experiment, dataset: Dataset, discount: float, folder: Path | None) -> Survey:

@@ -23,7 +23,9 @@ from episodic_trainer.functions.returns import target_return
 from episodic_trainer.support.archive import Path, read_archive, write_archive
 
 _KIND = 'survey'
-_VERSION = 1
+_VERSION = 2
+MAX_CLASSES = 1000
+"""Whole-numbered actions of no stated space are quantities beyond this."""
 
 
 @dataclasses.dataclass
@@ -40,6 +42,7 @@ class Survey:
         actions: The moments of the actions.
         ranges: Their least and greatest values.
         is_whole: Whether they are all whole numbers.
+        values: The distinct values of those that are, up to `MAX_CLASSES` of them.
     """
 
     observation: PyTree
@@ -51,6 +54,7 @@ class Survey:
     actions: dict[str, RunningMoments] = dataclasses.field(default_factory=dict)
     ranges: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     is_whole: dict[str, bool] = dataclasses.field(default_factory=dict)
+    values: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
     def add(self, episode: Episode, discount: float) -> None:
         """Counts the next episode."""
@@ -65,6 +69,8 @@ class Survey:
             moments.update(_finite(rows, 'an action', self.n_episodes))
             is_whole = rows.dtype.kind != 'f' or bool((rows == np.floor(rows)).all())
             self.is_whole[path] = is_whole and self.is_whole.get(path, True)
+            if self.is_whole[path] and len(values := self.values.get(path, [])) < MAX_CLASSES:
+                self.values[path] = list({*values, *map(int, np.unique(rows)[:MAX_CLASSES])})
             low, high = self.ranges.get(path, (math.inf, -math.inf))
             self.ranges[path] = min(low, rows.min()), max(high, rows.max())
         self.n_episodes += 1

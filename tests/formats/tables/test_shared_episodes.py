@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from episodic_trainer.core.errors import DataError
 from tests.formats.tables.helpers import plain
 
 pytestmark = pytest.mark.filterwarnings('error')
@@ -62,3 +63,34 @@ def test_files_that_each_count_episodes_from_0_stay_apart(save, tmp_path, withou
     for name in 'ab':
         save_parts(save, rows, len(rows), without, name)
     assert plain(tmp_path) == 2 * expected
+
+
+@pytest.mark.parametrize('header', ['env_id,obs,action,reward,done', 'Worker,obs,action,reward,done,episode'])
+@pytest.mark.parametrize('env', ['{}', 'env{}'])
+def test_environments_that_take_turns_stay_apart(save, header, env):
+    rows = [(0, 1, 0, 0), (1, 11, 1, 0), (0, 2, 1, 0), (1, 12, 0, 1), (0, 3, 0, 1), (1, 13, 1, 1)]
+    lines = [
+        f'{env.format(index)},{seen},0,1,{done}' + f',{episode}' * ('episode' in header)
+        for index, seen, done, episode in rows
+    ]
+    episodes = plain(save('\n'.join([header, *lines, ''])))
+    assert [(each[0], each[3]) for each in episodes] == [
+        ([1, 2], True),
+        ([3], False),
+        ([11], True),
+        ([12, 13], True),
+    ]
+
+
+def test_features_of_other_names_are_not_merged(save, tmp_path):
+    save('obs_x,obs_y,action,reward,done\n1,2,0,0,1\n', 'a')
+    save('Observation X,Observation Y,action,reward,done\n3,4,0,0,1\n', 'b')
+    assert [each[0] for each in plain(tmp_path)] == [[[1, 2]], [[3, 4]]]
+    save('obs_x,obs_z,action,reward,done\n5,6,0,0,1\n', 'c')
+    with pytest.raises(DataError, match="c has 'obs_z' in its observation where .*a has 'obs_y'"):
+        plain(tmp_path)
+
+
+def test_a_monitor_log_is_called_by_its_name(save):
+    with pytest.raises(DataError, match='a Monitor log.*no steps'):
+        plain(save('#{"t_start": 1.5, "env_id": "CartPole-v1"}\nr,l,t\n22.0,22,0.01\n9.0,9,0.02\n'))

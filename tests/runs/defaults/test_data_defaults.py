@@ -73,3 +73,17 @@ def test_text_observations_are_left_to_an_input_function_of_the_users(tmp_path):
     assert 'normalize_inputs' not in defaults(
         tmp_path / 'data', None, 'SupervisedTrainer.input = @input_action'
     )
+
+
+@pytest.mark.filterwarnings('error')
+@pytest.mark.parametrize('name', ['steps.csv', 'steps.npz', 'minari'])
+def test_the_user_says_whether_whole_numbers_are_classes(tmp_path, name):
+    (tmp_path / 'steps.csv').write_text('obs,action,reward,done\n1,20,0,0\n2,30,0,0\n3,70,1,1\n')
+    np.savez(tmp_path / 'steps.npz', obs=[1, 2, 3], action=[20.0, 30, 70], reward=[0, 0, 1], done=[0, 0, 1])
+    et.write_episodes([et.Episode.from_arrays(np.arange(4.0), [20, 30, 70], [0, 0, 1])], tmp_path / 'minari')
+    config = defaults(tmp_path / name, None, 'open_dataset.discrete_actions = False')
+    assert 'softmax' not in config
+    assert gin.query_parameter('policy/Standardized.mean') == 40
+    assert 'n_actions = 71' in defaults(tmp_path / name, None, 'open_dataset.discrete_actions = True')
+    with pytest.warns(match='from 20 to 70, so they are taken for 71 classes, of which 3 occur'):
+        defaults(tmp_path / name)
