@@ -7,16 +7,19 @@ import pathlib
 import shlex
 import shutil
 import sys
+import textwrap
 import time
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_flags
-from episodic_trainer.config.active import active_config, bind, is_bound
+from episodic_trainer.config.active import active_config, bind, is_bound, written_values
 from episodic_trainer.config.files import load_config, shipped_configs
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
+from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.run import Run
 from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.support.text import printable
 
 
 def train_configs() -> list[str]:
@@ -43,8 +46,10 @@ def main(args: argparse.Namespace) -> None:
         )
     options = worker_flags(args, 0)  # These stay out of config.gin, which must repeat the run on any machine.
     bind({'Experiment.seed': Experiment().seed})
+    given = list(written_values())
     bind_data_defaults(args.output_dir or 'runs/.surveys')
     folder = RunFolder(args.output_dir or _default_folder(configs, args.data or []))
+    keep_saved_defaults(folder, given)
     # Said first, because building the run imports TensorFlow, which takes seconds.
     print(f'{"Resuming" if folder.checkpoints.files() else "Training in"} {folder.path}', flush=True)
     run = Experiment().build_run(folder.path, **options)
@@ -63,7 +68,14 @@ def _default_folder(configs: list[str], data: list[str]) -> pathlib.Path:
     folders = (
         pathlib.Path('runs', name if number == 1 else f'{name}-{number}') for number in itertools.count(1)
     )
-    return next(folder for folder in folders if not RunFolder(folder).config_changes(config))
+    passed_over = ''
+    for folder in folders:
+        if not (changed := RunFolder(folder).config_changes(config)):
+            break
+        passed_over = f'{folder} holds a run with other settings or data: {textwrap.shorten(changed, 200)}.'
+    if passed_over and not RunFolder(folder).has_results():
+        print(printable(f'{passed_over} To go on with that run instead, name it with --output_dir.'))
+    return folder
 
 
 def _closing_lines(run: Run, seconds: float) -> str:

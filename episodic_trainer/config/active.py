@@ -3,28 +3,36 @@
 import copy
 import inspect
 import tokenize
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import gin
 
 from episodic_trainer.config import gin_internals
 from episodic_trainer.config.bindings import Config, parse_value, short_key
+from episodic_trainer.config.ownership import Key, foreign_imports, own_bindings
 
 
-def active_config() -> Config:
-    """Returns the config that would bind the same in another process, apart from `unwritable_bindings`."""
-    return Config.parse(gin.config_str())
+def active_config(names: Collection[str] = ()) -> Config:
+    """Returns what would bind a run's `own_bindings` in another process, apart from `unwritable_bindings`."""
+    own = own_bindings(names)
+    return Config.parse(gin_internals.config_text(own, foreign_imports(own)))
 
 
 def written_values() -> dict[str, Any]:
     """Returns every binding by its `short_key`, with dicts in their order and references unresolved."""
-    return {key: parse_value(repr(value)) if _is_writable(value) else value for key, _, value in _bindings()}
+    every = _bindings(gin_internals.bindings())
+    return {key: parse_value(repr(value)) if _is_writable(value) else value for key, _, value in every}
 
 
 def bind(values: Mapping[str, Any]) -> None:
     """Binds values such as a `Config` holds, by 'scope/Name.parameter'."""
     gin.parse_config(str(Config(values=values)))
+
+
+def unbind(keys: Collection[str]) -> None:
+    """Removes the bindings with these `short_key`s."""
+    gin_internals.remove([key for text, key, _ in _bindings(gin_internals.bindings()) if text in keys])
 
 
 def clear_bindings() -> None:
@@ -76,11 +84,11 @@ class Arguments:
 
 
 def unread_bindings(read_elsewhere: Iterable[tuple[str, str, str]] = ()) -> list[str]:
-    """Returns the bindings that no call has used so far, here or in the workers."""
+    """Returns a run's bindings that no call has used so far, here or in the workers."""
     reads = gin_internals.read_bindings().union(read_elsewhere)
     return [
         key
-        for key, (scope, selector, parameter), _ in _bindings()
+        for key, (scope, selector, parameter), _ in _bindings(own_bindings())
         if not any(
             (called, name) == (selector, parameter) and (not scope or f'{within}/'.startswith(f'{scope}/'))
             for within, called, name in reads
@@ -88,9 +96,9 @@ def unread_bindings(read_elsewhere: Iterable[tuple[str, str, str]] = ()) -> list
     ]
 
 
-def unwritable_bindings() -> list[str]:
-    """Returns the bindings whose values no config file can hold, such as a lambda that Python code bound."""
-    return [key for key, _, value in _bindings() if not _is_writable(value)]
+def unwritable_bindings(names: Collection[str] = ()) -> list[str]:
+    """Returns a run's bindings whose values no config file can hold, such as a lambda."""
+    return [key for key, _, value in _bindings(own_bindings(names)) if not _is_writable(value)]
 
 
 def _is_writable(value: Any) -> bool:
@@ -100,9 +108,14 @@ def _is_writable(value: Any) -> bool:
         return False
 
 
-def _bindings() -> Iterator[tuple[str, tuple[str, str, str], Any]]:
+def _bindings(some: gin_internals.Bindings) -> Iterator[tuple[str, Key, Any]]:
     """Yields each binding's short key, its (scope, selector, parameter), and its value."""
-    for (scope, selector), parameters in gin_internals.bindings().items():
+    for (scope, selector), parameters in some.items():
         for parameter, value in parameters.items():
-            key = scope if selector == 'gin.macro' else f'{scope}/{selector}.{parameter}'.lstrip('/')
-            yield short_key(key), (scope, selector, parameter), value
+            yield key_text((scope, selector, parameter)), (scope, selector, parameter), value
+
+
+def key_text(key: Key) -> str:
+    """Returns a binding's `short_key`."""
+    scope, selector, parameter = key
+    return short_key(scope if selector == 'gin.macro' else f'{scope}/{selector}.{parameter}'.lstrip('/'))

@@ -77,8 +77,8 @@ class Config:
         return value
 
     def referent(self, key: str) -> str:
-        """Returns 'mlp' if `key` is bound to `@mlp` or `@scope/module.mlp()`, and otherwise ''."""
-        value = self.values.get(key)
+        """Returns 'mlp' if `key` is bound to `@mlp` or `@scope/module.mlp()`, also by a macro; else ''."""
+        value = self.expand(self.values.get(key))
         name = isinstance(value, Reference) and re.fullmatch(r'@(.*[./])?(\w+)(\(\))?', value.text)
         return name[2] if name else ''
 
@@ -137,21 +137,25 @@ def canonical(value: Any) -> str:
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def changes(saved: Mapping[str, str], current: Mapping[str, str], free: Collection[str]) -> str:
-    """Lists the bindings whose values differ, in more than spelling; '' if there are none.
+def changed_keys(saved: Mapping[str, str], current: Mapping[str, str], free: Collection[str]) -> list[str]:
+    """Returns the keys whose values differ, in more than spelling.
 
     Args:
         saved, current: The gin text of each value, by its key.
-        free: The keys that may differ.
+        free: The keys to leave out.
     """
-    ignored = set(free)
-    for key in saved.keys() & current.keys():
-        if canonical(parse_value(saved[key])) == canonical(parse_value(current[key])):
-            ignored.add(key)
-    return differences(
-        {key: text for key, text in saved.items() if key not in ignored},
-        {key: text for key, text in current.items() if key not in ignored},
-    )
+
+    def value(texts: Mapping[str, str], key: str) -> str | None:
+        return canonical(parse_value(texts[key])) if key in texts else None
+
+    keys = [key for key in {**saved, **current} if key not in free and saved.get(key) != current.get(key)]
+    return [key for key in keys if value(saved, key) != value(current, key)]
+
+
+def changes(saved: Mapping[str, str], current: Mapping[str, str], free: Collection[str]) -> str:
+    """Describes the `changed_keys`; '' if there are none."""
+    keys = changed_keys(saved, current, free)
+    return differences(*({key: texts[key] for key in keys if key in texts} for texts in (saved, current)))
 
 
 def _plain(value: Any) -> Any:

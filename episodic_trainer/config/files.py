@@ -5,15 +5,17 @@ import dataclasses
 import io
 import pathlib
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gin import config_parser
 
 from episodic_trainer.config import gin_internals
-from episodic_trainer.config.bindings import key_of, statements
+from episodic_trainer.config.bindings import key_of, references, statements
+from episodic_trainer.config.layers import Layer
 from episodic_trainer.config.mistakes import explained
+from episodic_trainer.config.module_folders import add_module_folder
+from episodic_trainer.config.ownership import ledger
 from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.support.text import read_text
 
@@ -57,16 +59,27 @@ def find_config(name: str, beside: pathlib.Path | None = None) -> pathlib.Path:
     return shipped[bare]
 
 
-def load_config(configs: Iterable[str] = (), bindings: Iterable[str] = ()) -> None:
+def load_config(
+    configs: Iterable[str] = (), bindings: Iterable[str] = (), *, inherit: bool | None = None
+) -> None:
     """Parses config files, by path or by name, and then single bindings. Later ones win.
 
     A config can `import` modules that lie beside it or in the working directory.
+
+    Args:
+        configs: The files.
+        bindings: Each as a line of a file.
+        inherit: Whether what earlier calls have bound stays. By default it does, with a warning if this
+            call has `configs` that leave some of it in force.
     """
-    # A run's config.gin no longer lies beside the modules of the shipped config that it came from.
-    folders = dict.fromkeys(['', *(str(path.parent.resolve()) for path in shipped_configs().values())])
-    sys.path += [folder for folder in folders if folder not in sys.path]
+    add_module_folder(pathlib.Path(), first=True)
+    for path in shipped_configs().values():  # A run's config.gin no longer lies beside their modules.
+        add_module_folder(path.parent.resolve())
+    configs = list(configs)
+    layer = Layer(configs, inherit)
     for each in _config_texts(configs, bindings):
-        each.load()
+        each.load(layer)
+    layer.finish()
     for reference in gin_internals.bound_references():
         name = '/'.join(reference.scopes)
         if reference.selector == 'gin.macro' and (name, 'gin.macro') not in gin_internals.bindings():
@@ -78,7 +91,21 @@ def written_bindings(
 ) -> Iterator[tuple[str, Any, pathlib.Path | None]]:
     """Yields the key, the value and the file of each binding as it is spelt, following includes."""
     for each in _config_texts(configs, bindings):
-        yield from each.bindings()
+        for statement, file in each.statements():
+            if isinstance(statement, config_parser.BindingStatement):
+                yield key_of(statement), statement.value, file
+
+
+def mentioned_names(configs: Iterable[str], bindings: Iterable[str]) -> set[str]:
+    """Returns the modules, configurables and macros that these name, without importing anything."""
+    names = set()
+    for text in _config_texts(configs, bindings):
+        for statement, _ in text.statements():
+            if isinstance(statement, config_parser.ImportStatement):
+                names.add(statement.module)
+            else:
+                names.update(re.findall(r'\w+', ' '.join([statement.selector, *references(statement.value)])))
+    return names
 
 
 def _config_texts(configs: Iterable[str], bindings: Iterable[str]) -> Iterator['_ConfigText']:
@@ -104,20 +131,25 @@ class _ConfigText:
             )
         return _ConfigText(read_text(path), path, parents)
 
-    def load(self) -> None:
-        if self.file and str(self.file.parent) not in sys.path:
-            sys.path.append(str(self.file.parent))
+    def load(self, layer: Layer) -> None:
+        if self.file:
+            add_module_folder(self.file.parent)
         with self._opened() as source:
-            gin_internals.parse_config(source, lambda name: self.include(name).load())
+            gin_internals.parse_config(source, lambda name: self.include(name).load(layer), layer.note)
+            parsed = statements(source.getvalue())
+        ledger().imports.update(
+            each.module for each in parsed if isinstance(each, config_parser.ImportStatement)
+        )
 
-    def bindings(self) -> Iterator[tuple[str, Any, pathlib.Path | None]]:
+    def statements(self) -> Iterator[tuple[Any, pathlib.Path | None]]:
+        """Yields each import and binding with its file, following includes."""
         with self._opened() as source:
             parsed = statements(source.read())
         for statement in parsed:
             if isinstance(statement, config_parser.IncludeStatement):
-                yield from self.include(statement.filename).bindings()
-            elif isinstance(statement, config_parser.BindingStatement):
-                yield key_of(statement), statement.value, self.file
+                yield from self.include(statement.filename).statements()
+            elif isinstance(statement, config_parser.BindingStatement | config_parser.ImportStatement):
+                yield statement, self.file
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[io.StringIO]:

@@ -1,7 +1,7 @@
 """All that the package uses of gin's private parts.
 
 gin has no public way to list its bindings or its names, to send them to another process, to say how an
-included file is found, or to make a call cheap.
+included file is found, to watch calls, or to make a call cheap.
 """
 
 import copy
@@ -9,10 +9,12 @@ import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import IO, Any, TypeAlias
+from collections.abc import Callable, Collection, Iterator
+from typing import IO, Any, TypeAlias, TypeVar
 
 import gin
+
+T = TypeVar('T')
 
 Bindings: TypeAlias = dict[tuple[str, str], dict[str, Any]]
 """By scope and selector, the value of each bound parameter."""
@@ -26,9 +28,67 @@ def bindings() -> Bindings:
     return gin.config._CONFIG
 
 
+def remove(keys: Collection[tuple[str, str, str]]) -> None:
+    """Undoes the bindings of these (scope, selector, parameter)."""
+    for scope, selector, parameter in keys:
+        table = bindings().get((scope, selector), {})
+        table.pop(parameter, None)
+        if not table:
+            bindings().pop((scope, selector), None)
+
+
 def bound_references() -> Iterator[Any]:
     """Yields each `@reference` and `%macro` within the bound values."""
-    return gin.config.iterate_references(bindings())
+    return references_in(bindings())
+
+
+def references_in(some: Bindings) -> Iterator[Any]:
+    return gin.config.iterate_references(some)
+
+
+def config_text(some: Bindings, without_imports: Collection[str]) -> str:
+    """Is `gin.config_str` for some of the bindings."""
+    imports = gin.config._IMPORTS
+    gin.config._IMPORTS = {each for each in imports if each.module not in without_imports}
+    try:
+        return gin.config._config_str(some)
+    finally:
+        gin.config._IMPORTS = imports
+
+
+def is_registered(selector: str) -> bool:
+    return selector in gin.config._REGISTRY
+
+
+def configurable_of(selector: str) -> Any:
+    """Returns the function or class that is registered under a full selector."""
+    return gin.config._REGISTRY[selector].wrapped
+
+
+def configurables_named(name: str) -> list[Any]:
+    return [entry.wrapped for _, entry in gin.config._REGISTRY.items() if entry.name == name]
+
+
+def selectors_by_id() -> dict[int, str]:
+    """Returns the selector of every configurable, by the `id` of itself and of its wrapper."""
+    entries = gin.config._REGISTRY.items()
+    return {id(each): selector for selector, entry in entries for each in (entry.wrapped, entry.wrapper)}
+
+
+def kept_until_cleared(make: Callable[[], T]) -> T:
+    """Returns what `make` returned when it was first given since `gin.clear_config`."""
+    return gin.config.singleton_value(f'{make.__module__}.{make.__name__}', make)
+
+
+def watch_calls(note: Callable[[str], None]) -> None:
+    """Has `note` called with the selector whenever gin looks up the bindings for a call."""
+    original = gin.config._get_bindings
+
+    def get_bindings(selector: str, *args: Any, **kwargs: Any) -> Any:
+        note(selector)
+        return original(selector, *args, **kwargs)
+
+    gin.config._get_bindings = get_bindings
 
 
 def read_bindings() -> Reads:
@@ -53,14 +113,26 @@ def shorten_references() -> None:
         reference._selector = gin.config._REGISTRY.minimal_selector(reference.configurable.selector)
 
 
-def parse_config(source: IO[str], include: Callable[[str], None]) -> None:
-    """Binds what `source` says, and calls `include` with the name in each include statement."""
-    original = gin.config.parse_config_file
+def parse_config(source: IO[str], include: Callable[[str], None], on_bind: Callable[[Any], None]) -> None:
+    """Binds what `source` says.
+
+    Args:
+        include: Is called with the name in each include statement.
+        on_bind: Is called after each binding, with its (scope, selector, parameter).
+    """
+    originals = gin.config.parse_config_file, gin.config.bind_parameter
+
+    def bind_parameter(key: Any, value: Any) -> None:
+        originals[1](key, value)
+        parsed = gin.config.ParsedBindingKey.parse(key)
+        on_bind((*parsed.config_key, parsed.arg_name))
+
     gin.config.parse_config_file = lambda name, *_: include(name)
+    gin.config.bind_parameter = bind_parameter
     try:
         gin.parse_config(source)
     finally:
-        gin.config.parse_config_file = original
+        gin.config.parse_config_file, gin.config.bind_parameter = originals
 
 
 def original_type(error: Exception) -> type[Exception]:

@@ -8,6 +8,7 @@ from episodic_trainer.core.errors import counted
 from episodic_trainer.reports import totals
 from episodic_trainer.reports.curves import MetricValues, columns, is_number, run_curve
 from episodic_trainer.reports.words import metric_name, number, shortened
+from episodic_trainer.runs.change_log import read_changes
 from episodic_trainer.runs.directions import Directions, headline_metric
 from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support.text import read_text
@@ -35,6 +36,7 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
         'seconds': totals.added([totals.seconds(metrics)]),
         'buckets': totals.buckets(last),
         'hierarchies': {network: _hierarchy(bound, network) for network in totals.buckets(last)},
+        'changes': [each for each in read_changes(folder.path) if each['epoch'] <= last['epoch']],
         'config': config,
         'curves': {name: run_curve(each) for name, each in metrics.items()},
     }

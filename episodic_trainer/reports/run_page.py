@@ -7,8 +7,9 @@ from typing import Any
 from episodic_trainer.reports import charts, sections, totals
 from episodic_trainer.reports.charts import Series
 from episodic_trainer.reports.curves import Curve
-from episodic_trainer.reports.markup import Content, Html
+from episodic_trainer.reports.markup import Content, Html, tag
 from episodic_trainer.reports.words import duration, metric_name, number, shortened, split_metric
+from episodic_trainer.runs.change_log import Change
 
 _COLOURS = {'collection': 1, 'validation': 1}
 
@@ -31,10 +32,24 @@ def run_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
     metrics = sections.by_section(curves, (facts['result'] or {}).get('metric'))
     parts = [
         sections.section('Results', _charts(curves, metrics['results'])),
+        _changes(facts['changes']),
         sections.section('Losses', _charts(curves, metrics['losses'])),
         sections.section('Buckets', list(_bucket_cards(facts, metrics['buckets']))),
     ]
     return parts, _charts(curves, metrics['more'])
+
+
+def _changes(changes: list[Change]) -> Html | None:
+    """Lists what resumes have changed, which may explain a turn in the curves."""
+    items = [
+        tag(
+            'li',
+            tag('b', f'From epoch {change["epoch"]:,}'),
+            tag('div', f'{change["what"]}: ', tag('span', change['before']), ' → ', change['after']),
+        )
+        for change in changes
+    ]
+    return sections.titled('Changes at resumes', tag('ul.changes', items)) if items else None
 
 
 def _charts(curves: dict[str, Curve], metrics: list[str]) -> list[Html]:

@@ -15,6 +15,7 @@ from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.play import iter_episodes, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.config.active import Arguments
+from episodic_trainer.config.layers import naming_inherited
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.config.scopes import scope
 from episodic_trainer.core.episodes import Episode
@@ -28,6 +29,7 @@ from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.chain import Chain
 from episodic_trainer.functions.inputs import input_state
 from episodic_trainer.networks.network import KerasNetwork
+from episodic_trainer.runs.data_intake import DataIntake
 from episodic_trainer.runs.run import Run
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.imports import tqdm
@@ -115,8 +117,13 @@ class Experiment:
 
     def stored_episodes(self, description: str | None = None) -> Iterator[Episode]:
         """Yields the episodes of `data`; with a `description`, under a bar on a terminal."""
+        return self._episodes(description, self._data_limit())
+
+    def _data_limit(self) -> int | None:
+        return self.max_data_episodes and check_count('max_data_episodes', self.max_data_episodes)
+
+    def _episodes(self, description: str | None, limit: int | None) -> Iterator[Episode]:
         episodes = self.data() if callable(self.data) else self.dataset or ()
-        limit = self.max_data_episodes and check_count('max_data_episodes', self.max_data_episodes)
         episodes = itertools.islice(episodes, limit)
         if description and sys.stderr.isatty():
             total = limit or (self.dataset and self.dataset.n_episodes)
@@ -170,6 +177,7 @@ class Experiment:
         with scope(name):
             return KerasNetwork(signature or self._find_signature(name), **self._seed_for(KerasNetwork))
 
+    @naming_inherited()
     def build_run(self, output_dir: Path, **options: Any) -> Run:
         """Returns the run, ready to start or to resume. `options` are `Run`'s, such as `workers`."""
         fills = self.data is not None and self.demonstrations_fn is None
@@ -203,7 +211,7 @@ class Experiment:
             collect_fn,
             output_dir,
             evaluate_fn=evaluate_fn,
-            fill_fn=self._fill if fills else None,
+            fill_fn=self._intake(),
             **self._seed_for(Run) | options,
         )
 
@@ -268,26 +276,12 @@ class Experiment:
             return episode
         raise UsageError('The data holds no whole episode to train on.')
 
-    def _fill(self, trainer: SupervisedTrainer | dict[str, SupervisedTrainer]) -> None:
-        for each in trainer.values() if isinstance(trainer, dict) else [trainer]:
-            self._fill_one(each)
-
-    def _fill_one(self, trainer: SupervisedTrainer) -> None:
-        buffers = (trainer.replay_buffer, trainer.validation_buffer)
-        for index, episode in enumerate(self.stored_episodes('Reading')):
-            try:
-                trainer.add_episode(episode)
-            except UsageError as error:
-                source = self.dataset.path if self.dataset else 'the data'
-                raise UsageError(f'Episode {index} of {source}: {error}') from None
-            if any(buffer.n_added > len(buffer) for buffer in buffers):
-                raise UsageError(
-                    f'The data has more rows than the replay_buffer_capacity of {buffers[0].capacity}, so '
-                    'some would never be trained on. Raise SupervisedTrainer.replay_buffer_capacity; without '
-                    'an agent, it fits the data if left unset. If memory is short, set '
-                    "replay_buffer_directory, or replay_buffer_compression='lz4'; or use fewer episodes with "
-                    'Experiment.max_data_episodes.'
-                )
+    def _intake(self) -> DataIntake | None:
+        is_demonstrations = self.demonstrations_fn is not None
+        if self.data is None or (is_demonstrations and self.dataset is None):
+            return None
+        read = functools.partial(self._episodes, 'Reading', None)
+        return DataIntake(read, self.dataset, self._data_limit(), self.agent is None, is_demonstrations)
 
 
 def _check_names(names: Any) -> list[str]:

@@ -8,24 +8,29 @@ from typing import Any, Protocol
 import numpy as np
 
 from episodic_trainer.collection.collector import Collector, InGroups
-from episodic_trainer.config.active import active_config, unread_bindings, unwritable_bindings
+from episodic_trainer.config.active import unread_bindings
+from episodic_trainer.config.layers import naming_inherited
+from episodic_trainer.config.ownership import note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
-from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, counted
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
+from episodic_trainer.runs.change_log import Change, describe
 from episodic_trainer.runs.checkpointer import Checkpointer
+from episodic_trainer.runs.config_record import ConfigRecord
+from episodic_trainer.runs.data_intake import DataIntake
 from episodic_trainer.runs.directions import Direction, in_words
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.metrics import Stopwatch, prefixed, warn_if_missing
 from episodic_trainer.runs.monitor import Monitor
 from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import ProgressDisplay
-from episodic_trainer.runs.run_folder import RunFolder, settings
+from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
-_COLLECTION, _EVALUATION, _GLOBALS = range(3)
+_COLLECTION, _EVALUATION, _GLOBALS, _NEW_DATA = range(4)
 
 
 class Trainer(Stateful, Protocol):
@@ -139,6 +144,8 @@ class Run:
         self._checkpointer = Checkpointer(
             self.folder, self._networks, self._trainers, hooks, keep_checkpoints, checkpoint_share
         )
+        self._shows_progress = progress
+        note_given(trainer, network, collect_fn, evaluate_fn, fill_fn, callbacks)
         self.epoch = 0
         self.history: list[dict[str, Any]] = []
         self.is_stopped = self._has_begun = False
@@ -146,7 +153,7 @@ class Run:
     def run(self) -> dict[str, Any]:
         """Runs the epochs that remain, and returns the last one's metrics."""
         interruption = Interruption(self._has_unsaved_epochs)
-        with interruption, self.folder.locked(), contextlib.ExitStack() as stack:
+        with naming_inherited(), interruption, self.folder.locked(), contextlib.ExitStack() as stack:
             self._start()
             if (self._n_workers or self._ray_address is not None) and not self._is_over():
                 stack.enter_context(
@@ -160,6 +167,7 @@ class Run:
                 with seeded_globals(derived_seed(self._seed, self.epoch + 1, _GLOBALS)):
                     self._record(self._run_epoch())
                 with self._timed('save'):
+                    self._config.update(self._player.reads)
                     self._checkpointer.save(self._progress(), self._is_over() or bool(interruption.signal))
                 if self.epoch == first:
                     self._point_out_mistakes(self.history[0])
@@ -197,11 +205,8 @@ class Run:
             require(network, Stateful, "Saving a run's network")
         self._timed.read()
         self._player.forget_predictor()
-        if left_out := unwritable_bindings():
-            warnings.warn(f'config.gin cannot hold the values of {", ".join(left_out)}.', stacklevel=3)
         state = self._checkpointer.start()
-        config = active_config()
-        self.folder.check_config(config, state.get('settings'))
+        self._config = ConfigRecord(self.folder, state, self._networks)
         self._monitor.find_directions(self._networks, self.folder.path if state else None)
         if state:
             self._restore(state)
@@ -210,7 +215,7 @@ class Run:
                 f'This run has begun before, and {self.folder.path} has no checkpoint to take its trainer '
                 'and network back to. Make them and the Run anew.'
             )
-        self.folder.write_config(config)
+        self._config.write()
         self._monitor.directions.write(self.folder.path)
         self.history = self.folder.roll_back(self.epoch)
         if 'best' not in state:
@@ -220,12 +225,24 @@ class Run:
             # That epoch is no longer the last, so an unbroken run would not have evaluated it.
             self.history[-1] = {k: v for k, v in self.history[-1].items() if not k.startswith('eval/')}
             self.folder.write_metrics(self.history)
-        self._settings, self._has_begun = settings(config), True
+        self._has_begun = True
+        self._show_changes()
         if self._monitor.has_turned:
             self._choose_best_again()
         if not self.epoch and self._fill_fn is not None:
             with self._timed('fill'), seeded_globals(derived_seed(self._seed, 0, _GLOBALS)):
                 self._fill_fn(self.trainer)
+
+    def _show_changes(self) -> None:
+        new = [change for change in self._config.changes if change['epoch'] > self.epoch]
+        if new and self._shows_progress:
+            print('\n'.join(map(describe, new)), flush=True)
+        if new and self._is_over():
+            warnings.warn(
+                f'The run is over after epoch {self.epoch}, so nothing has trained with what has changed. '
+                'Give it more epochs.',
+                stacklevel=4,
+            )
 
     def _choose_best_again(self) -> None:
         """Replaces a best epoch that was chosen in the other direction, by the best that is still on disk."""
@@ -310,7 +327,8 @@ class Run:
         return {
             'epoch': self.epoch,
             'seed': self._seed,
-            'settings': self._settings,
+            **self._config.get_state(),
+            **(self._fill_fn.record() if isinstance(self._fill_fn, DataIntake) else {}),
             'best': self._monitor.get_state(),
             'stopped_short_of': self.n_epochs if self.is_stopped else 0,
         }
@@ -326,18 +344,32 @@ class Run:
         self._checkpointer.restore(state)
         self.epoch = state['epoch']
         self.is_stopped = self.n_epochs <= state.get('stopped_short_of', 0)
+        if isinstance(self._fill_fn, DataIntake):
+            self._take_in_new_data(self._fill_fn, state)
+
+    def _take_in_new_data(self, intake: DataIntake, state: dict[str, Any]) -> None:
+        lines = [line for line in self.folder.read_metrics() if line['epoch'] <= self.epoch]
+        n_played = sum(line.get('collect/episodes', 0) for line in lines)
+        way_on = f'To train on the data as it is, choose a new folder. {self.folder.fresh_start}'
+        with seeded_globals(derived_seed(self._seed, self.epoch, _NEW_DATA)):
+            counts = intake.resume(self.trainer, state, n_played, way_on)
+        before, after = (counted(count, 'episode') for count in counts)
+        if before != after:
+            change = Change(epoch=self.epoch + 1, what='the stored data', before=before, after=after)
+            self._config.changes.append(change)
 
     def _point_out_mistakes(self, metrics: dict[str, Any]) -> None:
         """Warns of what shows in the first epoch's `metrics`. Only the goal may be new at a resume."""
         for name in self._monitor.goal if metrics['epoch'] == 1 else ():
             warn_if_missing(name, metrics, 'The goal')
-        if self.epoch > 1:
-            return
-        warn_if_missing(self.best_metric, metrics, 'best_metric')
-        if unread := unread_bindings(self._player.reads):
+        reads = self._player.reads
+        if unread := self._config.unread_changes(reads) if self.epoch > 1 else unread_bindings(reads):
             warnings.warn(
                 f'Nothing has read these bindings, so they had no effect: {", ".join(unread)}.', stacklevel=3
             )
+        if self.epoch > 1:
+            return
+        warn_if_missing(self.best_metric, metrics, 'best_metric')
         for name, value in metrics.items():  # Without new episodes, this will never change.
             if name.startswith('train/') and name.endswith('/loss') and not (value or self._player.collects):
                 warnings.warn(

@@ -7,9 +7,10 @@ import os
 import pathlib
 import shlex
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, Any
 
+from episodic_trainer.config.adjustments import adjustable_keys
 from episodic_trainer.config.bindings import Config, changes
 from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.core.errors import DataError, UsageError, counted
@@ -20,7 +21,7 @@ from episodic_trainer.support.text import read_text
 
 
 def settings(config: Config) -> dict[str, str]:
-    """Returns the bindings of a config that must stay the same throughout a run, as checkpoints hold them."""
+    """Returns the bindings of a config that decide a run's results, as checkpoints hold them."""
     changeable = changeable_keys()
     return {key: repr(value) for key, value in config.plain_values().items() if key not in changeable}
 
@@ -80,13 +81,20 @@ class RunFolder:
             saved = settings(self.read_config())
         return changes(saved, settings(config), changeable_keys())
 
-    def check_config(self, config: Config, saved: dict[str, str] | None) -> None:
-        """Refuses `config_changes`."""
-        if changed := self.config_changes(config, saved):
+    def check_config(self, config: Config, saved: dict[str, str], free: Collection[str] = ()) -> None:
+        """Refuses `config_changes`, apart from `adjustable_keys` and the keys that are `free`."""
+        current = settings(config)
+        if changed := changes(saved, current, {*changeable_keys(), *adjustable_keys(saved, current), *free}):
             raise UsageError(
                 f'{self.path} holds a run with another config: {changed}.\n'
-                f'Choose a new folder, or continue that run with the config that it wrote to {self.config}.'
+                f'Continue that run with the config that it wrote to {self.config}, or choose a new folder. '
+                f'{self.fresh_start}'
             )
+
+    @property
+    def fresh_start(self) -> str:
+        """The advice for a change that a resume does not allow."""
+        return f"To start from this run's weights there, add: --init_from {shlex.quote(str(self.path))}"
 
     def read_config(self) -> Config:
         try:

@@ -64,7 +64,7 @@ def _load_config_of(path: pathlib.Path, bindings: list[str]) -> bool:
     is_copy = path.is_file() and folder.path == path.parent  # It may lie beside the config of another run.
     settings = _settings_in(path) if is_copy or not folder.config.is_file() else {}
     if folder.config.is_file() and not (settings and folder.config_changes(folder.read_config(), settings)):
-        load_config([str(folder.config)], bindings)
+        load_config([str(folder.config)], bindings, inherit=True)
         return True
     # A checkpoint must not run code. It holds no imports, but Gymnasium would import from 'module:Env-v0'.
     safe = {key: text for key, text in settings.items() if not re.search(r"""['"][\w.]+:[A-Za-z_]""", text)}

@@ -166,7 +166,7 @@ def _ask(task: str, arguments: Sequence[Any], path: list[str], seconds: float) -
     with tempfile.TemporaryDirectory(prefix='sweep-', ignore_cleanup_errors=True) as name:
         folder = pathlib.Path(name)
         write_text(folder / 'request.json', json.dumps(arguments))
-        command = Command([f'{__package__}.rehearsal', task, name], folder / 'log', path=path)
+        command = Command([f'{__package__}.rehearsal', task, name], folder / 'log', path, keeps_stderr=True)
         with (folder / 'answers.jsonl').open('w+') as answers:
             process, status, text = command.start(count_cores()), None, ''
             try:

@@ -22,12 +22,14 @@ class Command:
     Attributes:
         log: The file that its output is added to.
         path: Where else to look for modules, beyond where the process that starts it looks.
+        keeps_stderr: Whether its standard error is that of the process that starts it.
     """
 
     arguments: list[str]
     log: pathlib.Path
     path: list[str]
     cwd: str = dataclasses.field(default_factory=os.getcwd)
+    keeps_stderr: bool = False
 
     def start(self, n_threads: int) -> Child:
         limits = thread_limits(n_threads) | dict.fromkeys(_TENSORFLOW_THREADS, str(n_threads))
@@ -36,7 +38,8 @@ class Command:
         cwd = self.cwd if os.path.isdir(self.cwd) else None
         with self.log.open('a') as log:
             print(f'{_HEADING} {time.strftime("%Y-%m-%d %H:%M:%S")}', file=log, flush=True)
-            return Child(*self.arguments, path=self.path, stdout=log, stderr=log, cwd=cwd, env=environment)
+            errors = None if self.keeps_stderr else log
+            return Child(*self.arguments, path=self.path, stdout=log, stderr=errors, cwd=cwd, env=environment)
 
 
 def count_cores() -> int:

@@ -18,6 +18,7 @@ from episodic_trainer.config.active import active_config, bind, bound_value, cle
 from episodic_trainer.config.bindings import Config, is_macro, short_key
 from episodic_trainer.config.files import load_config
 from episodic_trainer.config.gin_internals import shorten_references
+from episodic_trainer.config.module_folders import notices_to, path_entry
 from episodic_trainer.core.errors import DivergenceError, UsageError
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.directions import Directions
@@ -63,7 +64,10 @@ def resolve(configs: list[str], bindings: list[str], keys: list[str], values: li
         'base': str(_with_absolute_data(Config(loaded.imports, base.without(own).values))),
         'keys': spelt_keys,
         'values': spelt_values,
-        'path': [*(each for each in sys.path if each not in known), *map(os.path.dirname, modules)],
+        'path': [
+            *(each for each in sys.path if each not in known),
+            *(path_entry(os.path.dirname(each)) for each in modules),
+        ],
         'modules': modules,
     }
 
@@ -114,7 +118,8 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
     answer: dict[str, Any] = {}
     run = None
     try:
-        load_config((), [str(config)])
+        with notices_to(sys.stderr):  # `resolve` has shown these to the user.
+            load_config((), [str(config)])
         bind_data_defaults()
         _shorten()
         run = Experiment().build_run(folder)
@@ -155,7 +160,9 @@ def _main(task: str, folder: pathlib.Path) -> None:
     request = json.loads((folder / 'request.json').read_bytes())
     tasks: dict[str, Callable[..., Answers]] = {'resolve': resolve, 'rehearse': rehearse}
     warnings.simplefilter('ignore')
-    with (folder / 'answers.jsonl').open('a') as answers:
+    terminal = os.fdopen(os.dup(2), 'w')  # It gets only the names of the modules from a run's folder.
+    os.dup2(1, 2)
+    with terminal, notices_to(terminal), (folder / 'answers.jsonl').open('a') as answers:
         try:
             for answer in tasks[task](*request):
                 print(json.dumps(answer), file=answers, flush=True)

@@ -6,12 +6,13 @@ import functools
 import inspect
 import itertools
 import pathlib
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from episodic_trainer.config.active import active_config, is_bound, unwritable_bindings, written_values
-from episodic_trainer.config.files import find_config, written_bindings
+from episodic_trainer.config.files import find_config, mentioned_names, written_bindings
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
 from episodic_trainer.rankings.results import SweepResults, read_sweep
@@ -84,15 +85,16 @@ class Sweep:
         check_seconds: float = 60,
         progress: bool = True,
     ) -> None:
-        if left_out := unwritable_bindings():
+        self._configs = [str(find_config(str(each)).resolve()) for each in as_list(base)]
+        self._bindings = [str(each) for each in as_list(bindings)]
+        names = mentioned_names(self._configs, self._bindings) | set(re.findall(r'\w+', repr(grid)))
+        if left_out := unwritable_bindings(names):
             raise UsageError(
                 f'Trials cannot be given {", ".join(left_out)}: a gin file cannot hold the value.'
             )
-        self._ambient = active_config()
+        self._ambient = active_config(names)
         if self._has_bound_grid:
             grid = arguments.expanded(written_values()['Sweep.grid'], self._ambient)
-        self._configs = [str(find_config(str(each)).resolve()) for each in as_list(base)]
-        self._bindings = [str(each) for each in as_list(bindings)]
         self._grid = Grid.parse({} if grid is None else grid)
         self._name = pathlib.Path(self._configs[-1]).stem if self._configs else 'sweep'
         self._output_dir, self._seeds = output_dir, arguments.check_seeds(seeds)

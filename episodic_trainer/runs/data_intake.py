@@ -1,0 +1,190 @@
+"""Giving a run's trainers each stored episode once, however its files grow, move or are saved again."""
+
+import collections
+import dataclasses
+import hashlib
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import DataError, UsageError, counted
+from episodic_trainer.formats.dataset import Dataset
+
+_SIDECARS = ('metadata.json', 'dataset_info.json')  # Each stands for the whole folder that it is in.
+
+
+@dataclasses.dataclass
+class DataIntake:
+    """A run's `fill_fn`, which keeps a fingerprint of each episode that it has taken from files.
+
+    Attributes:
+        read: Starts a pass over all the episodes.
+        dataset: Their files, unless a function makes them.
+        limit: The most episodes to take.
+        is_only_source: Whether no agent adds episodes, so that the buffer must never evict any.
+        is_read_elsewhere: Whether they are demonstrations, which a trainer takes when it is made.
+    """
+
+    read: Callable[[], Iterator[Episode]]
+    dataset: Dataset | None
+    limit: int | None
+    is_only_source: bool
+    is_read_elsewhere: bool
+
+    def __post_init__(self) -> None:
+        self._taken: list[int] | None = None
+        self._stamps: dict[str, str] = {}
+
+    def __call__(self, trainer: Any) -> None:
+        if self.dataset is not None:
+            self._taken, self._stamps = [], _stamps(self.dataset)
+        for number, each in enumerate(_as_list(trainer)):
+            episodes = itertools.islice(self.read(), self.limit)
+            self._add(each, enumerate(episodes), is_noted=not number)
+
+    def _add(self, trainer: Any, episodes: Iterable[tuple[int, Episode]], is_noted: bool) -> None:
+        buffers = (trainer.replay_buffer, trainer.validation_buffer)
+        must_fit = self.is_only_source or not any(buffer.n_added for buffer in buffers)
+        for index, episode in episodes:
+            if is_noted and self._taken is not None:
+                self._taken.append(_fingerprint(episode))
+            if self.is_read_elsewhere:
+                continue
+            try:
+                trainer.add_episode(episode)
+            except UsageError as error:
+                source = self.dataset.path if self.dataset else 'the data'
+                raise UsageError(f'Episode {index} of {source}: {error}') from None
+            if must_fit and any(buffer.n_added > len(buffer) for buffer in buffers):
+                raise UsageError(
+                    f'The data has more rows than the replay_buffer_capacity of {buffers[0].capacity}, so '
+                    'some would never be trained on. Raise SupervisedTrainer.replay_buffer_capacity; without '
+                    'an agent, it fits the data if left unset. If memory is short, set '
+                    "replay_buffer_directory, or replay_buffer_compression='lz4'; or use fewer episodes with "
+                    'Experiment.max_data_episodes.'
+                )
+
+    def record(self) -> dict[str, Any]:
+        """Returns what a checkpoint holds about the data, which is nothing if it has no files."""
+        if self._taken is None:
+            return {}
+        return {'data': {'episodes': np.array(self._taken, np.uint64), 'stamps': self._stamps}}
+
+    def resume(self, trainer: Any, state: dict[str, Any], n_played: int, way_on: str) -> tuple[int, int]:
+        """Adds the episodes that the checkpoint `state` lacks, and returns their count before and after.
+
+        Args:
+            trainer: The restored one, or a dict of several.
+            state: The checkpoint.
+            n_played: How many episodes the run's agent has added.
+            way_on: What to advise if the data has changed in another way.
+        """
+        if self.dataset is None:
+            if 'data' in state:
+                raise UsageError(f'The run has read its data from files, and not from a function.\n{way_on}')
+            return 0, 0
+        stamps = _stamps(self.dataset)
+        if 'data' not in state:
+            self._adopt(_as_list(trainer)[0].statistics()['episodes'] - n_played, stamps, way_on)
+            return 0, 0
+        self._taken, self._stamps = state['data']['episodes'].tolist(), state['data']['stamps']
+        n_before = len(self._taken)
+        if stamps != self._stamps:
+            try:
+                self._add_new(trainer, self._find_new(stamps))
+            except UsageError as error:
+                raise DataError(f'{error}\n{way_on}') from None
+            self._stamps = stamps
+        return n_before, len(self._taken)
+
+    def _find_new(self, stamps: dict[str, str]) -> list[int]:
+        """Returns the indices of the episodes that are not yet taken. All that were must still be there."""
+        unseen, new = collections.Counter(self._taken), []
+        for index, episode in enumerate(self.read()):
+            if unseen[fingerprint := _fingerprint(episode)]:
+                unseen[fingerprint] -= 1
+            else:
+                new.append(index)
+        n_taken, files = len(self._taken or ()), _differing_files(self._stamps, stamps)
+        if unseen.total():
+            raise DataError(
+                f'The data has changed: it has lost or altered {unseen.total()} of the '
+                f'{counted(n_taken, "episode")} that the run has trained on, and has {len(new)} that it has '
+                f'not seen. {files}'
+            )
+        room = len(new) if self.limit is None else self.limit - n_taken
+        if new and room and self.is_read_elsewhere:
+            raise DataError(
+                f'The data has {counted(len(new), "new episode")}, but a run cannot add to its '
+                f'demonstrations. {files}'
+            )
+        if len(new) > room and stamps.keys() - self._stamps.keys():
+            warnings.warn(
+                f'Experiment.max_data_episodes leaves out {counted(len(new) - room, "episode")}. {files}',
+                stacklevel=1,
+            )
+        return new[:room]
+
+    def _add_new(self, trainer: Any, indices: list[int]) -> None:
+        wanted = set(indices)
+        for number, each in enumerate(_as_list(trainer) if indices else ()):
+            episodes = enumerate(itertools.islice(self.read(), indices[-1] + 1))
+            self._add(each, (pair for pair in episodes if pair[0] in wanted), is_noted=not number)
+
+    def _adopt(self, n_taken: int, stamps: dict[str, str], way_on: str) -> None:
+        """Begins the record of a run of version 0.1, which tells only how many episodes it has taken."""
+        found = list(map(_fingerprint, itertools.islice(self.read(), self.limit)))
+        if self.is_read_elsewhere or len(found) == n_taken:
+            self._taken, self._stamps = found, stamps
+            return
+        warnings.warn(
+            f'The data has {counted(len(found), "episode")}, but the run took {n_taken}, and has no record '
+            f'of which. It goes on with those alone. {way_on}',
+            stacklevel=1,
+        )
+
+
+def _as_list(trainer: Any) -> list[Any]:
+    return list(trainer.values()) if isinstance(trainer, dict) else [trainer]
+
+
+def _fingerprint(episode: Episode) -> int:
+    """Returns 64 bits that depend on the episode's steps. Checkpoints hold them, so they must not change."""
+    steps, digest = episode.transition_batch, hashlib.sha256()
+    fields = (steps.observation, steps.action, steps.reward, steps.done, steps.agent_info, steps.discount)
+    for leaf in pytree.leaves([field for field in fields if field is not None]):
+        rows = np.asarray(leaf)
+        if rows.dtype.kind not in 'biuf':
+            digest.update(ascii(rows.tolist()).encode())
+        else:  # A new file can turn a table's column of whole numbers into floats.
+            digest.update(np.ascontiguousarray(rows, None if rows.dtype.itemsize == 1 else np.float64))
+    return int.from_bytes(digest.digest()[:8])
+
+
+def _stamps(dataset: Dataset) -> dict[str, str]:
+    """Returns for each file a text that any write to it changes. While these match, no file need be read."""
+    stamps = {}
+    for found in dataset.files:
+        for file in filter(os.path.isfile, found.parent.rglob('*')) if found.name in _SIDECARS else [found]:
+            status = file.stat()
+            stamps[os.path.abspath(file)] = f'{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}'
+    return stamps
+
+
+def _differing_files(before: dict[str, str], after: dict[str, str]) -> str:
+    groups = {
+        'Written to since': [file for file in before if after.get(file, before[file]) != before[file]],
+        'Gone': [file for file in before if file not in after],
+        'New': [file for file in after if file not in before],
+    }
+    return ' '.join(
+        f'{title}: {", ".join(files[:5])}{f" and {len(files) - 5} more" * (len(files) > 5)}.'
+        for title, files in groups.items()
+        if files
+    )

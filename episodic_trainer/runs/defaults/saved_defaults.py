@@ -1,0 +1,22 @@
+"""Keeping the defaults that a run took from its data, which may have grown since."""
+
+from collections.abc import Collection
+
+from episodic_trainer.config.active import bind, unbind, written_values
+from episodic_trainer.config.adjustments import is_learning_rate, names_in, owner
+from episodic_trainer.config.bindings import short_key
+from episodic_trainer.runs.run_folder import RunFolder, settings
+
+
+def keep_saved_defaults(folder: RunFolder, given: Collection[str]) -> None:
+    """Puts those of a run that can be resumed in place of what has been bound beyond the keys `given`."""
+    defaults = written_values().keys() - set(given)
+    if not (defaults and folder.checkpoints.files() and folder.config.is_file()):
+        return
+    saved = folder.read_config()
+    texts = settings(saved)
+    chosen = {name for key in defaults & texts.keys() for name in names_in(texts[key])}
+    details = {key for key in texts if owner(key) in chosen and not is_learning_rate(key)}
+    kept = (defaults | details) - set(given)
+    unbind(defaults)
+    bind({key: value for key, value in saved.values.items() if short_key(key) in kept})
