@@ -14,6 +14,7 @@ from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_
 from episodic_trainer.config.active import active_config, bind, is_bound, written_values
 from episodic_trainer.config.files import load_config, shipped_configs
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.formats.inventory import inventory, inventory_lines
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
 from episodic_trainer.runs.experiment import Experiment
@@ -47,11 +48,13 @@ def main(args: argparse.Namespace) -> None:
     options = worker_flags(args, 0)  # These stay out of config.gin, which must repeat the run on any machine.
     bind({'Experiment.seed': Experiment().seed})
     given = list(written_values())
-    bind_data_defaults(args.output_dir or 'runs/.surveys')
+    dataset = bind_data_defaults(args.output_dir or 'runs/.surveys')
     folder = RunFolder(args.output_dir or _default_folder(configs, args.data or []))
     keep_saved_defaults(folder, given)
     # Said first, because building the run imports TensorFlow, which takes seconds.
     print(f'{"Resuming" if folder.checkpoints.files() else "Training in"} {folder.path}', flush=True)
+    if dataset is not None:
+        print(*map(printable, inventory_lines(inventory(dataset))), sep='\n', flush=True)
     run = Experiment().build_run(folder.path, **options)
     run.run()
     print(_closing_lines(run, time.perf_counter() - started))
