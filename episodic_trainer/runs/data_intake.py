@@ -163,7 +163,7 @@ def _fingerprint(episode: Episode) -> int:
         if rows.dtype.kind not in 'biuf':
             digest.update(ascii(rows.tolist()).encode())
         else:  # A new file can turn a table's column of whole numbers into floats.
-            digest.update(np.ascontiguousarray(rows, None if rows.dtype.itemsize == 1 else np.float64))
+            digest.update(np.ascontiguousarray(rows, None if rows.dtype.itemsize == 1 else np.float64).data)
     return int.from_bytes(digest.digest()[:8])
 
 
