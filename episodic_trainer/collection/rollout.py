@@ -153,8 +153,11 @@ def _time_limit(env: Any) -> int | None:
 
 def _copy_legal(situation: Situation) -> np.ndarray | None:
     """Returns the legal moves for the record of an agent that keeps none."""
+    moves = choices.legal_moves(situation)
+    if moves.everything is None:
+        return None
     try:
-        legal = choices.legal_actions(situation)
+        legal = moves.present(situation.observation, situation.info)
     except UsageError as error:  # A built-in agent would have raised it. The user's own may understand them.
         if not situation.memory.get('legal_moves_unread'):
             warnings.warn(f'The legal moves are not recorded. {error}', stacklevel=1)

@@ -69,11 +69,8 @@ def play_vector(env: Any, policy: Callable[..., Decision], n_steps: int, *, seed
             if track is None or not resets_later:
                 running[index] = new = _begin(observations, legal, index)
                 tracks.append(new)
-    return [
-        track.episode(env.single_observation_space, env.single_action_space)
-        for track in tracks
-        if track.steps
-    ]
+    observation_space = getattr(env, 'single_observation_space', None)
+    return [track.episode(observation_space, env.single_action_space) for track in tracks if track.steps]
 
 
 class _Masks:

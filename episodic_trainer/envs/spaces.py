@@ -15,6 +15,8 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import TensorSignature, without_text
 from episodic_trainer.support.imports import gym
 
+_SCALARS = (int, float, np.generic)
+
 
 @configurable
 def space_signature(space: Any) -> PyTree:
@@ -117,12 +119,12 @@ def element_copier(space: Any) -> Callable[[PyTree], PyTree]:
 
 def in_space_dtypes(rows: PyTree, space: Any, what: str) -> PyTree:
     """Returns stacked elements in the dtypes of their space. A leaf that would lose values keeps its own."""
-    if (parts := subspaces(space)) is not None:
-        cast = (
-            in_space_dtypes(row, parts[key], f'{what}[{key!r}]') for key, row in pytree.children(rows).items()
-        )
+    if pytree.is_container(rows):
+        parts, children = subspaces(space) or {}, pytree.children(rows).items()
+        cast = [in_space_dtypes(child, parts.get(key), f'{what}[{key!r}]') for key, child in children]
         return pytree.rebuild(rows, cast)
-    if rows.dtype == space.dtype or isinstance(space, gym.spaces.Text):
+    dtype = getattr(space, 'dtype', None)
+    if dtype is None or dtype == rows.dtype or dtype.kind == 'U':
         return rows
     if rows.dtype.kind not in 'biuf':
         raise UsageError(f'{what} must be numbers, as its space is {space!r:.80}, but it is {rows[0]!r:.80}.')
@@ -147,7 +149,7 @@ def spare_action(action: PyTree) -> PyTree:
     """Returns an action that the environment may change in place."""
     if type(action) is np.ndarray:
         return action.copy()
-    return action if type(action) is int else copy.deepcopy(action)
+    return action if isinstance(action, _SCALARS) else copy.deepcopy(action)
 
 
 def as_reward(reward: Any) -> float:
