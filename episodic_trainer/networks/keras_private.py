@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import random
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from episodic_trainer.networks.lazy_keras import Tensor
+from episodic_trainer.networks.lazy_keras import Tensor, keras
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -16,6 +19,55 @@ def all_layers(model: Any) -> list[Any]:
 def own_trainable_weights(layer: Any) -> list[Any]:
     """Returns a layer's trainable weights, without those of the layers in it."""
     return layer._trainable_variables
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """Returns all of a layer's weights, without those of the layers in it."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def set_own_trainable(holder: Any, trainable: bool) -> None:
+    """Sets `trainable` on a weight or a layer, and on nothing inside it."""
+    holder._trainable = trainable
+
+
+def layers_by_attribute(model: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yields the layers that a subclassed model holds, each after its attribute and any keys or indices."""
+    for name, value in vars(model).items():
+        if not name.startswith(('_layers', '_operations', '_self_')):
+            for path, leaf in keras.tree.flatten_with_path(value):
+                if isinstance(leaf, keras.Layer):
+                    yield (name, *path), leaf
+
+
+def nodes_in_order(function: Any) -> list[Any]:
+    """Returns the calls in a functional model, each after those that it depends on."""
+    levels = sorted(function._nodes_by_depth.items(), reverse=True)
+    return [node for _, nodes in levels for node in nodes if not node.is_input]
+
+
+class _ThreadRandom(threading.local):
+    """Stands for the module `random`, except in a thread that has set its own `generator`."""
+
+    generator: Any = random
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.generator, name)
+
+
+_thread_random = _ThreadRandom()
+
+
+@contextlib.contextmanager
+def seeding_layers(seed: int) -> Iterator[None]:
+    """Lets the layers that this thread makes meanwhile take their seeds from a generator of their own."""
+    vars(sys.modules[keras.random.SeedGenerator.__module__])['python_random'] = _thread_random
+    vars(sys.modules[keras.utils.set_random_seed.__module__])['random'] = _thread_random
+    previous, _thread_random.generator = _thread_random.generator, random.Random(seed)
+    try:
+        yield
+    finally:
+        _thread_random.generator = previous
 
 
 def producer(tensor: Tensor) -> Any:
@@ -120,6 +172,37 @@ def rate_holder(optimizer: Any) -> Any:
 def optimized_variables(optimizer: Any) -> list[Any]:
     """Returns the variables that an optimizer was built for."""
     return optimizer._trainable_variables
+
+
+def rebuild(optimizers: list[Any], weights: list[Any]) -> None:
+    """Builds an optimizer again, in place, for other weights. It keeps its state for those that stay.
+
+    `optimizers` holds it first, and then those inside it.
+    """
+    before = [(each, _slots(each), list(each._variables)) for each in optimizers]
+    for each in optimizers:
+        each.built, each._trainable_variables, each._trainable_variables_indices = False, [], {}
+    optimizers[0].build(weights)
+    for each, old_slots, old_variables in before:
+        slots = _slots(each)
+        for key in slots.keys() & old_slots.keys():
+            slots[key].assign(old_slots[key])
+        kept = set(map(id, slots.values()))
+        for variable in old_variables:
+            if id(variable) not in kept:
+                each._tracker.untrack(variable)
+
+
+def _slots(optimizer: Any) -> dict[Any, Any]:
+    """Returns an optimizer's variables by attribute and weight. Its lists have an entry for each weight."""
+    own, found = set(map(id, optimizer._variables)), {}
+    weights = list(map(id, optimizer._trainable_variables))
+    for name, value in vars(optimizer).items():
+        entries: Any = value.items() if isinstance(value, dict) else [(None, value)]
+        if isinstance(value, list | tuple) and name != '_variables':
+            entries = zip(weights, value, strict=False)
+        found |= {(name, key): slot for key, slot in entries if id(slot) in own}
+    return found
 
 
 def optimizer_map(multi_optimizer: Any) -> Any:

@@ -24,13 +24,16 @@ from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
 from episodic_trainer.networks.models.builder import Blueprint
 from episodic_trainer.networks.models.graph import from_json, to_json
+from episodic_trainer.networks.models.parts import Layout
 from episodic_trainer.networks.models.pictures import moves_channels
 from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream
 from episodic_trainer.networks.objective.means import Means
 from episodic_trainer.networks.objective.objective import Objective
 from episodic_trainer.networks.precision import dtype_policy_of
+from episodic_trainer.networks.trainable import Flags, Trainable
 from episodic_trainer.support.archive import Path, Saveable
 from episodic_trainer.support.held_signals import held_signals
+from episodic_trainer.support.tensorflow_private import check_not_forked
 
 
 @configurable
@@ -88,6 +91,12 @@ class KerasNetwork(Saveable):
         dtype_policy: str | None = None,
         device: str | None = None,
     ) -> None:
+        check_not_forked()
+        self._model_options = {
+            'model_fn': model_fn,
+            'normalize_inputs': normalize_inputs,
+            'input_clip': input_clip,
+        }
         self._blueprint = Blueprint(
             network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, device
         )
@@ -109,8 +118,42 @@ class KerasNetwork(Saveable):
         self._objective = Objective(network_signature, self._graph, loss, loss_weights, metrics, loss_fn)
         self._backend = backend_class()(self._objective, self.optimizer, jit_compile)
         self._freezer = Freezer(self._graph)
+        self._trainable = Trainable(self._graph.model)
+        self._compiled_for = self._trainable.read()
         self.n_steps = 0
         self.missing_code: list[str] = []
+
+    def _compile(self, *, keep_slots: bool = True) -> None:
+        """Makes the optimizer, the losses and the traced functions fit the model as it now is."""
+        with keras.device(self.device):
+            if not keep_slots:
+                optimizers.rebuild(self.optimizer, [])
+            optimizers.rebuild(self.optimizer, self._graph.model.trainable_variables)
+        options, n_compilations = dict(self._options), self.n_compilations
+        jit_compile = options.pop('jit_compile')
+        self._objective = Objective(self.signature, self._graph, **options)
+        self._backend = backend_class()(self._objective, self.optimizer, jit_compile)
+        self._backend.n_compilations = n_compilations
+        self._compiled_for = self._trainable.read()
+        vars(self).pop('_architecture', None)
+
+    def _follow_trainable(self, flags: Flags | None = None) -> None:
+        """Takes in any change to a `trainable`, after setting them all to `flags` if given."""
+        if flags is not None:
+            self._trainable.write(flags)
+        if self._trainable.read() != self._compiled_for:
+            with held_signals:
+                self._compile()
+
+    def _set_output_scales(self, scales: list[Any]) -> None:
+        """Gives the `Standardized` heads the statistics that `Graph.output_scales` gave for another graph."""
+        pairs = enumerate(zip(self._graph.output_scales(), scales, strict=False))
+        if changed := [index for index, (ours, theirs) in pairs if ours and theirs and ours != theirs]:
+            layout = Layout(self._graph, self.signature)
+            for index in changed:
+                layout.rescale(index, *scales[index])
+            self._freezer = Freezer(self._graph)
+            self._compile()
 
     @functools.cached_property
     def model(self) -> Any:
@@ -190,6 +233,12 @@ class KerasNetwork(Saveable):
             warnings.warn(
                 'normalize_inputs is on, but has no statistics: call observe_inputs(inputs).', stacklevel=3
             )
+        self._follow_trainable()
+        if not optimizers.has_weights(self.optimizer):
+            raise UsageError(
+                'Every layer is frozen, so there is nothing to train. Set trainable = True on one.'
+            )
+        self._trainable.begin(training=True)
         self._given_rates.pass_on(self.optimizer)
         means = Means(self._objective, training=True)
         with_row_losses = on_row_losses is not None
@@ -221,6 +270,7 @@ class KerasNetwork(Saveable):
 
     def evaluate(self, batches: Iterable[Any]) -> Metrics:
         """Returns the metrics of `train`, weighing batches by their rows. It changes nothing."""
+        self._follow_trainable()
         means = Means(self._objective, training=False)
         for batch in [batches] if isinstance(batches, Batch) else batches:
             rows = self._objective.flatten(batch)
@@ -251,6 +301,7 @@ class KerasNetwork(Saveable):
         export(self._snapshot(averaged), path, format)
 
     def _snapshot(self, averaged: bool) -> Snapshot:
+        self._follow_trainable()
         model = self._graph.model
         values = dict(zip(map(id, model.variables), self._backend.read(model.variables), strict=True))
         averages = optimizers.moving_averages(self.optimizer, model)
@@ -269,7 +320,8 @@ class KerasNetwork(Saveable):
         """Counts a batch of inputs into the normalisation statistics. The trainer does this once a row."""
         leaves = self.signature.input_structure.flatten(inputs, 'inputs')
         for index, layer in self._graph.normalizers.items():
-            layer.observe(leaves[index])
+            if layer.trainable:
+                layer.observe(leaves[index])
 
     def clone(self) -> 'KerasNetwork':
         """Returns an independent network in the same state, its optimizer's included."""
@@ -290,6 +342,7 @@ class KerasNetwork(Saveable):
             raise UsageError(
                 "A clone would lose the model's compute_loss. Let model_fn build a new model at each call."
             )
+        twin._follow_trainable(self._trainable.read())
         twin.set_state(self.get_state())
         return twin
 
@@ -316,11 +369,14 @@ class KerasNetwork(Saveable):
         }
 
     def get_state(self) -> dict[str, Any]:
+        self._follow_trainable()
         return {
             **self.signature.get_state(),
             'recipe': self._recipe(),
             'first_rate': self._first_rate,
             'n_steps': self.n_steps,
+            'trainable': self._trainable.get_state(),
+            'output_scales': self._graph.output_scales(),
             'variables': self._backend.read(self._graph.model.variables),  # Dropout's seeds too.
             'optimizer': self._backend.read(self.optimizer.variables),
         }
@@ -331,10 +387,18 @@ class KerasNetwork(Saveable):
             raise UsageError(f'The saved network has another signature: {different}.')
         if not state.get('recipe', {}).get('moves_channels') and moves_channels(self._graph.model):
             self._keep_channels_last(state)
-        self._write(
-            ('The saved model', self._graph.model.variables, state['variables']),
-            ('The saved optimizer', self.optimizer.variables, state['optimizer']),
-        )
+        flags = self._trainable.read()
+        try:  # The saved optimizer fits the weights that were trainable then.
+            self._follow_trainable(Trainable.saved(state))
+            self._write(
+                ('The saved model', self._graph.model.variables, state['variables']),
+                ('The saved optimizer', self.optimizer.variables, state['optimizer']),
+            )
+        except UsageError:
+            self._follow_trainable(flags)
+            raise
+        self._follow_trainable(self._trainable.resumed(flags, state))
+        self._set_output_scales(state.get('output_scales', []))
         # The learning rate is among those variables, but one that was chosen anew is meant to hold.
         if self._first_rate not in (None, state.get('first_rate', self._first_rate)):
             self.optimizer.learning_rate = self._first_rate

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError, check_range
@@ -21,10 +21,11 @@ def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:
     if callable(optimizer):
         optimizer = optimizer()
     given = optimizer = look_up(keras.optimizers, optimizer, 'optimizer', 'a Keras optimizer')
-    if optimizer is None or not weights:
+    can_train = any(map(keras_private.own_trainable_weights, keras_private.all_layers(model)))  # If thawed.
+    if optimizer is None or not can_train:
         raise UsageError('A network needs an optimizer, and a model with trainable weights.')
     device_of = backend_class().device_of
-    is_elsewhere = device_of([_step_counter(optimizer)]) != device_of(weights)
+    is_elsewhere = device_of([_step_counter(optimizer)]) != device_of(weights or model.weights)
     known = [id(each) for each in keras_private.optimized_variables(optimizer)]
     is_taken = optimizer.built and known != [id(each) for each in weights]
     # Another network has its slots, or XLA needs one device, or we are about to change it.
@@ -41,6 +42,22 @@ def build_optimizer(optimizer: Any, weight_decay: float, model: Any) -> Any:
     if optimizer is not given and set(known) == set(map(id, weights)):
         _copy_slots(given, optimizer)
     return optimizer
+
+
+def rebuild(optimizer: Any, weights: list[Any]) -> None:
+    """Makes an optimizer train these weights, if it trains others. It keeps its state for those that stay."""
+    known = list(map(id, keras_private.optimized_variables(optimizer)))
+    if known == list(map(id, weights)):
+        return
+    keras_private.rebuild([*dict.fromkeys([optimizer, _inner(optimizer), *_parts(optimizer)])], weights)
+    for weight, average in _averages(optimizer):
+        if id(weight) not in known:
+            average.assign(weight)
+
+
+def has_weights(optimizer: Any) -> bool:
+    """Says whether an optimizer has any weight to train."""
+    return bool(keras_private.optimized_variables(optimizer))
 
 
 def copy_for(optimizer: Any, model: Any, other: Any) -> Any:
@@ -119,13 +136,17 @@ def restore_undecayed(optimizer: Any, model: Any, places: list[list[int]] | None
 
 def moving_averages(optimizer: Any, model: Any) -> list[tuple[Any, Any]]:
     """Returns each trainable weight with the variable of its moving average, if the optimizer keeps any."""
-    averages = {}
+    averages = {id(weight): average for weight, average in _averages(optimizer)}
+    return [(each, averages[id(each)]) for each in model.weights if id(each) in averages] if averages else []
+
+
+def _averages(optimizer: Any) -> Iterator[tuple[Any, Any]]:
     for part in _parts(optimizer):
         if part.use_ema and part.built:
-            weights = map(id, keras_private.optimized_variables(part))
-            averages |= dict(zip(weights, keras_private.average_variables(part), strict=True))
-    pairs = [(weight, averages.get(id(weight))) for weight in model.weights] if averages else []
-    return [(weight, average) for weight, average in pairs if average is not None]
+            pairs = zip(
+                keras_private.optimized_variables(part), keras_private.average_variables(part), strict=True
+            )
+            yield from ((weight, average) for weight, average in pairs if average is not None)
 
 
 def places_of_averages(optimizer: Any, model: Any) -> list[int]:

@@ -12,6 +12,7 @@ from episodic_trainer.networks.heads.activations import HeadActivation
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.graph import from_json, graph_from_json
 from episodic_trainer.networks.network import KerasNetwork
+from episodic_trainer.networks.trainable import Trainable
 
 
 class NeedsModelFn(UsageError):
@@ -49,6 +50,7 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
     }
     losses, missing_code = _saved_losses(recipe, options)
     network = KerasNetwork(signature, **(saved | losses | options))
+    network._follow_trainable(Trainable.saved(state))
     if recipe.get('own_code') == 'model_fn' and not network._objective.own_code and 'loss' not in options:
         missing_code.append('model_fn')  # Its compute_loss is no part of the architecture.
     if 'optimizer' not in options:

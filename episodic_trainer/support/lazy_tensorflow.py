@@ -3,5 +3,14 @@
 from typing import Any
 
 from episodic_trainer.support.imports import LazyModule
+from episodic_trainer.support.tensorflow_private import check_not_forked
 
-tf: Any = LazyModule('tensorflow')
+
+class _TensorFlow(LazyModule):
+    def __getattr__(self, attribute: str) -> Any:
+        if not attribute.startswith('_'):
+            check_not_forked()
+        return super().__getattr__(attribute)
+
+
+tf: Any = _TensorFlow('tensorflow')

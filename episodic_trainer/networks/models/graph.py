@@ -11,7 +11,7 @@ from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, NetworkSignature, signature_leaves
 from episodic_trainer.networks.backend_protocol import Ending, backend_class
-from episodic_trainer.networks.heads.activations import HeadActivation, get_activation
+from episodic_trainer.networks.heads.activations import HeadActivation, Standardized, get_activation
 from episodic_trainer.networks.heads.feature_head import BuiltHead
 from episodic_trainer.networks.heads.output_heads import finish_head, make_inputs, mask_input
 from episodic_trainer.networks.keras_private import all_layers, consumers, producer
@@ -43,7 +43,13 @@ class Graph:
     @functools.cached_property
     def device(self) -> str:
         """The full name of the device that holds the weights."""
-        return backend_class().device_of(self.model.trainable_variables)
+        return backend_class().device_of(self.model.trainable_variables or self.model.weights)
+
+    def output_scales(self) -> list[Any]:
+        """Returns `[mean, std]` for each head that is `Standardized`, and `None` for each of the others."""
+        return [
+            [each.mean, each.std] if isinstance(each, Standardized) else None for each in self.activations
+        ]
 
     def logits_of(self, arguments: list[Tensor], **options: Any) -> list[Tensor]:
         """Runs the model, or connects it into a larger one. The logits are float32 under any policy."""

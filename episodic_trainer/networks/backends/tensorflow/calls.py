@@ -8,7 +8,7 @@ import numpy as np
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.inference.runtimes import feed_signatures
 from episodic_trainer.support.lazy_tensorflow import tf
-from episodic_trainer.support.tensorflow_private import unchecked_call
+from episodic_trainer.support.tensorflow_private import check_not_forked, unchecked_call
 
 HOST = '/device:CPU:0'
 
@@ -37,6 +37,7 @@ def on_arrays(function: Any, device: str) -> OnArrays:
     to_tensor, on_device = tf.constant, tf.device
 
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        check_not_forked()
         with on_device(device):
             return [tensor.numpy() for tensor in call(*map(to_tensor, arrays), *captured)]
 
