@@ -71,7 +71,9 @@ def convolution_muon(learning_rate: Any = 1e-3, momentum: float = 0.95, weight_d
                 x = 3.4445 * x + x @ (2.0315 * gram @ gram - 4.775 * gram)
             self.assign_sub(variable, learning_rate * scale * keras.ops.reshape(x, variable.shape))
 
-    return ConvolutionMuon(learning_rate, weight_decay=weight_decay or None, use_ema=True)
+    optimizer = ConvolutionMuon(learning_rate, weight_decay=weight_decay or None, use_ema=True)
+    optimizer.exclude_from_weight_decay(var_names=['bias', 'beta', 'gamma'])
+    return optimizer
 
 
 @gin.configurable

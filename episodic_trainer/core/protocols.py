@@ -74,7 +74,7 @@ class Trains(Protocol):
 
 
 class Evaluates(Protocol):
-    """A network that a trainer can validate."""
+    """A network that a trainer can validate: by `batch_size` rows if its `needs_whole_batches` is true."""
 
     def evaluate(self, batches: Iterable[Batch], /) -> Metrics:
         """Returns the metrics of `train` without changing anything."""

@@ -92,6 +92,12 @@ def scan(store: Any, since: int = 0) -> tuple[int, Iterator[Batch]]:
     return n_added, (Batch(**rows) for rows in stacks)
 
 
+def cut(chunk: Batch, batch_size: int) -> Iterator[Batch]:
+    """Yields a chunk's rows in batches, of which the last may be smaller."""
+    for start in range(0, chunk.size, batch_size):
+        yield Batch(**pytree.take(vars(chunk), slice(start, start + batch_size)))
+
+
 def counted_inputs(batch: Batch) -> Any:
     """Returns the inputs of the steps that count, so that windows show each step once and no padding."""
     valid = batch.valid

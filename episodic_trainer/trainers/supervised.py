@@ -13,7 +13,6 @@ import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.config.scopes import current_scope, in_scope
-from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.hooks import HookGroup
@@ -47,7 +46,7 @@ from episodic_trainer.trainers.buffers import check_given_buffer
 from episodic_trainer.trainers.demonstrations import Demonstrations
 from episodic_trainer.trainers.ingest import Ingest, Level, check_levels
 from episodic_trainer.trainers.row_maker import RowMaker
-from episodic_trainer.trainers.sampler import Sampler, counted_inputs, scan
+from episodic_trainer.trainers.sampler import Sampler, counted_inputs, cut, scan
 
 _STATE_VERSION = 2
 _SAMPLING, _TRAINING = range(2)  # Separate streams of randomness, so that `sample` does not disturb training.
@@ -261,9 +260,9 @@ class SupervisedTrainer(Saveable):
 
         def batches() -> Iterator[Batch]:
             for chunk in map(sampler.with_masks, chunks()):
-                for start in range(0, chunk.size, self.batch_size):
+                for batch in cut(chunk, self.batch_size):
                     held_signals.deliver()
-                    yield Batch(**pytree.take(vars(chunk), slice(start, start + self.batch_size)))
+                    yield batch
 
         with self._own_scope(), held_signals:
             if isinstance(network, TrainsOnChunks):
@@ -305,6 +304,8 @@ class SupervisedTrainer(Saveable):
             return {}
         require(network, Evaluates, 'Validation')
         batches = (self._sampler.transformed(batch, network) for batch in scan(self.validation_buffer)[1])
+        if getattr(network, 'needs_whole_batches', False):
+            batches = (batch for chunk in batches for batch in cut(chunk, self.batch_size))
         with self._own_scope():
             return network.evaluate(map(self._sampler.with_masks, batches))
 

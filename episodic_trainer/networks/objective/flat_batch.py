@@ -1,5 +1,6 @@
 """Batches checked against a signature and flattened for the compiled functions."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,8 +14,11 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.signatures import NetworkSignature
 
 
-def flatten_batch(signature: NetworkSignature, batch: Any) -> Rows:
-    """Checks a `Batch`, an `(input, target)` pair or an `(input, target, mask)` triple; takes it apart."""
+def flatten_batch(signature: NetworkSignature, batch: Any, for_loss_fn: bool = False) -> Rows:
+    """Checks a `Batch`, an `(input, target)` pair or an `(input, target, mask)` triple; takes it apart.
+
+    For a `loss_fn` it keeps the extras, needs no target, and lists a weight for all heads only once.
+    """
     if not isinstance(batch, Batch):
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
             raise UsageError(
@@ -32,9 +36,25 @@ def flatten_batch(signature: NetworkSignature, batch: Any) -> Rows:
     )
     labels = LeafLabels(inputs.labels('input'), *map(heads.labels, ('target', 'mask', 'weight')))
     conform_rows(signature, rows, labels)
+    if for_loss_fn:
+        extras = pytree.tree_map(functools.partial(_conform_extra, size=rows.size), batch.extras)
+        weights = rows.weights if pytree.is_container(batch.weight) else rows.weights[:1]
+        return rows._replace(weights=weights, extras=extras)
     if all(target is None for target in rows.targets):
         raise UsageError('Every target is None, so there is no loss. Give at least one head a target.')
     return rows
+
+
+def _conform_extra(extra: Any, size: int) -> np.ndarray | None:
+    """Gives floats the type of the outputs, and leaves out what no tensor can hold, such as text."""
+    array = np.asarray(extra)
+    if array.shape[:1] != (size,):
+        raise UsageError(
+            f'Each of the extras must be an array of {size} rows, but one has shape {array.shape}.'
+        )
+    if array.dtype.kind == 'f':
+        return array.astype(np.float32, copy=False)
+    return array if array.dtype.kind in 'biu' else None
 
 
 def chunk_stream(

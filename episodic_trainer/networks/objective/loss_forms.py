@@ -20,6 +20,7 @@ class LossForm(NamedTuple):
     is_elementwise: bool = False  # It is the mean of one value for each element.
     reads_labels: bool = False  # Its target is an index into the output.
     reads_scores: bool = False  # It takes an output of -1e9 to mean "left out".
+    is_overlap: bool = False  # An element whose target and output are both 0 is as good as left out.
 
 
 _KERAS_FORMS = {
@@ -32,9 +33,8 @@ _KERAS_FORMS = {
         sparse_categorical_focal_crossentropy
     """,
     LossForm(reads_scores=True): 'categorical_hinge',
-    LossForm(): """
-        categorical_crossentropy categorical_focal_crossentropy cosine_similarity dice kl_divergence tversky
-    """,
+    LossForm(is_overlap=True): 'dice tversky',
+    LossForm(): 'categorical_crossentropy categorical_focal_crossentropy cosine_similarity kl_divergence',
 }
 
 
@@ -75,7 +75,8 @@ def _is_mean_of(whole: Measure, by_element: Measure, head: HeadSignature, activa
     rows, elements = _try(whole, target, logits), _try(by_element, target, logits)
     if elements.shape != target.shape or not rows.any():
         return False
-    means = elements.mean(axis=tuple(range(max(rows.ndim, 1), elements.ndim)))
+    first = rows.ndim if target.ndim == 1 else max(rows.ndim, 1)  # Rows of one number are its last axis.
+    means = elements.mean(axis=tuple(range(first, elements.ndim)))
     return rows.shape == means.shape and np.allclose(rows, means, 1e-4)
 
 

@@ -1,107 +1,18 @@
-"""Losses and metrics under masks: from a head's logits to values and how much each counts."""
+"""From what a user gives as a head's loss or metric, to the term that measures it."""
 
 import functools
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any
 
 from episodic_trainer.core.errors import UsageError, function_name
-from episodic_trainer.core.signatures import HeadSignature, shared_axes
+from episodic_trainer.core.signatures import HeadSignature
 from episodic_trainer.networks import keras_private
 from episodic_trainer.networks.heads.activations import HeadActivation, Sigmoid, Softmax, as_distribution
 from episodic_trainer.networks.lazy_keras import Tensor, keras, look_up, own_layers
-from episodic_trainer.networks.objective.loss_forms import Measure, declared_form, guessed_form, options_of
+from episodic_trainer.networks.objective.loss_forms import declared_form, guessed_form, options_of
+from episodic_trainer.networks.objective.stateful_metric import StatefulMetric
+from episodic_trainer.networks.objective.terms import BatchTerm, OverlapTerm, SeparableTerm, Term, shape_of
 
 _TINY = 1e-30
-
-
-class Term:
-    """One loss or metric of one head.
-
-    Attributes:
-        name: 'loss', or the metric's name.
-        weight: Its factor in the total loss.
-        shape: That of one row's values. It is shorter than the target's if elements are coupled.
-        reads_labels: Whether it takes the target as an index, whatever the head's activation.
-        direction: Which way a metric is better, where Keras says.
-    """
-
-    weight = 0.0
-    reads_labels = False
-    direction: Literal['min', 'max'] | None = None
-
-    def __init__(self, name: str, measure: Measure, head: HeadSignature, activation: HeadActivation) -> None:
-        self.name, self._measure, self.head = name, measure, head
-        self._is_foreign = measure != activation.loss
-        operation = keras.Operation()
-        operation.call = measure
-        specs = [
-            keras.KerasTensor((3, *shape)) for shape in (head.target.shape, activation.logits_shape(head))
-        ]
-        try:
-            values = operation.compute_output_spec(*specs)
-        except Exception as error:  # A user's function may raise anything.
-            reason = str(error).strip().splitlines()[-1].strip()
-            raise UsageError(
-                f'The {name} of {head} does not work on the target {head.target.shape} and the output '
-                f'{head.output.shape}: {reason}. Choose a {name} that fits them.'
-            ) from error
-        self.shape = tuple(values.shape[1:])
-        if values.shape[:1] != (3,) or self.shape != head.target.shape[: len(self.shape)]:
-            raise UsageError(
-                f'The {name} of {head} must give a value for each row or each element, so that masks, '
-                f'weights and priorities can apply, but for 3 rows it gave shape {values.shape}. Do not '
-                'average over the batch.'
-            )
-
-    @property
-    def key(self) -> str:
-        """Its name among a network's metrics."""
-        return f'{self.head.path}/{self.name}' if self.head.path else self.name
-
-    def __call__(self, target: Tensor, logits: Tensor, mask: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the values times how much each counts, and those counts."""
-        ops = keras.ops
-        target = ops.cast(target, 'float32')
-        counts = None if mask is None or self.head.mask_mode == 'add' else ops.cast(mask, 'float32')
-        if valid is not None:
-            valid = ops.cast(valid, 'float32')
-            counts = valid if counts is None else counts * align(valid, counts)
-        if counts is None:
-            values = self._measure(target, logits)
-            return values, ops.ones_like(values)
-        is_label_masked = self.head.mask_mode == 'legal' and self.head.has_labels
-        if is_label_masked and counts.shape[1:] == logits.shape[1:]:
-            counts = ops.sum(counts * as_distribution(target, logits), -1)  # An illegal label is left out.
-        # Multiplying by zero would let a NaN through, forwards and backwards; selecting does not.
-        target = ops.where(align(counts, target) > 0, target, 0.0)
-        if self._is_foreign:
-            matching = counts
-            if self.head.target.shape != self.head.output.shape:  # Only the batch axis is surely shared.
-                matching = ops.max(counts, tuple(range(1, len(counts.shape))))
-            logits = ops.where(align(matching, logits) > 0, logits, ops.stop_gradient(logits))
-        values = self._measure(target, logits)
-        counts = ops.broadcast_to(align(counts, values), ops.shape(values))
-        return ops.where(counts > 0, counts * values, 0.0), counts
-
-    def check_mask(self, mask: np.ndarray) -> None:
-        """Refuses `[rows, ...]` of a 'loss' mask that would weigh coupled elements differently."""
-        if self.head.mask_mode == 'loss' and self.shape != self.head.target.shape:
-            rows = mask.reshape(len(mask), *self.shape, -1)
-            if (rows != rows[..., :1]).any():
-                raise UsageError(
-                    f"The {self.name} of {self.head} couples a row's elements, so its 'loss' mask must be "
-                    'constant within each row. To rule out single elements, such as illegal moves, use '
-                    "mask_mode='legal'."
-                )
-
-
-def align(factor: Tensor, other: Tensor) -> Tensor:
-    """Makes `factor` broadcast against `other` from the first axis, taking its maximum where they differ."""
-    shared = 1 + shared_axes(factor.shape[1:], other.shape[1:])
-    if shared < len(factor.shape):
-        factor = keras.ops.max(factor, tuple(range(shared, len(factor.shape))))
-    return factor[(..., *[None] * (len(other.shape) - shared))] if shared < len(other.shape) else factor
 
 
 def make_loss(loss: Any, head: HeadSignature, activation: HeadActivation) -> Term:
@@ -116,26 +27,35 @@ def make_loss(loss: Any, head: HeadSignature, activation: HeadActivation) -> Ter
     return _term_of('loss', loss, head, activation)
 
 
-def make_metric(metric: Any, head: HeadSignature, activation: HeadActivation) -> Term:
-    """Returns the term for 'accuracy', a Keras metric or its name, or a function `(target, output)`."""
-    if metric in ('accuracy', 'acc'):
-        term = Term(metric, functools.partial(_accuracy, activation), head, activation)
-        term.direction = 'max'
-        return term
-    found = look_up(keras.metrics, metric, f'A metric of {head}', 'a Keras name or a function')
+def make_metric(
+    metric: Any, head: HeadSignature, activation: HeadActivation, taken: list[str]
+) -> Term | StatefulMetric:
+    """Takes 'accuracy', a Keras metric or its name, or a function `(target, output)`.
+
+    `taken` are the names that the head's loss and earlier metrics have. Two lambdas, for one, share theirs.
+    """
+    is_accuracy = metric in ('accuracy', 'acc')
+    found = is_accuracy or look_up(keras.metrics, metric, f'A metric of {head}', 'a Keras name or a function')
     name = metric if isinstance(metric, str) else getattr(found, 'name', None) or function_name(found)
-    direction = keras_private.metric_direction(found)
-    if isinstance(found, keras.metrics.MeanMetricWrapper):
+    name += f'_{len(taken)}' if name in taken else ''
+    direction = 'max' if is_accuracy else keras_private.metric_direction(found)
+    if _is_plain_mean(found):
         found = keras_private.metric_function(found)
+    term: Term | StatefulMetric
+    if is_accuracy:
+        term = Term(name, functools.partial(_accuracy, activation), head, activation)
     elif isinstance(found, keras.metrics.Metric):
-        raise UsageError(
-            f"The metric '{name}' of {head} is not a mean over rows, so it cannot obey masks. Use one that "
-            "is, such as 'mae' or 'accuracy', or a function (target, output)."
-        )
-    term = _term_of(name, found, head, activation)
+        term = StatefulMetric(name, found, head, activation)
+    else:
+        term = _term_of(name, found, head, activation)
     is_loss = isinstance(found, keras.losses.Loss) or declared_form(found) is not None
     term.direction = direction or ('min' if is_loss else None)
     return term
+
+
+def _is_plain_mean(metric: Any) -> bool:
+    wrapper = keras.metrics.MeanMetricWrapper
+    return all(getattr(type(metric), x, None) is getattr(wrapper, x) for x in ('update_state', 'result'))
 
 
 def _accuracy(activation: HeadActivation, target: Tensor, logits: Tensor) -> Tensor:
@@ -151,7 +71,10 @@ def _accuracy(activation: HeadActivation, target: Tensor, logits: Tensor) -> Ten
 def _term_of(name: str, loss: Any, head: HeadSignature, activation: HeadActivation) -> Term:
     """Adapts a function of `(target, output)` to logits, undoing any mean over the last axis."""
     ops = keras.ops
-    function = loss.call if isinstance(loss, keras.losses.Loss) else loss
+    is_reduced_here = (
+        isinstance(loss, keras.losses.Loss) and type(loss).__call__ is keras.losses.Loss.__call__
+    )
+    function = loss.call if is_reduced_here else loss
     from_logits = options_of(loss).get('from_logits', False)
     illegal_output = _TINY if isinstance(activation, Softmax | Sigmoid) else None
 
@@ -175,11 +98,23 @@ def _term_of(name: str, loss: Any, head: HeadSignature, activation: HeadActivati
             values = ops.cast(function(target[..., None], output_of(logits)[..., None]), 'float32')
         return values[..., 0] if len(values.shape) > len(target.shape) else values
 
-    form = declared_form(loss) or guessed_form(whole, by_element, head, activation)
+    declared = declared_form(loss)
+    form = declared or guessed_form(whole, by_element, head, activation)
     if illegal_output is None and not form.reads_scores:
         illegal_output = 0.0
-    has_one_element = head.target.shape[-1:] in ((), (1,))
-    is_elementwise = head.target.shape == head.output.shape and (form.is_elementwise or has_one_element)
-    term = Term(name, by_element if is_elementwise else whole, head, activation)
+    of = (head, activation)
+    is_like_output = head.target.shape == head.output.shape
+    if declared and form.is_elementwise and is_like_output:
+        term = Term(name, by_element, *of)
+        term.summed_rank = max(len(head.target.shape), 1)
+    elif form.is_overlap and is_like_output:
+        term = OverlapTerm(name, function, output_of, *of)
+    elif len(shape := shape_of(name, whole, *of)) > len(head.target.shape):
+        term = Term(name, whole, *of)
+    elif form.is_elementwise and is_like_output and head.target.shape[-1:] != (1,):
+        term = SeparableTerm(name, whole, by_element, *of)
+    else:
+        term = Term(name, whole, *of) if shape else BatchTerm(name, whole, *of)
     term.reads_labels = form.reads_labels
+    term.reduction = loss.reduction if is_reduced_here else None
     return term

@@ -7,16 +7,21 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.inference.predictor import piece_size
 from episodic_trainer.networks.objective.objective import Objective, weighted_sum
+from episodic_trainer.networks.objective.stateful_metric import StatefulMetric
 
 
 class Means:
     """Means over steps. A step with nothing unmasked has a loss of 0, and is left out of the metrics."""
 
     def __init__(self, objective: Objective, training: bool) -> None:
-        self._objective = objective
+        self._objective, self._training = objective, training
+        self._updated: dict[StatefulMetric, int] = {}
+        for metric in pytree.leaves(objective.stateful_by_head):
+            metric.reset(training)
         self._sums: Metrics = collections.defaultdict(float)
         self._counts: Metrics = collections.defaultdict(float)
 
@@ -27,17 +32,26 @@ class Means:
         self._sums['loss'] += weighted_sum(terms, values) + penalty
         self._counts['loss'] += n_steps
         for term, value, count in zip(terms, values, counts, strict=True):
-            if term.key != 'loss':  # The total stands for the loss of an only head.
+            if term.complaint:
+                if value > 0:
+                    raise UsageError(term.complaint)
+            elif term.key != 'loss':  # The total stands for an only loss.
                 self._sums[term.key] += value
-                self._counts[term.key] += n_steps if term.name == 'loss' else count
+                self._counts[term.key] += n_steps if term.is_loss else count
+        self._updated |= self._objective.stateful(rows)
 
     def add_batch(self, rows: Rows, measure: Callable[[Rows], list[np.ndarray]]) -> None:
         """Adds a batch of any size, which a back end measures in pieces, as one step for each row."""
         size, step = rows.size, piece_size(pytree.leaves(rows))
+        if self._objective.needs_whole_batches:
+            step = max(step, size)
         if pieces := [measure(pytree.take(rows, slice(i, i + step))) for i in range(0, size, step)]:
             sums, counts, penalty = (np.sum(each, axis=0, dtype=float) for each in zip(*pieces, strict=True))
             summary = np.hstack([sums / np.where(counts > 0, counts, 1), penalty / len(pieces), counts > 0])
             self.add_steps(rows, (summary * size).tolist(), size)
 
     def result(self) -> Metrics:
-        return {name: value / (self._counts[name] or 1) for name, value in self._sums.items()}
+        metrics = {name: value / (self._counts[name] or 1) for name, value in self._sums.items()}
+        for metric in self._updated:
+            metrics |= metric.result(self._training)
+        return metrics

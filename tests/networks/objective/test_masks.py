@@ -175,12 +175,12 @@ def test_the_add_mask_layer_by_itself():
     ('options', 'message'),
     [
         ({'loss': 'hubre'}, "Did you mean 'huber'"),
-        ({'loss': lambda t, p: keras.ops.mean(t - p)}, 'for each row'),
+        ({'loss': lambda t, p: keras.ops.mean(t - p, 0)}, 'for each row'),
         (
             {'loss': keras.losses.CategoricalCrossentropy(label_smoothing=0.1), 'mode': 'legal'},
             'illegal moves',
         ),
-        ({'metrics': [keras.metrics.AUC()]}, 'not a mean over rows'),
+        ({'metrics': [keras.metrics.AUC(multi_label=True, num_labels=5)]}, "metric 'auc.* does not work"),
         ({'activation': 'softmx'}, "Did you mean 'softmax'"),
         ({'optimizer': 'adamm'}, "Did you mean 'adam'"),
     ],

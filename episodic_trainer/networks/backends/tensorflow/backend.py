@@ -14,9 +14,10 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.inference.runtimes import operations_in
 from episodic_trainer.networks.backend_protocol import Backend, Ending, Steps
 from episodic_trainer.networks.backends.tensorflow.calls import HOST, OnArrays, on_arrays, trace, trace_feed
-from episodic_trainer.networks.keras_private import logits_behind
-from episodic_trainer.networks.lazy_keras import Tensor
-from episodic_trainer.networks.objective.objective import Objective, ScanStep, model_arguments
+from episodic_trainer.networks.keras_private import logits_behind, rate_holder
+from episodic_trainer.networks.lazy_keras import Tensor, keras
+from episodic_trainer.networks.objective.forward_pass import ScanStep
+from episodic_trainer.networks.objective.objective import Objective, model_arguments
 from episodic_trainer.networks.precision import in_float32
 from episodic_trainer.support.lazy_tensorflow import tf
 
@@ -32,7 +33,8 @@ class TensorFlowBackend(Backend):
         self._objective, self._graph = objective, objective.graph
         self._optimizer, self._jit_compile = optimizer, jit_compile
         self._loops: dict[Any, OnArrays] = {}
-        self._measures: dict[str, OnArrays] = {}
+        self._measures: dict[Any, OnArrays] = {}
+        self._needs_known_size = False
         self.n_compilations = 0
 
     def take_steps(self, rows: Any, batch_size: int, capacity: int, with_row_losses: bool) -> Steps:
@@ -40,7 +42,9 @@ class TensorFlowBackend(Backend):
         nesting: Any
         arrays, nesting = optree.tree_flatten(rows)
         arrays = [_padded_batches(array, capacity, batch_size) for array in arrays]
-        key = (nesting, with_row_losses, *(array.shape for array in arrays))
+        rate = rate_holder(self._optimizer)
+        schedule = rate.__call__ if callable(rate) else None  # A method, unlike a dataclass, can be hashed.
+        key = (nesting, with_row_losses, schedule, *(array.shape for array in arrays))
         arguments = [np.array(rows.size // batch_size, np.int32), *arrays]
         if key in self._loops:
             return Steps(*self._loops[key](arguments))
@@ -56,7 +60,7 @@ class TensorFlowBackend(Backend):
             self._loops[key] = run
             return steps
 
-        if self._jit_compile is None and self._suits_xla():
+        if self._jit_compile is None and not self._objective.drops_rows(rows) and self._suits_xla():
             try:
                 return compile_and_run(True)
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):  # Raised before any step.
@@ -101,7 +105,12 @@ class TensorFlowBackend(Backend):
             scaled = self._optimizer.scale_loss(loss)
         gradients = tape.gradient(scaled, variables)
         # Weights that only untrained heads use have no gradient, and weight decay leaves them alone too.
-        pairs = zip(gradients, variables, strict=True)
+        pairs = list(zip(gradients, variables, strict=True))
+        if all(gradient is None for gradient in gradients):
+            raise UsageError('The loss does not depend on any trainable weight, so nothing can be trained.')
+        inner = getattr(self._optimizer, 'inner_optimizer', self._optimizer)
+        if isinstance(inner, keras.optimizers.MultiOptimizer):  # It needs them all.
+            pairs = [(tf.zeros_like(v) if g is None else g, v) for g, v in pairs]
         self._optimizer.apply_gradients([(tf.convert_to_tensor(g), v) for g, v in pairs if g is not None])
         return loss, summary, row_losses
 
@@ -110,11 +119,22 @@ class TensorFlowBackend(Backend):
             sums, counts, penalty, _ = self._objective.measure(batch, _scan, training=False)
             return tf.stack(sums), tf.stack(counts), penalty
 
-        specs = pytree.tree_map(lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), rows)
-        key = str(specs)
+        arrays: list[np.ndarray]
+        nesting: Any
+        arrays, nesting = optree.tree_flatten(rows)  # type: ignore[arg-type]
+        size = rows.size if self._needs_known_size else None
+        specs = [tf.TensorSpec((size, *array.shape[1:]), array.dtype) for array in arrays]
+        key = (nesting, *specs)
         if key not in self._measures:
-            self._measures[key] = on_arrays(trace(measure, specs), self._graph.device)
-        return self._measures[key](pytree.leaves(rows))
+            try:
+                traced = trace(lambda *tensors: measure(nesting.unflatten(tensors)), *specs)
+            except Exception:  # The user's code may read the batch size from a shape.
+                if size is not None:
+                    raise
+                self._needs_known_size = True
+                return self.measure(rows)
+            self._measures[key] = on_arrays(traced, self._graph.device)
+        return self._measures[key](arrays)
 
     def forward(self, feed: list[np.ndarray]) -> list[np.ndarray]:
         return self._forward(feed)
