@@ -59,6 +59,13 @@ def test_what_a_config_binds_or_refers_to_is_the_runs():
     assert 'EarlyObject.size' in active_config({__name__}).plain_values()
 
 
+def test_a_sweep_passes_on_only_the_programs_bindings_that_its_configs_name():
+    gin.parse_config('late_helper.factor = 2\nhost_database.address = 1\nmlp.dropout = 0.1')
+    gin.bind_parameter('host_database.retry', abs)
+    sweep = et.Sweep(base='cartpole', bindings=['mlp.layer_norm = @late_helper()'])
+    assert set(sweep._ambient.plain_values()) == {'late_helper.factor', 'mlp.dropout'}
+
+
 def test_a_second_config_says_what_it_inherits_or_drops_it(tmp_path, recwarn):
     et.load_config(['q_learning'])
     alone = active_config()

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
-from episodic_trainer.config.active import bind, unbind, written_values
+from episodic_trainer.config.active import unbind, written_values
 from episodic_trainer.config.adjustments import is_learning_rate, names_in, owner
 from episodic_trainer.config.bindings import short_key
+from episodic_trainer.config.files import load_config
 from episodic_trainer.runs.run_folder import RunFolder, settings
 
 
@@ -19,4 +20,4 @@ def keep_saved_defaults(folder: RunFolder, given: Collection[str]) -> None:
     details = {key for key in texts if owner(key) in chosen and not is_learning_rate(key)}
     kept = (defaults | details) - set(given)
     unbind(defaults)
-    bind({key: value for key, value in saved.values.items() if short_key(key) in kept})
+    load_config((), [f'{key} = {value!r}' for key, value in saved.values.items() if short_key(key) in kept])
