@@ -106,7 +106,7 @@ class KerasNetwork(Saveable):
         self.signature = network_signature.with_kinds(kinds)
         with keras.device(self.device):
             self.optimizer = optimizers.build_optimizer(optimizer, weight_decay, self._graph.model)
-        self._first_rate = optimizers.fixed_rate(self.optimizer)
+        self._first_rates = optimizers.fixed_rates(self.optimizer)
         self._given_rates = optimizers.GivenRates(optimizer)
         self._options = {
             'loss': loss,
@@ -336,7 +336,7 @@ class KerasNetwork(Saveable):
             device=None,
             **self._options,
         )
-        twin._blueprint, twin._first_rate = self._blueprint, self._first_rate
+        twin._blueprint, twin._first_rates = self._blueprint, self._first_rates
         twin.missing_code = self.missing_code
         if twin._objective.own_code != self._objective.own_code:
             raise UsageError(
@@ -373,7 +373,8 @@ class KerasNetwork(Saveable):
         return {
             **self.signature.get_state(),
             'recipe': self._recipe(),
-            'first_rate': self._first_rate,
+            'first_rate': self._first_rates[0],
+            'other_first_rates': self._first_rates[1:],
             'n_steps': self.n_steps,
             'trainable': self._trainable.get_state(),
             'output_scales': self._graph.output_scales(),
@@ -390,18 +391,17 @@ class KerasNetwork(Saveable):
         flags = self._trainable.read()
         try:  # The saved optimizer fits the weights that were trainable then.
             self._follow_trainable(Trainable.saved(state))
+            rates = [state.get('first_rate', self._first_rates[0]), *state.get('other_first_rates', ())]
+            slots = optimizers.with_new_rates(self.optimizer, state['optimizer'], rates, self._first_rates)
             self._write(
                 ('The saved model', self._graph.model.variables, state['variables']),
-                ('The saved optimizer', self.optimizer.variables, state['optimizer']),
+                ('The saved optimizer', self.optimizer.variables, slots),
             )
         except UsageError:
             self._follow_trainable(flags)
             raise
         self._follow_trainable(self._trainable.resumed(flags, state))
         self._set_output_scales(state.get('output_scales', []))
-        # The learning rate is among those variables, but one that was chosen anew is meant to hold.
-        if self._first_rate not in (None, state.get('first_rate', self._first_rate)):
-            self.optimizer.learning_rate = self._first_rate
         self.n_steps = state['n_steps']
 
     def _keep_channels_last(self, state: dict[str, Any]) -> None:
@@ -421,7 +421,11 @@ class KerasNetwork(Saveable):
             device=None,
             **self._options,
         )
-        twin._blueprint, twin._first_rate, twin._given_rates = blueprint, self._first_rate, self._given_rates
+        twin._blueprint, twin._first_rates, twin._given_rates = (
+            blueprint,
+            self._first_rates,
+            self._given_rates,
+        )
         twin.set_state(state)
         self.__dict__ = twin.__dict__
 

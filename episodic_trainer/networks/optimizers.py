@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from episodic_trainer.core.errors import UsageError, check_range
 from episodic_trainer.networks import keras_private
 from episodic_trainer.networks.backend_protocol import backend_class
@@ -113,10 +115,26 @@ class GivenRates:
                 _parts(optimizer)[index].learning_rate = self._rates[index] = rate
 
 
-def fixed_rate(optimizer: Any) -> float | None:
-    """Returns the learning rate, unless it follows a schedule or there are several."""
-    rate = keras_private.learning_rate_of(_inner(optimizer))
-    return None if callable(rate) or _is_multi(_inner(optimizer)) else rate
+def fixed_rates(optimizer: Any) -> list[float | None]:
+    """Returns the learning rate of each part of the optimizer, or `None` where it follows a schedule."""
+    rates = map(keras_private.learning_rate_of, _parts(optimizer))
+    return [None if callable(rate) else rate for rate in rates]
+
+
+def with_new_rates(optimizer: Any, values: list[Any], saved: list[Any], ours: list[Any]) -> list[Any]:
+    """Fits the saved `values` of an optimizer's variables to rates that were chosen anew, which must hold.
+
+    Args:
+        saved, ours: The `fixed_rates` that each of the two began with. Such a rate is the variable after
+            its part's step counter, while a schedule has no variable.
+    """
+    places, fitted = {id(each): place for place, each in enumerate(optimizer.variables)}, list(values)
+    for part, before, after in zip(_parts(optimizer), saved, ours, strict=False):
+        if before != after:
+            place = places[id(part.variables[0])] + 1
+            new = [] if after is None else [np.asarray(after, part.variables[1].dtype)]
+            fitted[place : place + (before is not None)] = new
+    return fitted if len(fitted) == len(places) else values
 
 
 def places_of_undecayed(optimizer: Any, model: Any) -> list[list[int]]:

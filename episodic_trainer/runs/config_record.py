@@ -103,7 +103,8 @@ def _rate(state: Any) -> str:
     if not isinstance(state, dict) or 'first_rate' not in state:
         return ''
     if state['first_rate'] is not None:
-        return f'{state["first_rate"]:.6g}'
+        rates = [state['first_rate'], *state.get('other_first_rates', ())]
+        return ' and '.join('a schedule' if rate is None else f'{rate:.6g}' for rate in rates)
     optimizer = json.loads(state['recipe']['optimizer'] or '{}').get('config', {})
     schedule = optimizer.get('inner_optimizer', {'config': optimizer})['config'].get('learning_rate')
     if not isinstance(schedule, dict):

@@ -93,6 +93,23 @@ def test_a_new_learning_rate_or_schedule_moves_the_weights_by_that_much(tmp_path
     ]
 
 
+@pytest.mark.parametrize('wrapper', ['scaled', 'multi'])
+def test_new_rates_hold_inside_wrappers(wrapper):
+    def network(rate):
+        optimizer = keras.optimizers.Adam(rate)
+        if wrapper == 'multi':
+            parts = keras.optimizers.OptimizerMap(optimizer, {'.*bias': keras.optimizers.SGD(0.5)})
+            return et.KerasNetwork(SIGNATURE, optimizer=keras.optimizers.MultiOptimizer(parts)), optimizer
+        return et.KerasNetwork(SIGNATURE, optimizer=keras.optimizers.LossScaleOptimizer(optimizer)), optimizer
+
+    state = network(0.125)[0].get_state()
+    for rate, expected in [(0.25, 0.25), (keras.optimizers.schedules.CosineDecay(1.0, 9), 1), (0.75, 0.75)]:
+        resumed, optimizer = network(rate)
+        resumed.set_state(state)
+        assert float(optimizer.learning_rate) == expected
+        state = resumed.get_state()
+
+
 def test_a_resume_records_a_new_rate_and_agent_option_for_the_report(command, tmp_path):
     (tmp_path / 'mine.gin').write_text(
         "Experiment.env = 'CartPole-v1'\nExperiment.agent = @BalancingAgent()\nBalancingAgent.epsilon = 1.0\n"
