@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import inspect
 import random
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -61,8 +61,8 @@ _thread_random = _ThreadRandom()
 @contextlib.contextmanager
 def seeding_layers(seed: int) -> Iterator[None]:
     """Lets the layers that this thread makes meanwhile take their seeds from a generator of their own."""
-    vars(sys.modules[keras.random.SeedGenerator.__module__])['python_random'] = _thread_random
-    vars(sys.modules[keras.utils.set_random_seed.__module__])['random'] = _thread_random
+    vars(inspect.getmodule(keras.random.SeedGenerator))['python_random'] = _thread_random
+    vars(inspect.getmodule(keras.utils.set_random_seed))['random'] = _thread_random
     previous, _thread_random.generator = _thread_random.generator, random.Random(seed)
     try:
         yield
@@ -187,7 +187,8 @@ def rebuild(optimizers: list[Any], weights: list[Any]) -> None:
         slots = _slots(each)
         for key in slots.keys() & old_slots.keys():
             slots[key].assign(old_slots[key])
-        kept = set(map(id, slots.values()))
+        # One that is left without weights must be as if it had never had any.
+        kept = set(map(id, slots.values() if each.built else (each._iterations, each._learning_rate)))
         for variable in old_variables:
             if id(variable) not in kept:
                 each._tracker.untrack(variable)
@@ -195,7 +196,8 @@ def rebuild(optimizers: list[Any], weights: list[Any]) -> None:
 
 def _slots(optimizer: Any) -> dict[Any, Any]:
     """Returns an optimizer's variables by attribute and weight. Its lists have an entry for each weight."""
-    own, found = set(map(id, optimizer._variables)), {}
+    own = set(map(id, optimizer._variables))
+    found: dict[Any, Any] = {}
     weights = list(map(id, optimizer._trainable_variables))
     for name, value in vars(optimizer).items():
         entries: Any = value.items() if isinstance(value, dict) else [(None, value)]

@@ -32,8 +32,8 @@ from episodic_trainer.networks.objective.objective import Objective
 from episodic_trainer.networks.precision import dtype_policy_of
 from episodic_trainer.networks.trainable import Flags, Trainable
 from episodic_trainer.support.archive import Path, Saveable
+from episodic_trainer.support.forks import check_not_forked
 from episodic_trainer.support.held_signals import held_signals
-from episodic_trainer.support.tensorflow_private import check_not_forked
 
 
 @configurable
@@ -118,8 +118,8 @@ class KerasNetwork(Saveable):
         self._objective = Objective(network_signature, self._graph, loss, loss_weights, metrics, loss_fn)
         self._backend = backend_class()(self._objective, self.optimizer, jit_compile)
         self._freezer = Freezer(self._graph)
-        self._trainable = Trainable(self._graph.model)
-        self._compiled_for = self._trainable.read()
+        self._flags = Trainable(self._graph.model)
+        self._compiled_for = self._flags.read()
         self.n_steps = 0
         self.missing_code: list[str] = []
 
@@ -134,14 +134,14 @@ class KerasNetwork(Saveable):
         self._objective = Objective(self.signature, self._graph, **options)
         self._backend = backend_class()(self._objective, self.optimizer, jit_compile)
         self._backend.n_compilations = n_compilations
-        self._compiled_for = self._trainable.read()
+        self._compiled_for = self._flags.read()
         vars(self).pop('_architecture', None)
 
     def _follow_trainable(self, flags: Flags | None = None) -> None:
         """Takes in any change to a `trainable`, after setting them all to `flags` if given."""
         if flags is not None:
-            self._trainable.write(flags)
-        if self._trainable.read() != self._compiled_for:
+            self._flags.write(flags)
+        if self._flags.read() != self._compiled_for:
             with held_signals:
                 self._compile()
 
@@ -238,7 +238,7 @@ class KerasNetwork(Saveable):
             raise UsageError(
                 'Every layer is frozen, so there is nothing to train. Set trainable = True on one.'
             )
-        self._trainable.begin(training=True)
+        self._flags.begin(training=True)
         self._given_rates.pass_on(self.optimizer)
         means = Means(self._objective, training=True)
         with_row_losses = on_row_losses is not None
@@ -342,7 +342,7 @@ class KerasNetwork(Saveable):
             raise UsageError(
                 "A clone would lose the model's compute_loss. Let model_fn build a new model at each call."
             )
-        twin._follow_trainable(self._trainable.read())
+        twin._follow_trainable(self._flags.read())
         twin.set_state(self.get_state())
         return twin
 
@@ -376,7 +376,7 @@ class KerasNetwork(Saveable):
             'first_rate': self._first_rates[0],
             'other_first_rates': self._first_rates[1:],
             'n_steps': self.n_steps,
-            'trainable': self._trainable.get_state(),
+            'trainable': self._flags.get_state(),
             'output_scales': self._graph.output_scales(),
             'variables': self._backend.read(self._graph.model.variables),  # Dropout's seeds too.
             'optimizer': self._backend.read(self.optimizer.variables),
@@ -388,7 +388,7 @@ class KerasNetwork(Saveable):
             raise UsageError(f'The saved network has another signature: {different}.')
         if not state.get('recipe', {}).get('moves_channels') and moves_channels(self._graph.model):
             self._keep_channels_last(state)
-        flags = self._trainable.read()
+        flags = self._flags.read()
         try:  # The saved optimizer fits the weights that were trainable then.
             self._follow_trainable(Trainable.saved(state))
             rates = [state.get('first_rate', self._first_rates[0]), *state.get('other_first_rates', ())]
@@ -400,7 +400,7 @@ class KerasNetwork(Saveable):
         except UsageError:
             self._follow_trainable(flags)
             raise
-        self._follow_trainable(self._trainable.resumed(flags, state))
+        self._follow_trainable(self._flags.resumed(flags, state))
         self._set_output_scales(state.get('output_scales', []))
         self.n_steps = state['n_steps']
 

@@ -65,7 +65,7 @@ class Transfer:
 
     def _take_statistics(self, ours: Any, theirs: Any) -> None:
         """Only the normaliser of an input with many digits has an origin, from which its mean counts."""
-        values = {weight.name: self._theirs[id(weight)] for weight in theirs.weights}
+        values: dict[str, Any] = {weight.name: self._theirs[id(weight)] for weight in theirs.weights}
         origin = values.get('origin', np.zeros_like(values['mean']))
         dtypes = {weight.name: weight.dtype for weight in ours.weights}
         values['origin'] = origin.astype(dtypes['origin']) if 'origin' in dtypes else 0
@@ -106,7 +106,7 @@ class Transfer:
     def apply(self, frozen: list[Part]) -> None:
         """Writes the weights and the scaling, which then stays as it is, and freezes some parts."""
         network = self.network
-        network._trainable.begin(training=False)
+        network._flags.begin(training=False)
         pairs = zip(network._graph.model.weights, network.params, strict=True)
         network.params = [self._values.get(id(weight), own) for weight, own in pairs]
         for layer in self._normalizers:

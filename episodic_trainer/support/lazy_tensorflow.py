@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from episodic_trainer.support.imports import LazyModule
-from episodic_trainer.support.tensorflow_private import check_not_forked
+from episodic_trainer.support import imports
+from episodic_trainer.support.forks import check_not_forked
 
 
-class _TensorFlow(LazyModule):
+class _CheckedLazyModule(imports.LazyModule):
     def __getattr__(self, attribute: str) -> Any:
         if not attribute.startswith('_'):
             check_not_forked()
         return super().__getattr__(attribute)
 
 
-tf: Any = _TensorFlow('tensorflow')
+tf: Any = _CheckedLazyModule('tensorflow')

@@ -69,6 +69,16 @@ def test_the_optimizer_keeps_its_state_for_the_weights_that_stay(name):
     assert len(optimizer.variables) < len(by_hand.variables)
 
 
+def test_a_part_of_a_multi_optimizer_may_lose_all_its_weights(tmp_path):
+    mapping = keras.optimizers.OptimizerMap(keras.optimizers.Adam())
+    mapping['.*torso/.*'] = keras.optimizers.Nadam()
+    network = build(optimizer=keras.optimizers.MultiOptimizer(mapping))
+    assert 'torso' in moved(network)
+    layer(network, 'torso').trainable = False
+    network.save(tmp_path / 'frozen.ckpt')
+    assert moved(et.load_network(tmp_path / 'frozen.ckpt')) == {'norm', 'head'}
+
+
 def test_a_change_made_since_the_checkpoint_holds_on_resume():
     network = build()
     moved(network)

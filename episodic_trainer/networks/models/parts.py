@@ -82,10 +82,11 @@ class Layout:
                 part.heads |= {head}
         self.parts = self._in_order(self.heads)
         counts: collections.Counter[str] = collections.Counter()
-        for part in self.parts:
-            name, is_numbered = self._stem(part)
+        stems = [self._stem(part) for part in self.parts]
+        totals = collections.Counter(name for name, _ in stems)
+        for part, (name, is_numbered) in zip(self.parts, stems, strict=True):
             counts[name] += 1
-            part.name = f'{name}_{counts[name]}' if is_numbered or counts[name] > 1 else name
+            part.name = f'{name}_{counts[name]}' if is_numbered or totals[name] > 1 else name
 
     def _walk(self, model: Any, flows: list[_Flow], scope: str) -> list[_Flow]:
         known = dict(zip(map(id, model.inputs), flows, strict=False))
@@ -147,7 +148,7 @@ class Layout:
         counts: collections.Counter[Any] = collections.Counter()
         for part in self._in_order([*heads, *self.heads]):
             if part.label:
-                place = (part.label, part.siblings, _common(part.heads, heads))
+                place: tuple[Any, ...] = (part.label, part.siblings, _common(part.heads, heads))
             else:  # The last layer of one head is never another's, nor is a tower of its own.
                 is_shared = len(part.heads) == len(self.heads) and not part.is_last
                 place = (

@@ -7,8 +7,9 @@ import numpy as np
 
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.inference.runtimes import feed_signatures
+from episodic_trainer.support.forks import check_not_forked
 from episodic_trainer.support.lazy_tensorflow import tf
-from episodic_trainer.support.tensorflow_private import check_not_forked, unchecked_call
+from episodic_trainer.support.tensorflow_private import unchecked_call
 
 HOST = '/device:CPU:0'
 
