@@ -25,7 +25,7 @@ REQUIREMENTS = [
     'tqdm>=4.66',
     'typing-extensions>=4.7',
 ]
-FORMATS = ['lz4>=4.3.2', 'msgpack>=1.0.5', 'pillow>=10.0', 'pyarrow>=16.0']
+FORMATS = ['lz4>=4.3.2', 'msgpack>=1.0.5', 'openpyxl>=3.1,<3.2', 'pillow>=10.0', 'pyarrow>=16.0']
 CHECKS = [
     'hypothesis>=6.100',
     'import-linter>=2.18',

@@ -167,6 +167,20 @@ def time_tf_agents(folder: pathlib.Path) -> None:
         print(f'  {format:40}{speed:12,.0f}{100_000:12,}{speed / 100_000:8.2f}')
 
 
+def time_small_tables(folder: pathlib.Path) -> None:
+    print(f'\n{"CSV, steps per second":42}{"1,000 files":>12}{"one file":>12}{"ratio":>8}   (under 8)')
+    for length in (20, 100):
+        one, many = folder / f'one_{length}.csv', folder / f'many_{length}'
+        many.mkdir()
+        save_csv(play(1000, length, VECTOR), one)
+        header, *rows = one.read_text().splitlines(keepends=True)
+        for index in range(1000):
+            (many / f'{index}.csv').write_text(header + ''.join(rows[index * length : (index + 1) * length]))
+        apart, together = best_seconds(*(functools.partial(read_episodes, path) for path in (many, one)))
+        name, steps = f'episodes of {length} steps', 1000 * length
+        print(f'  {name:40}{steps / apart:12,.0f}{steps / together:12,.0f}{apart / together:8.2f}')
+
+
 def measure_memory(folder: pathlib.Path) -> None:
     print(f'\n{"Peak memory in MB":42}{"1× data":>12}{"10× data":>12}{"ratio":>8}   10× on disk')
     savers = {
@@ -192,7 +206,7 @@ def measure_memory(folder: pathlib.Path) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        for part in (compare_with_minari, time_tf_agents, measure_memory):
+        for part in (compare_with_minari, time_tf_agents, time_small_tables, measure_memory):
             part(pathlib.Path(temporary))
 
 

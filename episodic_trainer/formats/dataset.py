@@ -44,6 +44,7 @@ class Dataset:
             once its first episode has been read.
         left_out_columns: Why each of the others is not read.
         discrete_actions: Whether actions are classes or quantities, if the user has said so.
+        action_words: The number of each word that a table has for an action, once an episode has been read.
     """
 
     path: pathlib.Path
@@ -63,6 +64,7 @@ class Dataset:
     columns: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
     left_out_columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     discrete_actions: bool | None = None
+    action_words: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Episode]:
         return self.read()
@@ -124,7 +126,7 @@ def chain(datasets: list[Dataset]) -> Dataset:
         read=lambda: itertools.chain.from_iterable(datasets),
         n_episodes=sum(counts) if len(counts) == len(datasets) else None,
         files=tuple(file for dataset in datasets for file in dataset.files),
-        **merged('left_out_files', 'columns', 'left_out_columns'),
+        **merged('left_out_files', 'columns', 'left_out_columns', 'action_words'),
         **shared('discrete_actions'),
         **shared('observation_space'),
         **shared('action_space'),

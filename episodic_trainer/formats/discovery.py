@@ -11,7 +11,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 from episodic_trainer.core.errors import DataError, UsageError, suggestion
 from episodic_trainer.formats.copies import find_copies, is_backup, shard_pattern
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.diagnosis import explain
 from episodic_trainer.formats.inventory import warn_left_out
+from episodic_trainer.formats.io import archives
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.folders import natural_key, walk
 from episodic_trainer.formats.minari.metadata import local_store
@@ -59,7 +61,10 @@ def readers() -> dict[str, Reader]:
     }
 
 
-_DATA_NAME = re.compile(r'\.(h5|hdf5|npz|csv|tsv|jsonl|ndjson|parquet|arrow|tfrecords?)\b', re.IGNORECASE)
+_DATA_NAME = re.compile(
+    r'\.(h5|hdf5|np[yz]|csv|tsv|jsonl|ndjson|parquet|arrow|feather|tfrecords?|xls[xmb]?|ods|zip)\b',
+    re.IGNORECASE,
+)
 _PROSE_NAME = re.compile(r'^(readme|licen[cs]e|notice)\b|\.(md|rst|html|py|ipynb|gin|log)$', re.IGNORECASE)
 _RESULTS = {'metrics.jsonl': 'config.gin', 'results.csv': 'sweep.json'}
 """Each table that this library writes, and the file beside it that shows it to be ours."""
@@ -116,21 +121,32 @@ def _minari_metadata(folder: pathlib.Path) -> pathlib.Path | None:
 def _find(entry: str, format: str | None, left_out: dict[pathlib.Path, str]) -> dict[pathlib.Path, str]:
     """Returns the format of each episode file that `entry` stands for, and adds the others to `left_out`."""
     path = pathlib.Path(entry)
-    if path.is_file():
+    is_archive = path.is_file() and _is_archive(path)
+    if path.is_file() and not is_archive:
         if not path.stat().st_size:
             raise DataError(f'{path} is empty. {_known()}')
         if not (name := format or detect(path)):
-            raise DataError(f'{path} is damaged, or is not an episode file. {_known()}')
+            raise DataError(f'{explain(path)} {_known()}')
         return {path: name}
-    files = [file for root in _roots(entry) for file in walk(root, _minari_metadata) if _may_be_data(file)]
+    roots = [_unpack(path)] if is_archive else _roots(entry)
+    files = [file for root in roots for file in walk(root, _minari_metadata) if _may_be_data(file)]
     if not all(map(is_backup, files)):
         left_out |= dict.fromkeys(filter(is_backup, files), 'a backup or a temporary file')
         files = [file for file in files if not is_backup(file)]
     detected = {file: detect(file) for file in files}
     chosen = _choose(detected, format)
+    # A zip beside episode files is usually what they were unpacked from.
+    zips = [] if chosen or is_archive else [file for file in files if _is_archive(file)]
+    if zips:
+        left_out |= (copies := find_copies(zips))
+        found = (_find(str(file), format, left_out) for file in zips if file not in copies)
+        return {file: name for each in found for file, name in each.items()}
     if not chosen:
         listed = ', '.join(file.name for file in files[:5]) + (', ...' if len(files) > 5 else '')
-        others = f' Its files ({listed}) are empty, damaged or of another kind.' if files else ''
+        others = f' Its files are: {listed}.' if files else ''
+        unknown = [file for file in files if not detected[file] and file.stat().st_size]
+        if unknown:
+            others += f' {explain(max(unknown, key=lambda file: file.stat().st_size))}'
         raise DataError(
             f'{entry} holds no {readers()[format].TITLE if format else "episode"} files.{others} {_known()}'
         )
@@ -138,6 +154,16 @@ def _find(entry: str, format: str | None, left_out: dict[pathlib.Path, str]) -> 
     copies = find_copies([file for file, name in chosen.items() if name in _SELF_CONTAINED])
     left_out |= copies
     return {file: name for file, name in chosen.items() if file not in copies}
+
+
+def _is_archive(file: pathlib.Path) -> bool:
+    with blame(file):
+        return archives.zip_kind(file) == 'an archive'
+
+
+def _unpack(file: pathlib.Path) -> pathlib.Path:
+    with blame(file):
+        return archives.unpack(file)
 
 
 def _may_be_data(file: pathlib.Path) -> bool:
@@ -188,15 +214,22 @@ def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str])
             title = readers()[chosen[sibling]].TITLE
             problem = f'{file} is named like {sibling.name} but is not in its format, {title}.'
             if file.stat().st_size and natural_key(file) < natural_key(sibling):
-                raise DataError(
-                    f'{problem} It is probably damaged: restore it, or move it away to read the rest.'
-                )
+                cause = 'It is of another kind.' if detect(file) else explain(file)
+                raise DataError(f'{problem} {cause} Put it right, or move it away to read the rest.')
             suspects[file] = (
                 f'named like {sibling.name} but not in its format; its recording was probably killed'
             )
         elif _DATA_NAME.search(file.name):
-            suspects[file] = 'damaged, or of another kind than the episode files beside it'
+            suspects[file] = _why_left_out(file)
         elif not has_sidecars:
             others[file] = 'not an episode file'
     warn_left_out(suspects)
     return suspects | others
+
+
+def _why_left_out(file: pathlib.Path) -> str:
+    if not file.stat().st_size:
+        return 'empty'
+    if detect(file):
+        return 'of another kind than the episode files beside it'
+    return explain(file).replace(archives.as_packed(file), 'it').removeprefix('it: ').removesuffix('.')

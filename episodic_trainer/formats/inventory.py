@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.io.archives import as_packed
 from episodic_trainer.formats.io.remarks import warn
 
 _MAX_NAMES = 8
+_MAX_WORDS = 50
 _MAX_NAME_CHARACTERS = 200
 
 
@@ -29,9 +31,10 @@ def inventory(dataset: Dataset) -> dict[str, Any]:
     """Returns, as JSON, the 'files' and 'columns' that are read, and why others are left out."""
     return {
         'files': [str(file) for file in dataset.files if file not in dataset.left_out_files],
-        'left_out_files': {str(file): reason for file, reason in dataset.left_out_files.items()},
+        'left_out_files': {as_packed(file): reason for file, reason in dataset.left_out_files.items()},
         'columns': dict(dataset.columns),
         'left_out_columns': dict(dataset.left_out_columns),
+        'action_words': list(dataset.action_words),
     }
 
 
@@ -50,7 +53,10 @@ def inventory_lines(found: Mapping[str, Any]) -> list[str]:
         lines.append('Columns:')
     lines += [f'  {role}: {brief(names, _MAX_NAMES)}' for role, names in found['columns'].items()]
     reasons = _by_reason(found['left_out_columns'])
-    return lines + [f'  left out: {brief(names, _MAX_NAMES)} ({reason})' for reason, names in reasons.items()]
+    lines += [f'  left out: {brief(names, _MAX_NAMES)} ({reason})' for reason, names in reasons.items()]
+    if words := [f'{number} = {word!r}' for number, word in enumerate(found['action_words'])]:
+        lines.append(f'Actions: {brief(words, _MAX_WORDS)}')
+    return lines
 
 
 def _by_reason(reasons: Mapping[Any, str]) -> dict[str, list[Any]]:

@@ -16,6 +16,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, check_choice, wrong_value
 from episodic_trainer.formats import discovery
 from episodic_trainer.formats.dataset import Dataset, chain, common_path
+from episodic_trainer.formats.io import archives
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.options import check_options, option_names
 
@@ -67,7 +68,12 @@ def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Da
         dataset.discrete_actions = discrete_actions
     if discrete_actions is False and not hasattr(dataset.action_space, 'low'):
         dataset.action_space = None  # Only a Box can still be true of them.
-    return dataclasses.replace(dataset, read=functools.partial(_read, dataset), files=tuple(files))
+    return dataclasses.replace(
+        dataset,
+        path=archives.origin(dataset.path),
+        read=functools.partial(_read, dataset),
+        files=tuple(dict.fromkeys(map(archives.origin, files))),
+    )
 
 
 def _read(dataset: Dataset) -> Iterator[Episode]:

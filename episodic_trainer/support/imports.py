@@ -72,10 +72,13 @@ class LazyModule:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self._is_ready = False
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith('_'):  # Introspection must not set off a slow import.
             raise AttributeError(attribute)
+        if self._is_ready and (module := sys.modules.get(self._name)):
+            return getattr(module, attribute)
         if self._name not in sys.modules:
             os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
             os.environ.setdefault('TF_FORCE_GPU_ALLOW_GROWTH', 'true')  # So that trials can share a GPU.
@@ -84,7 +87,9 @@ class LazyModule:
                     gc.disable()
                     undo.callback(gc.enable)
                 importlib.import_module(self._name)
-        return getattr(importlib.import_module(self._name), attribute)
+        module = importlib.import_module(self._name)  # This waits for another thread's import to end.
+        self._is_ready = True
+        return getattr(module, attribute)
 
 
 gym: Any = LazyModule('gymnasium')

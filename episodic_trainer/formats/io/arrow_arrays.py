@@ -29,6 +29,7 @@ def is_parquet(path: str | os.PathLike[str]) -> bool:
 def open_parquet(path: str | os.PathLike[str]) -> Any:
     """Returns a `ParquetFile`, having checked the sizes that it declares."""
     file = _import('pyarrow.parquet').ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+    limits.check_columns(file.metadata.num_columns)
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         limits.check_decompressed_size(group.total_byte_size, f'Row group {index}')
@@ -46,6 +47,21 @@ def parquet_batches(
         for batch in file.iter_batches(rows, [index], columns, use_threads=False):
             batch.validate(full=True)
             yield batch
+
+
+def feather_batches(path: str | os.PathLike[str], *, max_rows: int) -> Iterator[Any]:
+    """Yields checked record batches of an Arrow file or stream, after an empty one that shows its schema."""
+    arrow = _import()
+    options = arrow.ipc.IpcReadOptions(use_threads=False)
+    with open(path, 'rb') as file:
+        is_stream = not file.peek().startswith(b'ARROW1')
+        reader = (arrow.ipc.open_stream if is_stream else arrow.ipc.open_file)(file, options=options)
+        limits.check_columns(len(reader.schema))
+        yield arrow.RecordBatch.from_pylist([], reader.schema)
+        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+            limits.check_decompressed_size(max(batch.get_total_buffer_size(), 8 * len(batch)), 'A batch')
+            batch.validate(full=True)
+            yield from (batch.slice(start, max_rows) for start in range(0, len(batch), max_rows))
 
 
 def read_tables(paths: list[str]) -> Any:

@@ -1,9 +1,11 @@
 """Turns whatever a parser raises into a message that says where the file is wrong."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 
 from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.formats.io.archives import as_packed
 
 
 @contextlib.contextmanager
@@ -22,15 +24,22 @@ def blame(file: object, place: str = '') -> Iterator[None]:
         raise
     except Exception as error:
         is_ours = isinstance(error, UsageError)
-        if is_ours and (isinstance(error.__cause__, ImportError) or str(file) in str(error)):
+        message = as_packed(error if is_ours else _explain(error))
+        if is_ours and (isinstance(error.__cause__, ImportError) or as_packed(file) in message):
+            if message != str(error):
+                error.args = (message,)
             raise
         where = f'{file}, {place}' if place else file
-        raise DataError(f'{where}: {error if is_ours else _explain(error)}') from error
+        raise DataError(f'{as_packed(where)}: {message}') from error
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, FileNotFoundError | PermissionError) and error.filename:
         return f'{error.filename} cannot be opened ({error.strerror}).'
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return 'there is no room to unpack it. Set TMPDIR to a folder on a larger disk.'
+    if isinstance(error, NotImplementedError):
+        return f'it uses something that cannot be read here ({error!s:.300}). Save it with default settings.'
     return (
         f'it cannot be read ({type(error).__name__}: {str(error).strip():.300}). '
         'It is damaged or cut off; copy or record it again.'

@@ -46,9 +46,15 @@ def parse_object(content: str, what: str) -> dict[str, Any]:
     return value
 
 
-def parse_sequence(content: str) -> Iterator[Any]:
-    """Yields the values in a text of several JSON documents, and the items of those that are lists."""
+def parse_values(content: str) -> Iterator[Any]:
+    """Yields the values in a text of one or more JSON documents."""
     decoder, position = json.JSONDecoder(), 0
     while (position := _SPACE.match(content, position).end()) < len(content):  # type: ignore[union-attr]
         value, position = decoder.raw_decode(content, position)
+        yield value
+
+
+def parse_sequence(content: str) -> Iterator[Any]:
+    """Yields the values in a text of several JSON documents, and the items of those that are lists."""
+    for value in parse_values(content):
         yield from value if isinstance(value, list) else [value]

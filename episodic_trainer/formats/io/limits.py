@@ -15,6 +15,15 @@ MAX_DECOMPRESSED_BYTES = 4 << 30
 MAX_NESTING = 32
 """Levels of dicts, tuples and groups."""
 
+MAX_COLUMNS = 110_000
+"""Of one table. An Atari frame, with a column for each colour of each pixel, fits."""
+
+MAX_MEMBERS = 200_000
+"""Files in one zip."""
+
+MAX_EXPANSION = 500
+"""How many times its own size a compressed table or a zip may unpack to, beyond the first 64 MiB."""
+
 
 def check_record_size(size: int, what: str) -> None:
     """Refuses a stored record of `size` bytes, before it is read, if that is beyond the limit."""
@@ -39,7 +48,38 @@ def check_array(shape: Iterable[int], itemsize: int, what: str) -> int:
 def check_nesting(depth: int, what: str) -> None:
     """Refuses to descend to level `depth` of a nested value if that is beyond the limit."""
     if depth > MAX_NESTING:
-        raise DataError(f'{what} is nested beyond the limit of {MAX_NESTING} levels. Flatten it.')
+        raise nesting_error(what)
+
+
+def nesting_error(what: str) -> DataError:
+    return DataError(f'{what} is nested beyond the limit of {MAX_NESTING} levels. Flatten it.')
+
+
+def check_columns(count: int) -> None:
+    """Refuses a table of `count` columns if that is beyond the limit."""
+    if count > MAX_COLUMNS:
+        raise DataError(
+            f'it has {count:,} columns, but the limit is {MAX_COLUMNS:,}. Write each vector as a list in '
+            'one cell, or save arrays with np.savez.'
+        )
+
+
+def check_archive(n_members: int, size: int) -> None:
+    """Refuses a zip whose files, of `size` bytes in all, are beyond the limits."""
+    if n_members > MAX_MEMBERS or size > MAX_DECOMPRESSED_BYTES:
+        raise DataError(
+            f'it unpacks to {size:,} bytes in {n_members:,} files, but the limits are '
+            f'{MAX_DECOMPRESSED_BYTES:,} and {MAX_MEMBERS:,}. If you trust it, unpack it and give the folder.'
+        )
+
+
+def check_expansion(size: int, packed_size: int) -> None:
+    """Refuses a file of `packed_size` bytes that unpacks to `size` or more, if that is beyond the limit."""
+    if size > max(64 << 20, MAX_EXPANSION * packed_size):
+        raise DataError(
+            f'it unpacks to more than the limit of {MAX_EXPANSION} times its size. If you trust it, '
+            'unpack it and give what it holds.'
+        )
 
 
 def decompress(data: bytes, what: str, *, limit: int | None = None) -> bytes:

@@ -2,10 +2,12 @@
 
 import warnings
 
+from episodic_trainer.formats.io.archives import as_packed
+
 
 def warn(message: str) -> None:
     """Issues a `UserWarning`, which `summarize_dataset` lists among its findings."""
-    warnings.warn(message, stacklevel=2)
+    warnings.warn(as_packed(message), stacklevel=2)
 
 
 class Remarks:

@@ -1,5 +1,7 @@
 """Turns the cells of a table into numbers, however people have spelt them."""
 
+import contextlib
+import functools
 import json
 import math
 import re
@@ -16,11 +18,12 @@ pa: Any = LazyModule('pyarrow')
 pc: Any = LazyModule('pyarrow.compute')
 
 _WORDS: dict[str, Any] = {
-    **dict.fromkeys(('true', 'yes', 't', 'y', 'wahr', 'vrai', 'verdadero', 'vero', 'waar', 'prawda'), True),
-    **dict.fromkeys(('false', 'no', 'f', 'n', 'falsch', 'faux', 'falso', 'onwaar', 'fałsz'), False),
+    **dict.fromkeys(('true', 'yes', 'wahr', 'vrai', 'verdadero', 'vero', 'waar', 'prawda'), True),
+    **dict.fromkeys(('false', 'no', 'falsch', 'faux', 'falso', 'onwaar', 'fałsz'), False),
     **dict.fromkeys(('', 'na', 'n/a', '#n/a', '<na>', 'null', 'none'), None),
     **{sign + word: float(sign + word) for word in ('nan', 'inf', 'infinity') for sign in ('', '+', '-')},
 }
+_LETTERS = {'t': '1', 'y': '1', 'f': '0', 'n': '0'}
 _GAP = "[ '’\xa0\u202f\u2009]"
 _NUMBER = {
     mark: re.compile(
@@ -31,6 +34,7 @@ _NUMBER = {
 }
 _MARK_NAMES = {'.': 'point', ',': 'comma'}
 _WRAPPER = r"""(?:\w+\.)?[A-Za-z]\w*\(|,\s*(?:dtype|device)=[\w.:'"]+"""  # array([1.], dtype=float32)
+_DIGIT = r'[0-9\[]'
 _LIST = re.compile(r'([\w.]+\()?\[|\(.*,|[-+.\de]+([\s;|,]+[-+.\de]+)+$')
 
 Describe: TypeAlias = Callable[[int], str]
@@ -71,8 +75,10 @@ class Numbers:
 
     def parse(self, cells: Any, describe: Describe) -> Values:
         """Reads strings as booleans, integers or floats."""
-        if self._mark is None:  # A few cells are usually enough to learn it, and to take the quick way.
-            self._parse_each(cells[:16], describe)
+        # A few cells are usually enough to learn the mark, and to take the quick way.
+        for index, cell in enumerate(cells[:16].to_pylist() if self._mark is None else ()):
+            if cell and not cell.isdigit() and self._mark is None:
+                self._parse_one(cell, functools.partial(describe, index))
         try:
             return self._parse_plain(cells)
         except pa.ArrowInvalid:
@@ -83,17 +89,19 @@ class Numbers:
         symbols = cells.buffers()[2].to_pybytes().translate(None, b'0123456789-')
         if symbols.translate(None, b'eE+' + (self._mark or '').encode()):
             raise pa.ArrowInvalid
-        blank = pc.fill_null(pc.equal(cells, ''), True)
+        offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
+        blank = offsets[1:] == offsets[:-1]  # A null takes no room either.
         if self._mark == ',':
             cells = pc.replace_substring(cells, ',', '.')
-        values = pc.if_else(blank, '0', cells).cast('float64' if symbols else 'int64')
-        return values.to_numpy(), blank.to_numpy(zero_copy_only=False)
+        if blank.any():
+            cells = cells.filter(pa.array(~blank))
+        return _scatter(cells.cast(pa.float64() if symbols else pa.int64()).to_numpy(), blank)
 
     def _parse_each(self, cells: Any, describe: Describe) -> Values:
-        encoded = pc.fill_null(cells, '').dictionary_encode()
+        encoded = cells.dictionary_encode(null_encoding='encode')
         indices = encoded.indices.to_numpy()
         distinct = [
-            self._parse_one(cell, lambda code=code: describe((indices == code).argmax()))  # type: ignore[misc]
+            self._parse_one(cell or '', lambda code=code: describe((indices == code).argmax()))  # type: ignore[misc]
             for code, cell in enumerate(encoded.dictionary.to_pylist())
         ]
         values = np.array([False if value is None else value for value in distinct])
@@ -106,7 +114,11 @@ class Numbers:
         marks = [mark for mark in '.,' if _NUMBER[mark].fullmatch(text)]
         present = [mark for mark in '.,' if mark in text]
         if not marks:
-            raise DataError(f'{describe()} is not a number.')
+            is_formula = text.startswith('=')
+            fix = (
+                ' A formula has a value once a spreadsheet program has saved the file.' if is_formula else ''
+            )
+            raise DataError(f'{describe()} is not a number.{fix}')
         if len(marks) == 1:
             if self._mark not in (None, marks[0]):
                 raise DataError(
@@ -146,11 +158,35 @@ def parse(column: Any, describe: Describe, scalars: Numbers, items: Numbers) -> 
 
 def holds_lists(column: Any) -> bool:
     """Says whether the first cell of text that has a digit in it is a list."""
-    for cells in (column[:4], column):
-        for cell in cells.filter(pc.match_substring_regex(cells, r'[\d\[]'))[:1].to_pylist():
-            text = cell.strip().lower().replace('−', '-')
-            return bool(_LIST.match(text)) and not any(number.fullmatch(text) for number in _NUMBER.values())
-    return False
+    cell = column[0].as_py() if len(column) else None
+    if not (cell and re.search(_DIGIT, cell)):
+        cell = next(iter(column.filter(pc.match_substring_regex(column, _DIGIT))[:1].to_pylist()), '')
+    text = cell.strip().lower().replace('−', '-')
+    return bool(_LIST.match(text)) and not any(number.fullmatch(text) for number in _NUMBER.values())
+
+
+def is_keyword(text: str) -> bool:
+    """Says whether `text` stands for a flag, a blank or a number that has no digits."""
+    return text.lower() in _WORDS
+
+
+def spell_out_flags(column: Any) -> Any:
+    """Returns a column that is known to hold flags, with numbers for R's T and F, and for Y and N."""
+    if not is_text(column):
+        return column
+    encoded = column.dictionary_encode()
+    texts = encoded.dictionary.to_pylist()
+    spelt = [_LETTERS.get(text.strip().lower(), text) for text in texts]
+    return column if spelt == texts else pa.array(spelt, pa.string()).take(encoded.indices)
+
+
+def as_column(values: list[Any]) -> Any:
+    """Returns values from JSON as an Arrow array: of their type if they agree on one, or else as text."""
+    with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+        column = pa.array(values)
+        if not pa.types.is_null(column.type) and 'struct' not in str(column.type):
+            return column
+    return as_text(values)
 
 
 def as_text(values: list[Any]) -> Any:
@@ -167,7 +203,7 @@ def parse_ids(column: Any) -> Values:
     distinct = ['' if id_ is None else str(id_).strip() for id_ in encoded.dictionary.to_pylist()]
     ids = np.array([re.sub(r'^(\d+)[.,]00?$', r'\1', id_) for id_ in distinct], object)
     indices = encoded.indices.to_numpy()
-    return ids[indices], np.isin(ids, ('', 'nan', 'NaN'))[indices]
+    return ids[indices], np.array([id_ in ('', 'nan', 'NaN') for id_ in distinct], bool)[indices]
 
 
 def _parse_lists(column: Any, describe: Describe, numbers: Numbers) -> Values:

@@ -1,12 +1,11 @@
 """The kinds of table file. Each gives its cells in blocks, with the line or row that they came from."""
 
 import abc
+import collections
 import csv
 import dataclasses
-import gzip
 import io
 import itertools
-import json
 import pathlib
 import re
 from collections.abc import Iterator
@@ -16,19 +15,24 @@ import numpy as np
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import arrow_arrays, limits
-from episodic_trainer.formats.tables.cells import as_text, pa
+from episodic_trainer.formats.io.archives import Decompressed, open_bytes
+from episodic_trainer.formats.io.remarks import Remarks
+from episodic_trainer.formats.tables.cells import pa
 from episodic_trainer.support.imports import LazyModule
 from episodic_trainer.support.text import open_text
 
 pa_csv: Any = LazyModule('pyarrow.csv')
-pa_json: Any = LazyModule('pyarrow.json')
 
 BLOCK_CHARACTERS = 1 << 20
 MAX_LINE_CHARACTERS = 1 << 28
+_SHORT_CHUNK = 1 << 14
 
 COMMENT = re.compile(r'\s*(#|//|```)')
 _CUT_CELL = re.compile(r'\s*(tru?|fa|fals?|-|[-\d.,]+e[-+]?)', re.IGNORECASE)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}'))
+NUMERIC = re.compile(r'\s*\[*[-+−]?[.,]?\d[-+\d.,e\s\[\]]*', re.IGNORECASE)
+COMMENTED_OUT = (
+    'a row that is marked as a comment is left out, as is any other like it. To read it, remove the mark.'
+)
 
 
 class Block(NamedTuple):
@@ -46,7 +50,7 @@ class RawTable(abc.ABC):
     """The cells of one table file, before they have roles or dtypes.
 
     Attributes:
-        path: The file.
+        path: The file, and after it the title of a sheet: 'steps.xlsx/Sheet1'.
         format: Its kind, in words.
         names: Its columns.
         cut_at: The line in the middle of which it ends, if reading has found that it does.
@@ -56,6 +60,24 @@ class RawTable(abc.ABC):
     format: str
     names: list[str]
     cut_at: int | None = dataclasses.field(default=None, init=False)
+    _remarks: Remarks = dataclasses.field(default_factory=Remarks, init=False, compare=False)
+
+    @property
+    def file(self) -> pathlib.Path:
+        """The file that holds it."""
+        return self.path
+
+    def open_bytes(self) -> io.BufferedReader:
+        return open_bytes(self.path)
+
+    def text_size(self) -> int | None:
+        """Returns its size in bytes, unless it is compressed."""
+        with self.open_bytes() as file:
+            return file.seek(0, io.SEEK_END) if file.seekable() else None
+
+    def remark(self, number: int, remark: str) -> None:
+        """Warns about a line, unless the same has been said about another, or in an earlier pass."""
+        self._remarks.make(f'{self.where(number)}:', remark)
 
     def where(self, number: int) -> str:
         return f'{self.path}, line {number}'
@@ -65,29 +87,9 @@ class RawTable(abc.ABC):
         """Yields all the rows, with at least the columns `names`."""
 
 
-class _Unzipped(gzip.GzipFile):
-    """A gzip stream that notes a cut-off end and does not raise, so that all before it can be read."""
-
-    is_cut = False
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return self.readinto1(buffer)
-        except EOFError:
-            self.is_cut = True
-            return 0
-
-
-def open_bytes(path: pathlib.Path) -> io.BufferedReader:
-    """Opens a file that may be gzipped."""
-    with path.open('rb') as file:
-        is_zipped = file.read(2) == b'\x1f\x8b'
-    return io.BufferedReader(_Unzipped(path) if is_zipped else io.FileIO(path))
-
-
-def _chunks(source: RawTable, skip: int, quote: str | None) -> Iterator[tuple[int, str]]:
+def chunks(source: RawTable, skip: int, quote: str | None) -> Iterator[tuple[int, str]]:
     """Yields runs of whole lines, each with the number of its first. No run ends between quotes."""
-    stream = open_bytes(source.path)
+    stream = source.open_bytes()
     with open_text(source.path, stream) as file:
         for _ in range(skip):
             file.readline()
@@ -112,7 +114,7 @@ def _chunks(source: RawTable, skip: int, quote: str | None) -> Iterator[tuple[in
 
 
 def _is_cut(stream: io.BufferedReader) -> bool:
-    return isinstance(stream.raw, _Unzipped) and stream.raw.is_cut
+    return isinstance(stream.raw, Decompressed) and stream.raw.is_cut
 
 
 @dataclasses.dataclass
@@ -124,7 +126,7 @@ class Delimited(RawTable):
     has_header: bool
 
     def blocks(self, names: list[str]) -> Iterator[Block]:
-        for number, chunk in _chunks(self, self.header_line, '"'):
+        for number, chunk in chunks(self, self.header_line, '"'):
             yield self._read_regular(chunk, number, names) or self._read_irregular(chunk, number)
 
     def _read_regular(self, chunk: str, number: int, names: list[str]) -> Block | None:
@@ -135,6 +137,8 @@ class Delimited(RawTable):
         may_repeat_header = names[0].strip() in chunk
         if has_comment or may_repeat_header or f'{self.delimiter} "' in chunk:
             return None
+        if len(chunk) < _SHORT_CHUNK and '"' not in chunk:
+            return self._read_short(chunk, number)
         content, types = chunk.encode(), dict.fromkeys(names, pa.string())
         try:
             table = pa_csv.read_csv(
@@ -147,7 +151,18 @@ class Delimited(RawTable):
             return None
         if len(table) != chunk.count('\n'):
             return None
-        return Block(_columns(table), number + np.arange(len(table)))
+        columns = (column.chunk(0) for column in table.columns)  # It was read as one block.
+        return Block(dict(zip(table.column_names, columns, strict=True)), number + np.arange(len(table)))
+
+    def _read_short(self, chunk: str, number: int) -> Block | None:
+        """Splits lines that have no quotes, in less time than Arrow's CSV reader takes to start."""
+        lines, width = chunk[:-1].split('\n'), len(self.names)
+        if {line.count(self.delimiter) for line in lines} != {width - 1}:
+            return None
+        by_row = pa.array(self.delimiter.join(lines).split(self.delimiter), pa.string())
+        by_column = by_row.take(np.arange(len(by_row)).reshape(-1, width).T.ravel())
+        columns = {name: by_column.slice(i * len(lines), len(lines)) for i, name in enumerate(self.names)}
+        return Block(columns, number + np.arange(len(lines)))
 
     def _read_irregular(self, chunk: str, first: int) -> Block:
         """Reads comments, rows of other lengths and cells of several lines, keeping count of lines."""
@@ -155,10 +170,13 @@ class Delimited(RawTable):
         reader = split_lines(lines, self.delimiter, strict=True)
         header = [name.strip() for name in self.names]
         rows, numbers = [], []
+        comments = self._comments(lines)
         usual_limit = csv.field_size_limit(MAX_LINE_CHARACTERS)
         try:
             while (index := reader.line_num) < len(lines):
-                if COMMENT.match(lines[index]):
+                if index in comments:
+                    if comments[index]:
+                        self.remark(first + index, COMMENTED_OUT)
                     lines[index] = '\n'
                 try:
                     row, problem = next(reader), None
@@ -184,80 +202,57 @@ class Delimited(RawTable):
         columns = (pa.array(column, pa.string()) for column in zip(*rows, strict=True))
         return Block(dict(zip(self.names, columns, strict=False)), np.array(numbers, int))
 
+    def _comments(self, lines: list[str]) -> dict[int, bool]:
+        """Returns the indices of comments, and whether each is a row that someone has commented out.
+
+        A whole row that starts with '#3 retry' is no comment. One that starts with '#3' is, if the other
+        rows start with numbers.
+        """
+        marked = {index: match.end() for index, line in enumerate(lines) if (match := COMMENT.match(line))}
+        if not marked:
+            return {}
+        others = (line for index, line in enumerate(lines) if index not in marked)
+        firsts = {line.partition(self.delimiter)[0].strip(' "\n') for line in others} - {''}
+        are_numbers = 2 * sum(bool(NUMERIC.fullmatch(first)) for first in firsts) > len(firsts)
+        comments = {}
+        for index, start in marked.items():
+            cells = split_line(lines[index][start:].strip(' \n'), self.delimiter) or ['']
+            n_numbers = sum(bool(NUMERIC.fullmatch(cell)) for cell in cells)
+            is_whole = len(cells) >= len(self.names) and n_numbers > 0 and self.delimiter != ' '
+            is_row = is_whole or 2 * n_numbers > len(self.names)
+            if not is_whole or cells[0] in firsts or (are_numbers and NUMERIC.fullmatch(cells[0])):
+                comments[index] = is_row
+        return comments
+
+
+@dataclasses.dataclass
+class Sheet(Delimited):
+    """A sheet of a workbook, whose `text` is CSV with a line for each row."""
+
+    text: bytes = dataclasses.field(repr=False)
+
+    @property
+    def file(self) -> pathlib.Path:
+        return self.path.parent
+
+    def open_bytes(self) -> io.BufferedReader:
+        return io.BufferedReader(io.BytesIO(self.text))
+
+    def where(self, number: int) -> str:
+        return f'{self.path}, row {number}'
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    """Returns the cells of one line."""
+    try:
+        return next(split_lines([line], delimiter))
+    except csv.Error:  # A cell is beyond the usual size.
+        return line.split(delimiter)
+
 
 def split_lines(lines: Any, delimiter: str, *, strict: bool = False) -> Any:
     """Returns a `csv.reader` that ignores spaces after a delimiter."""
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
-class JsonLines(RawTable):
-    """One JSON object a line. `names` grows as keys are met; nested keys are joined with '.'."""
-
-    def blocks(self, names: list[str]) -> Iterator[Block]:
-        for number, chunk in _chunks(self, 0, None):
-            block = self._read_regular(chunk, number) or self._read_irregular(chunk, number)
-            self.names = list(dict.fromkeys([*self.names, *block.cells]))
-            yield block
-
-    def _read_regular(self, chunk: str, number: int) -> Block | None:
-        content = chunk.encode()
-        brackets = np.frombuffer(content.translate(None, _NOT_BRACKETS), np.uint8)
-        depths = np.cumsum(np.where(np.isin(brackets, tuple(b'[{')), 1, -1))
-        # Arrow's parser has no bound on nesting.
-        if not len(depths) or depths.max() > limits.MAX_NESTING or depths.min() < 0 or chunk[0] != '{':
-            return None
-        try:
-            options = pa_json.ReadOptions(use_threads=False, block_size=len(content) + 1)
-            table = pa_json.read_json(pa.BufferReader(content), options)
-            table.validate(full=True)
-        except pa.ArrowException:
-            return None
-        if not len(table) == chunk.count('\n') == chunk.count('}\n'):
-            return None
-        return Block(_columns(table), number + np.arange(len(table)))
-
-    def _read_irregular(self, chunk: str, first: int) -> Block:
-        rows, numbers = [], []
-        for number, line in enumerate(io.StringIO(chunk, newline='\n'), first):
-            try:
-                found = json_rows(line)
-            except ValueError as error:
-                if line.endswith('\n') or not line.lstrip().startswith('{'):
-                    raise DataError(
-                        f'{self.where(number)}: {line.strip()!r:.60} is not a JSON object ({error}). '
-                        'Write one object for each step, on a line of its own.'
-                    ) from error
-                self.cut_at, found = number, []
-            rows += found
-            numbers += [number] * len(found)
-        names = dict.fromkeys(itertools.chain.from_iterable(rows))
-        columns = {name: as_text([row.get(name) for row in rows]) for name in names}
-        return Block(columns, np.array(numbers, int))
-
-
-def json_rows(line: str) -> list[dict[str, Any]]:
-    """Returns the flattened objects on a line, which may be part of a JSON array of them."""
-    bare = line.strip().removeprefix('[').removesuffix(']').strip().removesuffix(',')
-    if not bare or COMMENT.match(bare):
-        return []
-    try:
-        rows = json.loads(f'[{bare}]')
-    except RecursionError:
-        raise ValueError(f'it is nested beyond {limits.MAX_NESTING} levels') from None
-    except json.JSONDecodeError as error:
-        raise ValueError(error.msg) from None
-    if not all(isinstance(row, dict) for row in rows):
-        raise ValueError('it has no keys')
-    return [dict(_flatten(row, '', 0)) for row in rows]
-
-
-def _flatten(node: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    limits.check_nesting(depth, 'It')
-    for key, value in node.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f'{prefix}{key}.', depth + 1)
-        else:
-            yield prefix + key, value
 
 
 class Parquet(RawTable):
@@ -266,10 +261,13 @@ class Parquet(RawTable):
     def where(self, number: int) -> str:
         return f'{self.path}, row {number}'
 
+    def text_size(self) -> None:
+        return None
+
     @classmethod
     def open(cls, path: pathlib.Path) -> 'Parquet':
         with arrow_arrays.open_parquet(path) as file:
-            return cls(path, 'Parquet', list(_columns(file.schema_arrow.empty_table())))
+            return cls(path, 'Parquet', list(arrow_columns(file.schema_arrow.empty_table())))
 
     def blocks(self, names: list[str]) -> Iterator[Block]:
         number = 0
@@ -279,19 +277,40 @@ class Parquet(RawTable):
             for batch in arrow_arrays.parquet_batches(
                 file, wanted, max_bytes=4 * BLOCK_CHARACTERS, max_rows=1 << 14
             ):
-                yield Block(_columns(pa.Table.from_batches([batch])), number + np.arange(len(batch)))
+                yield Block(arrow_columns(pa.Table.from_batches([batch])), number + np.arange(len(batch)))
                 number += len(batch)
 
 
-def _columns(table: Any) -> dict[str, Any]:
+class Feather(Parquet):
+    """Feather and other Arrow files, which have types as Parquet has."""
+
+    @classmethod
+    def open(cls, path: pathlib.Path) -> 'Feather':
+        table = cls(path, 'Feather', [])
+        table.names = list(arrow_columns(next(table._tables())))
+        return table
+
+    def blocks(self, names: list[str]) -> Iterator[Block]:
+        number = 0
+        for table in filter(len, self._tables()):
+            yield Block(arrow_columns(table), number + np.arange(len(table)))
+            number += len(table)
+
+    def _tables(self) -> Iterator[Any]:
+        batches = arrow_arrays.feather_batches(self.path, max_rows=1 << 14)
+        return (pa.Table.from_batches([batch]) for batch in batches)
+
+
+def arrow_columns(table: Any) -> dict[str, Any]:
     """Returns a table's columns with structs taken apart, and one type for all text."""
     for depth in itertools.count():
         limits.check_nesting(depth, 'A column')
         if not any(pa.types.is_struct(field.type) for field in table.schema):
             break
         table = table.flatten()
+    limits.check_columns(table.num_columns)
     if len(set(table.column_names)) < table.num_columns:
-        twice = next(name for name in table.column_names if table.column_names.count(name) > 1)
+        [(twice, _)] = collections.Counter(table.column_names).most_common(1)
         raise DataError(f'two columns are named {twice!r}. Rename one.')
     return {name: _simplify(table[name].combine_chunks()) for name in table.column_names}
 

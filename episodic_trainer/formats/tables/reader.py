@@ -1,16 +1,15 @@
-"""Tables with one row per step: CSV, TSV, JSON Lines and Parquet."""
+"""Tables with one row per step: CSV, TSV, Excel, JSON, Parquet and Feather."""
 
 import functools
 import itertools
 import pathlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, check_choice
 from episodic_trainer.formats.dataset import Dataset, common_path
 from episodic_trainer.formats.inventory import brief, warn_left_out
-from episodic_trainer.formats.io import arrow_arrays
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.rows import conventions, interleaved, leaks
@@ -31,21 +30,20 @@ from episodic_trainer.formats.rows.names import later_twins, normalise
 from episodic_trainer.formats.rows.times import DATE_ORDERS, Times, holds_times
 from episodic_trainer.formats.rows.usage import ColumnUsage
 from episodic_trainer.formats.tables import sniffer
-from episodic_trainer.formats.tables.file_kinds import Delimited, JsonLines, Parquet, RawTable
+from episodic_trainer.formats.tables.action_words import ActionWords
+from episodic_trainer.formats.tables.file_kinds import Parquet, RawTable
+from episodic_trainer.formats.tables.json_tables import JsonLines
 from episodic_trainer.formats.tables.shared_episodes import ids_rise, join_files
 from episodic_trainer.formats.tables.table_file import OPTIONAL_ROLES, LeafType, TableFile
 from episodic_trainer.support.imports import import_extra
 
-TITLE = 'tables (CSV, TSV, JSON Lines, Parquet)'
+TITLE = 'tables (CSV, TSV, .xlsx, JSON, Parquet, Feather)'
 _LINE_BITS = 40  # A value of 'row' holds the line in these bits, and the index of the file above them.
+_SMALL_FILE_BYTES = 1 << 16
+_MAX_KEPT_BYTES = 32 << 20
+"""Small files of this size in all are parsed only once, as opening one costs more than its rows do."""
 
-
-def detect(path: pathlib.Path) -> bool:
-    """Says whether `path` is Parquet, or text with names above rows of numbers, or lines of JSON objects."""
-    try:
-        return arrow_arrays.is_parquet(path) or sniffer.open_table(path) is not None
-    except Exception:  # Damaged gzip, for one.
-        return False
+detect = sniffer.is_table
 
 
 def open_files(
@@ -59,6 +57,7 @@ def open_files(
     decimal: str | None = None,
     date_order: str | None = None,
     discrete_actions: bool | None = None,
+    action_words: Sequence[str] | None = None,
 ) -> Dataset:
     """Opens tables. The first iteration reads them twice, as the last row can change a column's dtype.
 
@@ -71,6 +70,8 @@ def open_files(
         date_order: 'dmy', 'mdy' or 'ymd', for dates such as 01/02/2026 that do not show it.
         discrete_actions: Whether actions are integers or floats. By default they are integers if they
             are written as such, or if there is one per row and all are whole numbers from 0 up.
+        action_words: For actions that are words, the word of action 0, 1 and so on. By default they are
+            those that occur in any of the files, in sorted order.
     """
     alignment = Alignment(action_offset, reward_offset, closing_row, max_episode_steps)
     if decimal is not None:
@@ -80,7 +81,7 @@ def open_files(
     import_extra('pyarrow', 'formats', 'Reading tables')
     left_out: dict[pathlib.Path, str] = {}
     root, sources = common_path(paths), _open_sources(paths, columns, left_out)
-    times, usage = Times(date_order), ColumnUsage()
+    times, usage, words = Times(date_order), ColumnUsage(), ActionWords(action_words)
     if not isinstance(sources[0], JsonLines):  # Whose keys are known only when it has been read.
         with blame(sources[0].path):
             usage.update(resolve(sources[0].names, columns, is_table=True), sources[0].names, {})
@@ -89,7 +90,10 @@ def open_files(
     def survey() -> list[list[TableFile]]:
         leaves: dict[Path, LeafType] = {}
         reasons: dict[str, str] = {}
-        files = _survey(sources, columns, decimal, leaves, times, reasons)
+        files = _survey(sources, columns, decimal, leaves, times, words, reasons)
+        words.settle()
+        if words.numbers and len(used_names(files[0].layout, 'action')) > 1:
+            raise DataError('action_words is set, but the action has several columns.')
         empty = dict.fromkeys((source.path for source in sources), 'no rows')
         for file in files:
             empty.pop(file.source.path, None)
@@ -112,7 +116,9 @@ def open_files(
         episodes = itertools.chain.from_iterable(
             _episodes(files, columns, alignment, times) for files in runs
         )
-        yield from leaks.watch(episodes, runs[0][0].layout, columns, root)
+        for episode in leaks.watch(episodes, runs[0][0].layout, columns, root):
+            episode.action_space_size = len(words.numbers) or None
+            yield episode
 
     kinds = ', '.join(dict.fromkeys(source.format for source in sources))
     return Dataset(
@@ -123,6 +129,7 @@ def open_files(
         left_out_files=left_out,
         columns=usage.used,
         left_out_columns=usage.left_out,
+        action_words=words.numbers,
     )
 
 
@@ -130,16 +137,10 @@ def _open_sources(
     paths: list[pathlib.Path], columns: Columns | None, left_out: dict[pathlib.Path, str]
 ) -> list[RawTable]:
     """Opens the files. Logs and summaries that lie beside tables of steps are added to `left_out`."""
-    sources = []
+    sources: list[RawTable] = []
     for path in paths:
         with blame(path):
-            source = sniffer.open_table(path)
-        if source is None or (isinstance(source, Delimited) and not source.has_header):
-            raise DataError(
-                f'{path} has no header above rows of numbers in its first {sniffer.MAX_TITLE_LINES} '
-                'lines. Name its columns in a line such as: episode,observation_0,action,reward,terminated'
-            )
-        sources.append(source)
+            sources += sniffer.open_tables(path, columns)
     chosen = [source for source in sources if _may_hold_steps(source, columns)] or sources
     kept = set(map(id, chosen))
     left_out |= {source.path: 'no observations or actions' for source in sources if id(source) not in kept}
@@ -160,11 +161,12 @@ def _survey(
     decimal: str | None,
     leaves: dict[Path, LeafType],
     times: Times,
+    words: ActionWords,
     reasons: dict[str, str],
 ) -> list[TableFile]:
     """Reads every file once, and returns those that have rows.
 
-    It fills in `leaves` and `times`, and the `reasons` for which columns are left out.
+    It fills in `leaves`, `times` and `words`, and the `reasons` for which columns are left out.
     """
 
     @functools.cache
@@ -183,16 +185,20 @@ def _survey(
         return layout
 
     files, unordered = [], []
+    room = _MAX_KEPT_BYTES
     for source in sources:
         with blame(source.path):
+            size = source.text_size()
+            keep = size is not None and size <= min(room, _SMALL_FILE_BYTES)
+            room -= size if size and keep else 0
             if isinstance(source, JsonLines):
                 next(source.blocks([]), None)  # Learns the keys that the first line lacks.
             known = None
             while known != source.names:  # Later lines may bring more.
                 known = source.names
                 layout = layout_of(tuple(known))
-                file = TableFile(source, dict(layout), decimal, leaves, times)
-                file.survey()
+                file = TableFile(source, dict(layout), decimal, leaves, times, words)
+                file.survey(keep=keep)
         if file.first:
             files.append(file)
             lost = {path: leaf for path, leaf in layout.items() if path not in file.layout}

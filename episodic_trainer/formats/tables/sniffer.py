@@ -2,49 +2,108 @@
 
 import collections
 import contextlib
-import csv
+import functools
+import io
+import json
 import pathlib
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
-from episodic_trainer.formats.io import arrow_arrays
-from episodic_trainer.formats.rows.columns import roles_in
+from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.io import archives, limits
+from episodic_trainer.formats.io.remarks import warn
+from episodic_trainer.formats.rows.columns import Columns, roles_in
+from episodic_trainer.formats.tables import workbook
 from episodic_trainer.formats.tables.file_kinds import (
     COMMENT,
+    NUMERIC,
     Delimited,
-    JsonLines,
+    Feather,
     Parquet,
     RawTable,
-    json_rows,
-    open_bytes,
-    split_lines,
+    Sheet,
+    split_line,
 )
-from episodic_trainer.support.text import NotTextError, open_text
+from episodic_trainer.formats.tables.json_tables import (
+    JsonDocument,
+    JsonLines,
+    Record,
+    first_names,
+    line_records,
+)
+from episodic_trainer.support.text import open_text
 
 MAX_TITLE_LINES = 100
 _MAX_HEAD_CHARACTERS = 1 << 24
 _MAX_NAME_CHARACTERS = 200
 _FORMATS = {',': 'CSV', ';': 'CSV with semicolons', '\t': 'TSV', '|': 'CSV with bars', ' ': 'CSV with spaces'}
-_NUMERIC = re.compile(r'\s*\[*[-+−]?[.,]?\d[-+\d.,e\s\[\]]*', re.IGNORECASE)
+_TYPED: dict[bytes, type[Parquet]] = {b'PAR1': Parquet, b'ARROW1': Feather, b'\xff\xff\xff\xff': Feather}
+_JSON = re.compile(r'[\[\s]*(\{|$)|\s*\[\[.*\]\]\s*$')
+_NO_HEADER = (
+    f'has no header above rows of numbers in its first {MAX_TITLE_LINES} lines. Name its columns in a line '
+    'such as "episode,observation_0,action,reward,terminated", near the top.'
+)
 
 
-def open_table(path: pathlib.Path) -> RawTable | None:
-    """Returns the table in `path`, or `None` if it is something else."""
-    if arrow_arrays.is_parquet(path):
-        return Parquet.open(path)
+def is_table(path: pathlib.Path) -> bool:
+    """Says whether `path` holds a table, even one that is damaged or lacks a header."""
     try:
-        with open_text(path, open_bytes(path)) as file:
-            head = list(_head(file))
-    except NotTextError:
-        return None
-    content = [line for _, line in head if not COMMENT.match(line) and line.strip() != '[']
-    is_array = head and head[0][1].strip() == '['
-    if is_array and len(roles_in(line.partition(':')[0] for line in content)) == 3:
-        return JsonLines(path, 'JSON Lines', [])  # Indented JSON: reading it says what to change.
-    if content and content[0].lstrip('[ \t').startswith('{'):
-        return _as_json_lines(path, content[:2])
-    return _as_delimited(path, head)
+        return _typed_kind(_start(path)) is not None or bool(_tables(path, None)[0])
+    except Exception:  # Opening it says why not.
+        return False
+
+
+def open_tables(path: pathlib.Path, columns: Columns | None = None) -> list[RawTable]:
+    """Returns the table in `path`, or those on the sheets of a workbook.
+
+    Raises:
+        DataError: If there is none. The message says what is there.
+    """
+    tables, remarks = _tables(path, columns)
+    if not tables or any(isinstance(table, Delimited) and not table.has_header for table in tables):
+        raise DataError(' '.join(remarks) or f'{path} {_NO_HEADER}')
+    for remark in remarks:
+        warn(f'{remark} It is left out.')
+    return tables
+
+
+def _start(path: pathlib.Path) -> bytes:
+    with open(path, 'rb', buffering=0) as file:
+        return file.read(6)
+
+
+def _typed_kind(start: bytes) -> type[Parquet] | None:
+    return next((kind for magic, kind in _TYPED.items() if start.startswith(magic)), None)
+
+
+def _tables(path: pathlib.Path, columns: Columns | None) -> tuple[list[RawTable], list[str]]:
+    """Returns the tables in a file, and remarks on the sheets that are left out."""
+    if kind := _typed_kind(start := _start(path)):
+        return [kind.open(path)], []
+    if start.startswith(b'PK') and archives.zip_kind(path) == 'a workbook':
+        return _sheets(path)
+    with open_text(path, archives.open_bytes(path)) as file:
+        head = list(_head(file))
+    content = (line for _, line in head if not COMMENT.match(line))
+    if _JSON.match(next(content, '.')):
+        return [_as_json(path, [line for _, line in head], columns)], []
+    table = _as_delimited(path, head)
+    return [table] if table else [], []
+
+
+def _sheets(path: pathlib.Path) -> tuple[list[RawTable], list[str]]:
+    tables: list[RawTable] = []
+    remarks = []
+    for title, is_hidden, text in workbook.read_sheets(path):
+        place = path / title.replace('/', ' ')
+        head = list(_head(io.StringIO(text[:_MAX_HEAD_CHARACTERS].decode(errors='ignore'))))
+        table = _as_delimited(place, head)
+        if table and table.has_header and not is_hidden:
+            tables.append(Sheet(place, 'Excel', table.names, table.delimiter, table.header_line, True, text))
+        elif table:
+            remarks.append(f'{place} is a hidden sheet.' if table.has_header else f'{place} {_NO_HEADER}')
+    return tables, remarks
 
 
 def _head(file: TextIO) -> Iterator[tuple[int, str]]:
@@ -62,25 +121,73 @@ def _head(file: TextIO) -> Iterator[tuple[int, str]]:
             return
 
 
-def _as_json_lines(path: pathlib.Path, lines: list[str]) -> RawTable | None:
-    rows: list[dict[str, Any]] = []
+def _as_json(path: pathlib.Path, lines: list[str], columns: Columns | None) -> RawTable:
+    """Reads line by line if the first lines hold whole objects, and otherwise as one document."""
+    lines = [line for line in lines if not COMMENT.match(line) and line.strip() not in ('[', ']')]
+    records: list[Record] = []
     with contextlib.suppress(ValueError):
-        for line in lines:
-            rows += json_rows(line)
-    if not rows:
-        return None
-    n_roles = len(roles_in(rows[0]))
-    n_numbers = sum(isinstance(value, int | float | list) for value in rows[0].values())
-    is_table = n_roles == 3 or (len(rows) > 1 and (n_roles == 2 or n_numbers > 2))
-    return JsonLines(path, 'JSON Lines', list(rows[0])) if is_table else None
+        for line in lines[:16]:
+            records += line_records(line)
+    table = JsonLines(path, 'JSON Lines', [], columns)
+    if len(lines) > 1 and records and lines[0].strip().startswith('[') and lines[0].strip().endswith(']'):
+        records = []  # Each line is a list of steps.
+    if len(lines) < 2 or not records:
+        table = document = JsonDocument(path, 'JSON', [], columns)
+        try:
+            records = document.records()
+        except json.JSONDecodeError as error:
+            raise DataError(
+                f'{path}, line {error.lineno}: it is not valid JSON ({error.msg}, column {error.colno}).'
+            ) from error
+    names = first_names(records[0]) if records else []
+    n_roles = len(roles_in(names))
+    n_numbers = sum(isinstance(value, int | float | list) for value in records[0].values()) if records else 0
+    # Spaces and sizes, as in a config, are named like observations and actions too.
+    if not (n_roles == 3 or (len(records) > 1 and (n_roles == 2 or n_numbers > 2))):
+        raise DataError(
+            f'{path} is JSON, but holds no steps{f": its keys are {names!r:.200}" if names else ""}. Write '
+            'objects such as {"observation": [0.5, 1], "action": 0, "reward": 1, "done": false}, or one '
+            'with such lists for each episode, in a list or one to a line.'
+        )
+    table.start(records)
+    return table
 
 
-def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> RawTable | None:
+def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> Delimited | None:
     """Takes for the header the line that names the most roles, and fits the rows of numbers below it."""
-    headers = []
+    if head and '[' not in head[0][1]:
+        limits.check_columns(1 + max(map(head[0][1].count, ',;\t')))
+    table = _under_first_line(path, head) or _under_best_line(path, head)
+    if table:
+        limits.check_columns(len(table.names))
+    return table
+
+
+def _under_first_line(path: pathlib.Path, head: list[tuple[int, str]]) -> Delimited | None:
+    """Saves the search where the first line names every role, and each line is as wide."""
+    if len(head) < 2:
+        return None
+    (number, header), (_, first) = head[:2]
+    delimiter = max(',;\t', key=header.count)
+    if len({line.count(delimiter) for _, line in head}) > 1 or not (names := _full_header(header, delimiter)):
+        return None
+    if sum(bool(NUMERIC.fullmatch(cell)) for cell in _cells(first, delimiter)[-32:]) < 2:
+        return None
+    return Delimited(path, _FORMATS[delimiter], list(names), delimiter, number, True)
+
+
+@functools.lru_cache(maxsize=4)  # The files of a folder share it.
+def _full_header(line: str, delimiter: str) -> list[str]:
+    """Returns the names in a line that has every role and no gap; none for any other line."""
+    names = _cells(line, delimiter)
+    return _unique(names) if '' not in names[1:] and len(roles_in(names)) == 3 else []
+
+
+def _under_best_line(path: pathlib.Path, head: list[tuple[int, str]]) -> Delimited | None:
+    headers, lines = [], dict(head)
     for delimiter in _FORMATS:
         rows = [(number, cells) for number, line in head if any(cells := _cells(line, delimiter))]
-        counts = [sum(bool(_NUMERIC.fullmatch(cell)) for cell in cells) for _, cells in rows]
+        counts = [sum(bool(NUMERIC.fullmatch(cell)) for cell in cells) for _, cells in rows]
         for index, (number, cells) in enumerate(rows):
             if len(cells) < 3 or any(len(cell) > _MAX_NAME_CHARACTERS for cell in cells):
                 continue
@@ -89,6 +196,8 @@ def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> RawTable |
                 continue
             is_data = counts[index] > 1 and not n_roles
             below = [(len(rows[each][1]), counts[each]) for each in range(index + 1, len(rows))[:3]]
+            if _lacks_row_name(lines, rows[index : index + 4], delimiter):
+                cells = ['', *cells]
             fits = any(width == len(cells) and count > 1 for width, count in below)
             is_followed = len(head) == 1 or any(count for _, count in below)
             is_plausible = fits or (n_roles == 3 and is_followed)
@@ -103,15 +212,20 @@ def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> RawTable |
     return max(headers, key=lambda header: header[0])[1] if headers else None
 
 
+def _lacks_row_name(lines: dict[int, str], rows: list[tuple[int, list[str]]], delimiter: str) -> bool:
+    """Says whether R's `write.table` wrote `rows`. Its header has no cell above the quoted row names."""
+    (_, header), *below = rows
+    are_longer = bool(below) and all(len(cells) == len(header) + 1 and cells[-1] for _, cells in below)
+    # With commas, the extra cell may as well come from a decimal one.
+    return are_longer and delimiter != ',' and all(lines[number].startswith('"') for number, _ in rows)
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
     # NumPy's savetxt writes its header as a comment, and a Markdown table is no data.
     line = line.strip(' \n') if delimiter == ' ' else line.rstrip('\n')
     if delimiter not in line or line.startswith('|'):
         return []
-    try:
-        return next(split_lines([line.removeprefix('# ')], delimiter))
-    except csv.Error:  # A cell is beyond the usual size.
-        return line.split(delimiter)
+    return split_line(line.removeprefix('# '), delimiter)
 
 
 def _unique(names: list[str]) -> list[str]:

@@ -15,6 +15,7 @@ from episodic_trainer.formats.rows.columns import FLAG_ROLES, NESTED_ROLES, Layo
 from episodic_trainer.formats.rows.interleaved import IdOrder
 from episodic_trainer.formats.rows.times import Times
 from episodic_trainer.formats.tables import cells
+from episodic_trainer.formats.tables.action_words import ActionWords
 from episodic_trainer.formats.tables.cells import Describe, Numbers, Values, pa, refuse
 from episodic_trainer.formats.tables.file_kinds import Block, Delimited, Parquet, RawTable
 
@@ -70,10 +71,12 @@ class TableFile:
         decimal: str | None,
         leaves: dict[Path, LeafType],
         times: Times,
+        words: ActionWords,
     ) -> None:
-        """All the files of a dataset share `leaves` and `times`, to agree on shapes, dtypes and dates."""
+        """All the files of a dataset share `leaves`, `times` and `words`, so that they are read alike."""
         self.source, self.layout, self._leaves = source, layout, leaves
-        self._times = times
+        self._times, self._words = times, words
+        self._kept: list[tuple[_Parsed, np.ndarray, Block]] = []
         has_semicolons = isinstance(source, Delimited) and source.delimiter == ';'
         self._scalars = Numbers(decimal, None if has_semicolons else '.')
         # pandas writes lists with points whatever the decimal mark.
@@ -82,12 +85,14 @@ class TableFile:
         self.first: dict[str, Any] = {}
         self.last: dict[str, Any] = {}
 
-    def survey(self) -> None:
-        """Reads the file once, checking every cell."""
+    def survey(self, *, keep: bool = False) -> None:
+        """Reads the file once, checking every cell. With `keep`, its values wait in memory for `rows`."""
         skipped = self._survey_typed() if isinstance(self.source, Parquet) else []
         seen, gapped = set(skipped), set()
-        for parsed, numbers in self._blocks(skipped):
-            closes = _blank_rows(parsed, 'action', len(numbers))
+        for parsed, filled, block in self._blocks(skipped):
+            if keep and not skipped:
+                self._kept.append((parsed, filled, block))
+            closes = _blank_rows(parsed, 'action', np.count_nonzero(filled))
             for path, (values, blank) in parsed.items():
                 if not blank.all():
                     seen.add(path)
@@ -104,6 +109,8 @@ class TableFile:
                 self._leaves[path].dtype = np.result_type(self._leaves[path].dtype, np.float32)
         self.layout = {p: leaf for p, leaf in self.layout.items() if p in seen or p[0] not in OPTIONAL_ROLES}
         self._scalars.check_settled()
+        if self._scalars.doubts or self._items.doubts:  # They were read before the decimal mark was known.
+            self._kept = []
 
     def _survey_typed(self) -> list[Path]:
         """Returns the observations whose first block tells all, so that most of a file is read only once."""
@@ -121,10 +128,24 @@ class TableFile:
     def rows(self, roles: tuple[str, ...] | None = None) -> Iterator[Rows]:
         """Yields the rows, after `survey`; if `roles` is given, with only those."""
         skipped = [path for path in self.layout if roles and path[0] not in roles]
-        for parsed, numbers in self._blocks(skipped):
+        for parsed, filled, block in self._take_kept(skipped) or self._blocks(skipped):
+            numbers = block.numbers[filled]
             rows = nest({path: self._conform(path, *pair) for path, pair in parsed.items()})
             blank = {role: _blank_rows(parsed, role, len(numbers)) for role in _MAY_BE_BLANK}
             yield {**rows, 'row': numbers, 'blank': blank}
+
+    def _take_kept(self, skipped: list[Path]) -> list[tuple[_Parsed, np.ndarray, Block]]:
+        """Returns the blocks that `survey` has kept, and lets go of them once all their leaves are read."""
+        # Dates and words may mean something else once all the files have been seen.
+        stale = [('time',), ('action',)] if self._words.numbers else [('time',)]
+        blocks = []
+        for parsed, filled, block in self._kept:
+            wanted = {path: parsed[path] for path in self.layout if path not in skipped}
+            for path in wanted.keys() & stale:
+                wanted[path] = pytree.take(self._parse_leaf(path, block), filled)
+            blocks.append((wanted, filled, block))
+        self._kept = self._kept if skipped else []
+        return blocks
 
     def _names(self, paths: list[Path]) -> list[str]:
         return list(dict.fromkeys(used_names({path: self.layout[path] for path in paths})))
@@ -150,8 +171,8 @@ class TableFile:
             values[blank] = np.nan
         return values
 
-    def _blocks(self, skipped: list[Path]) -> Iterator[tuple[_Parsed, np.ndarray]]:
-        """Yields the values by path, and the line numbers, of the rows that are not empty."""
+    def _blocks(self, skipped: list[Path]) -> Iterator[tuple[_Parsed, np.ndarray, Block]]:
+        """Yields the values by path of the rows that are not empty, a mask of those rows, and their block."""
         for block in self.source.blocks(self._names([path for path in self.layout if path not in skipped])):
             if not len(block.numbers):
                 continue
@@ -160,7 +181,7 @@ class TableFile:
             filled = ~np.logical_and.reduce(blanks)
             self._check_complete(block, parsed, filled)
             if filled.any():
-                yield (parsed if filled.all() else pytree.take(parsed, filled)), block.numbers[filled]
+                yield (parsed if filled.all() else pytree.take(parsed, filled)), filled, block
 
     def _parse(self, block: Block, skipped: list[Path]) -> _Parsed:
         """Reads the leaves that are not `skipped`, and drops optional ones that hold no numbers."""
@@ -210,6 +231,14 @@ class TableFile:
             return np.stack([times for times, _ in parts], axis=1), np.logical_or.reduce(
                 [gaps for _, gaps in parts]
             )
+        if (
+            path == ('action',)
+            and len(names) == 1
+            and (words := self._words.parse(block.column(names[0]), describe))
+        ):
+            return words
+        if role in FLAG_ROLES:
+            block = block._replace(cells={names[0]: cells.spell_out_flags(block.column(names[0]))})
         values, blank = self._column(block, leaf) if isinstance(leaf, str) else self._stack(block, leaf, role)
         known = self._leaves.get(_shared(path))
         expected = known.shape if known else values.shape[1:] if role in NESTED_ROLES else ()

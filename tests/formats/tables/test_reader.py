@@ -88,6 +88,7 @@ DIALECTS = {
     'JSON Lines, untidy': '// log\n' + JSON_LINES.replace('}\n', '}\r\n\r\n').replace(': 1,', ': "1",'),
     'JSON Lines, sparse flags': JSON_LINES.replace(', "terminated": 0', '').replace(', "truncated": 0', ''),
     'JSON array': json.dumps(RECORDS),
+    'JSON array, indented': json.dumps(RECORDS, indent=2),
     'Parquet': RECORDS,
 }
 
@@ -257,8 +258,7 @@ def test_bad_options_are_named(save, options, message):
         (JSON_LINES.replace('2.5,', '2.5'), 'line 3: .* is not a JSON object'),
         (JSON_LINES.replace('3.5', '"high"'), "line 4, column 'obs_0': 'high' is not a number"),
         (JSON_LINES + '{"a": ' + '[' * 5000 + ']' * 5000 + '}\n', 'line 5: .* nested beyond'),
-        (json.dumps(RECORDS, indent=2), 'on a line of its own'),
-        ('{"obs": [1, 2], "actions": [1, 2], "rewards": [1, 2], "done": 1}\n', 'one row per step'),
+        ('{"obs": [1, 2], "action": [1, 2], "reward": [1, 2], "done": 0}\n', 'one row per step'),
         ([*RECORDS[:3], {**RECORDS[3], 'obs_1': None}], "row 3, column 'obs_1': the empty cell"),
     ],
     ids=lambda value: str(value)[:20],

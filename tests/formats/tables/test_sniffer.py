@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings('error')
         '# Data\n\nEach row has an observation, an action, and a reward.\nThere are 3, 4, or 5 of them.\n',
         '| obs | action | reward |\n|---|---|---|\n| 1 | 2 | 3 |\n',
         json.dumps({'writer': 'x', 'episodes': [{'actions': [1, 2, 3], 'rewards': [1, 2, 3]}]}),
-        json.dumps({'observation': [1, 2, 3], 'actions': [[1, 2, 3]] * 3, 'rewards': [1, 2, 3]}, indent=1),
+        json.dumps({'seeds': [1, 2, 3], 'actions': [[1, 2, 3]] * 3, 'rewards': [1, 2, 3]}, indent=1),
         json.dumps({'observation_space': 'Box', 'action_space': 'Discrete', 'total_steps': 3}),
         'mlp.hidden_sizes = (64, 64, 64, 64)\nconv.sizes = (32, 32, 32, 32)\n',
         b'\x1f\x8b not gzip',
