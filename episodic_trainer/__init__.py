@@ -10,10 +10,10 @@ from episodic_trainer.agents.search.best_first import BestFirstAgent
 from episodic_trainer.agents.search.gumbel import GumbelAgent
 from episodic_trainer.agents.search.puct import PUCTAgent
 from episodic_trainer.agents.search.shooting import ShootingAgent
-from episodic_trainer.agents.simulators.env_copies import copy_env
 from episodic_trainer.agents.simulators.learned_model import LearnedModel
 from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome
 from episodic_trainer.collection.collector import InGroups
+from episodic_trainer.collection.env_check import EnvReport, check_env
 from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.play import decide, iter_episodes, play, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
@@ -52,6 +52,7 @@ from episodic_trainer.core.protocols import (
     TrainsOnChunks,
 )
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.games.factories import in_a_row_env, open_spiel_env
 from episodic_trainer.envs.make import make_env, sokoban_from_files
 from episodic_trainer.envs.sokoban.generator import generate_sokoban_level
@@ -192,6 +193,7 @@ __all__ = [
     'DivergenceError',
     'EarlyStopping',
     'EnvModel',
+    'EnvReport',
     'Episode',
     'Evaluates',
     'Experiment',
@@ -264,6 +266,7 @@ __all__ = [
     'aquadem',
     'bootstrap_extras',
     'chain',
+    'check_env',
     'convnet',
     'copy_env',
     'decide',

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 import episodic_trainer
-from episodic_trainer.cli import collect, convert, evaluate, export, inspect, report, sweep, train
+from episodic_trainer.cli import check, collect, convert, evaluate, export, inspect, report, sweep, train
 from episodic_trainer.cli.messages import error_message, from_users_code, is_unfilled_call, print_warning
 from episodic_trainer.config.files import load_config
 from episodic_trainer.core.errors import UsageError, suggestion
@@ -22,6 +22,7 @@ _COMMANDS = {
     'export': (export, "Write a run's network as a Keras, SavedModel, LiteRT or ONNX file."),
     'evaluate': (evaluate, "Play a run's network and print how it does."),
     'collect': (collect, "Record episodes of a run's network or of a config's agent."),
+    'check': (check, 'Try an environment, and point out what would give wrong results.'),
     'inspect': (inspect, 'Describe episode files, and point out anything suspicious.'),
     'convert': (convert, 'Write episode files again in another format.'),
 }
@@ -75,9 +76,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             print_once = functools.cache(print_warning)
             warnings.showwarning = lambda message, *_, **__: print_once(str(message))
-            if module in (inspect, convert):  # The others have configs to read first.
+            if module in (check, inspect, convert):  # The others have configs to read first.
                 load_config((), args.gin_param)
-            module.main(args)
+            status = module.main(args)
     except KeyboardInterrupt:
         resume = ' The same command resumes from the last checkpoint.' if module in (train, sweep) else ''
         print(f'\nInterrupted.{resume}', file=sys.stderr)
@@ -90,4 +91,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     finally:
         signal.signal(signal.SIGTERM, previous)
-    return 0
+    return status or 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.agents import choices
+from episodic_trainer.collection.env_watch import Watch, check_not_gym, watched
 from episodic_trainer.collection.requests import Answerer
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
@@ -93,7 +94,8 @@ class Recorder:
             )
         if not all(hasattr(env, name) for name in ('reset', 'step', 'observation_space', 'action_space')):
             raise UsageError(f'env_fn must return a Gymnasium environment, but it returned {env!r:.80}.')
-        self._env = env
+        check_not_gym(env)
+        self._env, self._is_new = env, True
         self._copy_observation = spaces.element_copier(env.observation_space)
         self._copy_action = spaces.element_copier(env.action_space)
         spec = getattr(env, 'spec', None)
@@ -102,11 +104,15 @@ class Recorder:
         )
         self._limit = max_steps or _time_limit(env) or default_max_steps
 
-    def record(self, agent: Agent, answerer: Answerer, job: Job) -> Generator[Request, PyTree, Episode]:
-        """Plays an episode."""
+    def record(
+        self, agent: Agent, answerer: Answerer, job: Job, watch: Watch | None = None
+    ) -> Generator[Request, PyTree, Episode]:
+        """Plays an episode, through `watch` if there is one."""
         env, limit = self._env, len(job.actions) or self._limit
         seed = int(job.rng.integers(2**31)) if job.seed is None else job.seed
-        observation, info = env.reset(seed=seed)
+        stepped = watch or (watched(env, agent) if self._is_new else env)
+        self._is_new = False
+        observation, info = stepped.reset(seed=seed)
         track = Track(self._copy_observation(observation))
         situation = Situation(env, observation, info, job.rng, answerer.signature, {}, answerer.signatures)
         terminated = truncated = False
@@ -117,7 +123,7 @@ class Recorder:
             if job.actions:
                 action = job.actions[len(track.steps)]
             decision = self._copy_action(action), agent_info
-            result = env.step(spaces.spare_action(action))
+            result = stepped.step(spaces.spare_action(action))
             situation.observation, reward, terminated, truncated, situation.info = result
             reward = reward if type(reward) is float else spaces.as_reward(reward)
             track.add(decision, reward, self._copy_observation(situation.observation), terminated)

@@ -6,6 +6,12 @@ CONSTANT_ATTRIBUTES = frozenset({'metadata', '_metadata', '_saved_kwargs'})
 """What no step changes in an environment or a wrapper, so that copies can share it."""
 
 
+def constant_attributes(kind: type) -> frozenset[str]:
+    """Returns `CONSTANT_ATTRIBUTES`, and for a toy text environment its large transition table too."""
+    is_toy_text = any(base.__module__.startswith('gymnasium.envs.toy_text') for base in kind.__mro__)
+    return CONSTANT_ATTRIBUTES | {'P'} if is_toy_text else CONSTANT_ATTRIBUTES
+
+
 def max_episode_steps(time_limit: Any) -> int:
     """Returns how many steps a `TimeLimit` wrapper allows in an episode."""
     return time_limit._max_episode_steps

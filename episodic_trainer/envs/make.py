@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.errors import UsageError, check_count, suggestion
+from episodic_trainer.core.errors import UsageError, check_count, suggestion, wrong_value
+from episodic_trainer.envs.variables import env_name
 from episodic_trainer.support.imports import gym
 
 # Entry points are named rather than imported, because defining an environment imports Gymnasium.
@@ -75,6 +76,24 @@ def make_env(
         if not options:
             raise
         raise UsageError(f"The environment '{id}' does not take {options}: {error}") from error
+
+
+def old_api(env: Any, symptom: str) -> UsageError:
+    """Returns the error for an environment that was written for the package `gym`."""
+    return UsageError(
+        f'{env_name(env)} has the old Gym API: {symptom}. In Gymnasium, reset(seed=None, options=None) '
+        'returns (observation, info), and step returns (observation, reward, terminated, truncated, info). '
+        'Change it so, or wrap it in shimmy.GymV21CompatibilityV0.'
+    )
+
+
+def check_step(env: Any, result: Any) -> Any:
+    """Returns what `env.step` returned, which must be five values."""
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        raise wrong_value(f'The result of {env_name(env)}.step', 'a tuple of five values', result)
+    if len(result) == 4:
+        raise old_api(env, 'step returns four values')
+    return result
 
 
 @configurable

@@ -96,7 +96,7 @@ def square_symmetries(
 def add_symmetries(rows: Batch, symmetries: Sequence[Symmetry]) -> Batch:
     """Returns the rows, followed by their image under each symmetry, for the trainer's `transform=`."""
     rows = _IDENTITY(rows)
-    images = [symmetry(rows) for symmetry in _listed(symmetries)]
+    images = [symmetry(rows) for symmetry in listed_symmetries(symmetries)]
     return rows.map(lambda *arrays: np.concatenate(arrays), *images)
 
 
@@ -105,16 +105,16 @@ class RandomSymmetry:
     """A `batch_transform` that gives each row one of `symmetries` or the identity, all equally likely."""
 
     def __init__(self, symmetries: Sequence[Symmetry], *, seed: int = 0) -> None:
-        self._symmetries = _listed(symmetries)
+        self.symmetries = listed_symmetries(symmetries)
         self._seed = check_count('seed', seed, 0)
         self._n_calls = 0
 
     def __call__(self, batch: Batch, network: Any = None) -> Batch:
         rng = np.random.default_rng([self._seed, self._n_calls])
-        choices = rng.integers(len(self._symmetries) + 1, size=batch.size)
+        choices = rng.integers(len(self.symmetries) + 1, size=batch.size)
         # Extras may be large, and they do not move.
         moving = _IDENTITY(batch.replace(weight=None, extras=None, info=None)).map(np.array)
-        for choice, symmetry in enumerate(self._symmetries):
+        for choice, symmetry in enumerate(self.symmetries):
             chosen = np.flatnonzero(choices == choice)
             if len(chosen):
                 image = symmetry(moving.map(operator.itemgetter(chosen)))
@@ -133,7 +133,8 @@ _IDENTITY = Symmetry(None, None)
 """Gives masks the nesting that they have in every image."""
 
 
-def _listed(symmetries: Any) -> list[Symmetry]:
+def listed_symmetries(symmetries: Any) -> list[Symmetry]:
+    """Returns one symmetry or several as a list."""
     listed = list(symmetries) if isinstance(symmetries, list | tuple) else [symmetries]
     for symmetry in listed:
         if not isinstance(symmetry, Symmetry):

@@ -31,6 +31,7 @@ from episodic_trainer.functions.inputs import input_state
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.data_intake import DataIntake
 from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.symmetry_check import check_symmetries
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.imports import tqdm
 from episodic_trainer.trainers.demonstrations import Demonstrations
@@ -224,6 +225,8 @@ class Experiment:
     ) -> SupervisedTrainer:
         with scope(name):
             trainer = Arguments(SupervisedTrainer)
+            if self.agent is not None:
+                check_symmetries(trainer, self.make_env)
             options = self._seed_for(SupervisedTrainer)
             if self.demonstrations_fn is not None:
                 options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))

@@ -1,35 +1,49 @@
-"""Copies of an environment for a planner to step, from any state that they have reached.
+"""Copies of an environment for a planner to step, from any state that they have reached."""
 
-`copy.deepcopy` is slow, and it copies random generators, so that its clones foresee the real
-environment's luck. Here the common kinds of attribute are copied directly, and the rest are
-deep-copied and then reseeded.
-"""
-
-import copy
+import dataclasses
 import functools
 import math
-import random
-import types
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import PyTree, is_container, map_children
-from episodic_trainer.envs import gym_internals
+from episodic_trainer.envs import gym_internals, variables
+from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.legal_moves import mask_owner, with_asked_mask
+from episodic_trainer.envs.make import check_step
 from episodic_trainer.envs.spaces import spare_action
 from episodic_trainer.support.imports import gym
 
-_Memo: TypeAlias = dict[int, Any]
-_Copier: TypeAlias = Callable[[Any, np.random.Generator, _Memo], Any]
+_CHECKED_STEPS = 24
+_NOT_STEPS = ('reset', 'render', 'seed')
+_GLOBALS = {id(each): each for each in variables.GLOBAL_GENERATORS.values()}
 
-_IMMUTABLE = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, type, types.FunctionType, types.ModuleType}
-    | {np.dtype(code).type for code in '?bhilqBHILQefd'}
-)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+@dataclasses.dataclass
+class _Habits:
+    """What is known about a kind of environment.
+
+    Attributes:
+        n_checked: The imagined steps that have been checked.
+        generators: Those that its steps may draw from and that copies share, by id.
+        has_private_generators: Whether a copy has any that do not draw from the planner's.
+    """
+
+    n_checked: int = 0
+    generators: dict[int, Any] = dataclasses.field(default_factory=dict)
+    has_private_generators: bool = False
+
+
+@functools.lru_cache(256)
+def _habits(kind: tuple[Any, ...]) -> _Habits:
+    return _Habits()
+
+
+def is_planned_in(env: Any) -> bool:
+    """Says whether a planner has stepped copies of this kind of environment."""
+    return _habits(variables.env_kind(env)).n_checked > 0
 
 
 class Simulator:
@@ -37,6 +51,8 @@ class Simulator:
 
     `decoy` stands in for `rng` during `restore_state`. Without one, an environment whose saved state
     holds its generator's draws the same numbers each time.
+
+    The first steps in a kind of environment are repeated, to check that its copies are independent.
 
     Attributes:
         rewinds: Whether states come from `clone_state()`, so that one copy serves for all. That misses
@@ -55,12 +71,35 @@ class Simulator:
         self.rewinds = can_rewind(bare) and getattr(bare, 'unwrapped', bare) is bare
         self.root = bare.clone_state() if self.rewinds else env
         self.steps_left = steps_left if self.rewinds else math.inf
-        self.rng, self._env = rng, bare
+        self.rng, self._env, self._real = rng, bare, real
         self._asks_mask = mask_owner(env) is not None
         self._decoy = decoy if isinstance(bare, gym.Env) else None
+        self._habits = habits = _habits(variables.env_kind(real))
+        self._first_step: Any = None
+        self._private: list[Any] = []
+        if habits.n_checked < _CHECKED_STEPS or habits.has_private_generators:
+            self._find_generators(env)
+
+    def _find_generators(self, env: Any) -> None:
+        real, copied = (
+            {id(each.value): each.value for each in variables.Variables(one, _NOT_STEPS).generators()}
+            for one in (self._real, env)
+        )
+        self._habits.generators |= {key: each for key, each in copied.items() if key in real}
+        if self.rewinds:  # Otherwise each step's copy seeds them anew.
+            luck = variables.generator_state(self.rng)
+            own = [each for key, each in copied.items() if key not in real]
+            self._private = [each for each in own if variables.has_drawn(each, luck)]  # Not `rng` itself.
+            self._habits.has_private_generators = bool(self._private)
 
     def step(self, state: Any, action: PyTree) -> tuple[Any, tuple[Any, ...]]:
         """Returns the next state and the result of `env.step`. If it `rewinds`, keep that `detached`."""
+        habits = self._habits
+        if habits.n_checked < _CHECKED_STEPS:
+            return self._checked_step(state, action)
+        return self._step(state, action, habits.generators)
+
+    def _step(self, state: Any, action: PyTree, shared: dict[int, Any]) -> tuple[Any, tuple[Any, ...]]:
         env = self._env
         if not self.rewinds:
             env = copy_env(state, self.rng)
@@ -70,10 +109,87 @@ class Simulator:
             env.np_random = self._decoy
             env.restore_state(state)
             env.np_random = self.rng
-        result = env.step(action if type(action) is int else spare_action(action))
+        action = action if type(action) is int else spare_action(action)
+        if shared or self._private:
+            result = self._step_with_own_luck(env, action, [*shared.values(), *self._private])
+        else:
+            result = env.step(action)
         if self._asks_mask:
             result = with_asked_mask(env, result)
         return env.clone_state() if self.rewinds else env, result
+
+    def _step_with_own_luck(self, env: Any, action: PyTree, generators: list[Any]) -> tuple[Any, ...]:
+        """Seeds the generators from `rng` for one step. `rng` moves on only if the step draws from them."""
+        unused = self.rng.bit_generator.state
+        seed = int(self.rng.integers(2**63))
+        self.rng.bit_generator.state = unused
+        saved = [variables.generator_state(each) for each in generators]
+        try:
+            seeded = [_seed(each, (seed + self._place(each)) % 2**32) for each in generators]
+            result = env.step(action)
+            drawn = [x for x, state in zip(generators, seeded, strict=True) if variables.has_drawn(x, state)]
+        finally:
+            for generator, state in zip(generators, saved, strict=True):
+                variables.set_generator_state(generator, state)
+        if drawn:
+            self.rng.integers(2**63)
+            self._habits.generators |= {id(each): each for each in drawn if id(each) in _GLOBALS}
+        return result
+
+    def _place(self, generator: Any) -> int:
+        """Numbers a generator alike in checked and unchecked steps, so that checking changes no result."""
+        return [*(_GLOBALS | self._habits.generators), *map(id, self._private)].index(id(generator))
+
+    def _checked_step(self, state: Any, action: PyTree) -> tuple[Any, Any]:
+        """Steps, and then repeats that step and the first one, which must turn out as they did."""
+        generators, before = _GLOBALS | self._habits.generators, variables.Snapshot(self._real)
+
+        def repeat(state: Any, action: PyTree, luck: Any) -> list[bytes]:
+            self.rng.bit_generator.state = luck
+            return variables.digest(self._step(state, action, generators)[1][:4])
+
+        step = state, spare_action(action), self.rng.bit_generator.state
+        following, result = self._step(state, action, generators)
+        result = detached(check_step(self._real, result))
+        latest = step, variables.digest(result[:4])
+        self._first_step = self._first_step or latest
+        luck, after = self.rng.bit_generator.state, variables.Snapshot(self._real)
+        if before.has_moved() or any(repeat(*step) != seen for step, seen in (latest, self._first_step)):
+            raise self._refusal(before.restore())
+        after.restore()
+        self.rng.bit_generator.state = luck
+        self._habits.n_checked += 1
+        return following, result
+
+    def _refusal(self, changed: list[variables.Variable]) -> UsageError:
+        if changed:
+            cause = (
+                f'a step of a copy changes {", ".join(dict.fromkeys(each.name for each in changed[:3]))}, '
+                'which the real environment shares. Keep its state in attributes of the instance, and not in '
+                'the class, a global or a closure. If it has a __deepcopy__ method, copy that there too.'
+            )
+        else:
+            hidden = 'clone_state() leaves out' if self.rewinds else 'is outside Python, such as a device'
+            cause = (
+                f'the same step of a copy gave two results. It depends on state that {hidden}, or on a clock '
+                'or an unseeded generator. Keep all state where it is copied, and draw from self.np_random.'
+            )
+        return UsageError(f'{variables.env_name(self._real)} cannot be copied for planning: {cause}')
+
+
+def _seed(generator: Any, seed: int) -> Any:
+    """Seeds any kind of generator, and returns its state."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState) and _algorithm(generator) != 'MT19937':
+        generator.set_state(getattr(np.random, _algorithm(generator))(seed).state)
+    else:
+        generator.seed(seed)
+    return variables.generator_state(generator)
+
+
+def _algorithm(generator: Any) -> str:
+    return generator.get_state(legacy=False)['bit_generator']
 
 
 def can_rewind(env: Any) -> bool:
@@ -89,151 +205,3 @@ def detached(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: detached(child) for key, child in value.items()}
     return map_children(detached, value) if is_container(value) else value
-
-
-def copy_env(env: Any, rng: np.random.Generator) -> Any:
-    """Returns a copy of `env` in its present state, which draws from `rng` and never renders.
-
-    Stepping the copy leaves `env` as it was. Wrappers that only check or render are left out. A class
-    that defines `__deepcopy__` is copied by it, and its generators are replaced afterwards.
-
-    Raises:
-        UsageError: If the state cannot be copied, as in Box2D, MuJoCo and Atari environments.
-    """
-    return _copy(env, rng, {})
-
-
-def _copy(value: Any, rng: np.random.Generator, memo: _Memo) -> Any:
-    kind: Any = type(value)
-    if kind in _IMMUTABLE:
-        return value
-    key = id(value)
-    if key not in memo:  # What is one object in the original stays one in the copy.
-        memo[key] = _copier(kind)(value, rng, memo)
-    return memo[key]
-
-
-@functools.cache
-def _copier(kind: type) -> _Copier:
-    """Chooses how to copy the instances of a class."""
-    wrappers = gym.wrappers
-    exact: dict[type, _Copier] = {
-        np.ndarray: _copy_array,
-        list: _copy_list,
-        dict: _copy_dict,
-        tuple: lambda value, rng, memo: tuple([_copy(item, rng, memo) for item in value]),
-        np.random.Generator: lambda value, rng, memo: rng,
-        np.random.RandomState: lambda value, rng, memo: np.random.RandomState(rng.bit_generator),
-        random.Random: lambda value, rng, memo: random.Random(_seed(rng)),
-        gym.envs.registration.EnvSpec: lambda value, rng, memo: value,
-    }
-    if kind in exact:
-        return exact[kind]
-    if kind in (wrappers.PassiveEnvChecker, wrappers.OrderEnforcing) or issubclass(
-        kind, (wrappers.HumanRendering, wrappers.RecordVideo, wrappers.RenderCollection)
-    ):
-        return lambda wrapper, rng, memo: _copy(wrapper.env, rng, memo)
-    if kind.__module__.partition('.')[0] == 'pygame':  # Windows, clocks and sprites.
-        return lambda value, rng, memo: None
-    if issubclass(kind, gym.Space):
-        return _copy_space
-    if issubclass(kind, gym.Env) and _state_is_in_attributes(kind):
-        shared = gym_internals.CONSTANT_ATTRIBUTES
-        if any(base.__module__.startswith('gymnasium.envs.toy_text') for base in kind.__mro__):
-            shared |= {'P'}  # Their transition table is large and constant. Elsewhere a P may be state.
-        return functools.partial(_copy_attributes, shared)
-    _check_keeps_state(kind)
-    return _deep_copy
-
-
-def _state_is_in_attributes(kind: type) -> bool:
-    """Says whether a class leaves copying to Python's default, which reads only `__dict__`."""
-    hooks = ('__deepcopy__', '__getstate__', '__setstate__', '__reduce__', '__reduce_ex__')
-    return not any(
-        vars(base).get('__slots__') or any(hook in vars(base) for hook in hooks) for base in kind.__mro__[:-1]
-    )
-
-
-def _check_keeps_state(kind: type) -> None:
-    ez_pickle = gym.utils.EzPickle
-    if getattr(kind, '__setstate__', None) is ez_pickle.__setstate__ and not hasattr(kind, '__deepcopy__'):
-        raise UsageError(
-            f'{kind.__name__} cannot be copied for planning: it is an EzPickle, so a copy would start afresh '
-            'and not from the present state. Give it a __deepcopy__ method, or use an agent that does not '
-            'plan, such as PolicyAgent.'
-        )
-
-
-def _copy_attributes(shared: frozenset[str], original: Any, rng: np.random.Generator, memo: _Memo) -> Any:
-    clone = memo[id(original)] = object.__new__(type(original))
-    attributes = clone.__dict__ = original.__dict__.copy()
-    for name, value in attributes.items():
-        if type(value) not in _IMMUTABLE and name not in shared:
-            attributes[name] = _copy(value, rng, memo)
-    if 'render_mode' in attributes:
-        attributes['render_mode'] = None
-    return clone
-
-
-def _copy_space(space: Any, rng: np.random.Generator, memo: _Memo) -> Any:
-    """Shares a space, unless it has been seeded or sampled and so holds a generator."""
-    return _copy_attributes(frozenset(), space, rng, memo) if gym_internals.holds_generator(space) else space
-
-
-def _copy_array(array: np.ndarray, rng: np.random.Generator, memo: _Memo) -> np.ndarray:
-    return _deep_copy(array, rng, memo) if array.dtype.hasobject else array.copy('K')
-
-
-def _copy_list(items: list[Any], rng: np.random.Generator, memo: _Memo) -> list[Any]:
-    clone = memo[id(items)] = []
-    clone += [_copy(item, rng, memo) for item in items]
-    return clone
-
-
-def _copy_dict(items: dict[Any, Any], rng: np.random.Generator, memo: _Memo) -> dict[Any, Any]:
-    clone = memo[id(items)] = {}
-    for key, item in items.items():
-        clone[_copy(key, rng, memo)] = _copy(item, rng, memo)
-    return clone
-
-
-def _deep_copy(value: Any, rng: np.random.Generator, memo: _Memo) -> Any:
-    known = len(memo)
-    try:
-        clone = copy.deepcopy(value, memo)
-    except (TypeError, ValueError, RuntimeError, NotImplementedError, copy.Error) as error:
-        raise UsageError(
-            f'The environment cannot be copied for planning, because of a {type(value).__name__} ({error}). '
-            'Give the class that holds it a __deepcopy__ method.'
-        ) from error
-    # The memo lists everything that deepcopy has just made, however deeply it is nested.
-    for made in {id(each): each for each in (*list(memo.values())[known:], clone)}.values():
-        _check_keeps_state(type(made))
-        _reseed(made, rng)
-        if made is clone or isinstance(made, gym.Env):
-            _detach(made, rng)
-    return clone
-
-
-def _reseed(made: Any, rng: np.random.Generator) -> None:
-    if isinstance(made, np.random.BitGenerator):
-        made.state = type(made)(_seed(rng)).state
-    elif isinstance(made, np.random.RandomState):
-        made.set_state({**made.get_state(legacy=False), 'has_gauss': 0})  # It keeps one sample in hand.
-    elif isinstance(made, random.Random):
-        made.seed(_seed(rng))
-
-
-def _detach(clone: Any, rng: np.random.Generator) -> None:
-    """Mends what a class's own `__deepcopy__` may have shared or kept: generators and rendering."""
-    attributes = getattr(clone, '__dict__', None)
-    if isinstance(attributes, dict):
-        for name, value in attributes.items():
-            if type(value) in _GENERATORS:
-                attributes[name] = _copy(value, rng, {})
-        if 'render_mode' in attributes:
-            attributes['render_mode'] = None
-
-
-def _seed(rng: np.random.Generator) -> int:
-    return int(rng.integers(2**63))

@@ -1,0 +1,165 @@
+"""The full check of an environment, which resets and steps it for that purpose."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.agents.baselines import RandomAgent
+from episodic_trainer.agents.simulators.env_copies import Simulator
+from episodic_trainer.collection.env_watch import Findings, Watch
+from episodic_trainer.collection.play import EnvFn, check_env_fn
+from episodic_trainer.collection.requests import Answerer
+from episodic_trainer.collection.rollout import Job, Recorder
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, check_count, counted
+from episodic_trainer.core.protocols import Decision, Situation
+from episodic_trainer.envs import spaces
+from episodic_trainer.envs.copies import copy_env
+from episodic_trainer.envs.variables import Snapshot, digest, env_name, space_text
+from episodic_trainer.support.seeds import seeded_globals
+
+_SEEDS = (0, 1, 2)
+
+
+@dataclasses.dataclass
+class EnvReport:
+    """What `check_env` found. Print it to read it.
+
+    Attributes:
+        name: The environment's.
+        problems: What would give wrong results, each with its fix.
+        notes: What was found in order, and limits that are no fault.
+    """
+
+    name: str
+    problems: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no problems."""
+        return not self.problems
+
+    def __str__(self) -> str:
+        verdict = 'no problems' if self.ok else counted(len(self.problems), 'problem')
+        lines = [f'  {note}' for note in self.notes] + [f'  Problem: {each}' for each in self.problems]
+        return '\n'.join([f'{self.name}: {verdict}', *lines])
+
+
+@configurable
+def check_env(env: EnvFn | str | Any, *, max_steps: int = 100) -> EnvReport:
+    """Plays a few short random episodes in an environment, and reports what would give wrong results.
+
+    It checks the API, the spaces, the seeding, the wrappers, and the copies that planners step.
+
+    Args:
+        env: An id, a function that makes the environment, or an environment, which is reset and stepped.
+        max_steps: The longest that an episode goes on. There are seven.
+    """
+    max_steps = check_count('max_steps', max_steps)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(seeded_globals(0))
+        name = env if isinstance(env, str) else None
+        if isinstance(env, type) or not hasattr(env, 'step'):
+            env = check_env_fn(env)()
+            stack.callback(getattr(env, 'close', lambda: None))
+        report = EnvReport(name or env_name(env))
+        with _reporting(report):
+            checker = _Checker(env, max_steps, report)
+            episodes = [checker.play(seed) for seed in _SEEDS]
+            checker.check_observations(episodes)
+            checker.check_seeds(episodes)
+            checker.check_copies()
+    return report
+
+
+@contextlib.contextmanager
+def _reporting(report: EnvReport) -> Iterator[None]:
+    """Turns a refusal, and the warnings that come from this package, into problems."""
+    refusals = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter('always')
+        try:
+            yield
+        except UsageError as error:
+            refusals.append(str(error))
+    package = __file__.rpartition('collection')[0]
+    ours = [str(each.message) for each in caught if each.filename.startswith(package)]
+    report.problems = list(dict.fromkeys(ours + report.problems + refusals))
+
+
+class _Checker:
+    """Plays in one environment, since it may not be possible to make two."""
+
+    def __init__(self, env: Any, max_steps: int, report: EnvReport) -> None:
+        self._env, self._max_steps, self._report = env, max_steps, report
+        self._recorder, self._findings = Recorder(env, None, max_steps), Findings()
+        report.notes.append(f'Observations: {space_text(env.observation_space)}')
+        report.notes.append(f'Actions: {space_text(env.action_space)}')
+
+    def play(self, seed: int, agent: Any = None, actions_seed: int | None = None) -> Episode:
+        """Plays random legal actions, which depend on `actions_seed` or else on `seed`."""
+        watch = Watch(self._env, self._findings, self._max_steps)
+        job = Job(np.random.default_rng(seed if actions_seed is None else actions_seed), seed)
+        try:
+            next(self._recorder.record(agent or RandomAgent(), Answerer(None), job, watch))
+        except StopIteration as stop:
+            return stop.value
+        raise AssertionError('These agents ask no network.')
+
+    def check_observations(self, episodes: list[Episode]) -> None:
+        leaves = spaces.leaf_spaces(self._env.observation_space, 'observation')
+        for steps in (episode.transition_batch for episode in episodes):
+            seen = pytree.concatenate([steps.observation, steps.next_observation])
+            for name, values in pytree.named_leaves({'observation': seen}).items():
+                bounds = spaces.space_bounds(leaves.get(name))
+                if bounds and not ((values >= bounds[0]) & (values <= bounds[1])).all():
+                    self._report.problems.append(
+                        f'The {name} leaves its space, {space_text(leaves[name])}. Correct one or the other.'
+                    )
+            if not np.isfinite(steps.reward).all():
+                self._report.problems.append('A reward is NaN or infinite.')
+
+    def check_seeds(self, episodes: list[Episode]) -> None:
+        first, report = _digest(episodes[0]), self._report
+        if _digest(self.play(_SEEDS[0])) != first:
+            if not self._findings.messages:  # Otherwise the cause is named already.
+                report.problems.append(
+                    'The same seed and actions gave two different episodes. Have reset clear all state, and '
+                    'draw only from self.np_random, after super().reset(seed=seed).'
+                )
+        elif any(_digest(self.play(seed, actions_seed=_SEEDS[0])) != first for seed in _SEEDS[1:]):
+            report.notes.append('Seeds: the same one repeats an episode, and others give other episodes.')
+        else:
+            report.notes.append('Seeds: they made no difference, as in any deterministic environment.')
+
+    def check_copies(self) -> None:
+        try:
+            copy_env(self._env, np.random.default_rng(0))
+        except UsageError as error:
+            self._report.notes.append(f'Planners: they cannot use it. {error}')
+            return
+        self.play(_SEEDS[0], _Planner())
+        self._report.notes.append('Planners: a copy steps as the original does, and leaves it alone.')
+
+
+class _Planner(RandomAgent):
+    """Tries its action in a copy first, as planners do."""
+
+    def act(self, situation: Situation) -> Decision:
+        decision, snapshot = super().act(situation), Snapshot(situation.env)
+        simulator = Simulator(situation.env, np.random.default_rng(0), np.random.default_rng(1))
+        simulator.step(simulator.root, decision[0])
+        snapshot.restore()
+        return decision
+
+
+def _digest(episode: Episode) -> list[bytes]:
+    steps = episode.transition_batch
+    return digest([steps.observation, steps.next_observation, steps.reward])
