@@ -1,6 +1,7 @@
 """Gymnasium's spaces as pytrees, signatures and bounds. `None` stands for a space that is not known."""
 
 import copy
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import TensorSignature, without_text
@@ -50,6 +52,14 @@ def action_facts(space: Any) -> dict[str, Any]:
     starts = space_tree(space, lambda leaf: np.array(getattr(leaf, 'start', 0)))
     is_shifted = any(map(np.count_nonzero, pytree.leaves(starts)))
     return {'action_space_size': None, 'action_start': starts if is_shifted else None}
+
+
+def with_action_start(episode: Episode, space: Any) -> Episode:
+    """Returns an episode that says where its actions start, if in their space that is not at 0."""
+    if space is None or isinstance(space, gym.spaces.Box):
+        return episode
+    facts = action_facts(space)
+    return episode if facts['action_start'] is None else dataclasses.replace(episode, **facts)
 
 
 def subspaces(space: Any) -> dict[Any, Any] | None:

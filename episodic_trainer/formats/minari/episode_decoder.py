@@ -9,7 +9,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.envs.spaces import subspaces
+from episodic_trainer.envs.spaces import subspaces, with_action_start
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.io import images, limits
 from episodic_trainer.formats.io.remarks import warn
@@ -67,7 +67,7 @@ def decode_episode(stored: dict[str, Any], dataset: Dataset) -> Episode:
     )
     if episode.solved is None and dataset.reward_threshold is not None and episode.return_ is not None:
         episode.solved = episode.return_ >= dataset.reward_threshold
-    return episode
+    return with_action_start(episode, dataset.action_space)
 
 
 def _count_actions(space: Any) -> int | None:

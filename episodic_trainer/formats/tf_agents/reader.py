@@ -1,6 +1,5 @@
 """Reads the trajectories and transitions that TF-Agents' `TFRecordObserver` writes."""
 
-import functools
 import itertools
 import pathlib
 import re
@@ -13,7 +12,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, check_count
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.envs.spaces import dtype_bounds
+from episodic_trainer.envs.spaces import dtype_bounds, with_action_start
 from episodic_trainer.formats.dataset import ENV_FACTS, Dataset, chain, common_path
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.tf_agents import specs
@@ -62,14 +61,15 @@ def _dataset(shards: list[StepLayout], n_envs: int | None) -> Dataset:
     with blame(layout.file):
         facts['env_wrappers'] = tuple(facts.get('env_wrappers', ()))
         facts['metadata'] = dict(layout.spec.facts.get('metadata', {}))
-        return Dataset(
+        dataset: Dataset = Dataset(
             path=common_path([shard.file for shard in shards]),
             format=f'TF-Agents ({"trajectories" if layout.next_observation is None else "transitions"})',
-            read=functools.partial(_read, shards, n_envs),
+            read=lambda: (with_action_start(each, dataset.action_space) for each in _read(shards, n_envs)),
             observation_space=_space(layout, layout.observation),
             action_space=_discrete_if_bounded(_space(layout, layout.action)),
             **facts,
         )
+    return dataset
 
 
 def _space(layout: StepLayout, paths: PyTree) -> Any:

@@ -212,8 +212,8 @@ def _features(
         if not signature.is_observed(path) and not (path == STATE and with_state):
             continue
         if leaf.n_values:
-            tensor = keras.ops.cast(tensor, 'int64') - leaf.start if leaf.start else tensor
-            tensor = keras.ops.one_hot(keras.ops.cast(tensor, 'int32'), leaf.n_values)
+            tensor = keras.ops.cast(tensor, 'int32')
+            tensor = keras.ops.one_hot(tensor - leaf.start if leaf.start else tensor, leaf.n_values)
         elif leaf.dtype != np.float32:
             tensor = keras.ops.cast(tensor, 'float32')
             if leaf.dtype == np.uint8 and is_picture(leaf, channels_first):
