@@ -66,8 +66,9 @@ _DATA_NAME = re.compile(
     re.IGNORECASE,
 )
 _PROSE_NAME = re.compile(r'^(readme|licen[cs]e|notice)\b|\.(md|rst|html|py|ipynb|gin|log)$', re.IGNORECASE)
-_RESULTS = {'metrics.jsonl': 'config.gin', 'results.csv': 'sweep.json'}
-"""Each table that this library writes, and the file beside it that shows it to be ours."""
+_RESULTS = ('metrics.jsonl', 'results.csv')
+"""The tables that this library's runs and sweeps write."""
+_RUN_SUBFOLDERS = ('checkpoints', 'set_aside')
 _SELF_CONTAINED = {'tables', 'npz', 'd4rl', 'd3rlpy'}
 """The formats whose files need no others beside them."""
 
@@ -168,8 +169,13 @@ def _unpack(file: pathlib.Path) -> pathlib.Path:
 
 def _may_be_data(file: pathlib.Path) -> bool:
     """Rules out prose, and the tables of our own runs and sweeps, which `--data .` would come upon."""
-    marker = _RESULTS.get(file.name)
-    return not _PROSE_NAME.search(file.name) and not (marker and file.with_name(marker).is_file())
+    return not _PROSE_NAME.search(file.name) and not (file.name in _RESULTS and _is_in_a_run(file))
+
+
+def _is_in_a_run(file: pathlib.Path) -> bool:
+    """Says whether a file lies in the folder of a run or a sweep, or among a run's checkpoints."""
+    folders = [file.parent, *([file.parent.parent] if file.parent.name in _RUN_SUBFOLDERS else [])]
+    return any((folder / name).is_file() for folder in folders for name in ('config.gin', 'sweep.json'))
 
 
 def _roots(entry: str) -> list[pathlib.Path]:
@@ -221,7 +227,7 @@ def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str])
             )
         elif _DATA_NAME.search(file.name):
             suspects[file] = _why_left_out(file)
-        elif not has_sidecars:
+        elif not has_sidecars and not _is_in_a_run(file) and not _is_in_a_run(file.parent):
             others[file] = 'not an episode file'
     warn_left_out(suspects)
     return suspects | others

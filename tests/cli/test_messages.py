@@ -71,6 +71,7 @@ def test_a_folder_of_data_may_hold_runs_and_sweeps(command):
     for name, text in {
         'runs/a/config.gin': '',
         'runs/a/metrics.jsonl': '{"epoch": 1}\n',
+        'runs/a/set_aside/metrics.jsonl': '{"epoch": 1}\n',
         'runs/b/config.gin': '',
         'runs/b/metrics.jsonl': '{"epoch": 1}\n{"epoch": 2}\n',
         'runs/c/sweep.json': '{}',

@@ -13,7 +13,10 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.remarks import Remarks
 from episodic_trainer.formats.rows.blocks import END_FLAGS, Rows, breaks, ended, size_in_bytes
+from episodic_trainer.formats.rows.names import has_word
 from episodic_trainer.formats.rows.times import Times
+
+_ENV_HINT = "If environments take turns in a table, name their column: columns={'env': 'its name'}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,19 +208,30 @@ class Cutter:
             # Where the newest row is first, so is the newest of those that share a date.
             order = np.arange(len(keys))[::-1] if is_reversed else np.argsort(keys, kind='stable')
             rows = pytree.take(rows, order)
+        elif role == 'time' and not rows.keys() & {'episode', 'env'}:
+            self._check_one_stream(rows, keys)
         if role == 'step' and len(gaps := np.diff(rows['step'])):
             if not gaps.all():
                 index = int(gaps.argmin())
                 raise DataError(
                     f'{self._where(rows["row"][index + 1])}: step {rows["step"][index]} of this episode is '
                     f'also in {self._where(rows["row"][index])}. Remove the repeated row, or give each '
-                    'episode an id of its own.'
+                    f'episode an id of its own. {_ENV_HINT}'
                 )
             if gaps.min() == 1 < gaps.max():
                 before, after = rows['step'][gaps.argmax() :][:2]
                 message = f'step {after} follows step {before}, so rows seem to be missing.'
                 self._warn(rows['row'][gaps.argmax() + 1], message, kind='gap')
         return rows
+
+    def _check_one_stream(self, rows: Rows, times: np.ndarray) -> None:
+        """Warns if the rows that share a time always differ in a column of ids."""
+        ties = np.flatnonzero(times[1:] == times[:-1])
+        for name, ids in rows.get('agent_info', {}).items() if len(ties) else ():
+            is_id = has_word(name, 'id|idx|agent|actor|rank') and isinstance(ids, np.ndarray)
+            if is_id and (ids[ties] != ids[ties + 1]).all() and (ids[1:] <= ids[:-1]).any():
+                remark = f'rows of one time differ in {name!r}, but are read as one episode. {_ENV_HINT}'
+                self._warn(rows['row'][ties[0] + 1], remark)
 
     def _is_terminated(self, rows: Rows, length: int) -> bool:
         early = ended(rows)[: length - 1]

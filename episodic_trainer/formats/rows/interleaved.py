@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -86,27 +88,39 @@ def regroup(blocks: Iterable[Rows], ids: Iterable[Rows], what: object) -> Iterat
             )
 
 
-def mixes_envs(blocks: Iterable[Rows]) -> bool:
-    """Says whether several environments take turns in the rows, and episode ids do not tell them apart."""
-    owners: dict[Any, Any] = {}
+def env_ends(blocks: Iterable[Rows]) -> dict[str, int] | None:
+    """Returns the index of each environment's last row, or `None` if the rows need not be split by them.
+
+    They need not if there is one environment, or if episode ids tell them apart.
+    """
+    owners: dict[Any, str] = {}
+    last: dict[str, int] = {}
+    offset, is_mixed = 0, False
     for block in blocks:
-        ids = block['episode'].tolist() if 'episode' in block else [None] * len(block['row'])
-        pairs = set(zip(ids, block['env'].tolist(), strict=True))
-        if any(owners.setdefault(id_, env) != env for id_, env in pairs):
-            return True
-    return False
+        envs = block['env'].tolist()
+        ids = block['episode'].tolist() if 'episode' in block else [None] * len(envs)
+        is_mixed |= any(owners.setdefault(id_, env) != env for id_, env in set(zip(ids, envs, strict=True)))
+        last.update(zip(envs, itertools.count(offset)))
+        offset += len(envs)
+    is_measurement = any(re.fullmatch(r'-?\d*[.,]\d+', env) for env in last)
+    return last if is_mixed and not is_measurement else None
 
 
-def split_envs(blocks: Iterable[Rows], what: object) -> list[list[Rows]]:
-    """Returns the rows of each environment, all of which it holds in memory."""
-    held: dict[Any, list[Rows]] = collections.defaultdict(list)
-    held_bytes = 0
+def split_envs(blocks: Iterable[Rows], ends: dict[str, int], what: object) -> Iterator[list[Rows]]:
+    """Yields the rows of each environment once they are all read, given what `env_ends` returned."""
+    waiting = collections.deque(ends)
+    held: dict[str, list[Rows]] = collections.defaultdict(list)
+    offset = held_bytes = 0
     for block in blocks:
-        held_bytes += size_in_bytes(block)
-        limits.check_decompressed_size(held_bytes, f'{what}: the rows of environments that take turns')
         for env, indices in rows_by_id(block['env']):
             held[env].append(pytree.take(block, indices))
-    return [held[env] for env in sorted(held, key=id_rank)]
+        offset += len(block['row'])
+        held_bytes += size_in_bytes(block)
+        while waiting and ends[waiting[0]] < offset:
+            pieces = held.pop(waiting.popleft())
+            held_bytes -= sum(map(size_in_bytes, pieces))
+            yield pieces
+        limits.check_decompressed_size(held_bytes, f'{what}: the rows of environments that take turns')
 
 
 def rows_by_id(ids: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:

@@ -20,10 +20,14 @@ class ColumnUsage:
     def update(self, layout: Layout, names: Iterable[str], reasons: dict[str, str]) -> None:
         """Records that of all the `names`, those in `layout` are read. `reasons` explains some others."""
         self.used.clear()
-        self.used |= {role: found for role in ROLES if (found := used_names(layout, role))}
+        self.used |= {role: [*map(_label, found)] for role in ROLES if (found := used_names(layout, role))}
         taken = set(used_names(layout))
         self.left_out.clear()
         for name in names:
             if name not in taken:
                 usual = 'a row number' if is_row_number(name) else 'not chosen in the option columns'
-                self.left_out[name.strip() or '(unnamed)'] = reasons.get(name, usual)
+                self.left_out[_label(name)] = reasons.get(name, usual)
+
+
+def _label(name: str) -> str:
+    return name.strip() or '(unnamed)'

@@ -176,11 +176,15 @@ def _survey(
         order = {normalise(name): index for index, name in enumerate(sources[0].names) if name not in later}
         ordered = sorted(names, key=lambda name: order.get(normalise(name), len(order)))
         layout = resolve(ordered, columns, is_table=True)
+        if layout.get(('step',)) == 't' and _column_of_dates(sources[0], ['t']):
+            layout['time',] = layout.pop(('step',))
         if ('step',) in layout and (unused := used_names(layout, 'time')):
             reasons.update(dict.fromkeys(unused, 'the step orders the rows'))
             del layout['time',]
         elif not layout.keys() & {('step',), ('time',)} and 'time' not in given_roles(columns):
-            times.guessed = times.guessed or _column_of_dates(sources[0], layout)
+            extras = [leaf for path, leaf in layout.items() if path[0] == 'agent_info']
+            unnamed = [name for name in names if not normalise(name)]  # As a pandas index is.
+            times.guessed = times.guessed or _column_of_dates(sources[0], extras + unnamed)
             layout |= {('time',): times.guessed} if times.guessed in names else {}
         return layout
 
@@ -217,10 +221,9 @@ def _survey(
     return files
 
 
-def _column_of_dates(source: RawTable, layout: Layout) -> str | None:
-    """Returns the first column that has no role but holds dates."""
-    names = [leaf for path, leaf in layout.items() if path[0] == 'agent_info' and isinstance(leaf, str)]
-    names = [name for name in source.names if name in names or not normalise(name)]  # As a pandas index may.
+def _column_of_dates(source: RawTable, candidates: Sequence[object]) -> str | None:
+    """Returns the first column that is among `candidates` and holds dates."""
+    names = [name for name in source.names if name in candidates]
     block = next(source.blocks(names), None) if names else None
     return next((name for name in names if block and holds_times(block.column(name))), None)
 
@@ -261,11 +264,11 @@ def _episodes(
     path, layout = files[0].source.path, files[0].layout
     blocks = conventions.watch_flags(rows(), layout, columns, alignment, path)
     blocks = conventions.watch_rewards(blocks, layout, columns, path)
-    streams: list[Iterable[Rows]] = [blocks]
-    if ('env',) in layout and interleaved.mixes_envs(rows(('env', 'episode', 'action'))):
-        by_env = interleaved.split_envs(blocks, path)
+    streams: Iterable[Iterable[Rows]] = [blocks]
+    if ('env',) in layout and (ends := interleaved.env_ends(rows(('env', 'episode', 'action')))):
+        by_env = interleaved.split_envs(blocks, ends, path)
         has_ids = ('episode',) in layout
-        streams = [interleaved.regroup(each, each, path) if has_ids else each for each in by_env]
+        streams = (interleaved.regroup(each, each, path) if has_ids else each for each in by_env)
     elif not ids_rise(files):
         streams = [interleaved.regroup(blocks, rows(('episode',)), path)]
     cutter, source = Cutter(alignment, where, times), files[-1].source

@@ -68,6 +68,10 @@ def test_a_date_and_a_time_may_lie_in_two_columns(tmp_path):
     assert_sorted(save(tmp_path, cells, name='Date;Time'))
 
 
+def test_dates_in_a_column_called_t_are_times(tmp_path):
+    assert_sorted(save(tmp_path, MOMENTS, name='t'))
+
+
 def test_a_clock_may_pass_midnight(tmp_path):
     assert observations(save(tmp_path, ['23:59:58', '23:59:59', '00:00:00'], range(3))) == [0, 1, 2]
 

@@ -94,3 +94,14 @@ def test_features_of_other_names_are_not_merged(save, tmp_path):
 def test_a_monitor_log_is_called_by_its_name(save):
     with pytest.raises(DataError, match='a Monitor log.*no steps'):
         plain(save('#{"t_start": 1.5, "env_id": "CartPole-v1"}\nr,l,t\n22.0,22,0.01\n9.0,9,0.02\n'))
+
+
+def test_turns_under_another_name_are_pointed_out(save):
+    path = save('time,actor,obs,action,reward,done\n5,0,1,0,1,0\n5,1,11,0,1,0\n6,0,2,0,1,1\n6,1,12,0,1,1\n')
+    with pytest.warns(match="line 3: rows of one time differ in 'actor'"):
+        plain(path)
+    assert [each[0] for each in plain(path, columns={'env': 'actor'})] == [[1, 2], [11, 12]]
+
+
+def test_a_measurement_called_env_splits_nothing(save):
+    assert len(plain(save('env,obs,action,reward,done\n0.5,1,0,1,0\n0.75,2,0,1,1\n'))) == 1
