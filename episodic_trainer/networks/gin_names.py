@@ -72,6 +72,9 @@ def _register(module: str, name: str, parameters: str, find: Callable[[], Any]) 
             raise UsageError(f'{name} refuses its bindings {options}: {error}') from error
 
     declared = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in parameters.split()]
+    if module == 'keras.losses':
+        kind = inspect.Parameter.KEYWORD_ONLY
+        declared.append(inspect.Parameter('reduction', kind, default='sum_over_batch_size'))
     make.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
     make.__name__ = name
     register_factory(make, module, name)

@@ -1,9 +1,8 @@
 """A user's `loss_fn`, and the model and the batch that it is given."""
 
 import contextlib
-import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -85,22 +84,20 @@ class LossModel:
 class _TensorBatch(Batch):
     """A batch of tensors, which notes the fields that are read."""
 
-    read: set[str]
+    __slots__ = ('read',)  # It stays out of `vars`, which holds the fields.
+
+    def __init__(self, *fields: Any, **named: Any) -> None:
+        self.read: set[str] = set()
+        super().__init__(*fields, **named)
 
     def __getattribute__(self, name: str) -> Any:
-        object.__getattribute__(self, '__dict__').setdefault('read', set()).add(name)
-        return object.__getattribute__(self, name)
+        value = object.__getattribute__(self, name)
+        object.__getattribute__(self, 'read').update(value if name == '__dict__' else [name])
+        return value
 
     @property
     def size(self) -> Any:
         return keras.ops.shape(pytree.leaves(self.input)[0])[0]
-
-    def map(self, function: Callable[..., Any], *others: Batch) -> Batch:
-        return Batch(**pytree.tree_map(function, *map(_fields, (self, *others))))
-
-
-def _fields(batch: Batch) -> dict[str, Any]:
-    return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
 
 
 class LossFn:

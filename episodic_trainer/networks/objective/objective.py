@@ -127,7 +127,10 @@ class Objective:
         """Returns which way is better for the metrics of which that is known."""
         own = self._own.quantities if self._own else []
         quantities = pytree.leaves([own, self.terms_by_head, self.stateful_by_head])
-        return {each.key: each.direction for each in quantities if each.direction}
+        named: dict[str, Literal['min', 'max']] = {
+            k: 'min' for k, x in (self.named_weights or {}).items() if x
+        }
+        return named | {each.key: each.direction for each in quantities if each.direction}
 
     def drops_rows(self, rows: Rows) -> bool:
         """Says whether a step on such rows has shapes that are known only at run time."""

@@ -29,7 +29,7 @@ class StatefulMetric(Quantity):
         outputs = rng.uniform(0.05, 0.95, (3, 32, *head.output.shape)).astype(np.float32)
         try:
             # Some, such as R2Score, make their variables when they first see rows.
-            metric.update_state(*map(keras.ops.convert_to_tensor, (targets[0], outputs[0])))
+            metric.update_state(*_as_columns(*map(keras.ops.convert_to_tensor, (targets[0], outputs[0]))))
             metric.reset_state()
             self._initial = [np.array(each.numpy()) for each in metric.variables]
             self._value_on(targets[0], outputs[0], None)
@@ -63,8 +63,8 @@ class StatefulMetric(Quantity):
             return False
 
     def _updated(self, state: list[Any], target: Tensor, output: Tensor, weights: Tensor) -> list[Tensor]:
-        options = {} if weights is None else {'sample_weight': weights}
-        return self._metric.stateless_update_state(state, target, output, **options)
+        options = {} if weights is None else {'sample_weight': keras.ops.cast(weights, self._metric.dtype)}
+        return self._metric.stateless_update_state(state, *_as_columns(target, output), **options)
 
     def _result(self, state: list[Any]) -> Metrics:
         """A metric with several values, such as F1 for each class, reports each under a name of its own."""
@@ -103,11 +103,22 @@ class StatefulMetric(Quantity):
                 f"The metric '{self.name}' of {self.head} does not obey sample_weight, so it would count "
                 'what is masked or padded. Use sample_weight in its update_state.'
             )
+        if 'int' in self._metric.dtype and (rows % 1).any():
+            raise UsageError(
+                f"The metric '{self.name}' of {self.head} counts in whole numbers, but the head's mask has "
+                "fractions. Give the metric dtype='float32'."
+            )
         if self._weight_rank == 1 and (rows != rows[:, :1]).any():
             raise UsageError(
                 f"The metric '{self.name}' of {self.head} takes one weight for each row, so the head's "
                 'mask must be constant within each row.'
             )
+
+
+def _as_columns(target: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+    """Some metrics refuse rows that are bare numbers."""
+    are_numbers = len(target.shape) == len(output.shape) == 1
+    return (target[:, None], output[:, None]) if are_numbers else (target, output)
 
 
 def _as_numbers(result: Any) -> Any:

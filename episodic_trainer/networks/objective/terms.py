@@ -237,10 +237,10 @@ def shape_of(name: str, measure: Measure, head: HeadSignature, activation: HeadA
 
 def misfit(name: str, head: HeadSignature, error: Exception) -> UsageError:
     """Returns the error for a loss or a metric that raised `error` on a head's shapes."""
-    reason = (str(error).strip() or repr(error)).splitlines()[-1].strip()
+    reason = (str(error).strip() or repr(error)).splitlines()[-1].strip().rstrip('.')
     return UsageError(
         f'The {name} of {head} does not work on the target {head.target.shape} and the output '
-        f'{head.output.shape}: {reason}. Choose a {name} that fits them.'
+        f'{head.output.shape}: {reason}. Choose one that fits them.'
     )
 
 

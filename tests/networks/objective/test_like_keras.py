@@ -1,5 +1,6 @@
 """Losses, metrics and optimizers, against what Keras's own `train_on_batch` and `evaluate` do."""
 
+import gin
 import keras
 import numpy as np
 import pytest
@@ -96,7 +97,11 @@ def test_a_loss_that_only_seemed_separable_is_trained_whole_or_refused():
 
 def test_rows_of_one_number_keep_their_weights_under_a_mean_over_the_last_axis():
     signature = et.NetworkSignature(S((2,)), S(()))
-    network = et.KerasNetwork(signature, loss=lambda t, p: ops.mean((t - p) ** 2, -1))
+    network = et.KerasNetwork(
+        signature, loss=lambda t, p: ops.mean((t - p) ** 2, -1), metrics=metrics.R2Score(name='r2')
+    )
+    unexplained = np.mean((network.predict(X) - Y[:, 0])[KEPT] ** 2) / Y[KEPT, 0].var()
+    assert network.evaluate([(X, Y[:, 0], KEPT)])['r2'] == pytest.approx(1 - unexplained, rel=1e-4)
     expected = np.mean(WEIGHT * (network.predict(X) - Y[:, 0]) ** 2)
     assert network.evaluate(et.Batch(X, Y[:, 0], None, WEIGHT))['loss'] == pytest.approx(expected, rel=1e-5)
 
@@ -164,9 +169,10 @@ def test_a_summed_loss_is_validated_in_batches_of_the_training_size():
         seed=0,
     )
     trainer.add_episode(et.Episode.from_arrays(X, [0] * 8, [0.0] * 8))
-    loss = losses.MeanSquaredError(reduction='sum')
+    gin.parse_config("KerasNetwork.loss = @Huber()\nHuber.reduction = 'sum'")
+    loss = losses.Huber(reduction='sum')
     expected = compiled(plain(), loss=loss).evaluate(X, np.tile(Y[0], (8, 1)), batch_size=2, verbose=0)
-    assert trainer.validate(network_of(plain, loss=loss))['loss'] == pytest.approx(expected, rel=1e-5)
+    assert trainer.validate(network_of(plain))['loss'] == pytest.approx(expected, rel=1e-5)
 
 
 class Extended(keras.Model):

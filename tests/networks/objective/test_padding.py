@@ -54,6 +54,7 @@ def test_a_model_with_a_time_axis_of_its_own():
     assert_same_weights(network, model)
 
 
+@pytest.mark.filterwarnings('ignore:When providing `inputs` as a dict')
 def test_a_recurrent_model_counts_burn_in_and_leaves_out_padding():
     signature = et.NetworkSignature({'seen': S((2,)), 'state': S((3,))}, {'state': S((3,)), 'y': S((3,))})
 
