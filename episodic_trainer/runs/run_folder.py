@@ -14,7 +14,7 @@ from episodic_trainer.config.adjustments import adjustable_keys
 from episodic_trainer.config.bindings import Config, changes
 from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.core.errors import DataError, UsageError, counted
-from episodic_trainer.runs.checkpoints import SET_ASIDE, Checkpoints
+from episodic_trainer.runs.checkpoints import FOLDER, SET_ASIDE, Checkpoints
 from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import folder_lock
 from episodic_trainer.support.text import read_text
@@ -48,7 +48,19 @@ class RunFolder:
 
     def has_results(self) -> bool:
         """Says whether the folder holds more than a run leaves that is ended before its first checkpoint."""
-        return not self.checkpoints.awaits_first and bool(self._any_checkpoints() or self.read_metrics())
+        if self.checkpoints.awaits_first:
+            return False
+        if self._any_checkpoints():
+            return True
+        return bool(lines := self.read_metrics()) and not self._was_cut_short(len(lines))
+
+    def _was_cut_short(self, n_done: int) -> bool:
+        """Version 0.1 left no mark before its first checkpoint, but no folder for checkpoints either."""
+        if (self.path / FOLDER).exists() or not self.config.is_file():
+            return False
+        values = self.read_config().plain_values()
+        planned = values.get('Run.n_epochs')
+        return isinstance(planned, int) and n_done < planned and not values.get('Run.goal')
 
     def state_to_resume(self) -> dict[str, Any]:
         """Returns the newest whole checkpoint, or `{}` for a fresh start. Refuses to start over results."""

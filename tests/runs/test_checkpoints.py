@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.support import archive
 from tests.runs.test_run import build, collect, metrics, parts, scripted
 from tests.runs.test_surviving import CONFIG
@@ -67,6 +68,13 @@ def test_a_run_that_ends_between_its_first_best_and_its_first_checkpoint_starts_
     build(tmp_path, 1).run()
     assert metrics(tmp_path) == metrics(tmp_path / 'set_aside') == first
     assert (tmp_path / 'set_aside/best-000001.ckpt').exists()
+
+
+@pytest.mark.parametrize(('planned', 'is_finished'), [(1, True), (2, False)])
+def test_metrics_alone_of_an_old_run_are_results_if_it_had_finished(tmp_path, planned, is_finished):
+    (tmp_path / 'config.gin').write_text(f'Run.n_epochs = {planned}')
+    (tmp_path / 'metrics.jsonl').write_text('{"epoch": 1}\n')
+    assert RunFolder(tmp_path).has_results() == is_finished
 
 
 def test_a_resume_sets_aside_the_damaged_checkpoint_that_it_passes_over(trained, tmp_path):
