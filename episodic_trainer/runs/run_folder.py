@@ -133,7 +133,7 @@ class RunFolder:
         lines = self.read_metrics()
         kept = [metrics for metrics in lines if metrics['epoch'] <= epoch]
         if later := [metrics for metrics in lines if metrics['epoch'] > epoch]:
-            aside = self.path / SET_ASIDE / self.metrics.name
+            aside = self.path / SET_ASIDE / 'metrics.log'  # As .jsonl, `--data .` would take it for data.
             with replacing(aside) as file:
                 file.write(aside.read_bytes() if aside.exists() else b'')
                 file.writelines(map(_line, later))

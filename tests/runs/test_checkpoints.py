@@ -20,6 +20,11 @@ def trained(tmp_path_factory):
     return folder, params
 
 
+def set_aside(folder):
+    shutil.copy(folder / 'set_aside/metrics.log', folder / 'set_aside/metrics.jsonl')
+    return metrics(folder / 'set_aside')
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob('*') if path.is_file()}
 
@@ -66,7 +71,7 @@ def test_a_run_that_ends_between_its_first_best_and_its_first_checkpoint_starts_
         build(tmp_path, 1).run()
     first = metrics(tmp_path)
     build(tmp_path, 1).run()
-    assert metrics(tmp_path) == metrics(tmp_path / 'set_aside') == first
+    assert metrics(tmp_path) == set_aside(tmp_path) == first
     assert (tmp_path / 'set_aside/best-000001.ckpt').exists()
 
 
@@ -83,7 +88,7 @@ def test_a_resume_sets_aside_the_damaged_checkpoint_that_it_passes_over(trained,
     with pytest.warns(UserWarning, match='epoch-000002.ckpt'):
         build(folder, 3).run()
     assert (folder / 'set_aside/epoch-000003.ckpt').read_bytes() == b'half a file'
-    assert metrics(folder / 'set_aside') == metrics(trained[0])[2:]
+    assert set_aside(folder) == metrics(trained[0])[2:]
 
 
 def test_commands_take_a_checkpoint_in_its_run_or_alone(command, tmp_path):
