@@ -160,6 +160,7 @@ from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.run import Run, Trainer
 from episodic_trainer.runs.saved_run import load_network
 from episodic_trainer.runs.tensorboard import TensorBoard
+from episodic_trainer.runs.warm_start import warm_start
 from episodic_trainer.support.compression import CompressedEpisode
 from episodic_trainer.support.old_paths import OldPathFinder as _OldPathFinder
 from episodic_trainer.sweeps.sweep import Sweep
@@ -356,6 +357,7 @@ __all__ = [
     'target_steps_to_go',
     'target_value',
     'vtrace',
+    'warm_start',
     'weight_advantage',
     'windows',
     'write_episodes',

@@ -17,9 +17,11 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.formats.inventory import inventory, inventory_lines
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
+from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.run import Run
 from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.saved_states import home_of
 from episodic_trainer.support.text import printable
 
 
@@ -35,12 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f'{", ".join(train_configs())}.'
     )
     add_run_arguments(parser, workers='processes that play episodes (default: none, so this one does)')
+    parser.add_argument(
+        '--init_from',
+        metavar='RUN',
+        help='start from the matching weights of a run or a checkpoint',
+    )
+    parser.add_argument(
+        '--freeze',
+        action='append',
+        metavar='PATTERN',
+        help="with --init_from, layers not to train, such as hidden or 'hidden/dense_1'; may be repeated",
+    )
 
 
 def main(args: argparse.Namespace) -> None:
     started = time.perf_counter()
-    configs = [*args.configs, *args.gin_file] or ([] if args.data else ['cartpole'])
-    load_config(configs, flag_bindings(args))
+    configs = [*args.configs, *args.gin_file] or ([] if args.data else [_default_config(args.init_from)])
+    load_config(configs, [*flag_bindings(args), *_warm_start_bindings(args)])
     if is_bound('Sweep.base') or is_bound('Sweep.grid'):
         raise UsageError(
             f'The config describes a sweep. Run it with: {_command_name()} sweep {shlex.join(configs)}'
@@ -48,7 +61,8 @@ def main(args: argparse.Namespace) -> None:
     options = worker_flags(args, 0)  # These stay out of config.gin, which must repeat the run on any machine.
     bind({'Experiment.seed': Experiment().seed})
     given = list(written_values())
-    dataset = bind_data_defaults(args.output_dir or 'runs/.surveys')
+    with following_source(args.output_dir):
+        dataset = bind_data_defaults(args.output_dir or 'runs/.surveys')
     folder = RunFolder(args.output_dir or _default_folder(configs, args.data or []))
     keep_saved_defaults(folder, given)
     # Said first, because building the run imports TensorFlow, which takes seconds.
@@ -58,6 +72,21 @@ def main(args: argparse.Namespace) -> None:
     run = Experiment().build_run(folder.path, **options)
     run.run()
     print(_closing_lines(run, time.perf_counter() - started))
+
+
+def _default_config(init_from: str | None) -> str:
+    if init_from is None:
+        return 'cartpole'
+    config = RunFolder(home_of(pathlib.Path(init_from).expanduser())).config
+    if not config.is_file():
+        raise UsageError(f'There is no {config} to go by. Say what to train on, with a config or --data.')
+    return str(config)
+
+
+def _warm_start_bindings(args: argparse.Namespace) -> list[str]:
+    source = args.init_from and os.path.abspath(os.path.expanduser(args.init_from))
+    values = {'init_from': source, 'freeze': args.freeze}
+    return [f'Experiment.{name} = {value!r}' for name, value in values.items() if value is not None]
 
 
 def _default_folder(configs: list[str], data: list[str]) -> pathlib.Path:

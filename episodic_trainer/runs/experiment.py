@@ -31,7 +31,9 @@ from episodic_trainer.functions.inputs import input_state
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.data_intake import DataIntake
 from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.runs.symmetry_check import check_symmetries
+from episodic_trainer.runs.warm_start import warm_start
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.imports import tqdm
 from episodic_trainer.trainers.demonstrations import Demonstrations
@@ -72,6 +74,8 @@ class Experiment:
             is built and trained in the gin scope of its name. Agents act on the one named 'agent'.
         signature: By default it is inferred from the trainer's functions and one episode. With several
             networks it is that of 'agent', or a dict by name.
+        init_from: A run or a checkpoint whose weights a new run starts from, or a dict of them by network.
+        freeze: With `init_from`, patterns for the layers not to train. `warm_start` describes both.
         seed: Of everything that the config does not seed separately.
     """
 
@@ -92,10 +96,14 @@ class Experiment:
     reanalysis_fn: Callable[..., Callable[[Episode], list[Episode]]] | None = None
     networks: Sequence[str] = ()
     signature: NetworkSignature | dict[str, NetworkSignature] | None = None
+    init_from: str | dict[str, str] | None = None
+    freeze: str | Sequence[str] = ()
     seed: int = 0
 
     def __post_init__(self) -> None:
         self.seed = check_count('seed', self.seed, 0)
+        if self.freeze and self.init_from is None:
+            raise UsageError('Frozen layers would keep their random weights. Give --init_from with --freeze.')
         self._names = _check_names(self.networks)
         for name in ('agent', 'evaluation_agent', 'opponent'):
             agent = getattr(self, name)
@@ -205,6 +213,10 @@ class Experiment:
             evaluate_fn = self._in_groups(player._play_evaluation, self.evaluation_episodes, *agents)
             evaluate_fn = dataclasses.replace(evaluate_fn, n_to_confirm=self.confirmation_episodes)
         networks = {name: self.build_network(name=name) for name in self._names}
+        if self.init_from is not None and not RunFolder(output_dir).has_results():
+            taken = warm_start(networks, self.init_from, freeze=self.freeze)
+            if run.progress:
+                print(f'Starting from {self.init_from}\n{taken}', flush=True)
         trainers = {name: self._build_trainer(name, networks, output_dir) for name in self._names}
         return Run(
             trainers.get('', trainers),

@@ -1,0 +1,94 @@
+"""What a run that starts from another's weights takes from that run's config: its model and its scaling."""
+
+import contextlib
+import pathlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.config.active import bind, written_values
+from episodic_trainer.config.bindings import Config, Reference, references
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.run_folder import RunFolder, settings
+from episodic_trainer.runs.saved_states import home_of, saved_part, saved_states
+from episodic_trainer.support.archive import Path
+
+_MODEL_FN, _NORMALIZE = 'KerasNetwork.model_fn', 'KerasNetwork.normalize_inputs'
+
+
+@contextlib.contextmanager
+def following_source(output_dir: Path | None) -> Iterator[None]:
+    """Surrounds `bind_data_defaults`, so that what the config leaves open is as in `Experiment.init_from`."""
+    experiment, given = Experiment(), written_values()
+    old = _source_config(experiment.init_from, output_dir)
+    if old and experiment.data is not None and not {'SupervisedTrainer.target', _MODEL_FN} & given.keys():
+        bind(_model(old).without(given).values)
+    yield
+    if old:
+        defaults = Config(values=written_values()).without(given).values
+        bind(_scaling(old, defaults, experiment).without(given).values)
+
+
+def _source_config(init_from: Any, output_dir: Path | None) -> Config | None:
+    """Returns the source's bindings. A run that has begun has what it took, and needs the source no more."""
+    if not isinstance(init_from, str):
+        return None
+    source = pathlib.Path(init_from).expanduser()
+    others = [] if source.exists() else sorted(pathlib.Path('runs').glob('*'))
+    for folder in map(RunFolder, [output_dir] if output_dir else others):
+        if folder.checkpoints.files() and folder.config.is_file():
+            own = folder.read_config()
+            if own.plain_values().get('Experiment.init_from') == init_from:
+                return Config.from_plain_texts(settings(own))
+    if not source.exists():
+        saved_states(source)  # It says what is missing.
+    with contextlib.suppress(UsageError):
+        return Config.from_plain_texts(saved_part(source, 'settings'))
+    home = RunFolder(home_of(source))
+    is_own = home.config.is_file() and home.path != source.parent  # A copy may lie beside another's config.
+    return Config.from_plain_texts(settings(home.read_config())) if is_own else None
+
+
+def _model(old: Config) -> Config:
+    """Returns the source's model, if it is one of ours, apart from its heads."""
+    model = old.referent(_MODEL_FN) if _MODEL_FN in old else 'mlp'
+    if model not in ('mlp', 'convnet', 'resnet'):
+        return Config()
+    return _values(old, rf'{model}\.(?!output_)\w+|target_return\.discount') | {
+        _MODEL_FN: Reference(f'@{model}')
+    }
+
+
+def _scaling(old: Config, now: Mapping[str, Any], experiment: Experiment) -> Config:
+    """Returns the source's scaling of the inputs, and its values for what the data's defaults have set."""
+    kept = dict(_values(old, r'(\w+/)?KerasNetwork\.(normalize_inputs|input_clip)').values)
+    if _NORMALIZE in now:
+        kept[_NORMALIZE] = _overlaid(now[_NORMALIZE], kept.get(_NORMALIZE, False))
+    for key, value in _values(old, r'\w+/Standardized\.(mean|std)').values.items():
+        if key in now and np.shape(now[key]) == np.shape(value):
+            kept[key] = value
+    for key, size in _values(
+        old, r'target_action\.n_actions|\w+/target_action_part\.n_values'
+    ).values.items():
+        is_fewer = 0 < (now.get(key) or 0) < (size or 0)
+        if is_fewer and next(experiment.stored_episodes()).action_space_size is None:
+            kept[key] = size  # The new data merely lacks the last actions.
+    return Config(values=kept)
+
+
+def _overlaid(new: Any, old: Any) -> Any:
+    """Returns the old option for each input that had one, and the new option for the others."""
+    if not isinstance(old, dict):
+        return old
+    if not isinstance(new, dict):
+        return new
+    return {key: _overlaid(value, old[key]) if key in old else value for key, value in new.items()}
+
+
+def _values(config: Config, pattern: str) -> Config:
+    """Returns the bindings whose keys match, and whose values are data and so name no code."""
+    found = {key: config.expand(value) for key, value in config.values.items() if re.fullmatch(pattern, key)}
+    return Config(values={key: value for key, value in found.items() if not any(references(value))})
