@@ -31,5 +31,5 @@ def test_d3rlpy_flat_dumps_before_and_since_version_1(tmp_path):
     path = save_hdf5(tmp_path / 'a.h5', **arrays, version='1.0')
     assert plain(path) == EXPECTED
     assert [episode.terminated for episode in read_episodes(path)] == [False, True]
-    with pytest.warns(match='before 1.0'):
+    with pytest.warns(match='before 1.0'), pytest.warns(match='the reward 0.5 is left out'):
         assert plain(save_hdf5(path, **arrays)) == [([0, 1, 2], [5, 6], [1.5, 2.5]), ([10, 11], [8], [4.5])]

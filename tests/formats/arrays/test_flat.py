@@ -82,7 +82,9 @@ def test_other_names_can_be_mapped_and_offset(save):
     with pytest.raises(DataError, match="nothing is named as the observation.*'x'"):
         open_dataset(path)
     columns = {'observation': 'x', 'actions': 'u', 'reward': 'r', 'terminated': 'over'}
-    assert plain(path, columns=columns, action_offset=1, reward_offset=1) == [([0, 1, 2], [5, 6], [0.5, 1.5])]
+    with pytest.warns(match='row 0: the reward -1.0 is left out'):
+        episodes = plain(path, columns=columns, action_offset=1, reward_offset=1)
+    assert episodes == [([0, 1, 2], [5, 6], [0.5, 1.5])]
 
 
 @pytest.mark.parametrize(
