@@ -62,14 +62,17 @@ def main(args: argparse.Namespace) -> None:
     bind({'Experiment.seed': Experiment().seed})
     given = list(written_values())
     with following_source(args.output_dir):
-        dataset = bind_data_defaults(args.output_dir or 'runs/.surveys')
+        bind_data_defaults(args.output_dir or 'runs/.surveys')
     folder = RunFolder(args.output_dir or _default_folder(configs, args.data or []))
     keep_saved_defaults(folder, given)
     # Said first, because building the run imports TensorFlow, which takes seconds.
-    print(f'{"Resuming" if folder.checkpoints.files() else "Training in"} {folder.path}', flush=True)
-    if dataset is not None:
-        print(*map(printable, inventory_lines(inventory(dataset))), sep='\n', flush=True)
-    run = Experiment().build_run(folder.path, **options)
+    is_resumed = bool(folder.checkpoints.files())
+    print(f'{"Resuming" if is_resumed else "Training in"} {folder.path}', flush=True)
+    experiment = Experiment()
+    if not is_resumed and experiment.dataset is not None:
+        next(iter(experiment.dataset), None)  # Settles a table's columns, which the run then relies on.
+        print(*map(printable, inventory_lines(inventory(experiment.dataset))), sep='\n', flush=True)
+    run = experiment.build_run(folder.path, **options)
     run.run()
     print(_closing_lines(run, time.perf_counter() - started))
 

@@ -84,6 +84,17 @@ def test_a_folder_of_data_may_hold_runs_and_sweeps(command):
     assert 'runs/' not in printed.out + printed.err
 
 
+def test_train_says_what_it_reads_even_with_a_target_of_the_users(command):
+    pathlib.Path('logs').mkdir()
+    for name in ('a.csv', 'a.csv~'):
+        pathlib.Path('logs', name).write_text('obs,action,reward,done,note\n1,0,1,0,ok\n2,1,1,1,ok\n')
+    bindings = ['SupervisedTrainer.target = @target_return', 'SupervisedTrainer.n_steps_per_epoch = 1']
+    flags = [f'--gin_param={binding}' for binding in bindings]
+    printed = command('train', '--data', 'logs', '--epochs', '1', *flags).out
+    for line in ('Files: a.csv', '  left out: a.csv~ (a backup', '  left out: note (not numbers)'):
+        assert f'\n{line}' in printed
+
+
 def test_a_syntax_error_in_a_module_is_not_blamed_on_the_config(command, own_module):
     module = own_module('\n\ndef f(:\n')
     assert f'{module}, line 3' in command('train', 'mine.gin', status=2).err
