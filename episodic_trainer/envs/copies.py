@@ -165,10 +165,15 @@ def _holds_variables(function: Any) -> bool:
     """Says whether a callable may lead to state. Of Gymnasium's own, only those that render do."""
     if not isinstance(function, types.FunctionType):
         return not isinstance(getattr(function, '__self__', function), types.ModuleType | type | None)
+    if function.__closure__ is None:
+        return _has_defaults_or_envs(function)
     if str(function.__module__).startswith('gymnasium.'):
         return 'render' in function.__code__.co_names
-    if function.__code__.co_freevars not in ((), ('__class__',)):
-        return True
+    return function.__code__.co_freevars != ('__class__',)
+
+
+@functools.lru_cache(128)
+def _has_defaults_or_envs(function: types.FunctionType) -> bool:
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     return not _IMMUTABLE.issuperset(map(type, defaults)) or bool(_envs(function))
 
@@ -274,8 +279,11 @@ def _view(array: np.ndarray, memory: np.ndarray, start: int) -> np.ndarray:
 
 def _shared_views(memo: _Memo) -> _Memo:
     """Returns copies of the arrays that overlap but were copied apart, which overlap in the same way."""
+    views = memo.get(_VIEWS, ())
+    if len(views) == 1 and id(_owner(views[0])) not in memo:
+        return {}
     groups: dict[int, dict[int, np.ndarray]] = {}
-    for view in memo.get(_VIEWS, ()):
+    for view in views:
         owner = _owner(view)
         if view.size and view is not owner:
             groups.setdefault(id(owner), {id(owner): owner} if id(owner) in memo else {})[id(view)] = view
