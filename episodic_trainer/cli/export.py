@@ -6,9 +6,8 @@ import pathlib
 
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.inference.runtimes import feed_signatures, import_onnx
-from episodic_trainer.networks.export.export_files import choose_format
+from episodic_trainer.networks.export.export_files import choose_format, read_export
 from episodic_trainer.networks.export.file_formats import FORMATS
-from episodic_trainer.networks.export.label import Label
 from episodic_trainer.runs.saved_run import reopen_network
 from episodic_trainer.runs.saved_states import home_of
 
@@ -33,9 +32,9 @@ def main(args: argparse.Namespace) -> None:
     path = args.output or _default_path(args, FORMATS[format].suffix)
     network.export(path, format)
     signature = network.signature
-    label = Label.of(format, signature)
+    label, _ = read_export(pathlib.Path(path).expanduser())
     print(f'Wrote {path}. Each tensor also has a batch axis, of any size.')
-    for name, leaf in zip(label.inputs, feed_signatures(signature), strict=True):
+    for name, leaf in zip(label.inputs, feed_signatures(signature, label.wide), strict=True):
         print(f'  input   {name}: {leaf}')
     for name, head in zip(label.outputs, signature.heads, strict=True):
         print(f'  output  {name}: float32{list(head.output.shape)}')

@@ -1,4 +1,4 @@
-"""Mean and variance of a stream."""
+"""Mean and variance of a stream, and whether float32 can hold its features."""
 
 from typing import Any
 
@@ -36,3 +36,21 @@ class RunningMoments:
     def set_state(self, state: dict[str, Any]) -> None:
         self.count = state['count']
         self.mean, self.variance = np.array(state['mean']), np.array(state['variance'])
+
+
+def needs_64_bits(rows: np.ndarray) -> np.ndarray:
+    """Says, for each feature of `[N, ...]`, whether it varies too little around its offset for float32.
+
+    That is so if rounding errs by over 1/256 of its deviation. Of a constant, such as the first of many
+    timestamps, it is assumed if it is large.
+    """
+    rows = np.asarray(rows, np.float64)
+    with np.errstate(all='ignore'):
+        size, deviation = np.abs(rows).max(axis=0), rows.std(axis=0)
+        error = np.abs(rows - rows.astype(np.float32)).max(axis=0)
+        return np.where(deviation > 1e-12 * size, error > deviation / 256, size >= 2**16)
+
+
+def feature_name(leaf: str, chosen: np.ndarray) -> str:
+    """Names the first chosen index of a leaf's last axis."""
+    return f'feature {np.argmax(chosen)} of {leaf}' if np.size(chosen) > 1 else leaf

@@ -8,7 +8,7 @@ import numpy as np
 
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.inference.runtimes import Program
+from episodic_trainer.inference.runtimes import Program, Wide, is_narrowed
 
 _MAX_ROWS = 4096
 _MAX_BYTES = 1 << 22
@@ -19,11 +19,12 @@ def predict_in_pieces(
     run: Callable[[list[np.ndarray]], list[np.ndarray]],
     inputs: PyTree,
     masks: PyTree,
+    wide: Wide = None,
 ) -> PyTree:
     """Checks `inputs` and `masks`, and feeds them to `run` in pieces small enough to bound its memory."""
     feed = [
-        x.astype(np.float32, copy=False) if x.dtype.kind == 'f' else x
-        for x in signature.flatten_inputs(inputs)
+        x.astype(np.float32, copy=False) if is_narrowed(x.dtype, index, wide) else x
+        for index, x in enumerate(signature.flatten_inputs(inputs))
     ]
     size = len(feed[0])
     feed += signature.flatten_masks(masks, size)
@@ -53,8 +54,8 @@ class Predictor:
         signature: The network's, with the kind of each head.
     """
 
-    def __init__(self, signature: NetworkSignature, program: Program) -> None:
-        self.signature, self._program = signature.for_acting(), program
+    def __init__(self, signature: NetworkSignature, program: Program, wide: Wide = ()) -> None:
+        self.signature, self._program, self._wide = signature.for_acting(), program, wide
         self._threads = threading.local()  # A shared interpreter gives wrong answers in silence.
         self._flatten = signature.input_structure.flatten
         self._unflatten = signature.output_structure.unflatten
@@ -69,7 +70,7 @@ class Predictor:
         self._legal_keys = [head.path for head in self._masked] if only_legal else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Predictor, (self.signature, self._program)
+        return Predictor, (self.signature, self._program, self._wide)
 
     @property
     def runtime(self) -> str:
@@ -88,7 +89,7 @@ class Predictor:
             elif type(masks) is dict and list(masks) == self._legal_keys:
                 feed = [*self._flatten(inputs, 'inputs'), *masks.values()]
             else:
-                return predict_in_pieces(self.signature, session.run, inputs, masks)
+                return predict_in_pieces(self.signature, session.run, inputs, masks, self._wide)
             if (outputs := session.try_run(feed)) is not None:
                 return self._unflatten(outputs)
-        return predict_in_pieces(self.signature, session.run, inputs, masks)
+        return predict_in_pieces(self.signature, session.run, inputs, masks, self._wide)

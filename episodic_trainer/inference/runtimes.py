@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import re
+from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -21,9 +22,21 @@ _HARMLESS_STATE = re.compile(r'Assert|Case|If|While|StatefulPartitionedCall|Rand
 _HARMFUL = re.compile(r'File|PyFunc|Dataset|Queue|Debug|ImmutableConst|^_?Xla')
 
 
-def feed_signatures(signature: NetworkSignature) -> list[TensorSignature]:
+Wide = Sequence[int] | None
+"""The indices of the float64 input leaves that are fed as float64; `None` for all of them."""
+
+
+def is_narrowed(dtype: np.dtype, index: int, wide: Wide) -> bool:
+    """Says whether an input leaf is fed as float32."""
+    return dtype.kind == 'f' and not (dtype.itemsize == 8 and (wide is None or index in wide))
+
+
+def feed_signatures(signature: NetworkSignature, wide: Wide = None) -> list[TensorSignature]:
     """Returns what a forward pass is fed: the input leaves, then the masks that change outputs."""
-    inputs = [TensorSignature(leaf.shape) if leaf.dtype.kind == 'f' else leaf for leaf in signature.inputs]
+    inputs = [
+        TensorSignature(leaf.shape) if is_narrowed(leaf.dtype, index, wide) else leaf
+        for index, leaf in enumerate(signature.inputs)
+    ]
     return inputs + [head.mask for head in signature.heads if head.mask_mode != 'loss']
 
 

@@ -17,13 +17,16 @@ from episodic_trainer.core.signatures import NetworkSignature, differences
 from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
 from episodic_trainer.networks import optimizers
 from episodic_trainer.networks.backend_protocol import backend_class
+from episodic_trainer.networks.export.examples import Examples, first_rows
 from episodic_trainer.networks.export.export_files import export
 from episodic_trainer.networks.export.freezer import Freezer
 from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
-from episodic_trainer.networks.models.builder import Blueprint
+from episodic_trainer.networks.models.builder import Blueprint, with_origins
 from episodic_trainer.networks.models.graph import from_json, to_json
+from episodic_trainer.networks.models.input_scale import warn_of_large_features
+from episodic_trainer.networks.models.layer_state import LayerState
 from episodic_trainer.networks.models.parts import Layout
 from episodic_trainer.networks.models.pictures import moves_channels
 from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream
@@ -101,6 +104,8 @@ class KerasNetwork(Saveable):
             network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, device
         )
         self._graph = self._blueprint.build(seed)
+        self._layer_state = LayerState(self._graph.model)
+        self._rows: list[np.ndarray] | None = None  # A few real inputs, on which copies are checked.
         self._weight_decay = weight_decay
         kinds = [activation.output_kind() for activation in self._graph.activations]
         self.signature = network_signature.with_kinds(kinds)
@@ -117,7 +122,7 @@ class KerasNetwork(Saveable):
         }
         self._objective = Objective(network_signature, self._graph, loss, loss_weights, metrics, loss_fn)
         self._backend = backend_class()(self._objective, self.optimizer, jit_compile)
-        self._freezer = Freezer(self._graph)
+        self._freezer = Freezer()
         self._flags = Trainable(self._graph.model)
         self._compiled_for = self._flags.read()
         self.n_steps = 0
@@ -144,6 +149,14 @@ class KerasNetwork(Saveable):
         if self._flags.read() != self._compiled_for:
             with held_signals:
                 self._compile()
+        self._follow_layers()
+
+    def _follow_layers(self) -> None:
+        """Takes in any change to what layers keep outside their weights, which traced functions hold."""
+        if self._layer_state.has_changed():
+            with held_signals:
+                self._freezer = Freezer()
+                self._compile()
 
     def _set_output_scales(self, scales: list[Any]) -> None:
         """Gives the `Standardized` heads the statistics that `Graph.output_scales` gave for another graph."""
@@ -152,7 +165,7 @@ class KerasNetwork(Saveable):
             layout = Layout(self._graph, self.signature)
             for index in changed:
                 layout.rescale(index, *scales[index])
-            self._freezer = Freezer(self._graph)
+            self._freezer = Freezer()
             self._compile()
 
     @functools.cached_property
@@ -184,7 +197,8 @@ class KerasNetwork(Saveable):
 
     @params.setter
     def params(self, values: list[np.ndarray]) -> None:
-        self._write(('params', self._graph.model.weights, values))
+        weights = self._graph.model.weights
+        self._write(('params', weights, with_origins(self._graph, weights, values)))
         for weight, average in optimizers.moving_averages(self.optimizer, self._graph.model):
             average.assign(weight)
 
@@ -197,8 +211,9 @@ class KerasNetwork(Saveable):
                     f'{what} has arrays of shapes {theirs}, but this network needs {ours}. Build it with the '
                     'same model_fn and optimizer, and the same dtype_policy.'
                 )
-        for _, variables, values in groups:
-            self._backend.write(variables, values)
+        with self._layer_state.following_weights():
+            for _, variables, values in groups:
+                self._backend.write(variables, values)
 
     def train(self, data_stream: Callable[[], Iterable[Any]], n_steps: int) -> Metrics:
         """Takes a step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics.
@@ -242,10 +257,14 @@ class KerasNetwork(Saveable):
         self._given_rates.pass_on(self.optimizer)
         means = Means(self._objective, training=True)
         with_row_losses = on_row_losses is not None
-        for rows, batch_size, capacity in chunks:
+        for index, (rows, batch_size, capacity) in enumerate(chunks):
             if not batch_size:
                 raise UsageError('A batch has no rows.')
             self._check(rows, batch_size, with_row_losses)
+            if not index:
+                self._rows = first_rows(self.signature, rows.inputs)
+            if not self.n_steps:
+                warn_of_large_features(self.signature, self._graph, rows.inputs)
             with held_signals:
                 steps = self._backend.take_steps(rows, batch_size, capacity, with_row_losses)
                 self.n_steps += int(steps.n_steps)
@@ -284,11 +303,13 @@ class KerasNetwork(Saveable):
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
         """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
+        self._follow_layers()
         return predict_in_pieces(self.signature, self._backend.forward, inputs, masks)
 
     def predictor(self, *, averaged: bool = True) -> Predictor:
         """Returns a frozen snapshot, with the optimizer's averaged weights if it keeps any and `averaged`."""
-        return self._freezer.freeze(self._snapshot(averaged))
+        snapshot = self._snapshot(averaged)  # It may replace the freezer.
+        return self._freezer.freeze(snapshot)
 
     def export(self, path: Path, format: str | None = None, *, averaged: bool = True) -> None:
         """Writes what `predictor` would hold, for `load_predictor` and for the format's own runtime.
@@ -307,7 +328,7 @@ class KerasNetwork(Saveable):
         averages = optimizers.moving_averages(self.optimizer, model)
         if averaged and averages and self.optimizer.iterations.numpy():  # They begin with the first step.
             values |= {id(weight): average.numpy() for weight, average in averages}
-        return Snapshot(self.signature, model, values)
+        return Snapshot(self.signature, self._graph, values, self._rows)
 
     @property
     def n_observed_inputs(self) -> int | None:
@@ -321,7 +342,7 @@ class KerasNetwork(Saveable):
         leaves = self.signature.input_structure.flatten(inputs, 'inputs')
         for index, layer in self._graph.normalizers.items():
             if layer.trainable:
-                layer.observe(leaves[index])
+                layer.observe(leaves[index], self.signature.input_structure.label('input', index))
 
     def clone(self) -> 'KerasNetwork':
         """Returns an independent network in the same state, its optimizer's included."""
@@ -380,9 +401,26 @@ class KerasNetwork(Saveable):
             'output_scales': self._graph.output_scales(),
             'variables': self._backend.read(self._graph.model.variables),  # Dropout's seeds too.
             'optimizer': self._backend.read(self.optimizer.variables),
+            'layers': self._layer_state.get_state(),
+            'examples': self._examples(),
         }
 
+    def _examples(self) -> dict[str, Any] | None:
+        try:
+            return self._snapshot(averaged=False).examples(None)._asdict()
+        except Exception:  # A model may refuse made-up rows, or a CPU, and must still be saved.
+            return None
+
     def set_state(self, state: dict[str, Any]) -> None:
+        if difference := self._take_state(state):
+            warnings.warn(
+                f'This network does not compute what the saved one did: {difference}. Build it with the same '
+                "model_fn, and keep a layer's data in its weights or its config.",
+                stacklevel=2,
+            )
+
+    def _take_state(self, state: dict[str, Any]) -> str:
+        """Sets the state, and says how the outputs then differ from the saved examples; '' if they do not."""
         saved = NetworkSignature.from_state(state)
         if different := differences(self.signature.describe(), saved.describe()):
             raise UsageError(f'The saved network has another signature: {different}.')
@@ -393,8 +431,9 @@ class KerasNetwork(Saveable):
             self._follow_trainable(Trainable.saved(state))
             rates = [state.get('first_rate', self._first_rates[0]), *state.get('other_first_rates', ())]
             slots = optimizers.with_new_rates(self.optimizer, state['optimizer'], rates, self._first_rates)
+            variables = self._graph.model.variables
             self._write(
-                ('The saved model', self._graph.model.variables, state['variables']),
+                ('The saved model', variables, with_origins(self._graph, variables, state['variables'])),
                 ('The saved optimizer', self.optimizer.variables, slots),
             )
         except UsageError:
@@ -403,6 +442,12 @@ class KerasNetwork(Saveable):
         self._follow_trainable(self._flags.resumed(flags, state))
         self._set_output_scales(state.get('output_scales', []))
         self.n_steps = state['n_steps']
+        self._layer_state.set_state(state.get('layers', []))
+        if not state.get('examples'):
+            return ''
+        examples = Examples(**state['examples'])
+        self._rows = examples.feed[: len(self.signature.inputs)]
+        return examples.difference(self.signature, self._snapshot(averaged=False).run(examples.feed), slack=3)
 
     def _keep_channels_last(self, state: dict[str, Any]) -> None:
         """Builds the model again, to take the weights of one that read a picture's last axis as channels."""

@@ -27,6 +27,7 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
     """
     signature, recipe = NetworkSignature.from_state(state), state['recipe']
     heads = signature.output_structure
+    is_as_saved = 'model_fn' not in options and not options.get('normalize_inputs')
     if 'model_fn' not in options:
         if (graph := graph_from_json(recipe['architecture'])) is None:
             json.loads(recipe['architecture'] or 'null', object_hook=_check_head_is_defined)
@@ -59,7 +60,14 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
     network.missing_code = missing_code
     if 'optimizer' in options or 'optimizer' in missing_code:
         state = _with_fitting_optimizer(state, network.get_state(), 'optimizer' in options)
-    network.set_state(state)
+    if not is_as_saved:
+        network.set_state(state)
+    elif difference := network._take_state(state):
+        raise NeedsModelFn(
+            f'Rebuilt from its saved layers, the network does not compute what it did: {difference}. A layer '
+            'has changed, or keeps data outside its weights and its config. Pass the model_fn (and '
+            'normalize_inputs) that built it.'
+        )
     return network
 
 

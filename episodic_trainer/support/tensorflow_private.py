@@ -10,6 +10,7 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.support.imports import LazyModule
 
 constants: Any = LazyModule('tensorflow.python.framework.convert_to_constants')
+op_callbacks: Any = LazyModule('tensorflow.python.framework.op_callbacks')
 operations: Any = LazyModule('tensorflow.python.framework.op_def_registry')
 saved_model_proto: Any = LazyModule('tensorflow.core.protobuf.saved_model_pb2')
 litert_schema: Any = LazyModule('tensorflow.lite.python.schema_py_generated')

@@ -7,6 +7,7 @@ import numpy as np
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.head_kinds import HeadDescription
+from episodic_trainer.core.moments import needs_64_bits
 from episodic_trainer.core.pytree import PyTree, Structure, tree_map
 from episodic_trainer.core.signatures import STATE, NetworkSignature, TensorSignature
 from episodic_trainer.functions.inputs import input_observation
@@ -25,7 +26,9 @@ def infer_signature(
     n_values: PyTree = None,
     start: PyTree = 0,
 ) -> NetworkSignature:
-    """Returns the signature that fits what the functions make of `episode`. Floats become float32.
+    """Returns the signature that fits what the functions make of `episode`.
+
+    Floats become float32, except for a float64 input with a large offset, such as a timestamp.
 
     Args:
         episode: Any one episode.
@@ -44,7 +47,7 @@ def infer_signature(
     structure = Structure(inputs)
     sizes = structure.unflatten(structure.broadcast(n_values, 'n_values', default=None))
     starts = structure.unflatten(structure.broadcast(start, 'start', default=0))
-    inputs = tree_map(_leaf_signature, inputs, sizes, starts)
+    inputs = tree_map(_input_signature, inputs, sizes, starts)
 
     heads = Structure(targets)
     heads.broadcast(mask_mode, 'mask_mode', default='loss')  # So that gin blames this function's binding.
@@ -63,6 +66,12 @@ def infer_signature(
         else:
             raise UsageError(f'{heads.label("target", index)} is None, so give its shape in output=.')
     return NetworkSignature(inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets), kinds)
+
+
+def _input_signature(rows: np.ndarray, n_values: int | None, start: int) -> TensorSignature:
+    if rows.dtype == np.float64 and rows.size and not n_values and needs_64_bits(rows).any():
+        return TensorSignature.of_rows(rows)
+    return _leaf_signature(rows, n_values, start)
 
 
 def _leaf_signature(rows: np.ndarray, n_values: int | None = None, start: int = 0) -> TensorSignature:

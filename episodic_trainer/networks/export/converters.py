@@ -9,8 +9,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from episodic_trainer.inference.runtimes import GraphProgram, LiteRTProgram, import_onnx
 from episodic_trainer.support.imports import without_greetings
 from episodic_trainer.support.lazy_tensorflow import tf
@@ -29,9 +27,10 @@ def to_litert(function: Any) -> LiteRTProgram:
 
 def to_graph(function: Any) -> GraphProgram:
     """Returns the function's graph, with any variables that it reads as constants."""
-    frozen = constants.convert_variables_to_constants_v2(
-        function, lower_control_flow=False, aggressive_inlining=True
-    )
+    with _quiet():
+        frozen = constants.convert_variables_to_constants_v2(
+            function, lower_control_flow=False, aggressive_inlining=True
+        )
     definition = frozen.graph.as_graph_def(add_shapes=True)
     for node in definition.node:
         node.device = ''  # Whoever runs it may have other devices.
@@ -49,7 +48,6 @@ def to_onnx(function: Any, input_names: list[str], output_names: list[str]) -> A
             input_names=graph.inputs,
             output_names=graph.outputs,
             opset=_ONNX_OPSET,
-            custom_op_handlers={'Erfc': (_erfc, [])},
             tensors_to_rename=dict(
                 zip([*graph.inputs, *graph.outputs], [*input_names, *output_names], strict=True)
             ),
@@ -57,14 +55,6 @@ def to_onnx(function: Any, input_names: list[str], output_names: list[str]) -> A
     for tensor in (*model.graph.input, *model.graph.output):
         tensor.type.tensor_type.shape.dim[0].dim_param = 'batch'
     return model
-
-
-def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
-    """Writes `1 - erf(x)` for the operation behind GELU, which tf2onnx lacks."""
-    one = graph.make_const(f'{name}/one', np.ones((), np.float32))
-    erf = graph.make_node('Erf', [node.input[0]])
-    node.type = 'Sub'
-    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import os
 import pathlib
 import re
-import warnings
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DataError, UsageError, check_choice
@@ -39,21 +38,21 @@ def export(snapshot: Snapshot, path: Path, format: str | None) -> None:
     file = _destination(path, format)
     if sum(each.nbytes for each in snapshot.values.values()) >= _MAX_BYTES:
         raise UsageError('The weights take over 2 GiB, which no export holds. Use network.save(path).')
-    label, codec = Label.of(format, snapshot.signature), FORMATS[format]
+    signature, codec = snapshot.signature, FORMATS[format]
     try:
+        examples = snapshot.examples(snapshot.wide)
+        label = Label.of(format, signature, snapshot.wide, examples)
         content = codec.write(snapshot, label)
-        is_matched = snapshot.is_matched_by(codec.read(content, label).start())
+        outputs = codec.read(content, label).start().run(examples.feed)
     except UsageError:
         raise
     except Exception as error:  # The converters and the runtimes raise many kinds.
         raise UsageError(
             f'This model cannot be exported as {format!r}: {_reason(error)}\nTry another format.'
         ) from error
-    if not is_matched:
-        warnings.warn(
-            f"On random inputs, the outputs of {path} differ from the network's by more than 0.1%. Unless "
-            'the model draws random numbers, compare them on your own data, or try another format.',
-            stacklevel=3,
+    if difference := examples.difference(signature, outputs):
+        raise UsageError(
+            f'As {format!r} this model computes something else: {difference}. Try another format.'
         )
     with replacing(file) as stream:
         stream.write(content)
@@ -67,7 +66,7 @@ def _destination(path: pathlib.Path, format: str) -> pathlib.Path:
             if path.is_dir() != is_folder:
                 raise DataError
             if _holds_anything(path):
-                _read_export(path)
+                read_export(path)
     except (DataError, OSError):
         raise UsageError(
             f'{path} already exists, and is not an earlier export in this format, so it is not replaced. '
@@ -89,10 +88,11 @@ def load_predictor(path: Path) -> Predictor:
     LiteRT and ONNX files need only their own runtime, and no TensorFlow.
     """
     path = pathlib.Path(path).expanduser()
-    label, content = _read_export(path)
+    label, content = read_export(path)
+    examples = label.examples
     try:
         program = FORMATS[label.format].read(content, label)
-        program.start().run(probe(label.signature))
+        outputs = program.start().run(examples.feed if examples else probe(label.signature, label.wide))
     except UsageError:
         raise
     except ImportError as error:
@@ -102,10 +102,15 @@ def load_predictor(path: Path) -> Predictor:
         ) from error
     except Exception as error:  # The runtimes raise many kinds.
         raise DataError(f'{path} is damaged, or cannot run here: {_reason(error)}') from error
-    return Predictor(label.signature, program)
+    if examples and (difference := examples.difference(label.signature, outputs, slack=3)):
+        raise DataError(
+            f'{path} does not compute what it did when it was exported: {difference}. It is damaged, or its '
+            'runtime or one of its layers has changed. Export it again.'
+        )
+    return Predictor(label.signature, program, label.wide)
 
 
-def _read_export(path: pathlib.Path) -> tuple[Label, bytes]:
+def read_export(path: pathlib.Path) -> tuple[Label, bytes]:
     """Returns the label and the content of an exported file, or of a SavedModel's folder."""
     how = 'Make one with network.export(path, format), or with: episodic-trainer export RUN --format litert'
     try:

@@ -14,6 +14,7 @@ from episodic_trainer.networks.backends.tensorflow.calls import HOST, trace_feed
 from episodic_trainer.networks.export.converters import to_graph, to_litert, to_onnx
 from episodic_trainer.networks.export.label import Label
 from episodic_trainer.networks.export.plain_model import plain_model
+from episodic_trainer.networks.export.portable_ops import FOR_LITERT, FOR_ONNX, constant_lookups
 from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.lazy_keras import keras, own_layers
 from episodic_trainer.networks.precision import default_dtype_policy, overriding
@@ -45,8 +46,8 @@ def _read_keras(content: bytes, label: Label) -> runtimes.Program:
         outputs = model(dict(zip(label.inputs, feed, strict=True)), training=False)
         return [outputs[name] for name in label.outputs]
 
-    with overriding(model, 'use_cudnn', False):
-        return to_graph(trace_feed(label.signature, forward)).checked()
+    with overriding(model, 'use_cudnn', False), constant_lookups(model):
+        return to_graph(trace_feed(label.signature, forward, label.wide)).checked()
 
 
 def _write_saved_model(snapshot: Snapshot, label: Label) -> bytes:
@@ -60,7 +61,7 @@ def _write_saved_model(snapshot: Snapshot, label: Label) -> bytes:
     serving = meta.signature_def[_SERVING]
     serving.method_name = tf.saved_model.PREDICT_METHOD_NAME
     heads = [(head.output.shape, np.float32) for head in label.signature.heads]
-    feed = [(leaf.shape, leaf.dtype) for leaf in runtimes.feed_signatures(label.signature)]
+    feed = [(leaf.shape, leaf.dtype) for leaf in runtimes.feed_signatures(label.signature, label.wide)]
     for infos, *columns in (
         (serving.inputs, label.inputs, program.inputs, feed),
         (serving.outputs, label.outputs, program.outputs, heads),
@@ -83,7 +84,7 @@ def _read_saved_model(content: bytes, label: Label) -> runtimes.Program:
 
 def _write_litert(snapshot: Snapshot, label: Label) -> bytes:
     with overriding(snapshot.model, 'unroll', True):  # LiteRT has no loop for a batch of any size.
-        model = litert_files.read_model_from_bytearray(to_litert(snapshot.trace()).content)
+        model = litert_files.read_model_from_bytearray(to_litert(snapshot.trace(FOR_LITERT)).content)
     graph = model.subgraphs[0]
 
     def named(names: list[str], indices: Any) -> list[Any]:
@@ -110,7 +111,7 @@ def _read_litert(content: bytes, label: Label) -> runtimes.Program:
 
 
 def _write_onnx(snapshot: Snapshot, label: Label) -> bytes:
-    model = to_onnx(snapshot.trace(), label.inputs, label.outputs)
+    model = to_onnx(snapshot.trace(FOR_ONNX), label.inputs, label.outputs)
     model.metadata_props.add(key=_LABEL_KEY, value=label.to_text())
     return model.SerializeToString()
 

@@ -1,15 +1,20 @@
 """The label that each exported file carries, with the names of its tensors."""
 
+import base64
 import dataclasses
+import io
 import json
 import pathlib
 import re
 
+import numpy as np
+
 from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.networks.export.examples import Examples
 from episodic_trainer.support.archive import decode, encode
 from episodic_trainer.support.versions import check_version
 
-VERSION = 2  # Version 1 names no kinds of head.
+VERSION = 3  # Version 1 names no kinds of head. A file without float64 inputs is written as version 2.
 
 # Each format has a place for text of one's own, and stores it as it is. So the label is found, and says
 # which runtime is needed, before any is imported.
@@ -25,15 +30,19 @@ class Label:
         signature: The network's.
         inputs: The names of the input leaves, then of the masks that change outputs.
         outputs: The names of the heads.
+        wide: The indices of the input leaves that are fed as float64.
+        examples: What the network computed, unless the file is older than these.
     """
 
     format: str
     signature: NetworkSignature
     inputs: list[str]
     outputs: list[str]
+    wide: list[int]
+    examples: Examples | None
 
     @classmethod
-    def of(cls, format: str, signature: NetworkSignature) -> 'Label':
+    def of(cls, format: str, signature: NetworkSignature, wide: list[int], examples: Examples) -> 'Label':
         """Names each tensor by its path.
 
         In ONNX no input can have the name of an output, and in Keras none can have a slash.
@@ -47,12 +56,15 @@ class Label:
             while name in outputs or name in inputs:
                 name = f'input{separator}{name}'
             inputs.append(name)
-        return cls(format, signature.for_acting(), inputs, outputs)
+        return cls(format, signature.for_acting(), inputs, outputs, wide, examples)
 
     def to_text(self) -> str:
         """Returns one line of JSON."""
         fields = vars(self) | {key: encode(value, []) for key, value in self.signature.get_state().items()}
-        return json.dumps({'episodic_trainer_export': VERSION, **fields}) + '\n'
+        arrays: list[np.ndarray] = []
+        fields['examples'] = encode(self.examples and tuple(self.examples), arrays)
+        fields['arrays'] = [*map(_array_to_text, arrays)]
+        return json.dumps({'episodic_trainer_export': VERSION if self.wide else 2, **fields}) + '\n'
 
     @classmethod
     def find(cls, content: bytes, path: pathlib.Path) -> 'Label':
@@ -62,4 +74,15 @@ class Label:
         fields = json.loads(found[0])
         check_version(path, fields['episodic_trainer_export'], VERSION)
         signature = NetworkSignature.from_state(fields | {'signature': decode(fields['signature'], None)})
-        return cls(fields['format'], signature, fields['inputs'], fields['outputs'])
+        parts = decode(fields.get('examples'), lambda index: _array_from_text(fields['arrays'][index]))
+        names = fields['inputs'], fields['outputs']
+        return cls(fields['format'], signature, *names, fields.get('wide', []), parts and Examples(*parts))
+
+
+def _array_to_text(array: np.ndarray) -> str:
+    np.save(stream := io.BytesIO(), array)
+    return base64.b64encode(stream.getvalue()).decode()
+
+
+def _array_from_text(text: str) -> np.ndarray:
+    return np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.inference.runtimes import feed_signatures
 from episodic_trainer.networks.export.label import Label
@@ -11,6 +13,7 @@ from episodic_trainer.networks.heads.output_heads import mask_input
 from episodic_trainer.networks.keras_private import functional_of, node_of, producer, run_through
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
 from episodic_trainer.networks.models.graph import graph_from_json, to_json
+from episodic_trainer.networks.models.layer_state import LayerState
 from episodic_trainer.networks.precision import mixed_layers
 
 
@@ -23,13 +26,14 @@ def plain_model(snapshot: Snapshot, label: Label) -> Any:
             'keras.saving.register_keras_serializable, or export to another format.'
         )
     model = graph.model
+    LayerState(model).set_state(LayerState(snapshot.model).get_state())
     for ours, theirs in zip(model.weights, snapshot.model.weights, strict=True):
         ours.assign(snapshot.values[id(theirs)])
     for layer in mixed_layers(model):
         layer.dtype_policy = 'float32'
     feed = [
         keras.Input(leaf.shape, dtype=leaf.dtype.name, name=name)
-        for leaf, name in zip(feed_signatures(signature), label.inputs, strict=True)
+        for leaf, name in zip(feed_signatures(signature, label.wide), label.inputs, strict=True)
     ]
     given = iter(feed[len(signature.inputs) :])
     masks = [mask_input(head) if head.mask_mode == 'loss' else next(given) for head in signature.heads]
@@ -58,7 +62,9 @@ def _connect(operation: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(operation, own_layers.FreshNoise):
         return args[0]
     if isinstance(operation, own_layers.RunningNormalization):
-        return operation.normalize(*args, operation.mean.numpy(), operation.scale.numpy())
+        origin = np.zeros(()) if operation.origin is None else operation.origin.numpy()
+        statistics = operation.mean.numpy(), operation.scale.numpy(), origin if origin.any() else None
+        return operation.normalize(*args, *statistics)
     if isinstance(operation, own_layers.Logits) and (logits := _logits(*args)) is not None:
         return logits
     return operation(*args, **kwargs)

@@ -1,15 +1,21 @@
 """A model's forward pass on a copy of its weights, which predictors and exports are made from."""
 
+import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core import pytree
+from episodic_trainer.core.moments import needs_64_bits
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.inference.runtimes import feed_signatures
+from episodic_trainer.inference.runtimes import Wide, feed_signatures
 from episodic_trainer.networks.backends.tensorflow.calls import HOST, trace_feed
+from episodic_trainer.networks.export.examples import Examples
+from episodic_trainer.networks.export.portable_ops import StandIns, constant_lookups, standing_in
 from episodic_trainer.networks.lazy_keras import Tensor
+from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.objective.objective import model_arguments
 from episodic_trainer.networks.precision import in_float32, overriding
 from episodic_trainer.support.lazy_tensorflow import tf
@@ -20,11 +26,38 @@ Values = dict[int, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """A model with fixed weights. Whatever it was trained on, it computes in float32 and needs no GPU."""
+    """A model with fixed weights. Whatever it was trained on, it computes in float32 and needs no GPU.
+
+    Attributes:
+        rows: A few real rows of each input leaf, if the network has seen any.
+    """
 
     signature: NetworkSignature
-    model: Any
+    graph: Graph
     values: Values
+    rows: list[np.ndarray] | None = None
+
+    @property
+    def model(self) -> Any:
+        return self.graph.model
+
+    @functools.cached_property
+    def origins(self) -> dict[int, np.ndarray]:
+        """By the index of an input leaf, the offsets that its normalisation subtracts in 64 bits, if any."""
+        layers = {index: layer for index, layer in self.graph.normalizers.items() if layer.origin is not None}
+        origins = {index: self.values[id(layer.origin)] for index, layer in layers.items()}
+        return {index: origin for index, origin in origins.items() if origin.any()}
+
+    @functools.cached_property
+    def wide(self) -> list[int]:
+        """The indices of the float64 input leaves that float32 would spoil."""
+
+        def is_needed(index: int) -> bool:
+            if index in self.graph.normalizers:
+                return index in self.origins
+            return self.rows is not None and bool(needs_64_bits(self.rows[index]).any())
+
+        return [i for i, leaf in enumerate(self.signature.inputs) if leaf.dtype == float and is_needed(i)]
 
     def __call__(self, *feed: Tensor) -> list[Tensor]:
         model = self.model
@@ -32,7 +65,16 @@ class Snapshot:
             [tf.constant(self.values[id(each)]) for each in variables]
             for variables in (model.trainable_variables, model.non_trainable_variables)
         ]
-        with in_float32(model), overriding(model, 'use_cudnn', False):
+        with contextlib.ExitStack() as stack:
+            for context in (
+                in_float32(model),
+                overriding(model, 'use_cudnn', False),
+                constant_lookups(model),
+            ):
+                stack.enter_context(context)
+            for index, layer in self.graph.normalizers.items():
+                stack.callback(vars(layer).update, origin=layer.origin)
+                vars(layer).update(origin=self.origins.get(index))  # Zeros are not worth 64 bits.
             outputs, _ = model.stateless_call(*state, model_arguments(self.signature, feed), training=False)
         return pytree.leaves(outputs)
 
@@ -40,28 +82,54 @@ class Snapshot:
         """Returns a snapshot in which some variables have other values."""
         return dataclasses.replace(self, values=self.values | values)
 
-    def trace(self) -> Any:
+    def trace(self, stand_ins: StandIns | None = None) -> Any:
         """Returns a concrete function that holds the weights as constants."""
-        return trace_feed(self.signature, self)
 
-    def is_matched_by(self, session: Any) -> bool:
-        """Says whether a conversion of this snapshot gives its outputs on some random rows."""
-        feed = probe(self.signature)
+        def forward(*feed: Tensor) -> list[Tensor]:
+            with standing_in(stand_ins or {}):
+                return self(*feed)
+
+        return trace_feed(self.signature, forward, self.wide)
+
+    def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
+        """Returns the heads, computed one operation at a time."""
         with tf.device(HOST):  # A GPU rounds the factors of matrix products.
-            expected = [each.numpy() for each in self(*map(tf.constant, feed))]
-        return all(
-            ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-3, 1e-4)
-            for ours, theirs in zip(session.run(feed), expected, strict=True)
-        )
+            return [each.numpy() for each in self(*map(tf.constant, feed))]
+
+    def feed(self, wide: Wide) -> list[np.ndarray]:
+        """Returns the real rows, or else random ones, with random masks."""
+        rows = self.rows or []
+        feed = probe(self.signature, wide, len(rows[0]) if rows else 3)
+        feed[: len(rows)] = [real.astype(like.dtype) for real, like in zip(rows, feed, strict=False)]
+        return feed
+
+    def examples(self, wide: Wide) -> Examples:
+        """Returns its outputs on `feed`. A second run, on slightly other weights, shows their noise."""
+        feed = self.feed(wide)
+        factors = 1 + 3e-7 * np.random.default_rng(0).standard_normal(1009, np.float32)
+        nudged = {
+            id(each): self.values[id(each)] * np.resize(factors, each.shape)
+            for each in self.model.trainable_variables
+            if each.dtype == 'float32'
+        }
+        outputs, others = self.run(feed), self.with_values(nudged).run(feed)
+        with np.errstate(all='ignore'):
+            gaps = [np.abs(ours - other) for ours, other in zip(outputs, others, strict=True)]
+        return Examples(feed, outputs, [300 * float(gap[np.isfinite(gap)].max(initial=0)) for gap in gaps])
+
+    def difference(self, session: Any) -> str:
+        """Says where a conversion of this snapshot gives other outputs; '' if nowhere."""
+        examples = self.examples(self.wide)
+        return examples.difference(self.signature, session.run(examples.feed))
 
 
-def probe(signature: NetworkSignature) -> list[np.ndarray]:
+def probe(signature: NetworkSignature, wide: Wide, size: int = 3) -> list[np.ndarray]:
     """Returns a few rows that any model of this signature takes."""
     rng = np.random.default_rng(0)
     return [
-        (rng.random((3, *leaf.shape)) * (1 if leaf.dtype.kind == 'f' else min(leaf.n_values or 2, 2)))
+        (rng.random((size, *leaf.shape)) * (1 if leaf.dtype.kind == 'f' else min(leaf.n_values or 2, 2)))
         .astype(np.float32 if leaf.dtype.kind == 'f' else int)
         .astype(leaf.dtype)
         + leaf.dtype.type(leaf.start)
-        for leaf in feed_signatures(signature)
+        for leaf in feed_signatures(signature, wide)
     ]

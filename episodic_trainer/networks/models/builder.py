@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.pytree import PyTree
@@ -16,6 +18,8 @@ from episodic_trainer.networks.lazy_keras import keras, own_layers
 from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides, to_json
 from episodic_trainer.networks.models.pictures import detecting_channels
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
+
+_ORIGIN_DTYPES = {'float64': 'float64'} | dict.fromkeys(('int32', 'uint32', 'int64', 'uint64'), 'int64')
 
 
 class Blueprint:
@@ -84,8 +88,10 @@ class Blueprint:
         inner = build_graph(self._model_fn, signature)
         inputs = structure.flatten(make_inputs(outer.input))
         masks = [mask_input(head) for head in outer.heads]
-        chosen = zip(inputs, self._normalized, strict=True)
-        normalized = [own_layers.RunningNormalization(self._clip)(x) if on else x for x, on in chosen]
+        normalized = [
+            own_layers.RunningNormalization(self._clip, _ORIGIN_DTYPES.get(x.dtype))(x) if on else x
+            for x, on in zip(inputs, self._normalized, strict=True)
+        ]
         pairs = zip(inner.activations, inner.logits_of([*normalized, *masks]), strict=True)
         heads = [own_layers.Activate(activation)(logits) for activation, logits in pairs]
         return Graph(keras.Model([*inputs, *masks], heads), inner.source)
@@ -105,6 +111,15 @@ class Blueprint:
                     'This network cannot be cloned, because its model_fn hands out one model that Keras '
                     'cannot copy. Let model_fn build a new model at each call.'
                 ) from error
+
+
+def with_origins(graph: Graph, variables: list[Any], values: list[Any]) -> list[Any]:
+    """Returns `values`, with a zero for each normalisation's origin if they were saved without those."""
+    origins = {id(layer.origin) for layer in graph.normalizers.values() if layer.origin is not None}
+    if len(values) + len(origins) != len(variables):
+        return values
+    given = iter(values)
+    return [np.zeros(each.shape, each.dtype) if id(each) in origins else next(given) for each in variables]
 
 
 def _warn_of_no_effect(option: str, fact: str) -> None:

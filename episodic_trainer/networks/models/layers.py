@@ -1,13 +1,14 @@
 """The Keras layers of this library. Importing this module imports TensorFlow."""
 
 import functools
+import warnings
 from typing import Any
 
 import keras
 import numpy as np
 
-from episodic_trainer.core.errors import check_choice
-from episodic_trainer.core.moments import RunningMoments
+from episodic_trainer.core.errors import UsageError, check_choice
+from episodic_trainer.core.moments import RunningMoments, feature_name, needs_64_bits
 from episodic_trainer.core.signatures import MASK_MODES
 from episodic_trainer.networks.heads.activations import HeadActivation
 from episodic_trainer.networks.heads.feature_head import BuiltHead
@@ -16,6 +17,8 @@ from episodic_trainer.networks.lazy_keras import Tensor
 
 ILLEGAL = -1e9
 """Added to the logits of illegal moves. With -inf, a row without a legal move would give NaN."""
+
+_LARGEST = 1e19  # Its square, a variance, is a float32.
 
 _serializable = keras.saving.register_keras_serializable('episodic_trainer')
 
@@ -102,12 +105,14 @@ class Logits(_Float32Layer):
 class RunningNormalization(_Float32Layer):
     """Computes `clip((x - mean) / std)`, with a mean and deviation for each index of the last axis.
 
-    The statistics change only through `observe`, and never in a training step.
+    The statistics change only through `observe`, and never in a training step. They are float32, so for an
+    input with more digits they are those of `x - origin`, which is computed in `origin_dtype`. A feature's
+    origin is zero, until rows show it to have a large offset.
     """
 
-    def __init__(self, clip: float, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.clip = clip
+    def __init__(self, clip: float, origin_dtype: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, 'autocast': False})
+        self.clip, self.origin_dtype = clip, origin_dtype
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         statistic = functools.partial(self.add_weight, shape=input_shape[1:][-1:], trainable=False)
@@ -115,26 +120,58 @@ class RunningNormalization(_Float32Layer):
         self.scale = statistic(name='scale', initializer='ones')
         self.variance = statistic(name='variance', initializer='zeros')
         self.count = statistic(name='count', initializer='zeros', shape=(), dtype='int64')
+        self.origin = None
+        if self.origin_dtype:
+            self.origin = statistic(
+                name='origin', initializer='zeros', dtype=self.origin_dtype, autocast=False
+            )
 
     def call(self, inputs: Tensor) -> Tensor:
-        return self.normalize(inputs, self.mean, self.scale)
+        return self.normalize(inputs, self.mean, self.scale, self.origin)
 
-    def normalize(self, inputs: Tensor, mean: Any, scale: Any) -> Tensor:
+    def normalize(self, inputs: Tensor, mean: Any, scale: Any, origin: Any) -> Tensor:
         """The computation itself, which also works on a symbolic tensor and constants."""
+        if origin is not None:
+            inputs = keras.ops.cast(inputs, self.origin_dtype) - origin
         return keras.ops.clip((keras.ops.cast(inputs, 'float32') - mean) * scale, -self.clip, self.clip)
 
-    def observe(self, rows: np.ndarray) -> None:
-        """Counts `rows` into the statistics."""
+    def observe(self, rows: np.ndarray, label: str) -> None:
+        """Counts `rows`, whose name in messages is `label`, into the statistics."""
         moments = RunningMoments(tuple(self.mean.shape))
         moments.count = int(self.count.numpy())
         moments.mean, moments.variance = (each.numpy().astype(float) for each in (self.mean, self.variance))
+        rows = np.asarray(rows, self.origin_dtype).reshape(-1, *moments.mean.shape)
+        if not rows.size:
+            return
+        sizes = np.abs(rows).max(axis=0)
+        if rows.dtype.kind == 'f' and (huge := ~(sizes < _LARGEST)).any():
+            raise UsageError(
+                f'{feature_name(label, huge)} reaches {sizes[huge][0]:.3g}, but normalisation in float32 '
+                f'takes at most {_LARGEST:.0e}. Scale it, or replace it if it marks a missing value.'
+            )
+        origin = np.zeros((), rows.dtype)
+        if self.origin is not None:
+            before = self.origin.numpy()
+            origin = np.where((before == 0) & needs_64_bits(rows), rows[0], before)
+            if moments.count:
+                moments.mean = moments.mean - (origin - before)
+            self.origin.assign(origin)
+            rows = rows - origin
         moments.update(rows)
-        std = np.sqrt(moments.variance)
-        varies = std > 1e-6 * np.abs(moments.mean) + 1e-30  # A constant feature is only centred.
+        std, size = np.sqrt(moments.variance), np.abs(moments.mean + origin)
+        rounding = 1e-6 * np.abs(moments.mean) + 1e-30 + (2e-16 * size if rows.dtype.kind == 'f' else 0)
+        varies = std > rounding
+        if rows.dtype == np.float32 and (lost := ~varies & (np.ptp(rows, axis=0) > 0) & (size > 2**16)).any():
+            warnings.warn(
+                f'{feature_name(label, lost)} varies too little around its offset for the precision of '
+                'float32, so it counts as constant. Record it as float64, and say so in the signature.',
+                stacklevel=3,
+            )
         self.count.assign(moments.count)
         self.mean.assign(moments.mean)
         self.variance.assign(moments.variance)
-        self.scale.assign(1 / np.where(varies, std, 1))
+        # A constant has no deviation to go by. If it moves later, that counts relative to its size.
+        self.scale.assign(1 / np.where(varies, std, np.maximum(size, 1)))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), 'clip': self.clip}
+        return {**super().get_config(), 'clip': self.clip, 'origin_dtype': self.origin_dtype}

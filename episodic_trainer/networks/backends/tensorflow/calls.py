@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.inference.runtimes import feed_signatures
+from episodic_trainer.inference.runtimes import Wide, feed_signatures
 from episodic_trainer.support.forks import check_not_forked
 from episodic_trainer.support.lazy_tensorflow import tf
 from episodic_trainer.support.tensorflow_private import unchecked_call
@@ -21,9 +21,9 @@ def trace(function: Callable[..., Any], *specs: Any, jit_compile: bool | None = 
     return tf.function(function, jit_compile=jit_compile, autograph=False).get_concrete_function(*specs)
 
 
-def trace_feed(signature: NetworkSignature, function: Callable[..., Any]) -> Any:
+def trace_feed(signature: NetworkSignature, function: Callable[..., Any], wide: Wide = None) -> Any:
     """Returns the concrete function of `function(*feed)`, for any batch size."""
-    leaves = feed_signatures(signature)
+    leaves = feed_signatures(signature, wide)
     specs = [tf.TensorSpec((None, *leaf.shape), leaf.dtype, f'input_{i}') for i, leaf in enumerate(leaves)]
     return trace(lambda *feed: function(*feed), *specs)
 

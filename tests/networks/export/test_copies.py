@@ -1,0 +1,161 @@
+"""Live, cloned, loaded and exported networks compute the same."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import episodic_trainer as et
+
+pytestmark = pytest.mark.filterwarnings('error::UserWarning:episodic_trainer', 'error:This network|LiteRT')
+
+S = et.TensorSignature
+FILES = {'keras': 'net.keras', 'saved_model': 'net', 'litert': 'net.tflite', 'onnx': 'net.onnx'}
+ACTIVATIONS = ('relu', 'tanh', 'gelu', 'softplus', 'elu', 'selu', 'silu', 'mish', 'celu', 'log_sigmoid')
+VECTOR = et.NetworkSignature(S((3,)), S((3,)))
+
+
+def copies(network, folder, formats=FILES):
+    network.save(folder / 'saved')
+    yield 'clone', network.clone()
+    yield 'loaded', et.load_network(folder / 'saved')
+    yield 'predictor', network.predictor()
+    for format in formats:
+        network.export(folder / FILES[format], format)
+        yield format, et.load_predictor(folder / FILES[format])
+
+
+def adapted(layer, data):
+    layer.adapt(data)
+    return layer
+
+
+def random_model(rng, rows):
+    inputs = {'x': keras.Input((3,), name='x'), 'id': keras.Input((), dtype='int64', name='id')}
+    lookup = adapted(layers.IntegerLookup(), rows['id'][:20])
+    bins = adapted(layers.Discretization(num_bins=4), rows['x'])
+    parts = [
+        adapted(layers.Normalization(axis=[-1, None][rng.integers(2)]), rows['x'])(inputs['x']),
+        layers.Embedding(lookup.vocabulary_size(), 2)(lookup(inputs['id'])),
+        layers.Flatten()(layers.Embedding(4, 2)(bins(inputs['x']))),
+    ]
+    hidden = layers.Concatenate()([parts[index] for index in rng.permutation(3)])
+    makers = [
+        lambda: layers.Dense(4, str(rng.choice(ACTIVATIONS))),
+        lambda: keras.Sequential([layers.Dense(4), layers.BatchNormalization(momentum=0.5)]),
+        lambda: keras.Sequential([layers.Reshape((-1, 1)), layers.Conv1D(2, 1), layers.Flatten()]),
+        lambda: layers.Dropout(0.3),
+        layers.LayerNormalization,
+        layers.PReLU,
+    ]
+    for index in rng.integers(len(makers), size=3):
+        layer = makers[index]()
+        hidden = layer(hidden)
+        layer.trainable = bool(rng.random() < 0.6)
+    return keras.Model(inputs, layers.Dense(2, [None, 'softmax', 'softplus'][rng.integers(3)])(hidden))
+
+
+@pytest.mark.parametrize('seed', range(int(os.environ.get('N_RANDOM_MODELS', '3'))))
+def test_random_models(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    rows = {'x': rng.normal(50, 10, (40, 3)).astype(np.float32), 'id': 1000 * rng.integers(-5, 20, 40)}
+    network = et.KerasNetwork(
+        et.NetworkSignature({'x': S((3,)), 'id': S((), np.int64)}, S((2,))),
+        model_fn=lambda _: random_model(rng, rows),
+        jit_compile=False,
+        seed=seed,
+    )
+    network.train(lambda: [(rows, np.eye(2)[rng.integers(2, size=40)])] * 3, 3)
+    for name, twin in copies(network, tmp_path):
+        np.testing.assert_allclose(twin.predict(rows), network.predict(rows), 1e-4, 1e-4, err_msg=name)
+
+
+def network_of(*first, **options):
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(3, kernel_initializer='identity'), *first])
+    return et.KerasNetwork(VECTOR, model_fn=model, jit_compile=False, **options)
+
+
+def test_new_weights_and_adapting_again_reach_traced_functions():
+    x = np.random.default_rng(0).normal(50, 10, (20, 3)).astype(np.float32)
+    layer = adapted(layers.Normalization(), 0 * x)
+    network = network_of(layer)
+    network.predict(x), network.predictor()
+    network.params = network_of(adapted(layers.Normalization(), x)).params
+    for each in (network, network.predictor()):
+        np.testing.assert_allclose(each.predict(x), (x - x.mean(0)) / x.std(0), atol=1e-4)
+    layer.adapt(2 * x)
+    np.testing.assert_allclose(network.predict(x), (x / 2 - x.mean(0)) / x.std(0), atol=1e-4)
+
+
+@keras.saving.register_keras_serializable('tests')
+class Shift(layers.Layer):
+    factor = 1
+
+    def build(self, _):
+        self.shift = np.random.default_rng().random(3, np.float32)
+
+    def call(self, x):
+        return self.factor * (x + self.shift)
+
+
+def test_a_layers_own_arrays_are_kept_and_a_changed_layer_is_noticed(tmp_path, monkeypatch):
+    layer = Shift()
+    network = network_of(layer)
+    for name, twin in copies(network, tmp_path, ()):
+        np.testing.assert_allclose(twin.predict(np.zeros((1, 3)))[0], layer.shift, 1e-6, err_msg=name)
+    monkeypatch.setattr(Shift, 'factor', 1.1)
+    with pytest.raises(et.UsageError, match='does not compute what it did'):
+        et.load_network(tmp_path / 'saved')
+    with pytest.warns(UserWarning, match='does not compute what the saved one did'):
+        network.restore(tmp_path / 'saved')
+
+
+@pytest.mark.parametrize(
+    ('function', 'exact', 'values'),
+    [
+        (ops.softplus, lambda x: np.logaddexp(0, x), [-30, 1, 500]),
+        (ops.log1p, np.log1p, [1e-9, -0.02, 1e6]),
+        (ops.expm1, np.expm1, [1e-9, -0.04, 20]),
+    ],
+)
+def test_functions_keep_their_range(function, exact, values, tmp_path):
+    network = network_of(layers.Lambda(lambda x: function(x)))
+    network.export(tmp_path / 'net.onnx')
+    for each in (network.predictor(), et.load_predictor(tmp_path / 'net.onnx')):
+        np.testing.assert_allclose(each.predict([values])[0], exact(np.array(values)), 1e-5)
+
+
+@pytest.mark.parametrize('offset', [np.array([1.7e9, -(2.0**40), 0]), np.array([17 * 10**17, -(2**60), 0])])
+def test_a_large_offset_survives_normalisation(offset, tmp_path):
+    change = np.random.default_rng(0).uniform(-30, 30, (40, 3)).astype(offset.dtype)
+    rows = offset + change
+    episode = et.Episode.from_arrays(rows, np.zeros(40, int), np.zeros(40))
+    assert et.infer_signature(episode, target=et.target_reward).input.dtype == offset.dtype
+    network = et.KerasNetwork(
+        et.NetworkSignature(S((3,), offset.dtype), S((3,))),
+        model_fn=keras.Sequential([layers.Dense(3, kernel_initializer='identity')]),
+        normalize_inputs=True,
+    )
+    network.predictor()
+    network.observe_inputs(rows[:1])
+    network.observe_inputs(rows[1:])
+    expected = (change - change.mean(0)) / change.std(0)
+    for name, twin in [('live', network), *copies(network, tmp_path)]:
+        np.testing.assert_allclose(twin.predict(rows), expected, atol=1e-4, err_msg=name)
+
+    older = network.get_state()
+    older = older | {'variables': [x for x in older['variables'] if x.dtype.itemsize < 8 or not x.ndim]}
+    network.set_state(older | {'examples': None})
+    assert network.n_observed_inputs == 40
+
+
+def test_a_constant_feature_is_quiet_and_a_huge_one_is_named():
+    network = network_of(normalize_inputs=True)
+    network.observe_inputs(np.float32([[0.1, 1e6, 0]] * 7))
+    np.testing.assert_allclose(network.predict([[0.101, 1.001e6, 0.001]]), [[0.001] * 3], atol=1e-6)
+    with pytest.raises(et.UsageError, match=r'feature 2 of input reaches 3e\+38'):
+        network.observe_inputs(np.float32([[0, 0, 3e38]]))
+    with pytest.warns(UserWarning, match=r'feature 1 of input reaches 1e\+09'):
+        network_of().train(lambda: [([[0, 1e9, 0]], [[0, 0, 0]])], 1)
