@@ -61,7 +61,7 @@ class Decompressed(io.RawIOBase):
 
 def open_bytes(path: pathlib.Path) -> io.BufferedReader:
     """Opens a file that may be compressed with gzip, bzip2 or xz."""
-    file = io.BufferedReader(io.FileIO(path))
+    file: io.BufferedReader = io.BufferedReader(io.FileIO(path))
     for magic, decompress in _STREAMS.items():
         if re.match(magic, file.peek()):
             file.close()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.core.errors import DataError, suggestion, wrong_value
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.formats.tables import cells
 from episodic_trainer.formats.tables.cells import Describe, Values
 
@@ -76,6 +77,11 @@ class ActionWords:
             if (other := spellings.setdefault(_gist(word), word)) != word:
                 raise DataError(f'{place} differs from {other!r} only in case or punctuation. {_FIX}')
         self.numbers |= {word: number for number, word in enumerate(sorted(self._seen, key=str.casefold))}
+        if all(word.lower() in cells.FLAG_LETTERS for word in self._seen):
+            warn(
+                f'{next(iter(self._seen.values()))} is read as a word and not as a flag, so the actions are '
+                f'{self.numbers}. To confirm or change that order, set action_words={list(self.numbers)}.'
+            )
 
 
 def _tidy(text: str) -> str:

@@ -23,7 +23,7 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(('', 'na', 'n/a', '#n/a', '<na>', 'null', 'none'), None),
     **{sign + word: float(sign + word) for word in ('nan', 'inf', 'infinity') for sign in ('', '+', '-')},
 }
-_LETTERS = {'t': '1', 'y': '1', 'f': '0', 'n': '0'}
+FLAG_LETTERS = {'t': '1', 'y': '1', 'f': '0', 'n': '0'}
 _GAP = "[ '’\xa0\u202f\u2009]"
 _NUMBER = {
     mark: re.compile(
@@ -176,7 +176,7 @@ def spell_out_flags(column: Any) -> Any:
         return column
     encoded = column.dictionary_encode()
     texts = encoded.dictionary.to_pylist()
-    spelt = [_LETTERS.get(text.strip().lower(), text) for text in texts]
+    spelt = [FLAG_LETTERS.get(text.strip().lower(), text) for text in texts]
     return column if spelt == texts else pa.array(spelt, pa.string()).take(encoded.indices)
 
 

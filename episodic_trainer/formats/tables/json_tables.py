@@ -181,7 +181,7 @@ def _are_objects(values: Any) -> bool:
 
 def _flatten(node: dict[str, Any], prefix: str = '', depth: int = 0) -> Record:
     limits.check_nesting(depth, 'It')
-    record = {}
+    record: Record = {}
     for key, value in node.items():
         if isinstance(value, dict):
             record |= _flatten(value, f'{prefix}{key}.', depth + 1)

@@ -92,7 +92,7 @@ class TableFile:
         for parsed, filled, block in self._blocks(skipped):
             if keep and not skipped:
                 self._kept.append((parsed, filled, block))
-            closes = _blank_rows(parsed, 'action', np.count_nonzero(filled))
+            closes = _blank_rows(parsed, 'action', int(filled.sum()))
             for path, (values, blank) in parsed.items():
                 if not blank.all():
                     seen.add(path)

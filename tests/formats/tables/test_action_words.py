@@ -23,7 +23,9 @@ def test_words_have_one_numbering_across_files(save, tmp_path):
 
 
 def test_letters_are_words(save):
-    assert plain(save(table('TNF')))[0][1] == [2, 1, 0]
+    assert plain(save(table('NSEW')))[0][1] == [1, 2, 0, 3]
+    with pytest.warns(match="'T' is read as a word and not as a flag"):
+        assert plain(save(table('TNF')))[0][1] == [2, 1, 0]
 
 
 def test_accents_and_wide_letters_make_no_new_word(save):
