@@ -49,7 +49,7 @@ class JsonLines(RawTable):
 
     def start(self, records: list[Record]) -> None:
         """Learns from the first records what they are, and the first names."""
-        self.holds_episodes = _are_episodes(records, self.columns)
+        self.holds_episodes = are_episodes(records, self.columns)
         self.names = list(self._rows(records[0], 0)[0] if self.holds_episodes else records[0])
         limits.check_columns(len(self.names))
 
@@ -212,7 +212,7 @@ def _document_records(value: Any, columns: Columns | None) -> list[Record]:
         labels = _in_order(dict.fromkeys(itertools.chain.from_iterable(children)))
         if all(2 * len(child) > len(labels) for child in children):  # orient='columns'
             return [_flatten({name: cells.get(label) for name, cells in value.items()}) for label in labels]
-    if not _lead(record := _flatten(value), columns) and not _is_episode(record, columns):
+    if not lead_key(record := _flatten(value), columns) and not _is_episode(record, columns):
         lists = [child for child in children if isinstance(child, list)]
         tables = [records for child in lists if (records := _document_records(child, columns))]
         tables = [records for records in tables if len(roles_in(first_names(records[0]))) > 1] or tables
@@ -262,7 +262,7 @@ def _names_by_role(names: tuple[str, ...], columns: str) -> dict[str, list[str]]
     return {role: used_names(layout, role) for role in {path[0] for path in layout}}
 
 
-def _lead(record: Record, columns: Columns | None) -> str | None:
+def lead_key(record: Record, columns: Columns | None) -> str | None:
     """Returns the key that has one value for each step."""
     return next(iter(_names(record, columns, 'reward', 'action')), None)
 
@@ -270,7 +270,7 @@ def _lead(record: Record, columns: Columns | None) -> str | None:
 def _step_key(record: Record, columns: Columns | None) -> str | None:
     """Returns the key under which an episode lists its steps as objects."""
     keys = (
-        key for key, value in record.items() if _are_objects(value) and _lead(_flatten(value[0]), columns)
+        key for key, value in record.items() if _are_objects(value) and lead_key(_flatten(value[0]), columns)
     )
     return next(keys, None)
 
@@ -278,19 +278,19 @@ def _step_key(record: Record, columns: Columns | None) -> str | None:
 def _is_episode(record: Record, columns: Columns | None) -> bool:
     """Says whether a lone object with a list of steps is an episode, and does not merely wrap a table."""
     key = _step_key(record, columns)
-    if key is None or _are_episodes([step := _flatten(record[key][0])], columns):
+    if key is None or are_episodes([step := _flatten(record[key][0])], columns):
         return False
     return not _names(step, columns, 'episode', 'start', 'step', *END_FLAGS) or any(
         name in record for name in _names(step | record, columns, *FLAG_ROLES)
     )
 
 
-def _are_episodes(records: list[Record], columns: Columns | None) -> bool:
+def are_episodes(records: list[Record], columns: Columns | None) -> bool:
     """Tells episodes from steps, which may have a list of rewards too: one for each agent."""
     first = records[0]
     if _step_key(first, columns):
         return True
-    if not (lead := _lead(first, columns)) or not isinstance(first[lead], list):
+    if not (lead := lead_key(first, columns)) or not isinstance(first[lead], list):
         return False
     if not _names(first, columns, 'reward'):
         return normalise(lead) == 'actions'
@@ -321,7 +321,7 @@ def _steps(episode: Record, columns: Columns | None) -> list[Record]:
 
 def _transpose(episode: Record, columns: Columns | None) -> tuple[list[Record], int]:
     """Turns an episode's lists into rows, and counts its steps."""
-    if not (lead := _lead(episode, columns)):
+    if not (lead := lead_key(episode, columns)):
         raise DataError(f'the episode lacks observations, actions or rewards. It has {list(episode)!r:.200}.')
     lists = {name: values for name, values in episode.items() if isinstance(values, list)}
     if not (length := len(lists.get(lead, ()))):

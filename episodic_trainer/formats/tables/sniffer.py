@@ -29,7 +29,9 @@ from episodic_trainer.formats.tables.json_tables import (
     JsonDocument,
     JsonLines,
     Record,
+    are_episodes,
     first_names,
+    lead_key,
     line_records,
 )
 from episodic_trainer.support.text import open_text
@@ -142,8 +144,11 @@ def _as_json(path: pathlib.Path, lines: list[str], columns: Columns | None) -> R
     names = first_names(records[0]) if records else []
     n_roles = len(roles_in(names))
     n_numbers = sum(isinstance(value, int | float | list) for value in records[0].values()) if records else 0
-    # Spaces and sizes, as in a config, are named like observations and actions too.
-    if not (n_roles == 3 or (len(records) > 1 and (n_roles == 2 or n_numbers > 2))):
+    if len(records) == 1:  # A config names observations, actions and rewards too.
+        has_steps = are_episodes(records, columns) or (len(lines) == 1 and lead_key(records[0], columns))
+    else:
+        has_steps = n_roles > 1 or n_numbers > 2
+    if not has_steps:
         raise DataError(
             f'{path} is JSON, but holds no steps{f": its keys are {names!r:.200}" if names else ""}. Write '
             'objects such as {"observation": [0.5, 1], "action": 0, "reward": 1, "done": false}, or one '

@@ -50,6 +50,10 @@ def bind_data_defaults(survey_dir: Path | None = None) -> Dataset | None:
         if experiment.shifted_action_space is not None:
             dataset = dataclasses.replace(dataset, action_space=experiment.shifted_action_space)
         config = with_cloning_defaults(config, dataset, survey)
+    elif dataset.columns:
+        next(iter(dataset))  # A table learns its words by reading.
+    if dataset.action_words:  # This keeps their numbers when the files change, and shows what each output is.
+        config = config.with_default('open_dataset.action_words', list(dataset.action_words))
     bind(config.without(given.values).values)
     return dataset
 
