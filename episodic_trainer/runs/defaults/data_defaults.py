@@ -50,17 +50,19 @@ def bind_data_defaults(survey_dir: Path | None = None) -> Dataset | None:
         if experiment.shifted_action_space is not None:
             dataset = dataclasses.replace(dataset, action_space=experiment.shifted_action_space)
         config = with_cloning_defaults(config, dataset, survey)
-    elif dataset.columns:
-        next(iter(dataset))  # A table learns its words by reading.
-    if dataset.action_words:  # This keeps their numbers when the files change, and shows what each output is.
-        config = config.with_default('open_dataset.action_words', list(dataset.action_words))
+        words = survey.action_words
+    else:  # A table learns its words by reading.
+        words = list(dataset.action_words) if dataset.columns and next(iter(dataset)) else []
+    if words:  # This keeps their numbers when the files change, and shows what each output is.
+        config = config.with_default('open_dataset.action_words', words)
     bind(config.without(given.values).values)
     return dataset
 
 
 def _survey(experiment: Experiment, dataset: Dataset, discount: float, folder: Path | None) -> Survey:
     def make_survey() -> Survey:
-        return survey_episodes(experiment.stored_episodes('Surveying'), discount, dataset.path)
+        survey = survey_episodes(experiment.stored_episodes('Surveying'), discount, dataset.path)
+        return dataclasses.replace(survey, action_words=list(dataset.action_words))
 
     settings = discount, experiment.max_data_episodes, sorted(Arguments(open_dataset).from_config().items())
     return kept_survey(survey_file(folder, dataset, settings), make_survey) if folder else make_survey()

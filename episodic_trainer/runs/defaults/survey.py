@@ -43,6 +43,7 @@ class Survey:
         ranges: Their least and greatest values.
         is_whole: Whether they are all whole numbers.
         values: The distinct values of those that are, up to `MAX_CLASSES` of them.
+        action_words: The word of each action, if a table has words for them.
     """
 
     observation: PyTree
@@ -55,6 +56,7 @@ class Survey:
     ranges: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     is_whole: dict[str, bool] = dataclasses.field(default_factory=dict)
     values: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    action_words: list[str] = dataclasses.field(default_factory=list)
 
     def add(self, episode: Episode, discount: float) -> None:
         """Counts the next episode."""

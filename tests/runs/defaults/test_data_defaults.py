@@ -33,7 +33,8 @@ def test_a_kept_survey_gives_the_same_config_as_a_new_one(tmp_path):
 @pytest.mark.parametrize('bindings', [[], ['SupervisedTrainer.target = @target_return']])
 def test_the_config_keeps_the_numbers_of_words(tmp_path, bindings):
     (data := tmp_path / 'steps.csv').write_text('obs,action,reward,done\n1,up,1,0\n2,left,0,1\n')
-    assert "open_dataset.action_words = ['left', 'up']" in defaults(data, None, *bindings)
+    for _ in range(2):  # The second time, the survey has been kept.
+        assert "open_dataset.action_words = ['left', 'up']" in defaults(data, tmp_path / 'run', *bindings)
     data.write_text('obs,action,reward,done\n1,up,1,1\n')
     assert next(et.read_episodes(data)).transition_batch.action.tolist() == [1]
 
