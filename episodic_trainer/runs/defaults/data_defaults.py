@@ -22,19 +22,16 @@ from episodic_trainer.support.imports import gym
 _DISCOUNT = 0.99
 
 
-def bind_data_defaults(survey_dir: Path | None = None) -> Dataset | None:
+def bind_data_defaults(survey_dir: Path | None = None) -> None:
     """Completes the config from the files that `Experiment.data` names, changing nothing that it sets.
 
     Args:
         survey_dir: Where to keep what a pass over the data finds, so that a resumed run need not repeat it.
-
-    Returns:
-        The data, if `Experiment.data` names files.
     """
     experiment = Experiment()
     dataset = experiment.dataset
     if dataset is None:
-        return None
+        return
     given = Config(values=written_values())
     config = given
     if experiment.env is None and dataset.env_id is not None:
@@ -56,7 +53,6 @@ def bind_data_defaults(survey_dir: Path | None = None) -> Dataset | None:
     if words:  # This keeps their numbers when the files change, and shows what each output is.
         config = config.with_default('open_dataset.action_words', words)
     bind(config.without(given.values).values)
-    return dataset
 
 
 def _survey(experiment: Experiment, dataset: Dataset, discount: float, folder: Path | None) -> Survey:
