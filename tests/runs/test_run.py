@@ -223,7 +223,7 @@ def test_statistics_count_each_workers_rows_exactly_once(tmp_path):
         )
         network = parts()[1]
         et.Run(trainer, network, et.InGroups(play, 2), tmp_path, n_epochs=n_epochs, workers=2).run()
-        [layer] = network._normalizers.values()
+        [layer] = network._graph.normalizers.values()
         assert (network.n_observed_inputs, layer.mean[0], layer.variance[0]) == (4, 2.5, 1.25)
         assert rewards.get_state()['count'] == 4
 

@@ -111,7 +111,7 @@ def _set_array(layer: Any, name: str, array: np.ndarray) -> None:
     if name in _CONFIGURED:
         setattr(layer, name, array.tolist())
     elif hasattr(current, 'assign'):
-        current.assign(array)  # type: ignore[union-attr]
+        current.assign(array)
     elif not hasattr(type(layer), name):
         setattr(layer, name, keras.ops.array(array) if keras.ops.is_tensor(current) else np.array(array))
 

@@ -8,6 +8,7 @@ import pytest
 from keras import layers, ops
 
 import episodic_trainer as et
+from episodic_trainer.networks.export.portable_ops import FOR_LITERT
 
 pytestmark = pytest.mark.filterwarnings('error::UserWarning:episodic_trainer', 'error:This network|LiteRT')
 
@@ -159,3 +160,28 @@ def test_a_constant_feature_is_quiet_and_a_huge_one_is_named():
         network.observe_inputs(np.float32([[0, 0, 3e38]]))
     with pytest.warns(UserWarning, match=r'feature 1 of input reaches 1e\+09'):
         network_of().train(lambda: [([[0, 1e9, 0]], [[0, 0, 0]])], 1)
+
+
+def test_a_runtime_that_is_wrong_on_real_rows_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.delitem(FOR_LITERT, 'Softplus')
+    network = network_of(layers.Activation('softplus'), optimizer=keras.optimizers.SGD(0.0))
+    rows = np.float32([[1, 2, 500]])
+    network.train(lambda: [(rows, rows)], 1)
+    with pytest.warns(UserWarning, match='LiteRT computes this model wrongly'):
+        assert network.predictor().predict(rows)[0, 2] == 500
+    with pytest.raises(et.UsageError, match='in place of 500'):
+        network.export(tmp_path / 'net.tflite')
+
+
+def test_adapted_statistics_survive_mixed_precision(tmp_path):
+    x = np.random.default_rng(0).normal(500, 300, (20, 3)).astype(np.float32)
+
+    def model_fn(_):
+        dense = layers.Dense(3, kernel_initializer='identity')
+        return keras.Sequential([keras.Input((3,)), adapted(layers.Normalization(), x), dense])
+
+    options = {'optimizer': keras.optimizers.SGD(0.0), 'dtype_policy': 'mixed_float16', 'jit_compile': False}
+    network = et.KerasNetwork(VECTOR, model_fn=model_fn, **options)
+    network.train(lambda: [(x, 0 * x)], 1)
+    for name, twin in copies(network, tmp_path, ['keras']):
+        np.testing.assert_allclose(twin.predict(x), (x - x.mean(0)) / x.std(0), atol=1e-4, err_msg=name)
