@@ -48,8 +48,10 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
             dataset = dataclasses.replace(dataset, action_space=experiment.shifted_action_space)
         config = with_cloning_defaults(config, dataset, survey)
         words = survey.action_words
-    else:  # A table learns its words by reading.
-        words = list(dataset.action_words) if dataset.columns and next(iter(dataset)) else []
+    else:
+        if dataset.columns:
+            next(iter(dataset))  # A table learns its words by reading.
+        words = list(dataset.action_words)
     if words:  # This keeps their numbers when the files change, and shows what each output is.
         config = config.with_default('open_dataset.action_words', words)
     bind(config.without(given.values).values)
