@@ -1,12 +1,9 @@
 """The parts of TensorFlow that we need and that it does not make public. `setup.py` bounds its version."""
 
 import hashlib
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from episodic_trainer.core.errors import UsageError
 from episodic_trainer.support.imports import LazyModule
 
 constants: Any = LazyModule('tensorflow.python.framework.convert_to_constants')
@@ -19,7 +16,6 @@ litert_files: Any = LazyModule('tensorflow.lite.tools.flatbuffer_utils')
 # These attributes hold the names of layers or of operations, and change no result.
 _LABELS = ('_class', '_gradient_op_type', '_user_specified_name')
 _compiled: dict[bytes, Any] = {}
-_is_forked = False
 
 
 def unchecked_call(function: Any) -> Callable[..., list[Any]]:
@@ -61,23 +57,3 @@ def _without_graph(atomic: Any) -> Any:
     return type(atomic)(
         atomic.name, atomic._bound_context, atomic.function_type, children, atomic.call_options
     )
-
-
-def check_not_forked() -> None:
-    """Refuses to go on in a fork of a process in which TensorFlow had started: its threads are not here."""
-    if _is_forked:
-        raise UsageError(
-            'This process was forked after TensorFlow had started, so TensorFlow would hang here. Start it '
-            "with multiprocessing.get_context('spawn'), or give it network.predictor(), which runs on LiteRT."
-        )
-
-
-def _note_fork() -> None:
-    global _is_forked
-    module = sys.modules.get('tensorflow.python.eager.context')
-    context = module and module.context_safe()
-    _is_forked = bool(context and context._initialized)
-
-
-if hasattr(os, 'register_at_fork'):
-    os.register_at_fork(after_in_child=_note_fork)

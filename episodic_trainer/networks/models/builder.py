@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +15,14 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.networks.backend_protocol import backend_class
 from episodic_trainer.networks.heads.output_heads import make_inputs, mask_input
+from episodic_trainer.networks.keras_private import seeding_layers
 from episodic_trainer.networks.lazy_keras import keras, own_layers
 from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides, to_json
 from episodic_trainer.networks.models.pictures import detecting_channels
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
 
 _ORIGIN_DTYPES = {'float64': 'float64'} | dict.fromkeys(('int32', 'uint32', 'int64', 'uint64'), 'int64')
+_using_random = threading.RLock()
 
 
 class Blueprint:
@@ -65,7 +68,6 @@ class Blueprint:
 
     @contextlib.contextmanager
     def _building(self, seed: int | None, device: str | None) -> Iterator[None]:
-        """Unseeded layers draw their seeds from `random`, so this seeds that, and then puts it back."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(in_scope(self._scope))
             stack.enter_context(detecting_channels(self.detects_channels))
@@ -73,8 +75,12 @@ class Blueprint:
             if device is not None:
                 stack.enter_context(keras.device(device))
             if seed is not None:
-                stack.callback(random.setstate, random.getstate())
-                random.seed(check_count('seed', seed, 0))
+                seed = check_count('seed', seed, 0)
+                stack.enter_context(seeding_layers(seed))
+                if not str(getattr(self._model_fn, '__module__', '')).startswith('episodic_trainer.'):
+                    stack.enter_context(_using_random)  # A user's function may draw from it itself.
+                    stack.callback(random.setstate, random.getstate())
+                    random.seed(seed)
             yield
 
     def _call_model_fn(self) -> Graph:
