@@ -180,3 +180,20 @@ def test_the_command_keeps_the_scaling_and_resumes_without_the_source(command, t
     assert new.n_steps == 6
     is_kept = list(map(np.array_equal, new.params, old.params))
     assert is_kept == [True] * (len(is_kept) - 4) + [False] * 4
+
+
+@pytest.mark.parametrize(
+    ('old', 'new', 'binding'),
+    [
+        (['left', 'right', 'up'], ['right', 'up'], "action_words = ['left', 'right', 'up']"),
+        ([-1, 0, 1], [0, 1], 'target_action.start = -1'),
+    ],
+)
+def test_actions_keep_their_numbers_when_the_new_data_lacks_one(command, tmp_path, old, new, binding):
+    quick = ['SupervisedTrainer.n_steps_per_epoch=1', 'KerasNetwork.jit_compile=False', 'Run.n_epochs=1']
+    for name, actions, flags in ('old', old, []), ('new', new, ['--init_from', 'runs/old']):
+        lines = [f'{i // 5},{i % 7},{actions[i % len(actions)]},1' for i in range(20)]
+        (tmp_path / f'{name}.csv').write_text('\n'.join(['episode,obs_0,action,reward', *lines]))
+        printed = command('train', '--data', f'{name}.csv', *flags, bind=quick)
+    assert 'New: nothing' in printed.out
+    assert binding in (tmp_path / 'runs/new/config.gin').read_text()

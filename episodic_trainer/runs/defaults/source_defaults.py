@@ -17,6 +17,7 @@ from episodic_trainer.runs.saved_states import home_of, saved_part, saved_states
 from episodic_trainer.support.archive import Path
 
 _MODEL_FN, _NORMALIZE = 'KerasNetwork.model_fn', 'KerasNetwork.normalize_inputs'
+_WORDS = 'open_dataset.action_words'
 
 
 @contextlib.contextmanager
@@ -70,13 +71,24 @@ def _scaling(old: Config, now: Mapping[str, Any], experiment: Experiment) -> Con
     for key, value in _values(old, r'\w+/Standardized\.(mean|std)').values.items():
         if key in now and np.shape(now[key]) == np.shape(value):
             kept[key] = value
+    return Config(values=kept | _classes(old, now, experiment))
+
+
+def _classes(old: Config, now: Mapping[str, Any], experiment: Experiment) -> dict[str, Any]:
+    """Returns the source's numbering of the actions, of which the new data may lack some."""
+    if _WORDS in now and isinstance(known := old.expand(old.values.get(_WORDS)), list | tuple):
+        words = list(dict.fromkeys([*known, *now[_WORDS]]))
+        return {_WORDS: words} | {key: len(words) for key in now.keys() & {'target_action.n_actions'}}
+    kept: dict[str, Any] = {}
     for key, size in _values(
         old, r'target_action\.n_actions|\w+/target_action_part\.n_values'
     ).values.items():
-        is_fewer = 0 < (now.get(key) or 0) < (size or 0)
-        if is_fewer and next(experiment.stored_episodes()).action_space_size is None:
-            kept[key] = size  # The new data merely lacks the last actions.
-    return Config(values=kept)
+        start_key = key.rpartition('.')[0] + '.start'
+        start, new_start = old.expand(old.values.get(start_key)) or 0, now.get(start_key) or 0
+        is_within = size and now.get(key) and start <= new_start and new_start + now[key] <= start + size
+        if is_within and next(experiment.stored_episodes()).action_space_size is None:
+            kept |= {key: size, start_key: start} if start else {key: size}
+    return kept
 
 
 def _overlaid(new: Any, old: Any) -> Any:
