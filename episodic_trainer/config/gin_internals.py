@@ -151,19 +151,21 @@ def install_shortcut(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     entry = gin.config._INVERSE_REGISTRY[function]
     wrapper, key = entry.wrapper, ('', entry.selector)
+    bound, operative, scopes = gin.config._CONFIG, gin.config._OPERATIVE_CONFIG, gin.config._SCOPE_MANAGER
     recorded: dict[Any, Any] = {}  # By the arguments given, the entry of the operative config that saw them.
 
     @functools.wraps(function)
     def shortcut(*args: Any, **kwargs: Any) -> Any:
-        if key in gin.config._CONFIG or gin.current_scope():
+        open_scopes = getattr(scopes, '_active_scopes', None)  # gin.current_scope() costs three calls.
+        if key in bound or (open_scopes and open_scopes[-1]):
             return wrapper(*args, **kwargs)
-        for value in (*args, *kwargs.values()):
+        call, values = ((len(args), *kwargs), (*args, *kwargs.values())) if kwargs else (len(args), args)
+        for value in values:
             if value is gin.REQUIRED:
                 return wrapper(*args, **kwargs)
-        call = (len(args), *kwargs)
-        if recorded.get(call, False) is not gin.config._OPERATIVE_CONFIG.get(key):
+        if recorded.get(call, False) is not operative.get(key):
             result = wrapper(*args, **kwargs)
-            recorded[call] = gin.config._OPERATIVE_CONFIG.get(key, False)
+            recorded[call] = operative.get(key, False)
             return result
         try:
             return function(*args, **kwargs)

@@ -52,7 +52,7 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
 
 def check_range(name: str, value: Any, low: float = 0.0, high: float = float('inf')) -> float:
     """Returns `value` as a float, which must lie between `low` and `high` inclusive."""
-    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+    if not (type(value) is float or isinstance(value, numbers.Real)) or not low <= float(value) <= high:
         bounds = f'of at least {low:g}' if high == float('inf') else f'from {low:g} to {high:g}'
         raise wrong_value(name, f'a number {bounds}', value)
     return float(value)

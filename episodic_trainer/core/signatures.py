@@ -415,7 +415,8 @@ class NetworkSignature:
         A signature that has a time axis of its own takes windows as its ordinary rows.
         """
         if valid is None:
-            return np.shape(inputs[0])[:1] or (1,)
+            first = inputs[0]
+            return (first.shape if type(first) is np.ndarray else np.shape(first))[:1] or (1,)
         ranks = [np.ndim(rows) - len(leaf.shape) for rows, leaf in zip(inputs, self.inputs, strict=True)]
         return valid.shape if valid.ndim == 2 and 2 in ranks else valid.shape[:1] or (1,)
 

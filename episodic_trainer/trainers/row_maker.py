@@ -108,9 +108,10 @@ def prepared(episode: Any, rewrites: list[Any]) -> list[Any]:
             f'Episodes are added one at a time, but this is a list of {len(episode)}. Use a loop.'
         )
     episodes = [episode.decompress() if isinstance(episode, CompressedEpisode) else episode]
-    for rewrite in filter(None, rewrites):
-        label = f'prepare ({function_name(rewrite)})'
-        episodes = flat_map(functools.partial(call, call_prepare, label, rewrite), episodes)
+    for rewrite in rewrites:
+        if rewrite is not None:
+            label = f'prepare ({function_name(rewrite)})'
+            episodes = flat_map(functools.partial(call, call_prepare, label, rewrite), episodes)
     return episodes
 
 

@@ -208,8 +208,11 @@ class SupervisedTrainer(Saveable):
 
     def add_episode(self, episode: Any) -> None:
         """Stores the episode's rows. After an error, the trainer is as it was."""
-        with self._own_scope():
+        if self._own_scope is contextlib.nullcontext:  # Even that costs a hundredth of this call.
             self._ingest.add(episode, self.replay_buffer, self.validation_buffer)
+        else:
+            with self._own_scope():
+                self._ingest.add(episode, self.replay_buffer, self.validation_buffer)
         self._counts['episodes'] += 1
 
     def sample(self, batch_size: int | None = None, *, network: Any = None) -> Batch:
