@@ -14,7 +14,7 @@ from episodic_trainer.config import gin_internals
 from episodic_trainer.config.bindings import key_of, references, statements
 from episodic_trainer.config.layers import Layer
 from episodic_trainer.config.mistakes import explained
-from episodic_trainer.config.module_folders import add_module_folder
+from episodic_trainer.config.module_folders import add_module_folder, warn_if_hidden
 from episodic_trainer.config.ownership import ledger
 from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.support.text import read_text
@@ -135,11 +135,12 @@ class _ConfigText:
         if self.file:
             add_module_folder(self.file.parent)
         with self._opened() as source:
-            gin_internals.parse_config(source, lambda name: self.include(name).load(layer), layer.note)
             parsed = statements(source.getvalue())
-        ledger().imports.update(
-            each.module for each in parsed if isinstance(each, config_parser.ImportStatement)
-        )
+            modules = [each.module for each in parsed if isinstance(each, config_parser.ImportStatement)]
+            for module in modules:
+                warn_if_hidden(module)
+            gin_internals.parse_config(source, lambda name: self.include(name).load(layer), layer.note)
+        ledger().imports.update(modules)
 
     def statements(self) -> Iterator[tuple[Any, pathlib.Path | None]]:
         """Yields each import and binding with its file, following includes."""

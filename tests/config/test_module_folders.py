@@ -1,5 +1,9 @@
+import importlib
+import io
+import pkgutil
 import sys
 
+import numpy as np
 import pytest
 
 import episodic_trainer as et
@@ -51,3 +55,40 @@ def test_the_working_folder_serves_an_environment_id_but_no_library(sent, monkey
         import_extra('sent_optional', 'formats', 'Reading')
     et.make_env('sent_model:CartPole-v1')
     assert beginnings(capfd.readouterr().err) == ['ran sent_model', 'ran sent_package.inner']
+
+
+def test_a_library_finds_there_what_the_users_code_asks_it_for(sent, monkeypatch):
+    monkeypatch.chdir(sent)
+    et.load_config()
+    (sent / 'sent_optional.py').write_text('def answer():\n    return 42')
+    assert np.load(io.BytesIO(b'csent_optional\nanswer\n(tR.'), allow_pickle=True) == 42
+    assert pkgutil.resolve_name('sent_model').__file__ == str(sent / 'sent_model.py')
+
+
+def test_a_librarys_own_import_finds_nothing_there_even_if_the_user_calls_it(sent, monkeypatch):
+    monkeypatch.chdir(sent)
+    et.load_config()
+    library = {'__name__': 'library'}
+    exec(compile('def call():\n    import sent_optional', '/site-packages/library.py', 'exec'), library)
+    with pytest.raises(ModuleNotFoundError):
+        library['call']()
+
+
+def test_the_programs_own_imports_are_left_alone(sent, capfd):
+    sys.path.append(f'{sent}/.')
+    et.load_config([str(sent / 'config.gin')])
+    capfd.readouterr()
+    assert import_extra('sent_optional', 'formats', 'Reading')
+    del sys.modules['sent_optional']
+    sys.path[:] = [str(sent), *sys.path]
+    et.load_config([str(sent / 'config.gin')])
+    capfd.readouterr()
+    importlib.import_module('sent_optional')
+    assert capfd.readouterr().err == 'ran sent_optional\n'
+
+
+def test_a_module_that_an_installed_one_hides_is_named(sent):
+    (sent / 'colorsys.py').touch()
+    (sent / 'config.gin').write_text('import colorsys')
+    with pytest.warns(UserWarning, match=f"'import colorsys' takes the installed .* not {sent}/colorsys.py"):
+        et.load_config([str(sent / 'config.gin')])
