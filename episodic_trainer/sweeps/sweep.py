@@ -12,6 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from episodic_trainer.config.active import active_config, is_bound, unwritable_bindings, written_values
+from episodic_trainer.config.adjustments import owner
+from episodic_trainer.config.bindings import short_key
 from episodic_trainer.config.files import find_config, mentioned_names, written_bindings
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, suggestion
@@ -87,12 +89,12 @@ class Sweep:
     ) -> None:
         self._configs = [str(find_config(str(each)).resolve()) for each in as_list(base)]
         self._bindings = [str(each) for each in as_list(bindings)]
-        names = mentioned_names(self._configs, self._bindings) | set(re.findall(r'\w+', repr(grid)))
-        if left_out := unwritable_bindings(names):
+        self._names = mentioned_names(self._configs, self._bindings) | set(re.findall(r'\w+', repr(grid)))
+        if left_out := unwritable_bindings(self._names):
             raise UsageError(
                 f'Trials cannot be given {", ".join(left_out)}: a gin file cannot hold the value.'
             )
-        self._ambient = active_config(names)
+        self._ambient = active_config(self._names)
         if self._has_bound_grid:
             grid = arguments.expanded(written_values()['Sweep.grid'], self._ambient)
         self._grid = Grid.parse({} if grid is None else grid)
@@ -147,13 +149,12 @@ class Sweep:
         Raises:
             UsageError: Before any trial starts, for a mistake in a setting. At the end, if no trial finished.
         """
-        bindings = [str(self._ambient)] * bool(self._ambient.values or self._ambient.imports) + self._bindings
-        plan = checks.resolve(self._configs, bindings, self._grid)
+        folder, plan = self._find_folder()
+        bindings = self._bindings_for(folder)
         self._check_plan(plan)
         seeds = self._seeds
         if isinstance(seeds, int):
             seeds = [check_count('Experiment.seed', plan.first_seed, 0) + each for each in range(seeds)]
-        folder = self._find_folder(plan)
         with folder.locked():
             entries = self._entries(plan, folder)
             if conflict := plan.conflict(folder, entries):
@@ -189,16 +190,28 @@ class Sweep:
                 stacklevel=3,
             )
 
-    def _find_folder(self, plan: Plan) -> SweepFolder:
-        """Without `output_dir`, returns the first of NAME, NAME-2... that is free or holds this sweep."""
-        if self._output_dir is not None:
-            return SweepFolder(self._output_dir)
+    def _find_folder(self) -> tuple[SweepFolder, Plan]:
+        """Without `output_dir`, takes the first of NAME, NAME-2... that is free or holds this sweep."""
+        resolve = functools.cache(lambda *bindings: checks.resolve(self._configs, bindings, self._grid))
         for number in itertools.count(1):
-            folder = SweepFolder(pathlib.Path('runs/sweeps', self._name + f'-{number}' * (number > 1)))
+            default = pathlib.Path('runs/sweeps', self._name + f'-{number}' * (number > 1))
+            folder = SweepFolder(default if self._output_dir is None else self._output_dir)
+            plan = resolve(*self._bindings_for(folder))
+            if self._output_dir is not None:
+                break
             if not (conflict := plan.conflict(folder, self._entries(plan, folder))):
                 break
             self._say(f'{folder.path} holds {conflict}.')
-        return folder
+        return folder, plan
+
+    def _bindings_for(self, folder: SweepFolder) -> list[str]:
+        """Returns the program's bindings that trials get, followed by the sweep's own."""
+        ambient, saved = self._ambient, folder.saved()
+        if saved is not None:  # Version 0.1 took all of the program's, and they are in its settings' ids.
+            recorded = {owner(short_key(key)).removeprefix('%') for key in saved.base}
+            if (wider := active_config(self._names | recorded)) != active_config(self._names):
+                ambient = wider
+        return [str(ambient)] * bool(ambient.values or ambient.imports) + self._bindings
 
     def _entries(self, plan: Plan, folder: SweepFolder) -> list[Entry]:
         """Returns every setting of a grid, or for a search those in the folder that still lie in its grid."""

@@ -176,3 +176,21 @@ def test_on_ray_the_trial_of_a_lost_node_is_run_again(ray_cluster):
         2,
         3,
     ]
+
+
+def test_a_sweep_that_took_all_of_its_programs_bindings_resumes_and_a_new_one_takes_none(monkeypatch):
+    def run():
+        return et.Sweep('project/base.gin', seeds=1, metric='score', check_seconds=0).run().path
+
+    write_toy_sweep(pathlib.Path('project'))
+    pathlib.Path('sweep_host.py').write_text('import gin\n@gin.configurable\ndef login(password): pass')
+    monkeypatch.syspath_prepend(os.getcwd())
+    gin.parse_config("import sweep_host\nsecret = 'marker'\nlogin.password = %secret")
+    with monkeypatch.context() as version_0_1:
+        version_0_1.setattr('episodic_trainer.sweeps.sweep.mentioned_names', lambda *_: {'login'})
+        path = run()
+    assert 'marker' in (path / 'sweep.json').read_text()
+    before = starts(path)
+    assert (run(), starts(path)) == (path, before)
+    gin.bind_parameter('Run.evaluate_every', 2)
+    assert 'marker' not in (run() / 'sweep.json').read_text()
