@@ -14,6 +14,7 @@ from episodic_trainer.support.text import printable
 _GIN_CONTEXT = re.compile(
     r"\n\s*(In call to configurable '(\w+)'|Gin had values bound|Caller supplied|Caller had).*"
 )
+_GYMNASIUM_WARNING = re.compile(r'\x1b\[\d+m(?:WARN: )?(.*)\x1b\[0m', re.DOTALL)
 _READER_OPTION = re.compile(
     r'\b(columns|shapes|decimal|date_order|discrete_actions|closing_row|action_offset|reward_offset)='
     r"(\{.*?\}|'.'|'\w+'|\w+)"
@@ -69,4 +70,6 @@ def _printable(message: str) -> str:
 
 def print_warning(message: str) -> None:
     """Prints a warning as a plain line that does not tear a progress bar."""
+    if coloured := _GYMNASIUM_WARNING.fullmatch(message):
+        message = coloured[1]
     tqdm.tqdm.write(_printable(f'Warning: {message}{_option_advice(message)}'), file=sys.stderr)

@@ -3,9 +3,11 @@ import shlex
 import sys
 import traceback
 
+import gymnasium
 import pytest
 
 from episodic_trainer.cli.main import _parse
+from episodic_trainer.cli.messages import print_warning
 
 STEPS = 'episode,x,y,action,reward,terminated\n0,1,2,1,1,0\n0,3,4,0,1,1\n'
 
@@ -141,3 +143,10 @@ def test_a_missing_extra_is_named_before_any_work(command, monkeypatch, argument
     assert f"needs the package '{package}'" in printed.err
     assert not printed.out
     assert not list(pathlib.Path().iterdir())
+
+
+def test_gymnasiums_warnings_lose_their_colour_codes(capsys):
+    with pytest.warns(UserWarning, match='out of date') as caught:
+        gymnasium.logger.warn('It is out of date.')
+    print_warning(str(caught[0].message))
+    assert capsys.readouterr().err == 'Warning: It is out of date.\n'
