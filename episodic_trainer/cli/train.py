@@ -12,9 +12,11 @@ import time
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_flags
 from episodic_trainer.config.active import active_config, bind, is_bound, written_values
+from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config, shipped_configs
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.formats.inventory import inventory, inventory_lines
+from episodic_trainer.runs.data_intake import changed_files
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
 from episodic_trainer.runs.defaults.source_defaults import following_source
@@ -99,18 +101,27 @@ def _default_folder(configs: list[str], data: list[str]) -> pathlib.Path:
         (path.parent if path.stem in ('data', 'config') or '*' in path.stem else path).stem
         for path in sources
     ]
-    name, config = '-'.join(stems), active_config()
-    folders = (
-        pathlib.Path('runs', name if number == 1 else f'{name}-{number}') for number in itertools.count(1)
-    )
-    passed_over = ''
-    for folder in folders:
-        if not (changed := RunFolder(folder).config_changes(config)):
+    name, config, passed_over = '-'.join(stems), active_config(), None
+    for number in itertools.count(1):
+        folder = RunFolder(pathlib.Path('runs', name if number == 1 else f'{name}-{number}'))
+        if not folder.config_changes(config):
             break
-        passed_over = f'{folder} holds a run with other settings or data: {textwrap.shorten(changed, 200)}.'
-    if passed_over and not RunFolder(folder).has_results():
-        print(printable(f'{passed_over} To go on with that run instead, name it with --output_dir.'))
-    return folder
+        passed_over = folder
+    if passed_over and not folder.has_results():
+        print(*map(printable, _why_not(passed_over, config)), sep='\n')
+    return folder.path
+
+
+def _why_not(folder: RunFolder, config: Config) -> list[str]:
+    """Says why a folder is passed over, and how to make use of its run."""
+    changes, path = textwrap.shorten(folder.config_changes(config), 200), shlex.quote(str(folder.path))
+    files = changed_files(folder.checkpoints, Experiment().dataset)
+    return [
+        f'{folder.path} holds a run with other settings or data: {changes}. {files}'.rstrip(),
+        f"  To go on with it, if only a learning rate, an agent's options or added episodes differ: "
+        f'--output_dir {path}',
+        f'  To start from its weights: --init_from {path}',
+    ]
 
 
 def _closing_lines(run: Run, seconds: float) -> str:

@@ -1,6 +1,7 @@
 """Giving a run's trainers each stored episode once, however its files grow, move or are saved again."""
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -15,6 +16,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, UsageError, counted
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.runs.checkpoints import Checkpoints
 
 _SIDECARS = ('metadata.json', 'dataset_info.json')  # Each stands for the whole folder that it is in.
 
@@ -150,14 +152,23 @@ class DataIntake:
         )
 
 
+def changed_files(checkpoints: Checkpoints, dataset: Dataset | None) -> str:
+    """Says which files differ from those that a run has read; '' if none do, or it has no record."""
+    with contextlib.suppress(DataError):
+        if dataset is not None:
+            return _differing_files(checkpoints.read(('data', 'stamps')), _stamps(dataset))
+    return ''
+
+
 def _as_list(trainer: Any) -> list[Any]:
     return list(trainer.values()) if isinstance(trainer, dict) else [trainer]
 
 
 def _fingerprint(episode: Episode) -> int:
-    """Returns 64 bits that depend on the episode's steps. Checkpoints hold them, so they must not change."""
+    """Returns 64 bits that depend on the steps and outcome. Checkpoints hold them, so never change them."""
     steps, digest = episode.transition_batch, hashlib.sha256()
-    fields = (steps.observation, steps.action, steps.reward, steps.done, steps.agent_info, steps.discount)
+    fields = [steps.observation, steps.action, steps.reward, steps.done, steps.agent_info, steps.discount]
+    fields += [pytree.take(steps.next_observation, slice(-1, None)), bool(episode.solved)]
     for leaf in pytree.leaves([field for field in fields if field is not None]):
         rows = np.asarray(leaf)
         if rows.dtype.kind not in 'biuf':

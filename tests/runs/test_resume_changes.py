@@ -58,6 +58,27 @@ def test_each_episode_is_taken_in_once_however_the_files_grow_or_move(command, t
     assert [change['epoch'] for change in read_changes(tmp_path / 'run')] == [2]
 
 
+@pytest.mark.parametrize('last_row', ['0,1,1,1,2,0', '0,1,1,1,3,1'])
+def test_a_changed_outcome_or_final_observation_is_noticed(command, tmp_path, last_row):
+    arguments = ['train', '--data', 'log.csv', '--output_dir', 'run', '--epochs']
+    first_rows = 'episode,obs_0,action,reward,next_obs_0,solved\n0,0,0,0,1,0\n'
+    (tmp_path / 'log.csv').write_text(f'{first_rows}0,1,1,1,2,1\n')
+    command(*arguments, 1, bind=QUICK)
+    (tmp_path / 'log.csv').write_text(f'{first_rows}{last_row}\n')
+    assert 'altered 1 of the 1' in command(*arguments, 2, bind=QUICK, status=2).err
+
+
+def test_a_run_that_is_passed_over_is_offered_with_the_files_that_differ(command, tmp_path):
+    write_table(tmp_path / 'logs/a.csv', [1, 2])
+    command('train', '--data', 'logs', '--epochs', 1, bind=QUICK)
+    write_table(tmp_path / 'logs/b.csv', [3])
+    said = command('train', '--data', 'logs', '--epochs', 1, bind=QUICK).out
+    parts = (f'New: {tmp_path}/logs/b.csv', '--output_dir runs/logs\n', '--init_from runs/logs\n', 'logs-2')
+    assert all(part in said for part in parts)
+    command('train', '--data', 'logs', '--epochs', 2, '--output_dir', 'runs/logs', bind=QUICK)
+    assert episodes_held('runs/logs') == [1, 2, 3]
+
+
 def test_an_old_run_keeps_its_defaults_and_says_that_it_cannot_place_new_data(command, tmp_path):
     write_table(tmp_path / 'logs/a.csv', [1, 2])
     arguments = ['train', '--data', 'logs', '--output_dir', 'run']
