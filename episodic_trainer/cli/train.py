@@ -1,6 +1,7 @@
 """`train`: runs an experiment, and says what came of it."""
 
 import argparse
+import contextlib
 import itertools
 import os
 import pathlib
@@ -9,12 +10,14 @@ import shutil
 import sys
 import textwrap
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_flags
 from episodic_trainer.config.active import active_config, bind, is_bound, written_values
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config, shipped_configs
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.formats.inventory import inventory, inventory_lines
 from episodic_trainer.runs.data_intake import changed_files
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
@@ -62,6 +65,13 @@ def main(args: argparse.Namespace) -> None:
         )
     options = worker_flags(args, 0)  # These stay out of config.gin, which must repeat the run on any machine.
     bind({'Experiment.seed': Experiment().seed})
+    with _explaining_new_data(args.output_dir):
+        run = _build_run(args, configs, options)
+    run.run()
+    print(_closing_lines(run, time.perf_counter() - started))
+
+
+def _build_run(args: argparse.Namespace, configs: list[str], options: dict[str, Any]) -> Run:
     given = list(written_values())
     with following_source(args.output_dir):
         bind_data_defaults(args.output_dir or 'runs/.surveys')
@@ -74,9 +84,22 @@ def main(args: argparse.Namespace) -> None:
     if not is_resumed and experiment.dataset is not None:
         next(iter(experiment.dataset), None)  # Settles a table's columns, which the run then relies on.
         print(*map(printable, inventory_lines(inventory(experiment.dataset))), sep='\n', flush=True)
-    run = experiment.build_run(folder.path, **options)
-    run.run()
-    print(_closing_lines(run, time.perf_counter() - started))
+    return experiment.build_run(folder.path, **options)
+
+
+@contextlib.contextmanager
+def _explaining_new_data(output_dir: str | None) -> Iterator[None]:
+    """Adds to a reader's error the files that have changed since the run read them, and the way on."""
+    try:
+        yield
+    except DataError as error:
+        if output_dir is None or not (files := _changed_files(folder := RunFolder(output_dir))):
+            raise
+        raise DataError(f'{error}\nThe data has changed. {files}\n{folder.fresh_start_on_data}') from None
+
+
+def _changed_files(folder: RunFolder) -> str:
+    return changed_files(folder.checkpoints, lambda: Experiment().dataset)
 
 
 def _default_config(init_from: str | None) -> str:
@@ -115,7 +138,7 @@ def _default_folder(configs: list[str], data: list[str]) -> pathlib.Path:
 def _why_not(folder: RunFolder, config: Config) -> list[str]:
     """Says why a folder is passed over, and how to make use of its run."""
     changes, path = textwrap.shorten(folder.config_changes(config), 200), shlex.quote(str(folder.path))
-    files = changed_files(folder.checkpoints, Experiment().dataset)
+    files = _changed_files(folder)
     return [
         f'{folder.path} holds a run with other settings or data: {changes}. {files}'.rstrip(),
         f"  To go on with it, if only a learning rate, an agent's options or added episodes differ: "

@@ -1,7 +1,8 @@
 """Which of gin's bindings are a run's, as opposed to those of the program around it.
 
 A run's are those of this package's configurables, those that `load_config` made, those of configurables
-that this package has called or been given, and whatever any of these refers to.
+that this package has called or been given, and whatever any of these refers to. Callbacks are the program's:
+they may change at a resume, and often hold a logger's credentials.
 """
 
 import contextlib
@@ -55,6 +56,16 @@ def _note_call(selector: str) -> None:
         if str(frame.f_globals.get('__name__')).startswith(_PACKAGE):
             ledger().used.add(selector)
             return
+
+
+@contextlib.contextmanager
+def calls_unnoted() -> Iterator[None]:
+    """Leaves to the program the configurables that are called only inside it."""
+    used = set(ledger().used)
+    try:
+        yield
+    finally:
+        ledger().used &= used
 
 
 def _is_ours(selector: str) -> bool:

@@ -152,10 +152,10 @@ class DataIntake:
         )
 
 
-def changed_files(checkpoints: Checkpoints, dataset: Dataset | None) -> str:
+def changed_files(checkpoints: Checkpoints, find_dataset: Callable[[], Dataset | None]) -> str:
     """Says which files differ from those that a run has read; '' if none do, or it has no record."""
-    with contextlib.suppress(DataError):
-        if dataset is not None:
+    with contextlib.suppress(UsageError):
+        if (dataset := find_dataset()) is not None:
             return _differing_files(checkpoints.read(('data', 'stamps')), _stamps(dataset))
     return ''
 

@@ -10,7 +10,7 @@ import numpy as np
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.config.active import unread_bindings
 from episodic_trainer.config.layers import naming_inherited
-from episodic_trainer.config.ownership import note_given
+from episodic_trainer.config.ownership import calls_unnoted, note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, counted
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
@@ -145,7 +145,7 @@ class Run:
             self.folder, self._networks, self._trainers, hooks, keep_checkpoints, checkpoint_share
         )
         self._shows_progress = progress
-        note_given(trainer, network, collect_fn, evaluate_fn, fill_fn, callbacks)
+        note_given(trainer, network, collect_fn, evaluate_fn, fill_fn)
         self.epoch = 0
         self.history: list[dict[str, Any]] = []
         self.is_stopped = self._has_begun = False
@@ -160,8 +160,8 @@ class Run:
                     self._player.on_workers(self._n_workers, self._ray_address, self._timeout)
                 )
             for callback in (*self._callbacks, *self._displays):
-                callback.on_start(self)
-                stack.callback(callback.on_end, self)
+                _notify(callback.on_start, self)
+                stack.callback(_notify, callback.on_end, self)
             first = self.epoch + 1
             while self._has_unsaved_epochs() or not (self._is_over() or interruption.signal):
                 with seeded_globals(derived_seed(self._seed, self.epoch + 1, _GLOBALS)):
@@ -319,7 +319,7 @@ class Run:
             with self._timed('save'):
                 self._checkpointer.note_best(self.epoch)
         for callback in (*self._callbacks, *self._displays):
-            callback.on_epoch(self, dict(metrics))
+            _notify(callback.on_epoch, self, dict(metrics))
         if self._callbacks:  # They may have changed the network.
             self._player.forget_predictor()
 
@@ -350,9 +350,8 @@ class Run:
     def _take_in_new_data(self, intake: DataIntake, state: dict[str, Any]) -> None:
         lines = [line for line in self.folder.read_metrics() if line['epoch'] <= self.epoch]
         n_played = sum(line.get('collect/episodes', 0) for line in lines)
-        way_on = f'To train on the data as it is, choose a new folder. {self.folder.fresh_start}'
         with seeded_globals(derived_seed(self._seed, self.epoch, _NEW_DATA)):
-            counts = intake.resume(self.trainer, state, n_played, way_on)
+            counts = intake.resume(self.trainer, state, n_played, self.folder.fresh_start_on_data)
         before, after = (counted(count, 'episode') for count in counts)
         if before != after:
             change = Change(epoch=self.epoch + 1, what='the stored data', before=before, after=after)
@@ -377,3 +376,8 @@ class Run:
                     'is solved, or the targets are what the head began with.',
                     stacklevel=3,
                 )
+
+
+def _notify(method: Callable[..., object], *arguments: object) -> None:
+    with calls_unnoted():
+        method(*arguments)

@@ -108,6 +108,11 @@ class RunFolder:
         """The advice for a change that a resume does not allow."""
         return f"To start from this run's weights there, add: --init_from {shlex.quote(str(self.path))}"
 
+    @property
+    def fresh_start_on_data(self) -> str:
+        """The advice for data that a resume cannot take in."""
+        return f'To train on the data as it is, choose a new folder. {self.fresh_start}'
+
     def read_config(self) -> Config:
         try:
             return Config.parse(read_text(self.config))

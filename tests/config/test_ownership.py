@@ -34,7 +34,8 @@ def test_a_runs_files_hold_what_it_uses_and_nothing_of_the_hosts(tmp_path, recwa
         def collect_fn(predictor, seed):
             return collect(predictor, seed + late_helper() + early.size)
 
-        et.Run(*parts(), collect_fn, tmp_path, n_epochs=n_epochs).run()
+        callbacks = [lambda run, metrics: host_database()]
+        et.Run(*parts(), collect_fn, tmp_path, n_epochs=n_epochs, callbacks=callbacks).run()
 
     run(1, 2)
     run(2, 2)

@@ -79,6 +79,17 @@ def test_a_run_that_is_passed_over_is_offered_with_the_files_that_differ(command
     assert episodes_held('runs/logs') == [1, 2, 3]
 
 
+def test_a_new_word_for_an_action_is_refused_with_the_way_on(command, tmp_path):
+    arguments = ['train', '--data', 'logs', '--output_dir', 'run', '--epochs']
+    (tmp_path / 'logs').mkdir()
+    (tmp_path / 'logs/a.csv').write_text('obs_0,action,reward,done\n0,left,0,0\n1,right,1,1\n')
+    command(*arguments, 1, bind=QUICK)
+    (tmp_path / 'logs/b.csv').write_text('obs_0,action,reward,done\n0,jump,0,0\n1,right,1,1\n')
+    error = command(*arguments, 2, bind=QUICK, status=2).err
+    assert "'jump'" in error
+    assert error.count('--init_from run') == 1
+
+
 def test_an_old_run_keeps_its_defaults_and_says_that_it_cannot_place_new_data(command, tmp_path):
     write_table(tmp_path / 'logs/a.csv', [1, 2])
     arguments = ['train', '--data', 'logs', '--output_dir', 'run']
