@@ -34,7 +34,8 @@ def legal_actions(situation: Situation) -> np.ndarray | None:
     """Returns the legal moves in a situation as booleans, or `None` if the environment does not give them.
 
     They are shaped like a policy head: `[A]` for `Discrete` actions, and `[*shape, largest size]` for
-    `MultiDiscrete` ones. Element i stands for the action `start + i`.
+    `MultiDiscrete` ones. For `MultiBinary` they are `[*shape, 2]`. Element i stands for the action
+    `start + i`.
     """
     return legal_moves(situation).present(situation.observation, situation.info)
 
@@ -58,8 +59,8 @@ def allowed_parts(legal: np.ndarray) -> list[Sequence[int]]:
 
 
 def from_indices(indices: list[int], space: Any) -> np.ndarray:
-    """Returns the `MultiDiscrete` action that has these indices for its elements."""
-    return np.array(indices, space.dtype).reshape(space.shape) + space.start
+    """Returns the `MultiDiscrete` or `MultiBinary` action that has these indices for its elements."""
+    return np.array(indices, space.dtype).reshape(space.shape) + getattr(space, 'start', 0)
 
 
 def find_head(signature: NetworkSignature, path: str, agent: str) -> HeadSignature:
@@ -153,7 +154,7 @@ def per_action(values: Sequence[float], allowed: Sequence[int], n_actions: int) 
 def random_action(situation: Situation, legal: np.ndarray | None) -> PyTree:
     """Samples the action space with the episode's own randomness, leaving the environment's alone.
 
-    `legal` holds the legal moves of a `MultiDiscrete` space, if there are any.
+    `legal` holds the legal moves of a `MultiDiscrete` or `MultiBinary` space, if there are any.
     """
     if legal is not None:
         options = allowed_parts(legal)

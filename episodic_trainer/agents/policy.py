@@ -114,8 +114,9 @@ class PolicyAgent:
         if setup.space_name == 'MultiDiscrete':
             options = [*map(range, moves.sizes)] if legal is None else choices.allowed_parts(legal)
             return self._factored_action(output, options, setup, rng), agent_info
-        choose = self._continuous_action if setup.space_name == 'Box' else self._binary_action
-        return choose(output, setup, rng), agent_info
+        if setup.space_name == 'Box':
+            return self._continuous_action(output, setup, rng), agent_info
+        return self._binary_action(output, legal, setup, rng), agent_info
 
     def _set_up(self, space: Any, signature: NetworkSignature | None) -> _Setup:
         name, needed = _describe_space(space)
@@ -154,10 +155,16 @@ class PolicyAgent:
             raise setup.diverged(scores)
         return setup.kind.probabilities(scores, self._temperature)
 
-    def _binary_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
+    def _binary_action(
+        self, output: np.ndarray, legal: np.ndarray | None, setup: _Setup, rng: np.random.Generator
+    ) -> np.ndarray:
         if np.isnan(output).any():
             raise setup.diverged(output.tolist())
-        return BernoulliKind().sample(output, rng, self._temperature).astype(setup.space.dtype)
+        action = BernoulliKind().sample(output, rng, self._temperature).astype(setup.space.dtype)
+        if legal is None:
+            return action
+        pairs = zip(action.ravel().tolist(), choices.allowed_parts(legal), strict=True)
+        return choices.from_indices([bit if bit in each else each[0] for bit, each in pairs], setup.space)
 
     def _factored_action(
         self, output: np.ndarray, options: Sequence[Sequence[int]], setup: _Setup, rng: np.random.Generator

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.agents.baselines import RandomAgent
-from episodic_trainer.agents.simulators.env_copies import Simulator
+from episodic_trainer.agents.simulators.env_copies import Simulator, is_predictable
 from episodic_trainer.collection.env_watch import Findings, Watch
 from episodic_trainer.collection.play import EnvFn, check_env_fn
 from episodic_trainer.collection.requests import Answerer
@@ -146,7 +146,8 @@ class _Checker:
             self._report.notes.append(f'Planners: they cannot use it. {error}')
             return
         self.play(_SEEDS[0], _Planner())
-        self._report.notes.append('Planners: a copy steps as the original does, and leaves it alone.')
+        if is_predictable(self._env):
+            self._report.notes.append('Planners: a copy steps as the original does.')
 
 
 class _Planner(RandomAgent):

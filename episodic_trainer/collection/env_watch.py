@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.agents.simulators.env_copies import Simulator, is_planned_in
+from episodic_trainer.agents.simulators.env_copies import Simulator, is_predictable
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs import variables
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.make import check_step, old_api
 from episodic_trainer.envs.variables import Snapshot, Variable, Variables, digest, env_name, layers
 from episodic_trainer.support.imports import gym
-from episodic_trainer.support.seeds import seeded_globals
 
 _WATCHED_EPISODES, _WATCHED_STEPS = 3, 16
 _STATISTIC = re.compile(r'(?<![a-z])(mean|mu|var|variance|std|sigma|avg|average|rms|m2)(?![a-z])')
+_RANGE = re.compile(r'(?<![a-z])(min|max|lo|hi|low|high|scale|sum|total|running|ema|norm)(?![a-z])')
 _USE_NP_RANDOM = 'Call super().reset(seed=seed) in reset, and draw from self.np_random.'
 
 
@@ -77,7 +77,7 @@ class Watch:
                 raise old_api(layer, 'reset takes no seed')
         generators = Variables(env).generators()
         futures = [variables.next_bytes(each.value, 1 << 18) for each in generators]
-        result, used = self._call(generators, env.reset, seed=seed)
+        result, used = self._call(env.reset, seed=seed)
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise old_api(env, 'reset does not return (observation, info)')
         # A generator that reset did not seed goes on with the numbers that it had coming.
@@ -85,6 +85,8 @@ class Watch:
         self._unseeded = [
             each for each, future in pairs if variables.next_bytes(each.value, 32)[8:] in future
         ]
+        # What the constructor drew decides episodes too, but others may have sampled a space.
+        used += [each for each in generators if _draws_from_entropy(each.value) and 'space' not in each.name]
         self._check_generators(used)
         self._check_seed_matters(seed)
         self._findings.n_episodes += 1
@@ -102,68 +104,74 @@ class Watch:
 
     def _watched_step(self, action: Any) -> Any:
         env, before = self._env, Snapshot(self._env).values()
-        imagined, missed = self._imagine(action, before) if is_planned_in(env) else (None, [])
-        result, used = self._call(self._unseeded, env.step, action)
+        imagined, missed = self._imagine(action, before) if is_predictable(env) else (None, [])
+        result, used = self._call(env.step, action)
         check_step(env, result)
-        if imagined is not None and not used and imagined != digest(result[:3]):
-            cause = f' The copy has another {", ".join(missed[:3])}.' if missed else ''
-            raise UsageError(
-                f'{self._name} cannot be copied for planning: the same action gave another result in a copy.'
-                f'{cause} Have its __deepcopy__, __getstate__ or clone_state keep the whole state.'
+        is_unseeded = self._check_generators(used)
+        if imagined is not None and not is_unseeded and imagined != digest(result[:3]):
+            symptom = 'the same action gave another result in a copy'
+            fix = 'Have its __deepcopy__, __getstate__ or clone_state keep the whole state'
+            if missed:
+                raise UsageError(
+                    f'{self._name} cannot be copied for planning: {symptom}. The copy has another '
+                    f'{", ".join(missed[:3])}. {fix}.'
+                )
+            self._warn(
+                'copy', f'Plans in {self._name} may be wrong: {symptom}. {fix}, and draw from self.np_random.'
             )
-        self._check_generators(used)
         self._check_statistics(before)
         return result
 
-    def _call(self, generators: list[Variable], method: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """Returns the result, and those of `generators` and the global ones that the call has used."""
-        generators = [Variable(*each, False) for each in variables.GLOBAL_GENERATORS.items()] + generators
-        states = [variables.generator_state(each.value) for each in generators]
+    def _call(self, method: Any, *args: Any, **kwargs: Any) -> tuple[Any, list[Variable]]:
+        """Returns the result, and the generators that the call has used or made."""
+        states = {each.value: variables.generator_state(each.value) for each in self._generators()}
         try:
             result = method(*args, **kwargs)
         except ValueError as error:
             if '(expected 5, got 4)' in str(error):  # In a wrapper.
                 raise old_api(self._env, 'step returns four values') from error
             raise
-        pairs = zip(generators, states, strict=True)
-        return result, [each for each, state in pairs if variables.has_drawn(each.value, state)]
+        unused = [each for each, state in states.items() if not variables.has_drawn(each, state)]
+        return result, [each for each in self._generators() if each.value not in unused]
+
+    def _generators(self) -> list[Variable]:
+        shared = [Variable(*each, False) for each in variables.GLOBAL_GENERATORS.items()]
+        return shared + Variables(self._env).generators()
 
     def _imagine(self, action: Any, real: dict[str, Any]) -> tuple[list[bytes] | None, list[str]]:
         """Returns a copy's result, unless luck had a part, and the attributes in which the copy differs."""
         rng, snapshot = np.random.default_rng(0), Snapshot(self._env)
-        with seeded_globals(0):
-            copied = Snapshot(copy_env(self._env, rng)).values()
-            simulator = Simulator(self._env, rng, np.random.default_rng(1))
-            luck = variables.generator_state(rng)
-            _, result = simulator.step(simulator.root, action)
+        states = {each.value: variables.generator_state(each.value) for each in self._generators()}
+        copied = Snapshot(copy_env(self._env, rng)).values()
+        simulator = Simulator(self._env, rng, np.random.default_rng(1))
+        luck = variables.generator_state(rng)
+        _, result = simulator.step(simulator.root, action)
+        imagined = None if variables.has_drawn(rng, luck) else digest(result[:3])
         snapshot.restore()
-        missed = [
-            name
-            for name, value in real.items()
-            if name.startswith(tuple({each.partition('.')[0] for each in copied}))
-            and not name.endswith('.render_mode')
-            and digest([value]) != digest([copied.get(name)])
-        ]
-        return None if variables.has_drawn(rng, luck) else digest(result[:3]), missed
+        for generator, state in states.items():
+            variables.set_generator_state(generator, state)
+        kept = tuple({name.partition('.')[0] for name in copied})  # A copy leaves out some wrappers.
+        return imagined, [name for name in variables.differences(real, copied) if name.startswith(kept)]
 
     def _warn(self, subject: str, message: str) -> None:
         if subject not in self._findings.messages:
             self._findings.messages[subject] = message
             warnings.warn(message, stacklevel=1)
 
-    def _check_generators(self, used: list[Variable]) -> None:
-        shared = {id(generator): name for name, generator in variables.GLOBAL_GENERATORS.items()}
-        unseeded = {id(each.value) for each in self._unseeded}
-        from_entropy = [each for each in Variables(self._env).generators() if _draws_from_entropy(each.value)]
-        for name, generator, _ in used + from_entropy:
-            if id(generator) in shared:
-                name = shared[id(generator)]
+    def _check_generators(self, used: list[Variable]) -> bool:
+        """Warns of those that the episode's seed does not decide, and says whether there are any."""
+        shared = {generator: name for name, generator in variables.GLOBAL_GENERATORS.items()}
+        known = {*shared, *(each.value for each in self._unseeded)}
+        unseeded = [each for each in used if each.value in known or _draws_from_entropy(each.value)]
+        for name, generator, _ in unseeded:
+            if generator in shared:
                 self._warn(
-                    name,
-                    f'{self._name} uses the global generator {name}, which other environments and the rest '
-                    f"of the program share, so an episode's seed does not decide it. {_USE_NP_RANDOM}",
+                    shared[generator],
+                    f'{self._name} uses the global generator {shared[generator]}, which other environments '
+                    f"and the rest of the program share, so an episode's seed does not decide it. "
+                    f'{_USE_NP_RANDOM}',
                 )
-            elif id(generator) in unseeded or _draws_from_entropy(generator):
+            else:
                 name = name.replace('._np_random', '.np_random')
                 self._warn(
                     'seed',
@@ -171,10 +179,12 @@ class Watch:
                     'Seeds cannot repeat its episodes, and if the constructor seeds it, every new '
                     f'environment plays the same ones. {_USE_NP_RANDOM}',
                 )
+        return bool(unseeded)
 
     def _check_seed_matters(self, seed: int) -> None:
         unseeded = {id(each.value) for each in self._unseeded}
         seeded = [each for each in Variables(self._env).generators() if id(each.value) not in unseeded]
+        seeded = [each for each in seeded if 'space' not in each.name]
         start, starts = [variables.next_bytes(each.value) for each in seeded], self._findings.starts
         if start and any(other != seed and start == starts[other] for other in starts):
             self._warn(
@@ -185,21 +195,23 @@ class Watch:
         starts[seed] = start
 
     def _check_statistics(self, before: dict[str, Any]) -> None:
-        after = Snapshot(self._env).values()
-        statistics = [name for name in after if _STATISTIC.search(name.partition('.')[2].lower())]
-        changed = [name for name in statistics if digest([after[name]]) != digest([before.get(name)])]
+        changed = variables.differences(Snapshot(self._env).values(), before)
         bases = gym.Wrapper, gym.ObservationWrapper
         for wrapper in layers(self._env)[:-1]:
             kind: Any = type(wrapper)
             own = [name.partition('.')[2] for name in changed if name.startswith(f'{kind.__name__}.')]
+            transforms = isinstance(wrapper, gym.ObservationWrapper | gym.RewardWrapper)
+            own = [
+                x for x in map(str.lower, own) if _STATISTIC.search(x) or (transforms and _RANGE.search(x))
+            ]
             outlives_reset = any(kind.reset is base.reset for base in bases) or any('rms.' in x for x in own)
             if own and outlives_reset:
                 self._warn(
                     kind.__name__,
                     f'The wrapper {kind.__name__} keeps running statistics. They start again in every new '
-                    'environment and are not saved, so training, evaluation and an exported network each see '
-                    'another scale. Remove it and let the network scale its inputs and targets, or give it '
-                    'fixed statistics.',
+                    'environment and are not saved, so whatever they scale differs between training, '
+                    'evaluation and an exported network. Remove it and let the network scale its inputs and '
+                    'targets, or give it fixed statistics.',
                 )
 
 

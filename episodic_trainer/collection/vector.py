@@ -123,7 +123,8 @@ class _Masks:
         """Warns of an illegal action."""
         if mask is None:
             return
-        chosen = np.arange(mask.shape[-1]) == np.reshape(action - self._space.start, (*mask.shape[:-1], 1))
+        indices = action - getattr(self._space, 'start', 0)
+        chosen = np.arange(mask.shape[-1]) == np.reshape(indices, (*mask.shape[:-1], 1))
         if not (chosen & mask).any(-1).all():
             warnings.warn(
                 'The policy of play_vector made an illegal move. Give it a parameter legal_actions, which '

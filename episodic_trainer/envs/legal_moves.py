@@ -1,6 +1,7 @@
 """Reads an environment's legal moves, in whichever of the usual forms it gives them."""
 
 import functools
+import inspect
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -26,8 +27,9 @@ _KEY_SET = frozenset(KEYS)
 class LegalMoves:
     """Gives the legal moves in an action space as booleans that are shaped like a policy head.
 
-    That is `[A]` for `Discrete`, and `[*shape, largest size]` for `MultiDiscrete`. Element i stands for the
-    action `start + i`. Where the environment says nothing, the answer is `None`.
+    That is `[A]` for `Discrete`, `[*shape, largest size]` for `MultiDiscrete`, and `[*shape, 2]` for
+    `MultiBinary`. Element i stands for the action `start + i`. Where the environment says nothing, the
+    answer is `None`.
 
     Args:
         space: The action space.
@@ -47,12 +49,14 @@ class LegalMoves:
             self.everything, self.start = np.ones(space.n, bool), int(space.start)
         elif isinstance(space, gym.spaces.MultiDiscrete):
             self.everything = np.arange(space.nvec.max()) < space.nvec[..., None]
+        elif isinstance(space, gym.spaces.MultiBinary):
+            self.everything = np.ones((*space.shape, 2), bool)
         self._flat_shape = (int(space.n),) if isinstance(space, gym.spaces.Discrete) else None
 
     @functools.cached_property
     def sizes(self) -> list[int]:
-        """How many values each element of a `MultiDiscrete` action has."""
-        return self._space.nvec.ravel().tolist()
+        """How many values each element of a `MultiDiscrete` or `MultiBinary` action has."""
+        return self.everything.sum(-1).ravel().tolist()
 
     def present(self, observation: PyTree, info: Mapping[str, Any]) -> np.ndarray | None:
         """Returns those of the real environment's state. The first time, it checks that its sources agree."""
@@ -86,21 +90,21 @@ class LegalMoves:
             if not isinstance(holder, dict) or _KEY_SET.isdisjoint(holder):
                 continue
             for key in KEYS:
-                if holder.get(key) is not None:
-                    source = f"{name}['{key}']"
-                    yield source, self._parse(holder[key], source, name == 'info' and key in _LIST_KEYS)
-                    break
+                given, source = holder.get(key), f"{name}['{key}']"
+                if given is None:
+                    continue
+                if key in _LIST_KEYS and self._flat_shape and not _is_row_of_numbers(given):
+                    _ignore(source, 'it is neither a mask nor a list of actions. Give one, or rename it')
+                    continue
+                yield source, self._parse(given, source, name == 'info' and key in _LIST_KEYS)
+                break
 
     def _parse(self, given: Any, source: str, may_be_list: bool = False) -> np.ndarray | None:
         if given is None:
             return None
         if self.everything is None:
-            warnings.warn(
-                f'{source} is ignored: agents keep to legal moves only among Discrete and MultiDiscrete '
-                f'actions, and these are {type(self._space).__name__}. Wrap the environment to use one of '
-                'those, or rename the mask.',
-                stacklevel=1,
-            )
+            kind = type(self._space).__name__
+            _ignore(source, f'there are no masks for {kind} actions. Make them discrete, or rename it')
             return None
         if self.everything.ndim > 1:
             return self._parse_parts(given, source)
@@ -139,9 +143,12 @@ class LegalMoves:
         array = _as_array(given)
         if (padded := _as_mask(array, exists.shape)) is not None:
             return padded & exists
+        is_switches = array.shape == self._space.shape and np.isin(array, (0, 1, 2)).all()
+        if is_switches and isinstance(self._space, gym.spaces.MultiBinary):
+            return _from_switches(array, source)
         flat = _as_mask(array, (sum(sizes),))
         if flat is None:
-            parts = [_as_array(part) for part in _flatten(given, self._space.nvec.ndim)]
+            parts = [_as_array(part) for part in _flatten(given, exists.ndim - 1)]
             if [part.shape for part in parts] == [(size,) for size in sizes]:
                 flat = _as_mask(np.concatenate(parts), (sum(sizes),))
         if flat is None:
@@ -158,7 +165,16 @@ def mask_owner(env: Any) -> Any:
     """Returns the outermost wrapper or environment that has `action_masks`, or `None`."""
     while env is not None and not hasattr(env, METHOD):
         env = env.env if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
+    if env is not None and _needs_arguments(getattr(env, METHOD)):
+        _ignore(METHOD, 'it needs arguments. Give them defaults, or rename it')
+        return None
     return env
+
+
+def _needs_arguments(method: Any) -> bool:
+    if not inspect.ismethod(method) or not inspect.isfunction(method.__func__):
+        return False
+    return method.__code__.co_argcount - len(method.__func__.__defaults__ or ()) > 1
 
 
 def ask_mask(owner: Any) -> Any:
@@ -168,11 +184,33 @@ def ask_mask(owner: Any) -> Any:
 
 
 def with_asked_mask(env: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Returns what `env.step` has just returned, with `action_masks()` in its info if that has no moves."""
+    """Returns what `env.step` has just returned, with `action_masks()` in its info if that has no mask."""
     observation, reward, terminated, truncated, info = result
-    if terminated or not _KEY_SET.isdisjoint(info):
+    if terminated or not info.keys().isdisjoint(_MASK_KEYS):
         return result
     return observation, reward, terminated, truncated, {**info, METHOD: ask_mask(mask_owner(env))}
+
+
+def _ignore(source: str, reason: str) -> None:
+    warnings.warn(f'{source} is ignored, so agents may make illegal moves: {reason}.', stacklevel=1)
+
+
+def _is_row_of_numbers(given: Any) -> bool:
+    array = _as_array(list(given) if isinstance(given, set | frozenset) else given)
+    return array.ndim == 1 and array.dtype.kind in 'biuf'
+
+
+def _from_switches(mask: np.ndarray, source: str) -> np.ndarray:
+    """Reads a number for each `MultiBinary` element: 0 keeps it off, and Gymnasium's 2 leaves it free."""
+    if (mask == 2).any():
+        return np.stack([mask != 1, mask != 0], -1)
+    if mask.dtype == np.int8 and mask.any():
+        warnings.warn(
+            f'A 1 in {source} is taken to allow a switch, though in MultiBinary.sample it forces one. Give '
+            'booleans to allow, or a pair (may be 0, may be 1) for each switch.',
+            stacklevel=1,
+        )
+    return np.stack([np.ones(mask.shape, bool), mask != 0], -1)
 
 
 def _check_agreement(masks: dict[str, Any]) -> None:

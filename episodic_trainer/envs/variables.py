@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.core import pytree
-from episodic_trainer.envs.gym_internals import constant_attributes
+from episodic_trainer.envs.gym_internals import NO_STATE, constant_attributes, own_generator
 from episodic_trainer.support.imports import gym, is_users_code
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -123,6 +123,9 @@ class Variables:
             yield Variable(name, getattr(value, '__func__', None), False)
         elif value is random or value is np.random:
             yield Variable(name, value.random.__self__, False)
+        elif isinstance(value, gym.Space):
+            yield Variable(f'{name}.np_random', own_generator(value), is_own)
+            yield Variable(name, getattr(value, 'spaces', None), is_own)
         elif isinstance(value, functools.partial):
             yield Variable(name, (value.func, value.args, value.keywords), is_own)
         elif isinstance(value, types.CellType):
@@ -207,9 +210,9 @@ class Snapshot:
             elif not _holds(value, held):
                 yield variable, held
 
-    def has_moved(self) -> bool:
-        """Says whether any of the instance's own variables has changed."""
-        return any(variable.is_own for variable, _ in self._changes())
+    def moved(self) -> list[Variable]:
+        """Returns those of the instance's own variables that have changed."""
+        return [variable for variable, _ in self._changes() if variable.is_own]
 
     def restore(self) -> list[Variable]:
         """Puts back what has changed, and returns that."""
@@ -223,6 +226,12 @@ class Snapshot:
                 changed.append(Variable(name, value, False))
                 (functools.partial(setattr, owner) if is_class else owner.__setitem__)(key, value)
         return changed
+
+
+def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """Returns the names in one snapshot's `values` that have another value, or none, in a second's."""
+    names = [name for name in first if not name.endswith(NO_STATE)]
+    return [name for name in names if digest([first[name]]) != digest([second.get(name)])]
 
 
 def _item_name(holder: str, key: Any) -> str:

@@ -20,6 +20,7 @@ def walk(draw=lambda env: env.np_random.random(), start=None, seed_fn=lambda see
         observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
 
         def __init__(self):
+            self.die = gym.spaces.Discrete(2)
             self.rng, self.legacy, self.python = (
                 np.random.default_rng(4),
                 np.random.RandomState(4),
@@ -48,6 +49,14 @@ class RunningScale(gym.RewardWrapper):
         return reward / self.running_mean
 
 
+class RunningPeak(gym.ObservationWrapper):
+    high = 1e-9
+
+    def observation(self, observation):
+        self.high = max(self.high, float(observation[0]))
+        return observation / self.high
+
+
 def wrapped(wrapper):
     return lambda: wrapper(walk()())
 
@@ -59,6 +68,8 @@ FAULTS = [
     (walk(lambda env: env.legacy.rand()), 'Walk.legacy, which reset'),
     (walk(lambda env: env.python.random()), 'Walk.python, which reset'),
     (walk(lambda env: SHARED.random()), 'SHARED, which reset'),
+    (walk(lambda env: env.die.sample()), 'Walk.die.np_random, which reset'),
+    (wrapped(RunningPeak), 'RunningPeak keeps running statistics'),
     (walk(seed_fn=lambda seed: None), 'Walk.np_random, which reset'),
     (walk(seed_fn=lambda seed: 42), 'the same seed whichever'),
     (wrapped(gym.wrappers.NormalizeObservation), 'NormalizeObservation keeps running statistics'),
@@ -88,6 +99,7 @@ def frozen():
         walk(lambda env: 0.5),
         walk(lambda env: env.legacy.rand(), lambda env, seed: env.legacy.seed(seed)),
         walk(lambda env: env.python.random(), lambda env, seed: env.python.seed(seed)),
+        walk(lambda env: env.die.sample(), lambda env, seed: env.die.seed(seed)),
         wrapped(gym.wrappers.RecordEpisodeStatistics),
         wrapped(lambda env: gym.wrappers.FrameStackObservation(env, 2)),
         frozen,
@@ -100,6 +112,15 @@ def test_a_sound_environment_raises_no_alarm(env_fn):
     assert report.ok, str(report)
     with warnings.catch_warnings(action='error'):
         et.play(env_fn, et.RandomAgent(), n_episodes=4, max_steps=8)
+
+
+def test_an_agent_that_samples_the_action_space_is_no_fault_of_the_environment():
+    class Sampler:
+        def act(self, situation):
+            return situation.env.action_space.sample(), {}
+
+    with warnings.catch_warnings(action='error'):
+        assert len(et.play(walk(), Sampler(), n_episodes=4)) == 4
 
 
 def test_the_quick_check_makes_no_call_of_its_own_and_draws_nothing():

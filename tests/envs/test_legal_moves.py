@@ -150,7 +150,6 @@ def test_lists_are_told_from_masks(size, given, expected):
     [
         (spaces.Discrete(2), {'legal_actions': [0, 1]}, 'could be a mask or a list'),
         (spaces.Discrete(3), {'legal_actions': [1, 3]}, 'or a list of actions from 0 to 2'),
-        (spaces.Discrete(3), {'legal_actions': ['up']}, 'or a list of actions'),
         (spaces.Discrete(3), {'action_mask': [0, -np.inf, 0]}, '0 or 1 for each of the 3'),
         (spaces.Discrete(3), {'action_mask': [1, 0, 0]}, r"and observation\['action_mask'\] give different"),
         (spaces.MultiDiscrete([3, 2]), {'action_mask': ([1, 1], [1, 1, 1])}, r'tuple of masks with \[3, 2\]'),
@@ -162,8 +161,50 @@ def test_unclear_masks_are_refused(space, info, message):
 
 
 def test_a_mask_that_cannot_be_obeyed_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"info\['action_mask'\] is ignored.*MultiBinary"):
-        assert LegalMoves(spaces.MultiBinary(2)).present(0, {'action_mask': [1, 0]}) is None
+    with pytest.warns(UserWarning, match=r"info\['action_mask'\] is ignored.*Box"):
+        assert LegalMoves(spaces.Box(0, 1, (2,))).present(0, {'action_mask': [1, 0]}) is None
+
+
+@pytest.mark.parametrize('other', [['up', 'down'], [(0, 1), (2, 2)], 7, True])
+def test_something_else_by_the_name_of_legal_moves_gives_way_to_a_real_mask(other):
+    class Chatty(Asked):
+        def look(self):
+            return super().look()[0], {'legal_moves': other}
+
+    with pytest.warns(UserWarning, match=r"info\['legal_moves'\] is ignored"):
+        [episode] = et.play(lambda: Chatty('method'), et.PUCTAgent(n_simulations=6))
+    np.testing.assert_array_equal(et.mask_legal_actions(episode, None), [*map(mask_at, range(6))])
+
+
+def test_a_method_that_needs_arguments_is_not_called():
+    class PerPlayer(Strict):
+        def action_masks(self, player):
+            raise AssertionError
+
+    with pytest.warns(UserWarning, match='needs arguments'):
+        assert len(et.play(lambda: PerPlayer('info'), et.RandomAgent())[0]) == 6
+
+
+@pytest.mark.parametrize('agent', [AGENTS[0], AGENTS[1], AGENTS[4]], ids=lambda agent: type(agent).__name__)
+@pytest.mark.parametrize(
+    ('mask', 'allowed'),
+    [
+        (np.int8([1, 0, 2]), [[1, 0, 0], [1, 0, 1]]),
+        ([0, 1, 1, 0, 1, 1], [[1, 0, 0], [1, 0, 1]]),
+        (([0, 1], [1, 0], [1, 1]), [[1, 0, 0], [1, 0, 1]]),
+        (np.array([False, True, False]), [[0, 0, 0], [0, 1, 0]]),
+    ],
+)
+def test_multibinary_masks(agent, mask, allowed):
+    class Switches(Dials):
+        action_space = spaces.MultiBinary(3)
+
+        def step(self, action):
+            assert action.tolist() in allowed
+            return np.zeros(1, np.float32), 0.0, False, False, self.info
+
+    [episode] = et.play(lambda: Switches(mask), agent, max_steps=20)
+    assert np.unique(episode.transition_batch.action, axis=0).tolist() == allowed
 
 
 def test_a_q_head_bootstraps_from_the_best_legal_move():

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,13 +29,17 @@ class _Habits:
 
     Attributes:
         n_checked: The imagined steps that have been checked.
-        generators: Those that its steps may draw from and that copies share, by id.
-        has_private_generators: Whether a copy has any that do not draw from the planner's.
+        global_generators: Those of NumPy and Python that its steps may draw from, by id.
+        has_other_generators: Whether a copy has any others that do not draw from the planner's.
+        is_repeatable: Whether each step that was repeated turned out the same.
+        warning: What looked wrong but may be harmless.
     """
 
     n_checked: int = 0
-    generators: dict[int, Any] = dataclasses.field(default_factory=dict)
-    has_private_generators: bool = False
+    global_generators: dict[int, Any] = dataclasses.field(default_factory=dict)
+    has_other_generators: bool = False
+    is_repeatable: bool = True
+    warning: str = ''
 
 
 @functools.lru_cache(256)
@@ -41,9 +47,10 @@ def _habits(kind: tuple[Any, ...]) -> _Habits:
     return _Habits()
 
 
-def is_planned_in(env: Any) -> bool:
-    """Says whether a planner has stepped copies of this kind of environment."""
-    return _habits(variables.env_kind(env)).n_checked > 0
+def is_predictable(env: Any) -> bool:
+    """Says whether a planner has stepped copies of this kind of environment, and could repeat the steps."""
+    habits = _habits(variables.env_kind(env))
+    return habits.n_checked > 0 and habits.is_repeatable
 
 
 class Simulator:
@@ -64,6 +71,7 @@ class Simulator:
     def __init__(self, real: Any, rng: np.random.Generator, decoy: np.random.Generator | None = None) -> None:
         # States are saved from a copy, since those of the real environment might hold its generator.
         env = bare = copy_env(real, rng)
+        gym_internals.set_default_generator(variables.layers(env)[-1], rng)
         steps_left = math.inf
         while type(bare) is gym.wrappers.TimeLimit:
             steps_left = min(steps_left, gym_internals.steps_left(bare))
@@ -76,105 +84,130 @@ class Simulator:
         self._decoy = decoy if isinstance(bare, gym.Env) else None
         self._habits = habits = _habits(variables.env_kind(real))
         self._first_step: Any = None
-        self._private: list[Any] = []
-        if habits.n_checked < _CHECKED_STEPS or habits.has_private_generators:
+        self._generators: list[Any] = []
+        if habits.n_checked < _CHECKED_STEPS or habits.has_other_generators:
             self._find_generators(env)
+        if habits.warning:
+            warnings.warn(habits.warning, stacklevel=1)
 
     def _find_generators(self, env: Any) -> None:
+        """Finds those that copies share with the real environment or, if it `rewinds`, with each other."""
         real, copied = (
             {id(each.value): each.value for each in variables.Variables(one, _NOT_STEPS).generators()}
             for one in (self._real, env)
         )
-        self._habits.generators |= {key: each for key, each in copied.items() if key in real}
-        if self.rewinds:  # Otherwise each step's copy seeds them anew.
-            luck = variables.generator_state(self.rng)
-            own = [each for key, each in copied.items() if key not in real]
-            self._private = [each for each in own if variables.has_drawn(each, luck)]  # Not `rng` itself.
-            self._habits.has_private_generators = bool(self._private)
+        for key, generator in copied.items():
+            if key in _GLOBALS:
+                self._habits.global_generators[key] = generator
+            elif generator is not self.rng and (self.rewinds or key in real):
+                self._generators.append(generator)
+                self._habits.has_other_generators = True
 
     def step(self, state: Any, action: PyTree) -> tuple[Any, tuple[Any, ...]]:
         """Returns the next state and the result of `env.step`. If it `rewinds`, keep that `detached`."""
         habits = self._habits
         if habits.n_checked < _CHECKED_STEPS:
             return self._checked_step(state, action)
-        return self._step(state, action, habits.generators)
+        return self._step(state, action, habits.global_generators)
 
     def _step(self, state: Any, action: PyTree, shared: dict[int, Any]) -> tuple[Any, tuple[Any, ...]]:
+        if self.rewinds:
+            self._rewind(state)
+        action = action if type(action) is int else spare_action(action)
+        if shared or self._generators:
+            return self._with_own_luck(lambda: self._advance(state, action), shared)
+        return self._advance(state, action)
+
+    def _rewind(self, state: Any) -> None:
         env = self._env
-        if not self.rewinds:
-            env = copy_env(state, self.rng)
-        elif self._decoy is None:
+        if self._decoy is None:
             env.restore_state(state)
         else:
             env.np_random = self._decoy
             env.restore_state(state)
             env.np_random = self.rng
-        action = action if type(action) is int else spare_action(action)
-        if shared or self._private:
-            result = self._step_with_own_luck(env, action, [*shared.values(), *self._private])
-        else:
-            result = env.step(action)
+
+    def _advance(self, state: Any, action: PyTree) -> tuple[Any, tuple[Any, ...]]:
+        env = self._env if self.rewinds else copy_env(state, self.rng)
+        result = env.step(action)
         if self._asks_mask:
-            result = with_asked_mask(env, result)
+            result = with_asked_mask(env, check_step(env, result))
         return env.clone_state() if self.rewinds else env, result
 
-    def _step_with_own_luck(self, env: Any, action: PyTree, generators: list[Any]) -> tuple[Any, ...]:
+    def _with_own_luck(self, step: Callable[[], Any], shared: dict[int, Any]) -> Any:
         """Seeds the generators from `rng` for one step. `rng` moves on only if the step draws from them."""
         unused = self.rng.bit_generator.state
         seed = int(self.rng.integers(2**63))
         self.rng.bit_generator.state = unused
-        saved = [variables.generator_state(each) for each in generators]
+        # Each has the same number in checked and unchecked steps, so that checking changes no result.
+        numbered = enumerate([*map(shared.get, _GLOBALS), *self._generators], seed)
+        seeds = {each: number % 2**32 for number, each in numbered if each is not None}
+        saved = {each: variables.generator_state(each) for each in seeds}
         try:
-            seeded = [_seed(each, (seed + self._place(each)) % 2**32) for each in generators]
-            result = env.step(action)
-            drawn = [x for x, state in zip(generators, seeded, strict=True) if variables.has_drawn(x, state)]
+            seeded = {each: _seed(each, number) for each, number in seeds.items()}
+            result = step()
+            drawn = [each for each, state in seeded.items() if variables.has_drawn(each, state)]
         finally:
-            for generator, state in zip(generators, saved, strict=True):
+            for generator, state in saved.items():
                 variables.set_generator_state(generator, state)
         if drawn:
             self.rng.integers(2**63)
-            self._habits.generators |= {id(each): each for each in drawn if id(each) in _GLOBALS}
+            self._habits.global_generators |= {id(each): each for each in drawn if id(each) in _GLOBALS}
         return result
 
-    def _place(self, generator: Any) -> int:
-        """Numbers a generator alike in checked and unchecked steps, so that checking changes no result."""
-        return [*(_GLOBALS | self._habits.generators), *map(id, self._private)].index(id(generator))
-
     def _checked_step(self, state: Any, action: PyTree) -> tuple[Any, Any]:
-        """Steps, and then repeats that step and the first one, which must turn out as they did."""
-        generators, before = _GLOBALS | self._habits.generators, variables.Snapshot(self._real)
+        """Steps, and then repeats that step and the first one, which should turn out as they did."""
 
         def repeat(state: Any, action: PyTree, luck: Any) -> list[bytes]:
             self.rng.bit_generator.state = luck
-            return variables.digest(self._step(state, action, generators)[1][:4])
+            return variables.digest(self._step(state, action, _GLOBALS)[1][:4])
 
+        before = variables.Snapshot(self._real)
         step = state, spare_action(action), self.rng.bit_generator.state
-        following, result = self._step(state, action, generators)
+        following, result = self._step(state, action, _GLOBALS)
         result = detached(check_step(self._real, result))
         latest = step, variables.digest(result[:4])
         self._first_step = self._first_step or latest
         luck, after = self.rng.bit_generator.state, variables.Snapshot(self._real)
-        if before.has_moved() or any(repeat(*step) != seen for step, seen in (latest, self._first_step)):
-            raise self._refusal(before.restore())
+        if any(repeat(*step) != seen for step, seen in (latest, self._first_step)):
+            self._report_unrepeatable(before.restore())
+        elif moved := before.moved():
+            self._warn(f'{_sharing(moved)} That is harmless only if it is a log or a scratch array.')
         after.restore()
         self.rng.bit_generator.state = luck
         self._habits.n_checked += 1
         return following, result
 
-    def _refusal(self, changed: list[variables.Variable]) -> UsageError:
+    def _report_unrepeatable(self, changed: list[variables.Variable]) -> None:
+        """Raises an error if a variable is the cause. Otherwise it may be luck, so it only warns."""
+        refusal = f'{variables.env_name(self._real)} cannot be copied for planning'
         if changed:
-            cause = (
-                f'a step of a copy changes {", ".join(dict.fromkeys(each.name for each in changed[:3]))}, '
-                'which the real environment shares. Keep its state in attributes of the instance, and not in '
-                'the class, a global or a closure. If it has a __deepcopy__ method, copy that there too.'
-            )
-        else:
-            hidden = 'clone_state() leaves out' if self.rewinds else 'is outside Python, such as a device'
-            cause = (
-                f'the same step of a copy gave two results. It depends on state that {hidden}, or on a clock '
-                'or an unseeded generator. Keep all state where it is copied, and draw from self.np_random.'
-            )
-        return UsageError(f'{variables.env_name(self._real)} cannot be copied for planning: {cause}')
+            raise UsageError(f'{refusal}. {_sharing(changed)}')
+        if self.rewinds:
+            self._rewind(self.root)
+            fresh = variables.layers(copy_env(self._real, self.rng))[-1]
+            values = (variables.Snapshot(env).values() for env in (fresh, self._env))
+            if missed := variables.differences(*values):
+                raise UsageError(f'{refusal}: clone_state() leaves out {", ".join(missed[:3])}. Save it too.')
+        self._habits.is_repeatable = False
+        self._warn(
+            'The same step of a copy gave two results, which a search does not expect. It depends on a '
+            'clock, an unseeded generator, or state outside Python that copies share. Keep all state where '
+            'it is copied, and draw from self.np_random.'
+        )
+
+    def _warn(self, cause: str) -> None:
+        if not self._habits.warning:
+            self._habits.warning = f'Plans in {variables.env_name(self._real)} may be wrong. {cause}'
+            warnings.warn(self._habits.warning, stacklevel=1)
+
+
+def _sharing(changed: list[variables.Variable]) -> str:
+    return (
+        f'A step of a copy changes {", ".join(dict.fromkeys(each.name for each in changed[:3]))}, which the '
+        'real environment shares. Keep its state in attributes of the instance, and not in the class, a '
+        'global or a closure. If it has a __deepcopy__ method, copy that there too.'
+    )
 
 
 def _seed(generator: Any, seed: int) -> Any:

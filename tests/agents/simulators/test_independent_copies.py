@@ -205,6 +205,77 @@ def test_a_copy_that_loses_state_is_refused():
         et.play(lambda: ForgetsState(lambda env: None), et.PUCTAgent(n_simulations=8))
 
 
+class Noisy(Line):
+    """Its `build` gives it `noise`, which is in the observation and leaves the best way as it is."""
+
+    move = Line.shift
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + np.float32(self.noise(self)), *rest
+
+
+def shares_all_but_state(self, memo):
+    clone = copy.copy(self)
+    clone.state = self.state.copy()
+    return clone
+
+
+def reshuffles(self, memo):
+    clone = shares_all_but_state(self, memo)
+    clone.deck = random.sample(self.deck, len(self.deck))
+    return clone
+
+
+def restore(self, state):
+    self.time, self.state[0] = state
+
+
+REWINDS = {'clone_state': lambda self: (self.time, self.state[0]), 'restore_state': restore}
+SHALLOW = {'__deepcopy__': shares_all_but_state}
+
+
+def noisy(noise, methods):
+    def build(env):
+        env.noise, env.log, env.deck = noise, [], list(range(9))
+        env.legacy, env.dice = np.random.RandomState(0), types.SimpleNamespace(rng=np.random.default_rng(0))
+
+    return functools.partial(type('Noisy', (Noisy,), methods), build)
+
+
+@pytest.mark.filterwarnings('error:Plans in')
+@pytest.mark.parametrize(
+    ('noise', 'methods'),
+    [
+        (lambda env: env.legacy.normal(), REWINDS),
+        (lambda env: env.dice.rng.random(), SHALLOW),
+        (lambda env: env.deck[0], {'__deepcopy__': reshuffles}),
+        (lambda env: env.np_random.random(), {}),
+    ],
+)
+def test_luck_is_not_taken_for_a_bad_copy_and_later_searches_are_like_the_checked_ones(noise, methods):
+    env_fn, agent = noisy(noise, methods), et.ShootingAgent(n_rollouts=8)
+    first, later = (et.play(env_fn, agent, n_episodes=2) for _ in range(2))
+    for one, other in zip(first, later, strict=True):
+        assert one.return_ == 10
+        np.testing.assert_equal(one.transition_batch.agent_info, other.transition_batch.agent_info)
+
+
+@pytest.mark.parametrize(
+    ('noise', 'methods', 'message'),
+    [
+        (lambda env: env.log.append(1) or 0, SHALLOW, 'changes Noisy.log'),
+        (lambda env: np.random.default_rng().random(), {}, 'gave two results'),
+        (lambda env: np.random.default_rng().random(), REWINDS, 'gave two results'),
+    ],
+)
+def test_what_may_be_harmless_gets_a_warning_each_time(noise, methods, message):
+    env_fn = noisy(noise, methods)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=message):
+            assert et.play(env_fn, et.PUCTAgent(n_simulations=63))[0].return_ == 10
+
+
 def imported_late(env):
     import random
 
