@@ -17,6 +17,7 @@ from episodic_trainer.formats.io import archives
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.folders import natural_key, walk
 from episodic_trainer.formats.minari.metadata import local_store
+from episodic_trainer.formats.tables.sniffer import plain_table
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -83,9 +84,10 @@ class FoundFiles(NamedTuple):
 def detect(file: pathlib.Path) -> str | None:
     """Returns the format of one file, or `None` if it has none."""
     with blame(file):
-        with file.open('rb') as stream:
-            if not stream.read(1):
-                return None
+        if plain_table(file):  # These come by the thousand, so the other readers are not asked.
+            return 'tables'
+        if not file.stat().st_size:
+            return None
         return next((name for name, reader in readers().items() if reader.detect(file)), None)
 
 

@@ -25,6 +25,7 @@ class ActionWords:
 
     Attributes:
         numbers: The number of each word, after `settle`; empty if actions are not words.
+        has_numbers: Whether the actions have turned out to be numbers.
     """
 
     def __init__(self, words: Sequence[str] | None = None) -> None:
@@ -33,14 +34,14 @@ class ActionWords:
             raise wrong_value('action_words', "a list of different words, such as ['left', 'right']", words)
         self.numbers = {_tidy(word): number for number, word in enumerate(words or ())}
         self._seen: dict[str, str] = {}
-        self._has_words, self._has_numbers = bool(words), False
+        self._has_words, self.has_numbers = bool(words), False
 
     def parse(self, column: Any, describe: Describe) -> Values | None:
         """Returns the number of each cell, or `None` if they are not words. Before `settle`, all are 0."""
-        if self._has_numbers or (not self._has_words and cells.pa.types.is_null(column.type)):
+        if not self._has_words and cells.pa.types.is_null(column.type):
             return None
         if not self._has_words and not cells.is_text(column):
-            self._has_numbers = True
+            self.has_numbers = True
             return None
         encoded = column.dictionary_encode(null_encoding='encode')
         indices = encoded.indices.to_numpy()
@@ -48,7 +49,7 @@ class ActionWords:
         blank = np.array([text.lower() in _BLANKS and text not in self.numbers for text in texts], bool)
         filled = {code: text for code, text in enumerate(texts) if not blank[code]}
         if not self._has_words and any(map(_NO_WORD.match, filled.values())):
-            self._has_numbers = True
+            self.has_numbers = True
             return None
         for code, text in filled.items():
             if text not in self.numbers and text not in self._seen:

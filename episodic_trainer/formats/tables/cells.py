@@ -46,8 +46,8 @@ Values: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 def refuse(is_wrong: Any, describe: Describe, problem: str) -> None:
     """Raises a `DataError` about the first cell that `is_wrong`, if any is."""
-    if len(positions := np.flatnonzero(is_wrong)):
-        raise DataError(f'{describe(positions[0])} {problem}.')
+    if np.count_nonzero(is_wrong):
+        raise DataError(f'{describe(np.flatnonzero(is_wrong)[0])} {problem}.')
 
 
 class Numbers:
@@ -75,14 +75,33 @@ class Numbers:
 
     def parse(self, cells: Any, describe: Describe) -> Values:
         """Reads strings as booleans, integers or floats."""
-        # A few cells are usually enough to learn the mark, and to take the quick way.
-        for index, cell in enumerate(cells[:16].to_pylist() if self._mark is None else ()):
-            if cell and not cell.isdigit() and self._mark is None:
-                self._parse_one(cell, functools.partial(describe, index))
+        if self._mark is None:
+            self._learn_mark(cells[:16].to_pylist(), describe)
         try:
             return self._parse_plain(cells)
         except pa.ArrowInvalid:
             return self._parse_each(cells, describe)
+
+    def parse_few(self, cells: list[str], describe: Describe) -> np.ndarray | None:
+        """Reads plain numbers, or plain flags, without calling Arrow; returns `None` for anything else."""
+        symbols = ''.join(cells).encode().translate(None, b'0123456789-')
+        if symbols.translate(None, b'.eE+'):
+            texts = [cell.lower() for cell in cells]
+            return np.array([text == 'true' for text in texts]) if {*texts} <= {'true', 'false'} else None
+        try:
+            values = np.array(cells, np.float64 if symbols else np.int64)
+        except (ValueError, OverflowError):
+            return None
+        if b'.' not in symbols:
+            return values
+        self._learn_mark(cells[:16], describe)
+        return values if self._mark == '.' else None
+
+    def _learn_mark(self, cells: list[str | None] | list[str], describe: Describe) -> None:
+        """Looks at a few cells, which are usually enough to take the quick way."""
+        for index, cell in enumerate(cells):
+            if self._mark is None and cell and not cell.isdigit():
+                self._parse_one(cell, functools.partial(describe, index))
 
     def _parse_plain(self, cells: Any) -> Values:
         cells = pc.ascii_trim_whitespace(cells)  # This also leaves a buffer with only these cells in it.
@@ -196,13 +215,18 @@ def as_text(values: list[Any]) -> Any:
 
 
 def parse_ids(column: Any) -> Values:
-    """Reads cells as strings, among which 7 and 7.0 are one."""
-    if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
-        column = as_text(column.to_pylist())
-    encoded = column.dictionary_encode(null_encoding='encode')
-    distinct = ['' if id_ is None else str(id_).strip() for id_ in encoded.dictionary.to_pylist()]
+    """Reads an Arrow array or a list of strings as strings, among which 7 and 7.0 are one."""
+    if isinstance(column, list):
+        codes: dict[str, int] = {}
+        indices = np.array([codes.setdefault(cell, len(codes)) for cell in column])
+        values = list(codes)
+    else:
+        if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
+            column = as_text(column.to_pylist())
+        encoded = column.dictionary_encode(null_encoding='encode')
+        indices, values = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+    distinct = ['' if id_ is None else str(id_).strip() for id_ in values]
     ids = np.array([re.sub(r'^(\d+)[.,]00?$', r'\1', id_) for id_ in distinct], object)
-    indices = encoded.indices.to_numpy()
     return ids[indices], np.array([id_ in ('', 'nan', 'NaN') for id_ in distinct], bool)[indices]
 
 

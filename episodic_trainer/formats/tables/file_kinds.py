@@ -36,12 +36,26 @@ COMMENTED_OUT = (
 
 
 class Block(NamedTuple):
-    """N rows: an Arrow array for each column that occurs in them, and their `[N]` line or row numbers."""
+    """N rows.
+
+    Attributes:
+        cells: For each column that occurs in them, an Arrow array; or a list of strings, if N is so small
+            that calls to Arrow would cost more than the work.
+        numbers: Their `[N]` line or row numbers.
+    """
 
     cells: dict[str, Any]
     numbers: np.ndarray
 
+    def strings(self, names: list[str]) -> list[str] | None:
+        """Returns the cells of one column after another, if they are kept as lists."""
+        if not isinstance(self.cells.get(names[0]), list):
+            return None
+        return [cell for name in names for cell in self.cells[name]]
+
     def column(self, name: str) -> Any:
+        if isinstance(self.cells.get(name), list):
+            return pa.array(self.cells[name], pa.string())
         return self.cells[name] if name in self.cells else pa.nulls(len(self.numbers), pa.string())
 
 
@@ -159,9 +173,8 @@ class Delimited(RawTable):
         lines, width = chunk[:-1].split('\n'), len(self.names)
         if {line.count(self.delimiter) for line in lines} != {width - 1}:
             return None
-        by_row = pa.array(self.delimiter.join(lines).split(self.delimiter), pa.string())
-        by_column = by_row.take(np.arange(len(by_row)).reshape(-1, width).T.ravel())
-        columns = {name: by_column.slice(i * len(lines), len(lines)) for i, name in enumerate(self.names)}
+        cells = self.delimiter.join(lines).split(self.delimiter)
+        columns = {name: cells[index::width] for index, name in enumerate(self.names)}
         return Block(columns, number + np.arange(len(lines)))
 
     def _read_irregular(self, chunk: str, first: int) -> Block:

@@ -1,5 +1,6 @@
 """Tells from its first lines whether a file is a table, and of which kind."""
 
+import codecs
 import collections
 import contextlib
 import functools
@@ -39,6 +40,7 @@ from episodic_trainer.support.text import open_text
 MAX_TITLE_LINES = 100
 _MAX_HEAD_CHARACTERS = 1 << 24
 _MAX_NAME_CHARACTERS = 200
+_PLAIN_HEAD_BYTES = 1 << 14
 _FORMATS = {',': 'CSV', ';': 'CSV with semicolons', '\t': 'TSV', '|': 'CSV with bars', ' ': 'CSV with spaces'}
 _TYPED: dict[bytes, type[Parquet]] = {b'PAR1': Parquet, b'ARROW1': Feather, b'\xff\xff\xff\xff': Feather}
 _JSON = re.compile(r'[\[\s]*(\{|$)|\s*\[\[.*\]\]\s*$')
@@ -70,6 +72,31 @@ def open_tables(path: pathlib.Path, columns: Columns | None = None) -> list[RawT
     return tables
 
 
+def plain_table(path: pathlib.Path) -> Delimited | None:
+    """Returns the table if its first line names every role, above rows as wide. This saves all searching."""
+    with open(path, 'rb', buffering=0) as file:
+        lines = file.read(_PLAIN_HEAD_BYTES).splitlines()[:8]
+    delimiter, names = _full_header(lines[0]) if len(lines) > 1 else ('', [])
+    if not names:
+        return None
+    rows = [line.decode(errors='replace').split(delimiter) for line in lines[1:-1] or lines[1:]]
+    if {*map(len, rows)} != {len(names)} or sum(bool(NUMERIC.fullmatch(cell)) for cell in rows[0][-32:]) < 2:
+        return None
+    return Delimited(path, _FORMATS[delimiter], list(names), delimiter, 1, True)
+
+
+@functools.lru_cache(maxsize=4)  # The files of a folder share it.
+def _full_header(content: bytes) -> tuple[str, list[str]]:
+    """Returns the delimiter and the names of an ASCII line that has every role and no gap; else no names."""
+    line = content.removeprefix(codecs.BOM_UTF8).decode('latin-1')
+    if not (line.isascii() and line.replace('\t', '').isprintable()) or _JSON.match(line):
+        return '', []
+    delimiter = max(',;\t', key=line.count)
+    names = _cells(line, delimiter)
+    is_full = '' not in names[1:] and len(roles_in(names)) == 3 and '{' not in line
+    return delimiter, _unique(names) if is_full else []
+
+
 def _start(path: pathlib.Path) -> bytes:
     with open(path, 'rb', buffering=0) as file:
         return file.read(6)
@@ -81,6 +108,8 @@ def _typed_kind(start: bytes) -> type[Parquet] | None:
 
 def _tables(path: pathlib.Path, columns: Columns | None) -> tuple[list[RawTable], list[str]]:
     """Returns the tables in a file, and remarks on the sheets that are left out."""
+    if plain := plain_table(path):
+        return [plain], []
     if kind := _typed_kind(start := _start(path)):
         return [kind.open(path)], []
     if start.startswith(b'PK') and archives.zip_kind(path) == 'a workbook':
@@ -162,30 +191,10 @@ def _as_delimited(path: pathlib.Path, head: list[tuple[int, str]]) -> Delimited 
     """Takes for the header the line that names the most roles, and fits the rows of numbers below it."""
     if head and '[' not in head[0][1]:
         limits.check_columns(1 + max(map(head[0][1].count, ',;\t')))
-    table = _under_first_line(path, head) or _under_best_line(path, head)
+    table = _under_best_line(path, head)
     if table:
         limits.check_columns(len(table.names))
     return table
-
-
-def _under_first_line(path: pathlib.Path, head: list[tuple[int, str]]) -> Delimited | None:
-    """Saves the search where the first line names every role, and each line is as wide."""
-    if len(head) < 2:
-        return None
-    (number, header), (_, first) = head[:2]
-    delimiter = max(',;\t', key=header.count)
-    if len({line.count(delimiter) for _, line in head}) > 1 or not (names := _full_header(header, delimiter)):
-        return None
-    if sum(bool(NUMERIC.fullmatch(cell)) for cell in _cells(first, delimiter)[-32:]) < 2:
-        return None
-    return Delimited(path, _FORMATS[delimiter], list(names), delimiter, number, True)
-
-
-@functools.lru_cache(maxsize=4)  # The files of a folder share it.
-def _full_header(line: str, delimiter: str) -> list[str]:
-    """Returns the names in a line that has every role and no gap; none for any other line."""
-    names = _cells(line, delimiter)
-    return _unique(names) if '' not in names[1:] and len(roles_in(names)) == 3 else []
 
 
 def _under_best_line(path: pathlib.Path, head: list[tuple[int, str]]) -> Delimited | None:

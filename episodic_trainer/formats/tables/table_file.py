@@ -210,7 +210,8 @@ class TableFile:
                 refuse(blank & filled, self._describer(block, self._names([path])), 'needs a value')
         acts = ~_blank_rows(parsed, 'action', len(filled))
         for name in self._names(list(parsed)) if isinstance(self.source, Delimited) else ():
-            if block.cells[name].null_count:  # If a cell in the middle was lost, the rest have shifted.
+            # If a cell in the middle was lost, the rest have shifted.
+            if getattr(block.cells[name], 'null_count', 0):
                 refuse(
                     block.cells[name].is_null().to_numpy(zero_copy_only=False) & acts,
                     lambda row: f'{self.source.where(block.numbers[row])}: the row',
@@ -222,7 +223,7 @@ class TableFile:
         names = [leaf] if isinstance(leaf, str) else leaf
         describe = self._describer(block, names)
         if role in ('episode', 'env'):
-            return cells.parse_ids(block.column(names[0]))
+            return cells.parse_ids(block.strings(names[:1]) or block.column(names[0]))
         if role == 'time':
             parts = [
                 self._times.parse(block.column(name), functools.partial(self._column, block, name))
@@ -234,12 +235,11 @@ class TableFile:
         if (
             path == ('action',)
             and len(names) == 1
+            and not self._words.has_numbers
             and (words := self._words.parse(block.column(names[0]), describe))
         ):
             return words
-        if role in FLAG_ROLES:
-            block = block._replace(cells={names[0]: cells.spell_out_flags(block.column(names[0]))})
-        values, blank = self._column(block, leaf) if isinstance(leaf, str) else self._stack(block, leaf, role)
+        values, blank = self._numbers(block, leaf, role, describe)
         known = self._leaves.get(_shared(path))
         expected = known.shape if known else values.shape[1:] if role in NESTED_ROLES else ()
         if values.shape[1:] != expected:
@@ -248,10 +248,20 @@ class TableFile:
             refuse(~blank, describe, f'has shape {values.shape[1:]}, but {problem}')
         if role not in FLAG_ROLES:
             return values, blank
-        values = np.zeros(len(blank)) if blank.all() else np.nan_to_num(values, nan=0)
+        values = np.zeros(len(blank)) if blank.all() else np.where(values == values, values, 0)
         fix = f"If it is something else, set columns={{'{role}': None}}"
         refuse((values != 0) & (values != 1), describe, f'is not a flag such as 1 or true. {fix}')
         return values != 0, blank
+
+    def _numbers(self, block: Block, leaf: str | list[str], role: str, describe: Describe) -> Values:
+        strings, count = block.strings([leaf] if isinstance(leaf, str) else leaf), len(block.numbers)
+        if strings and (values := self._scalars.parse_few(strings, describe)) is not None:
+            return values if isinstance(leaf, str) else values.reshape(-1, count).T, np.zeros(count, bool)
+        if not isinstance(leaf, str):
+            return self._stack(block, leaf, role)
+        if role in FLAG_ROLES:
+            block = block._replace(cells={leaf: cells.spell_out_flags(block.column(leaf))})
+        return self._column(block, leaf)
 
     def _column(self, block: Block, name: str) -> Values:
         return cells.parse(block.column(name), self._describer(block, [name]), self._scalars, self._items)
