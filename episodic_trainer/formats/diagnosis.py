@@ -36,6 +36,7 @@ _SIGNATURES = {
     rb'.{4}ftyp|\x1a\x45\xdf\xa3|RIFF|OggS|ID3[\2-\4]': f'a video or a sound. {_NO_EPISODES}',
     rb'%PDF': f'a PDF document. {_AS_TABLE}',
     rb'.{12,40}brain\.Event': f'a TensorBoard log. {_NO_EPISODES}',
+    rb'([\t-~]\0){8}|(\0[\t-~]){8}': 'UTF-16 text without a byte order mark. Save it as UTF-8.',
     rb'version https://git-lfs': 'a Git LFS pointer. Fetch the file itself with: git lfs pull',
     rb'(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|table|\?xml)': (
         f'a web page or XML. If it was downloaded, fetch the raw file. Otherwise: {_EXPORT}'
@@ -49,7 +50,6 @@ _ZIPS = {
     'an iWork document': f'a Numbers or Pages document. {_AS_TABLE}',
     'a PyTorch file': f'a PyTorch file, which is a pickle. {_UNPICKLE}',
     'a saved model': f'a saved model. {_NO_EPISODES}',
-    'NumPy arrays': f'a zip of NumPy arrays and other files. Save the arrays alone {_AS_ARRAYS}',
 }
 
 
@@ -63,9 +63,7 @@ def explain(path: pathlib.Path) -> str:
                 sniffer.open_tables(path)
     except UsageError as error:
         return str(error)
-    return (
-        f'{path} is not an episode file of any known format. If it should be, its first bytes may be damaged.'
-    )
+    return f'{path} is not an episode file of any known format. Check the path, or export the steps as CSV.'
 
 
 def _kind(path: pathlib.Path) -> str | None:

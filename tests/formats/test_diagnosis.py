@@ -45,6 +45,8 @@ FILES = {
     'a picture': written(lambda file: PIL.Image.new('L', (4, 4)).save(file, 'png')),
     'a tar archive': written(save_tar),
     'HDF5 with no arrays of steps': written(save_weights),
+    'not an episode file of any known format': bytes(range(256)),
+    'UTF-16 text without': TABLE.decode().encode('utf-16-le'),
     'a web page': b'<!DOCTYPE html>\n<html></html>\n',
     'git lfs pull': b'version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n',
     "JSON, but holds no steps: its keys are .'seed'.": b'{"seed": 1}',

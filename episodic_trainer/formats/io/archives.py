@@ -1,5 +1,6 @@
 """Compressed files and zip archives, unpacked within the limits."""
 
+import atexit
 import bz2
 import gzip
 import io
@@ -28,7 +29,7 @@ _DOCUMENTS = {
     'an iWork document': r'Index/Document\.iwa',
     'a PyTorch file': r'[^/]+/data\.pkl',
     'a saved model': r'model\.weights\.h5|policy\.pth',
-    'NumPy arrays': r'[^/]+\.npy',
+    'NumPy arrays': r'\A(.+\.npy\n)*.+\.npy\Z',
 }
 """Kinds of file that are zips inside, each with a member that shows it."""
 
@@ -97,11 +98,12 @@ def unpack(path: pathlib.Path) -> pathlib.Path:
     status = path.stat()
     key = (path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     if key not in _folders:
-        folder = tempfile.TemporaryDirectory(prefix='episodes-')
         with zipfile.ZipFile(path) as archive:
             check_zip(archive)
             if len(set(archive.namelist())) < len(archive.namelist()):
                 raise DataError('two of its files have the same name. Make the archive again.')
+            folder = tempfile.TemporaryDirectory(prefix='episodes-')
+            atexit.register(folder.cleanup)
             archive.extractall(folder.name)  # This makes no links, and drops '..' and roots from names.
         _folders[key] = folder
     _origins[_folders[key].name] = path

@@ -1,8 +1,10 @@
 """Reads Arrow and Parquet files into NumPy arrays, within the limits."""
 
+import contextlib
 import functools
 import json
 import os
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,6 +57,7 @@ def feather_batches(path: str | os.PathLike[str], *, max_rows: int) -> Iterator[
     options = arrow.ipc.IpcReadOptions(use_threads=False)
     with open(path, 'rb') as file:
         is_stream = not file.peek().startswith(b'ARROW1')
+        _check_unpacked_sizes(path, 0 if is_stream else 8)
         reader = (arrow.ipc.open_stream if is_stream else arrow.ipc.open_file)(file, options=options)
         limits.check_columns(len(reader.schema))
         yield arrow.RecordBatch.from_pylist([], reader.schema)
@@ -62,6 +65,42 @@ def feather_batches(path: str | os.PathLike[str], *, max_rows: int) -> Iterator[
             limits.check_decompressed_size(max(batch.get_total_buffer_size(), 8 * len(batch)), 'A batch')
             batch.validate(full=True)
             yield from (batch.slice(start, max_rows) for start in range(0, len(batch), max_rows))
+
+
+def _check_unpacked_sizes(path: str | os.PathLike[str], start: int) -> None:
+    """Refuses a compressed batch that is beyond the limit. Arrow tells its size only by unpacking it."""
+    arrow = _import()
+    # If the messages from byte `start` on cannot be walked, the reader will say whether that matters.
+    with arrow.memory_map(os.fspath(path)) as file, contextlib.suppress(arrow.ArrowException, OSError):
+        file.seek(start)
+        for message in arrow.ipc.MessageReader.open_stream(file):
+            limits.check_decompressed_size(_unpacked_size(message), 'A batch')
+
+
+def _unpacked_size(message: Any) -> int:
+    """Adds up the sizes with which compressed buffers begin. The fields are those of Arrow's Message.fbs."""
+    content = memoryview(message.metadata)
+
+    def number(format: str, position: int) -> int:
+        return struct.unpack_from(format, content, position)[0]
+
+    def field(table: int, index: int) -> int:
+        """Follows a field of a FlatBuffers table; returns 0 if it is absent."""
+        slots, slot = table - number('<i', table), 4 + 2 * index
+        offset = number('<H', slots + slot) if slot < number('<H', slots) else 0
+        return offset and table + offset + number('<I', table + offset)
+
+    if message.type not in ('record batch', 'dictionary'):
+        return 0
+    batch = field(number('<I', 0), 2)
+    if message.type == 'dictionary':
+        batch = field(batch, 1)
+    buffers, compression = field(batch, 2), field(batch, 3)
+    if not (buffers and compression):
+        return 0
+    spans = np.frombuffer(content, '<i8', 2 * number('<I', buffers), buffers + 4).reshape(-1, 2)
+    body = memoryview(message.body or b'')
+    return sum(max(0, *struct.unpack_from('<q', body, offset)) for offset, size in spans.tolist() if size)
 
 
 def read_tables(paths: list[str]) -> Any:

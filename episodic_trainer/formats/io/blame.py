@@ -42,5 +42,5 @@ def _explain(error: Exception) -> str:
         return f'it uses something that cannot be read here ({error!s:.300}). Save it with default settings.'
     return (
         f'it cannot be read ({type(error).__name__}: {str(error).strip():.300}). '
-        'It is damaged or cut off; copy or record it again.'
+        'If its own program opens it, save it again with default settings; if not, it is damaged or cut off.'
     )

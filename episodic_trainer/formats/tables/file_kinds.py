@@ -68,12 +68,14 @@ class RawTable(abc.ABC):
         format: Its kind, in words.
         names: Its columns.
         cut_at: The line in the middle of which it ends, if reading has found that it does.
+        unread: Why each of some further names, which reading has met, is no column.
     """
 
     path: pathlib.Path
     format: str
     names: list[str]
     cut_at: int | None = dataclasses.field(default=None, init=False)
+    unread: dict[str, str] = dataclasses.field(default_factory=dict, init=False, compare=False)
     _remarks: Remarks = dataclasses.field(default_factory=Remarks, init=False, compare=False)
 
     @property
@@ -331,5 +333,9 @@ def arrow_columns(table: Any) -> dict[str, Any]:
 def _simplify(column: Any) -> Any:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
+    if getattr(column.type, 'unit', None) == 'ns':  # Python's times end at microseconds.
+        if pa.types.is_timestamp(column.type):
+            return column.cast(pa.timestamp('us', column.type.tz), safe=False)
+        return column.cast((pa.time64 if pa.types.is_time(column.type) else pa.duration)('us'), safe=False)
     is_text = column.type in (pa.large_string(), pa.string_view()) or pa.types.is_decimal(column.type)
     return column.cast(pa.string()) if is_text else column

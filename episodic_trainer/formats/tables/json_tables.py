@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -15,7 +16,14 @@ from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.formats.io import json_files, limits
 from episodic_trainer.formats.io.archives import open_bytes
 from episodic_trainer.formats.rows.blocks import END_FLAGS
-from episodic_trainer.formats.rows.columns import FLAG_ROLES, Columns, resolve, roles_in, used_names
+from episodic_trainer.formats.rows.columns import (
+    FLAG_ROLES,
+    Columns,
+    given_roles,
+    resolve,
+    roles_in,
+    used_names,
+)
 from episodic_trainer.formats.rows.names import normalise
 from episodic_trainer.formats.tables import file_kinds
 from episodic_trainer.formats.tables.cells import as_column, pa
@@ -98,6 +106,10 @@ class JsonLines(RawTable):
             rows = _steps(episode, self.columns)
         except DataError as error:
             raise DataError(f'{self.where(number) if number else self.path}: {error}') from error
+        self.unread |= dict.fromkeys(_unread(episode, rows, self.columns), 'not a value for each step')
+        limits.check_columns(len(self.unread))
+        if number and _has_single_reward(episode, self.columns):
+            self.remark(number, 'an episode with a single reward gets it on its last step, and 0 before.')
         id_ = f'{self.path}:{number:012}:{index:09}'
         return [row | {'episode': id_} for row in rows]
 
@@ -200,7 +212,8 @@ def _document_records(value: Any, columns: Columns | None) -> list[Record]:
         return []
     if isinstance(value.get('columns'), list) and isinstance(value.get('data'), list):  # orient='split'
         names, rows = value['columns'], value['data']
-        if len(set(map(str, names))) < len(names) or any(len(row) != len(names) for row in rows):
+        are_whole = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+        if len(set(map(str, names))) < len(names) or not are_whole:
             raise DataError(
                 "its 'columns' must differ, and each row of its 'data' must have a cell for each."
             )
@@ -249,8 +262,17 @@ def first_names(record: Record) -> list[str]:
 
 def _names(record: Record, columns: Columns | None, *roles: str) -> list[str]:
     """Returns the keys that have any of `roles`; none if the record lacks a role that steps need."""
-    by_role = _names_by_role(tuple(record), json.dumps(columns, default=repr))
+    keys = tuple(record)
+    if _has_total(record) and 'reward' not in given_roles(columns):
+        keys = tuple(key for key in keys if key != 'reward')
+    by_role = _names_by_role(keys, json.dumps(columns, default=repr))
     return [name for role in roles for name in by_role.get(role, ())]
+
+
+def _has_total(record: Record) -> bool:
+    """Says whether a record is an episode with one 'reward' beside its 'rewards'."""
+    has_lists = all(isinstance(record.get(key), list) for key in ('actions', 'rewards'))
+    return has_lists and _is_number(record.get('reward')) and 'action' not in record
 
 
 @functools.lru_cache(maxsize=64)
@@ -290,8 +312,10 @@ def are_episodes(records: list[Record], columns: Columns | None) -> bool:
     first = records[0]
     if _step_key(first, columns):
         return True
-    if not (lead := lead_key(first, columns)) or not isinstance(first[lead], list):
+    if not (lead := lead_key(first, columns)):
         return False
+    if not isinstance(first[lead], list):
+        return _has_single_reward(first, columns)
     if not _names(first, columns, 'reward'):
         return normalise(lead) == 'actions'
     counters = [name for name in _names(first, columns, 'step') if not normalise(name).endswith('s')]
@@ -301,6 +325,40 @@ def are_episodes(records: list[Record], columns: Columns | None) -> bool:
     flags = [first[name] for name in _names(first, columns, *END_FLAGS)]
     goes_on = bool(flags) and not any(flags)
     return normalise(lead).endswith('s') or len(lengths) > 1 or not (lengths == {1} or goes_on)
+
+
+def _has_single_reward(record: Record, columns: Columns | None) -> bool:
+    """Says whether a record has lists named as 'observations' and 'actions' are, but one reward."""
+    rewards, actions, observations = (
+        _names(record, columns, role) for role in ('reward', 'action', 'observation')
+    )
+    if not rewards or not _is_number(record[rewards[0]]) or normalise(rewards[0]).endswith('s'):
+        return False
+    if not normalise(actions[0]).endswith('s') or _names(record, columns, 'next_observation'):
+        return False
+    if any(not normalise(name).endswith('s') for name in _names(record, columns, 'step')):
+        return False
+    acts, seen = record[actions[0]], record[observations[0]]
+    if not (isinstance(acts, list) and isinstance(seen, list) and acts and len(seen) - len(acts) in (0, 1)):
+        return False
+    return isinstance(seen[0], list | dict) or normalise(observations[0]) in ('observations', 'states')
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _unread(episode: Record, rows: list[Record], columns: Columns | None) -> Iterator[str]:
+    """Yields the keys of an episode whose values are in none of its `rows`."""
+    steps_key, names = _step_key(episode, columns), {*rows[0], *rows[-1]}
+    rewards = _names(rows[0], columns, 'reward')
+    for name, value in episode.items():
+        if _is_number(value) and rewards and name in ('reward', *rewards):
+            total = sum(row[rewards[0]] for row in rows if _is_number(row.get(rewards[0])))
+            if not math.isclose(value, total, rel_tol=1e-3):
+                yield f'{name} (single value)'
+        elif name not in (steps_key, *names) and not any(each.startswith(f'{name}.') for each in names):
+            yield name
 
 
 def _steps(episode: Record, columns: Columns | None) -> list[Record]:
@@ -324,6 +382,9 @@ def _transpose(episode: Record, columns: Columns | None) -> tuple[list[Record], 
     if not (lead := lead_key(episode, columns)):
         raise DataError(f'the episode lacks observations, actions or rewards. It has {list(episode)!r:.200}.')
     lists = {name: values for name, values in episode.items() if isinstance(values, list)}
+    if _has_single_reward(episode, columns):
+        n_actions = len(lists[_names(episode, columns, 'action')[0]])
+        lists[lead] = [episode[lead] if index == n_actions - 1 else 0 for index in range(n_actions)]
     if not (length := len(lists.get(lead, ()))):
         raise DataError(f'{lead!r} must be a list with a value for each step, but is {episode[lead]!r:.40}.')
     observations = _names(episode, columns, 'observation')

@@ -205,6 +205,7 @@ def _survey(
                 file.survey(keep=keep)
         if file.first:
             files.append(file)
+            reasons |= source.unread
             lost = {path: leaf for path, leaf in layout.items() if path not in file.layout}
             reasons |= dict.fromkeys(used_names(lost), 'not numbers')
             if not times.guessed and ('time',) in lost:

@@ -68,7 +68,7 @@ def open_tables(path: pathlib.Path, columns: Columns | None = None) -> list[RawT
     if not tables or any(isinstance(table, Delimited) and not table.has_header for table in tables):
         raise DataError(' '.join(remarks) or f'{path} {_NO_HEADER}')
     for remark in remarks:
-        warn(f'{remark} It is left out.')
+        warn(remark)
     return tables
 
 
@@ -82,6 +82,7 @@ def plain_table(path: pathlib.Path) -> Delimited | None:
     rows = [line.decode(errors='replace').split(delimiter) for line in lines[1:-1] or lines[1:]]
     if {*map(len, rows)} != {len(names)} or sum(bool(NUMERIC.fullmatch(cell)) for cell in rows[0][-32:]) < 2:
         return None
+    limits.check_columns(len(names))
     return Delimited(path, _FORMATS[delimiter], list(names), delimiter, 1, True)
 
 
@@ -107,7 +108,7 @@ def _typed_kind(start: bytes) -> type[Parquet] | None:
 
 
 def _tables(path: pathlib.Path, columns: Columns | None) -> tuple[list[RawTable], list[str]]:
-    """Returns the tables in a file, and remarks on the sheets that are left out."""
+    """Returns the tables in a file, and remarks on its sheets."""
     if plain := plain_table(path):
         return [plain], []
     if kind := _typed_kind(start := _start(path)):
@@ -125,15 +126,21 @@ def _tables(path: pathlib.Path, columns: Columns | None) -> tuple[list[RawTable]
 
 def _sheets(path: pathlib.Path) -> tuple[list[RawTable], list[str]]:
     tables: list[RawTable] = []
-    remarks = []
-    for title, is_hidden, text in workbook.read_sheets(path):
+    remarks: list[str] = []
+    for title, is_hidden, n_hidden_rows, text in workbook.read_sheets(path):
         place = path / title.replace('/', ' ')
         head = list(_head(io.StringIO(text[:_MAX_HEAD_CHARACTERS].decode(errors='ignore'))))
         table = _as_delimited(place, head)
         if table and table.has_header and not is_hidden:
             tables.append(Sheet(place, 'Excel', table.names, table.delimiter, table.header_line, True, text))
+            if n_hidden_rows:
+                remarks.append(
+                    f'{place} has hidden or filtered rows ({n_hidden_rows:,}), which are read like the '
+                    'others. To leave them out, delete them.'
+                )
         elif table:
-            remarks.append(f'{place} is a hidden sheet.' if table.has_header else f'{place} {_NO_HEADER}')
+            problem = 'is a hidden sheet.' if table.has_header else _NO_HEADER
+            remarks.append(f'{place} {problem} It is left out.')
     return tables, remarks
 
 

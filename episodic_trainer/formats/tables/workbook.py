@@ -17,7 +17,9 @@ MAX_CELLS = 1 << 25
 """In the rectangle that a sheet's values span."""
 
 _MAX_ROWS = 1 << 20  # Excel's own limit.
+_SAVE_AGAIN = 'Save it again as an ordinary .xlsx workbook, or as CSV.'
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_HIDDEN = re.compile(rb'<(?:\w+:)?row\b[^<>]*\shidden="(?:1|true)"[^<>]*')
 _FORMULA = re.compile(rb'<(?:\w+:)?f[\s>/]')
 
 
@@ -26,6 +28,7 @@ class Sheet(NamedTuple):
 
     title: str
     is_hidden: bool
+    n_hidden_rows: int
     text: bytes
 
 
@@ -40,13 +43,19 @@ def _read(content: bytes) -> list[Sheet]:
     openpyxl = import_extra('openpyxl', 'formats', 'Reading .xlsx')
     archive = zipfile.ZipFile(io.BytesIO(content))
     archives.check_zip(archive)
-    awaits_calculation = b'fullCalcOnLoad="1"' in archive.read('xl/workbook.xml')
+    description = archive.read('xl/workbook.xml')
+    if b'purl.oclc.org/ooxml/spreadsheetml' in description:
+        raise DataError(f'it is a Strict Open XML workbook. {_SAVE_AGAIN}')
+    awaits_calculation = b'fullCalcOnLoad="1"' in description
 
     @functools.cache
     def load(*, data_only: bool) -> Any:
-        return openpyxl.load_workbook(
-            io.BytesIO(content), read_only=True, data_only=data_only, keep_links=False
-        )
+        try:
+            return openpyxl.load_workbook(
+                io.BytesIO(content), read_only=True, data_only=data_only, keep_links=False
+            )
+        except (TypeError, ValueError, LookupError) as error:  # Often a style that Excel itself accepts.
+            raise DataError(f'openpyxl refuses it ({error!s:.200}). {_SAVE_AGAIN}') from error
 
     sheets = []
     with warnings.catch_warnings():
@@ -61,7 +70,10 @@ def _read(content: bytes) -> list[Sheet]:
             text = io.StringIO()
             csv.writer(text, lineterminator='\n').writerows(rows)
             if any(rows):
-                sheets.append(Sheet(sheet.title, sheet.sheet_state != 'visible', text.getvalue().encode()))
+                hidden = (int(re.findall(rb'\sr="(\d+)"|$', row)[0] or 0) for row in _HIDDEN.findall(markup))
+                n_hidden = sum(any(rows[number - 1]) for number in hidden if number <= len(rows))
+                is_hidden = sheet.sheet_state != 'visible'
+                sheets.append(Sheet(sheet.title, is_hidden, n_hidden, text.getvalue().encode()))
     return sheets
 
 

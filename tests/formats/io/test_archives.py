@@ -61,3 +61,9 @@ def test_a_zip_beyond_a_limit_is_refused(tmp_path, monkeypatch, limit, value):
     monkeypatch.setattr(limits, limit, value)
     with pytest.raises(DataError, match='runs.zip: it unpacks to 68 bytes in 2 files, but the limits'):
         plain(pack(tmp_path / 'runs.zip', {'a.csv': table(1), 'b.csv': table(2)}))
+
+
+def test_a_stray_array_does_not_hide_the_tables_of_a_zip(tmp_path):
+    np.save(array := io.BytesIO(), np.ones(3))
+    with pytest.warns(match='runs.zip/mean.npy is left out'):
+        assert len(plain(pack(tmp_path / 'runs.zip', {'a.csv': table(1), 'mean.npy': array.getvalue()}))) == 1

@@ -4,10 +4,12 @@ import lzma
 import pathlib
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.io import limits
+from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.formats.tables import file_kinds
 from tests.formats.tables.helpers import first_steps, plain
 
@@ -113,3 +115,39 @@ def test_small_files_are_parsed_once(tmp_path, monkeypatch):
         file_kinds, 'chunks', lambda table, *rest: opened.append(table) or chunks(table, *rest)
     )
     assert (plain(tmp_path), len(opened)) == (EXPECTED * 3, 3)
+
+
+@pytest.mark.parametrize('codec', ['lz4', 'zstd'])
+@pytest.mark.parametrize('new', [pa.ipc.new_file, pa.ipc.new_stream])
+@pytest.mark.parametrize('is_dictionary', [False, True])
+def test_a_compressed_batch_is_measured_before_it_is_unpacked(
+    tmp_path, monkeypatch, codec, new, is_dictionary
+):
+    note = pa.array(['x' * 1_000_000])
+    steps = {'episode': [0], 'obs': [1], 'action': [0], 'reward': [2]}
+    table = pa.table(steps | {'note': note.dictionary_encode() if is_dictionary else note})
+    with new(tmp_path / 'steps', table.schema, options=pa.ipc.IpcWriteOptions(compression=codec)) as writer:
+        writer.write(table)
+    assert plain(tmp_path / 'steps') == [([1], [0], [2], False)]
+    monkeypatch.setattr(limits, 'MAX_DECOMPRESSED_BYTES', 500_000)
+    with pytest.raises(DataError, match='A batch would take 1,000,0'):
+        open_dataset(tmp_path / 'steps')  # Which reads no batch.
+
+
+@pytest.mark.parametrize('kind', [pa.timestamp('ns', 'UTC'), pa.duration('ns'), pa.time64('ns')])
+def test_times_may_have_nanoseconds(tmp_path, kind):
+    times = pa.array([5_000_000_001, 2_000_000_003], kind)
+    steps = {'episode': [0, 0], 'obs': [1, 2], 'action': [0, 1], 'reward': [3, 4]}
+    pq.write_table(pa.table(steps | {'time': times, 'logged': times}), tmp_path / 'steps')
+    with pytest.warns(match='sorted by time'):
+        assert plain(tmp_path / 'steps') == [([2, 1], [1, 0], [4, 3], False)]
+
+
+def test_a_few_rows_give_what_many_do(tmp_path):
+    header = 'episode,obs_0,obs_1,action,reward,done,count,big\n'
+    rows = '{0}.0,1e-3,-7,2,0.125,False,+5,99999999999999999999\n{0},1.250,0,1,-3,TRUE,6,1\n'
+    (tmp_path / 'few').write_text(header + rows.format(0))
+    (tmp_path / 'many').write_text(header + ''.join(map(rows.format, range(400))))
+    few, many = (next(iter(open_dataset(tmp_path / name))) for name in ('few', 'many'))
+    assert few.observations().tolist() == [[0.001, -7], [1.25, 0]]
+    assert repr(few.transition_batch) == repr(many.transition_batch)

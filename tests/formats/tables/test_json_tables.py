@@ -3,7 +3,7 @@ import json
 import pytest
 
 from episodic_trainer.core.errors import DataError
-from episodic_trainer.formats.read import read_episodes
+from episodic_trainer.formats.read import open_dataset, read_episodes
 from tests.formats.tables.helpers import plain
 
 pytestmark = pytest.mark.filterwarnings('error')
@@ -93,3 +93,26 @@ def test_a_mistake_is_reported_with_its_place(tmp_path, content, message):
     (tmp_path / 'steps').write_text(content)
     with pytest.raises(DataError, match=f'steps.*{message}'):
         plain(tmp_path / 'steps')
+
+
+def test_single_values_are_listed_and_a_reward_among_them_gets_a_warning(save):
+    facts = {'seed': 3, 'goal': [1, 2, 3, 4, 5], 'final_reward': 7}
+    dataset = open_dataset(save(lines([EPISODES[0], EPISODES[1] | facts])))
+    with pytest.warns(match="'final_reward' is no part of the rewards"):
+        assert [episode.return_ for episode in dataset] == [1.5, -1]
+    assert list(dataset.left_out_columns) == list(facts)
+
+
+@pytest.mark.parametrize('episode', [EPISODES[0], {'steps': STEPS[0]}])
+def test_a_total_is_compared_with_the_rewards_of_the_steps(save, episode):
+    assert plain(save(lines([episode | {'reward': 1.5}] * 2))) == [EXPECTED[0]] * 2
+    with pytest.warns(match='reward .single value.* is no part'):
+        assert plain(save(lines([episode | {'reward': 9}] * 2))) == [EXPECTED[0]] * 2
+
+
+def test_a_single_reward_goes_to_the_last_step(save):
+    episode = {'observations': [[1, 2], [3, 4]], 'actions': [1, 0], 'reward': 1.5, 'done': True}
+    with pytest.warns(match='line 1: .* on its last step'):
+        assert plain(save(lines([episode] * 2))) == [([[1, 2], [3, 4]], [1, 0], [0, 1.5], True)] * 2
+    step = {'obs': [1, 2], 'actions': [1, 0], 'reward': 1.5, 'done': True}
+    assert plain(save(lines([step] * 2))) == [([[1, 2]], [[1, 0]], [1.5], True)] * 2

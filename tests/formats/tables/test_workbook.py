@@ -69,3 +69,28 @@ def test_a_stray_cell_far_away_is_refused(path):
     workbook.save(path)
     with pytest.raises(DataError, match="sheet 'Steps' is beyond the limit"):
         plain(path)
+
+
+def test_hidden_rows_are_read_aloud(path):
+    workbook = book(Steps=[HEADER, [0, 1, 0, 0], [0, 2, 1, 5]])
+    for number in (3, 9):
+        workbook['Steps'].row_dimensions[number].hidden = True
+    workbook.save(path)
+    with pytest.warns(match=r'Steps has hidden or filtered rows \(1\)'):
+        assert plain(path) == [([1, 2], [0, 1], [0, 5], False)]
+
+
+@pytest.mark.parametrize(
+    ('old', 'new'),
+    [
+        (rb'<patternFill ?/>', b''),
+        (rb'schemas.openxmlformats.org/spreadsheetml/2006', b'purl.oclc.org/ooxml/spreadsheetml'),
+    ],
+)
+def test_a_workbook_that_only_excel_opens_is_not_called_damaged(path, old, new):
+    book(Steps=[HEADER, [0, 1, 0, 0]]).save(plain_path := path.with_stem('plain'))
+    with zipfile.ZipFile(plain_path) as source, zipfile.ZipFile(path, 'w') as saved:
+        for name in source.namelist():
+            saved.writestr(name, re.sub(old, new, source.read(name)))
+    with pytest.raises(DataError, match='steps.xlsx: .*Save it again as an ordinary'):
+        plain(path)
