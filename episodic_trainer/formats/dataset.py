@@ -45,6 +45,7 @@ class Dataset:
         left_out_columns: Why each of the others is not read.
         discrete_actions: Whether actions are classes or quantities, if the user has said so.
         action_words: The number of each word that a table has for an action, once an episode has been read.
+        members: For each zip among `files`, those in it that are read, as in 'steps.zip/a.csv'.
     """
 
     path: pathlib.Path
@@ -65,6 +66,7 @@ class Dataset:
     left_out_columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     discrete_actions: bool | None = None
     action_words: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    members: Mapping[pathlib.Path, list[str]] = dataclasses.field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Episode]:
         return self.read()
@@ -126,7 +128,7 @@ def chain(datasets: list[Dataset]) -> Dataset:
         read=lambda: itertools.chain.from_iterable(datasets),
         n_episodes=sum(counts) if len(counts) == len(datasets) else None,
         files=tuple(file for dataset in datasets for file in dataset.files),
-        **merged('left_out_files', 'columns', 'left_out_columns', 'action_words'),
+        **merged('left_out_files', 'columns', 'left_out_columns', 'action_words', 'members'),
         **shared('discrete_actions'),
         **shared('observation_space'),
         **shared('action_space'),

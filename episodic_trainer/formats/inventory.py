@@ -29,11 +29,12 @@ def warn_left_out(files: Mapping[Any, str]) -> None:
 
 def inventory(dataset: Dataset) -> dict[str, Any]:
     """Returns, as JSON, the 'files' and 'columns' that are read, and why others are left out."""
-    files = [file for file in dataset.files if file not in dataset.left_out_files]
+    left_out = {as_packed(file): reason for file, reason in dataset.left_out_files.items()}
+    files = [str(name) for file in dataset.files for name in dataset.members.get(file, [file])]
     return {
         # Minari's metadata stands for its whole folder.
-        'files': [str(file.parent if file.name == 'metadata.json' else file) for file in files],
-        'left_out_files': {as_packed(file): reason for file, reason in dataset.left_out_files.items()},
+        'files': [file.removesuffix(f'{os.sep}metadata.json') for file in files if file not in left_out],
+        'left_out_files': left_out,
         'columns': dict(dataset.columns),
         'left_out_columns': dict(dataset.left_out_columns),
         'action_words': list(dataset.action_words),

@@ -68,11 +68,17 @@ def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Da
         dataset.discrete_actions = discrete_actions
     if discrete_actions is False and not hasattr(dataset.action_space, 'low'):
         dataset.action_space = None  # Only a Box can still be true of them.
+    origins = {file: archives.origin(file) for file in files}
+    members = collections.defaultdict(list)
+    for file, origin in origins.items():
+        if file != origin:
+            members[origin].append(archives.as_packed(file))
     return dataclasses.replace(
         dataset,
         path=archives.origin(dataset.path),
         read=functools.partial(_read, dataset),
-        files=tuple(dict.fromkeys(map(archives.origin, files))),
+        files=tuple(dict.fromkeys(origins.values())),
+        members=dict(members),
     )
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from episodic_trainer.core.errors import DataError
+from episodic_trainer.formats.inventory import inventory
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.read import open_dataset
 from tests.formats.tables.helpers import plain
@@ -30,6 +31,7 @@ def test_a_folder_that_macos_has_zipped(tmp_path):
     assert plain(tmp_path) == plain(path)
     dataset = open_dataset(path)
     assert (dataset.path, dataset.files) == (path, (path,))
+    assert inventory(dataset)['files'] == [f'{path}/runs/2.csv', f'{path}/runs/10.csv']
 
 
 def test_any_format_may_be_zipped(tmp_path):

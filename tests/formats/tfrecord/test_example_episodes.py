@@ -1,3 +1,4 @@
+import contextlib
 import io
 
 import numpy as np
@@ -84,7 +85,8 @@ def test_twelve_values_for_three_steps_are_settled_by_another_episode_or_by_shap
     ],
 )
 def test_offsets_pair_each_observation_with_what_follows_it(read, options, actions, rewards):
-    (episode,) = read([simple(4, extra=0)], **options)
+    with pytest.warns(match='the reward .* is left out') if options else contextlib.nullcontext():
+        (episode,) = read([simple(4, extra=0)], **options)
     assert episode.observations().tolist() == rows(4, 3).tolist()
     assert (episode.transition_batch.action.tolist(), episode.transition_batch.reward.tolist()) == (
         actions,
