@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+LARGE_OFFSET = 2**16
+"""From this size on, a feature may be something like a timestamp, which float32 would round."""
+
 
 class RunningMoments:
     """The count, mean and variance of all the rows seen, merged exactly by Chan's formula."""
@@ -48,7 +51,7 @@ def needs_64_bits(rows: np.ndarray) -> np.ndarray:
     with np.errstate(all='ignore'):
         size, deviation = np.abs(rows).max(axis=0), rows.std(axis=0)
         error = np.abs(rows - rows.astype(np.float32)).max(axis=0)
-        return np.where(deviation > 1e-12 * size, error > deviation / 256, size >= 2**16)
+        return np.where(deviation > 1e-12 * size, error > deviation / 256, size >= LARGE_OFFSET)
 
 
 def feature_name(leaf: str, chosen: np.ndarray) -> str:

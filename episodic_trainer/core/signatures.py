@@ -6,6 +6,7 @@ import functools
 import itertools
 import numbers
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from episodic_trainer.core.head_kinds import (
     description_from_json,
     description_to_json,
 )
+from episodic_trainer.core.moments import LARGE_OFFSET, feature_name, needs_64_bits
 from episodic_trainer.core.pytree import PyTree, Structure
 
 MASK_MODES = ('loss', 'legal', 'add')
@@ -115,12 +117,24 @@ class TensorSignature:
     def _cast(self, array: np.ndarray, what: str) -> np.ndarray:
         with np.errstate(invalid='ignore', over='ignore'):
             cast = array.astype(self.dtype)
+        if self.dtype.kind == 'f' and float(np.abs(cast).max(initial=0)) < LARGE_OFFSET:
+            return cast
         lost = np.isinf(cast) & ~np.isinf(array) if self.dtype.kind == 'f' else cast != array
         if lost.any():
             raise UsageError(
                 f'{what} holds {array[lost][0]} ({array.dtype}), which the {self.dtype} of its signature '
                 'cannot store. Convert the values, or give the signature a wider dtype.'
             )
+        if self.dtype == np.float32 and array.dtype.itemsize >= 4:
+            rows = array.reshape(-1, *self.shape[-1:])
+            is_large = np.abs(rows[0]) >= LARGE_OFFSET
+            if (spoiled := is_large & (rows != rows[0]).any(axis=0) & needs_64_bits(rows)).any():
+                warnings.warn(
+                    f'{feature_name(what, spoiled)} varies too little around its offset for the precision '
+                    'of the float32 that it is stored as. Subtract the offset, or for an input, start anew '
+                    'with float64 in its signature and normalize_inputs=True.',
+                    stacklevel=1,
+                )
         return cast
 
 
@@ -445,6 +459,16 @@ class NetworkSignature:
             for i, (head, mask) in enumerate(zip(self.heads, given, strict=True))
             if head.mask_mode != 'loss'
         ]
+
+
+def misfits(current: dict[str, str], saved: dict[str, str]) -> str:
+    """Like `differences`, but a float64 input fits one that was saved as float32, as any once was."""
+    widened = {
+        name: text
+        for name, text in current.items()
+        if 'input' in name and text.replace('float64', 'float32') == saved.get(name)
+    }
+    return differences(current, saved | widened)
 
 
 def differences(expected: dict[str, str], actual: dict[str, str]) -> str:

@@ -115,6 +115,11 @@ class BootstrapTargets:
 
     def _follow(self, network: Cloneable) -> Cloneable:
         """Returns the target network, brought up to date with the steps that `network` has taken."""
+        if self._network is None:
+            self._network = network.clone()
+            if self._params is not None:  # Restored ones, to which the network adds any that they lack.
+                self._network.params = self._params
+                self._params = self._network.params
         before, now = self._params, network.n_steps
         if before is None or (
             self._polyak is None and now // self._period != self._updated_at // self._period
@@ -127,8 +132,6 @@ class BootstrapTargets:
                 for old, new in zip(before, network.params, strict=True)
             ]
         self._updated_at = now
-        if self._network is None:
-            self._network, before = network.clone(), None
         if self._params is not None and self._params is not before:
             self._network.params = self._params
         return self._network

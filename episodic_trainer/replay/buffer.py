@@ -10,7 +10,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.batches import ReplaySample, SampleInfo
 from episodic_trainer.core.errors import UsageError, check_choice, check_count
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import differences
+from episodic_trainer.core.signatures import misfits
 from episodic_trainer.replay.eviction import EVICTIONS
 from episodic_trainer.replay.hierarchy import PLAIN_KEYS, BucketPath, Hierarchy, bucket_key
 from episodic_trainer.replay.options import MAX_CAPACITY, BufferOptions
@@ -272,8 +272,10 @@ class HierarchicalReplayBuffer(Source, Saveable):
             state = state | {'counts': state['leaves'][:, 0], 'born': state['leaves'][:, 3]}
         saved, n_rows = RowLayout(state['signature']), len(state['serial'])
         layout = self._layout if self._layout.signatures else saved
-        if saved.signatures and (different := differences(layout.describe(), saved.describe())):
-            raise UsageError(f'The saved rows do not fit this buffer: {different}.')
+        if saved.signatures and layout.describe() != saved.describe():
+            if different := misfits(layout.describe(), saved.describe()):
+                raise UsageError(f'The saved rows do not fit this buffer: {different}.')
+            layout = saved
         if state['depth'] != self.hierarchy_depth or n_rows > self.capacity:
             raise UsageError(
                 f'The saved buffer has {n_rows} rows under {state["depth"]} levels, but this one has a '

@@ -32,7 +32,7 @@ from episodic_trainer.core.protocols import (
     require,
 )
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import NetworkSignature, differences
+from episodic_trainer.core.signatures import NetworkSignature, differences, misfits
 from episodic_trainer.functions.inputs import input_observation
 from episodic_trainer.functions.targets import target_solved
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
@@ -341,7 +341,7 @@ class SupervisedTrainer(Saveable):
     def set_state(self, state: dict[str, Any]) -> None:
         version = state.get('version', 1)
         check_version('The saved trainer', version, _STATE_VERSION)
-        if different := differences(self.signature.describe(), state['signature']):
+        if different := misfits(self.signature.describe(), state['signature']):
             raise UsageError(f'The saved trainer has another signature: {different}.')
         parts = dict(state['parts'])
         if version == 1:  # Its parts include the hooks that were given bare. Others keep their state.

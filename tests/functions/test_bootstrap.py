@@ -88,3 +88,21 @@ def test_wrong_set_ups_are_refused():
         et.BootstrapTargets()(batch(), network)
     with pytest.raises(et.UsageError, match='not both'):
         et.BootstrapTargets(period=5, polyak=0.1)
+
+
+def test_the_target_network_has_the_adapted_statistics_and_takes_params_without_origins():
+    def model_fn(_):
+        ones = keras.layers.Dense(3, kernel_initializer='ones')
+        return keras.Sequential([keras.Input((1,)), statistics, ones])
+
+    statistics = keras.layers.Normalization()
+    statistics.adapt(np.array([[-5.0], [-1]]))
+    signature = et.NetworkSignature(S((1,), 'float64'), S((3,)))
+    network = et.KerasNetwork(signature, model_fn=model_fn, normalize_inputs=True)
+    hook = et.BootstrapTargets('value', polyak=1.0)
+    hook.set_state({'params': [x for x in network.params if x.dtype != float], 'updated_at': 0})
+    rows = batch().replace(mask=np.ones((3, 3)))
+    assert hook(rows, network).target[0, 0] == pytest.approx(10 + 0.5 * (2 + 3) / 2)
+    statistics.adapt(np.array([[0.0], [2]]))
+    network.n_steps = 1
+    assert hook(rows, network).target[0, 0] == pytest.approx(10 + 0.5 * (2 - 1) / 1)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError, check_choice
-from episodic_trainer.core.moments import RunningMoments, feature_name, needs_64_bits
+from episodic_trainer.core.moments import LARGE_OFFSET, RunningMoments, feature_name, needs_64_bits
 from episodic_trainer.core.signatures import MASK_MODES
 from episodic_trainer.networks.heads.activations import HeadActivation
 from episodic_trainer.networks.heads.feature_head import BuiltHead
@@ -161,17 +161,19 @@ class RunningNormalization(_Float32Layer):
         std, size = np.sqrt(moments.variance), np.abs(moments.mean + origin)
         rounding = 1e-6 * np.abs(moments.mean) + 1e-30 + (2e-16 * size if rows.dtype.kind == 'f' else 0)
         varies = std > rounding
-        if rows.dtype == np.float32 and (lost := ~varies & (np.ptp(rows, axis=0) > 0) & (size > 2**16)).any():
+        lost = ~varies & (np.ptp(rows, axis=0) > 0) & (size > LARGE_OFFSET)
+        if rows.dtype == np.float32 and lost.any():
             warnings.warn(
                 f'{feature_name(label, lost)} varies too little around its offset for the precision of '
                 'float32, so it counts as constant. Record it as float64, and say so in the signature.',
                 stacklevel=3,
             )
+        # A constant has no deviation to go by. If it moves later, that counts relative to its size.
+        unit = 1 / self.scale.numpy() if self.count.numpy() else np.maximum(size, 1)
+        self.scale.assign(1 / np.where(varies, std, unit))
         self.count.assign(moments.count)
         self.mean.assign(moments.mean)
         self.variance.assign(moments.variance)
-        # A constant has no deviation to go by. If it moves later, that counts relative to its size.
-        self.scale.assign(1 / np.where(varies, std, np.maximum(size, 1)))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), 'clip': self.clip, 'origin_dtype': self.origin_dtype}
