@@ -1,9 +1,10 @@
 """The Keras network that the trainer trains."""
 
+import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -13,11 +14,11 @@ from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import NetworkSignature, differences
+from episodic_trainer.core.signatures import NetworkSignature, misfits
 from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
 from episodic_trainer.networks import optimizers
 from episodic_trainer.networks.backend_protocol import backend_class
-from episodic_trainer.networks.export.examples import Examples, first_rows
+from episodic_trainer.networks.export.examples import first_rows
 from episodic_trainer.networks.export.export_files import export
 from episodic_trainer.networks.export.freezer import Freezer
 from episodic_trainer.networks.export.snapshot import Snapshot
@@ -106,7 +107,7 @@ class KerasNetwork(Saveable):
         self._graph = self._blueprint.build(seed)
         self._layer_state = LayerState(self._graph.model)
         self._rows: list[np.ndarray] | None = None  # A few real inputs, on which copies are checked.
-        self._weight_decay = weight_decay
+        self._seed, self._weight_decay = seed, weight_decay
         kinds = [activation.output_kind() for activation in self._graph.activations]
         self.signature = network_signature.with_kinds(kinds)
         with keras.device(self.device):
@@ -213,7 +214,7 @@ class KerasNetwork(Saveable):
                 )
         with self._layer_state.following_weights():
             for _, variables, values in groups:
-                self._backend.write(variables, values)
+                self._backend.write(variables, [*map(_with_bfloat16, values)])
 
     def train(self, data_stream: Callable[[], Iterable[Any]], n_steps: int) -> Metrics:
         """Takes a step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics.
@@ -407,7 +408,9 @@ class KerasNetwork(Saveable):
 
     def _examples(self) -> dict[str, Any] | None:
         try:
-            return self._snapshot(averaged=False).examples(None)._asdict()
+            snapshot = self._snapshot(averaged=False)
+            feed = snapshot.feed(None)
+            return {'feed': feed, 'outputs': snapshot.run(feed)}
         except Exception:  # A model may refuse made-up rows, or a CPU, and must still be saved.
             return None
 
@@ -422,10 +425,20 @@ class KerasNetwork(Saveable):
     def _take_state(self, state: dict[str, Any]) -> str:
         """Sets the state, and says how the outputs then differ from the saved examples; '' if they do not."""
         saved = NetworkSignature.from_state(state)
-        if different := differences(self.signature.describe(), saved.describe()):
+        if different := misfits(self.signature.describe(), saved.describe()):
             raise UsageError(f'The saved network has another signature: {different}.')
-        if not state.get('recipe', {}).get('moves_channels') and moves_channels(self._graph.model):
-            self._keep_channels_last(state)
+        with self._keeping_channels_last(not state.get('recipe', {}).get('moves_channels')):
+            self._take_variables(state)
+        self._set_output_scales(state.get('output_scales', []))
+        self.n_steps = state['n_steps']
+        self._layer_state.set_state(state.get('layers', []))
+        if not state.get('examples'):
+            return ''
+        feed, outputs = state['examples']['feed'], state['examples']['outputs']
+        self._rows = feed[: len(self.signature.inputs)]
+        return self._snapshot(averaged=False).difference_from(feed, outputs)
+
+    def _take_variables(self, state: dict[str, Any]) -> None:
         flags = self._flags.read()
         try:  # The saved optimizer fits the weights that were trainable then.
             self._follow_trainable(Trainable.saved(state))
@@ -440,20 +453,23 @@ class KerasNetwork(Saveable):
             self._follow_trainable(flags)
             raise
         self._follow_trainable(self._flags.resumed(flags, state))
-        self._set_output_scales(state.get('output_scales', []))
-        self.n_steps = state['n_steps']
-        self._layer_state.set_state(state.get('layers', []))
-        if not state.get('examples'):
-            return ''
-        examples = Examples(**state['examples'])
-        self._rows = examples.feed[: len(self.signature.inputs)]
-        return examples.difference(self.signature, self._snapshot(averaged=False).run(examples.feed), slack=3)
 
-    def _keep_channels_last(self, state: dict[str, Any]) -> None:
-        """Builds the model again, to take the weights of one that read a picture's last axis as channels."""
+    @contextlib.contextmanager
+    def _keeping_channels_last(self, is_needed: bool) -> Iterator[None]:
+        """Fits the model to weights that read a picture's last axis as channels. An error undoes that."""
+        before = vars(self)
+        if is_needed and moves_channels(self._graph.model):
+            self._rebuild_channels_last()
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _rebuild_channels_last(self) -> None:
         blueprint = copy.copy(self._blueprint)
         blueprint.detects_channels = False
-        graph = blueprint.build(0)
+        graph = blueprint.build(self._seed)
         if moves_channels(graph.model):  # The user has said that they are first.
             return
         twin = KerasNetwork(
@@ -466,13 +482,13 @@ class KerasNetwork(Saveable):
             device=None,
             **self._options,
         )
-        twin._blueprint, twin._first_rates, twin._given_rates = (
-            blueprint,
-            self._first_rates,
-            self._given_rates,
-        )
-        twin.set_state(state)
-        self.__dict__ = twin.__dict__
+        kept = {name: vars(self)[name] for name in ('_model_options', '_first_rates', '_given_rates')}
+        self.__dict__ = vars(twin) | kept | {'_blueprint': blueprint}
+
+
+def _with_bfloat16(value: Any) -> Any:
+    """NumPy's files have no name for that dtype, and give it back as pairs of bytes."""
+    return value.view('bfloat16') if getattr(value, 'dtype', None) == np.dtype('V2') else value
 
 
 def _describe(thing: Any) -> str | None:

@@ -1,14 +1,19 @@
 """Carrying weights and scaling over from one network to another, whose heads and inputs may differ."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import numpy as np
 
+from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.heads.activations import HeadActivation, NoActivation, Standardized
 from episodic_trainer.networks.lazy_keras import keras
+from episodic_trainer.networks.models.layer_state import LayerState, holds_data
 from episodic_trainer.networks.models.parts import Layout, Pairing, Part
+from episodic_trainer.networks.models.pictures import has_channels_first, moves_channels
 from episodic_trainer.networks.network import KerasNetwork
 
 
@@ -32,19 +37,34 @@ class Transfer:
         self.scaled: list[str] = []
         self._values: dict[int, np.ndarray] = {}
         self._normalizers: list[Any] = []
+        self._layer_states: dict[Any, Any] = {}
         self._scales = self.network._graph.output_scales()
         if self.source is not None:
             self._theirs = self.source._snapshot(averaged=True).values
             pairing = Pairing(self._layout, Layout(self.source._graph, self.source.signature))
-            self.new = pairing.reasons
+            self._pairing, self.new = pairing, pairing.reasons
             for ours, theirs in pairing.parts.items():
                 self._take(ours.weights, theirs.weights)
+                self._take_layer_states(ours, theirs)
             if pairing.parts:
                 self._take_input_scaling(self.source, pairing.inputs)
                 self._take_output_scaling(self.source, pairing.heads)
 
     def _take(self, ours: list[Any], theirs: list[Any]) -> None:
         self._values |= {id(our): self._theirs[id(their)] for our, their in zip(ours, theirs, strict=True)}
+
+    def _take_layer_states(self, part: Part, other: Part) -> None:
+        """Takes what the part, and the layers that prepare its input, keep outside their weights."""
+        pairs = [(part.layer, other.layer)]
+        if [*map(type, part.scalings)] == [*map(type, other.scalings)]:
+            pairs += zip(part.scalings, other.scalings, strict=True)
+        for ours, theirs in pairs:
+            if ours in self._layer_states or not (holds_data(ours) and holds_data(theirs)):
+                continue
+            if _sizes(ours) == _sizes(theirs):
+                self._layer_states[ours] = LayerState(theirs).get_state()
+                if ours is not part.layer:
+                    self.scaled.append(f'the {type(ours).__name__} before {part.name}')
 
     def _take_input_scaling(self, source: KerasNetwork, inputs: dict[str, str]) -> None:
         for path, their_path in inputs.items():
@@ -107,6 +127,8 @@ class Transfer:
         """Writes the weights and the scaling, which then stays as it is, and freezes some parts."""
         network = self.network
         network._flags.begin(training=False)
+        for layer, state in self._layer_states.items():
+            LayerState(layer).set_state(state)
         pairs = zip(network._graph.model.weights, network.params, strict=True)
         network.params = [self._values.get(id(weight), own) for weight, own in pairs]
         for layer in self._normalizers:
@@ -115,6 +137,48 @@ class Transfer:
             part.freeze()
         network._set_output_scales(self._scales)
         network._compile(keep_slots=False)  # Some optimizers begin with a copy of the weights.
+
+    def difference(self) -> str:
+        """After `apply`, says where a head that took all of its layers does not give the source's outputs."""
+        if self.source is None or not self._pairing.parts:
+            return ''
+        ours, theirs = self.network._snapshot(averaged=False), self.source._snapshot(averaged=True)
+        rows = dict(zip(theirs.signature.input_structure.paths, theirs.feed(None), strict=False))
+        try:
+            paired = [rows[self._pairing.inputs[path]] for path in ours.signature.input_structure.paths]
+            outputs, expected = _outputs(ours, paired), _outputs(theirs, list(rows.values()))
+        except Exception:  # This network has other inputs than the source.
+            return ''
+        their_heads: dict[Any, Any] = {head.path: head for head in theirs.signature.heads}
+        for head in ours.signature.heads:
+            other = their_heads.get(self._pairing.heads.get(head.path))
+            if other is None or (type(other.kind), other.output) != (type(head.kind), head.output):
+                continue
+            gap = np.abs(outputs[head.path] - expected[other.path]).max(initial=0)
+            is_off = gap > 0.01 * np.abs(expected[other.path]).max(initial=1e-3)
+            if is_off and not any(head.path in part.heads for part in self.new) and not ours.is_random():
+                return f'{head} is off by up to {gap:.3g}'
+        return ''
+
+
+def fitted_to(source: KerasNetwork | None, network: KerasNetwork) -> contextlib.AbstractContextManager[None]:
+    """Has the network read pictures as the source does, if that leaves their channels where they are."""
+    leaves = () if source is None or moves_channels(source._graph.model) else source.signature.inputs
+    return network._keeping_channels_last(any(has_channels_first(leaf.shape) for leaf in leaves))
+
+
+def _outputs(snapshot: Snapshot, rows: list[np.ndarray]) -> dict[str, np.ndarray]:
+    signature = snapshot.signature
+    inputs = signature.flatten_inputs(signature.input_structure.unflatten(rows))
+    outputs = snapshot.run(inputs + signature.flatten_masks(None, len(rows[0])))
+    return dict(zip(signature.output_structure.paths, outputs, strict=True))
+
+
+def _sizes(layer: Any) -> Any:
+    """Returns what must agree for a layer to take another's state."""
+    if isinstance(layer, keras.layers.IntegerLookup):
+        return layer.vocabulary_size()
+    return [pytree.tree_map(np.shape, state['arrays']) for state in LayerState(layer).get_state()]
 
 
 def _input(network: KerasNetwork, path: str) -> tuple[Any, tuple[int, ...]]:

@@ -1,9 +1,11 @@
 """Starting networks from the weights of an earlier run."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import os
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from episodic_trainer.core.errors import UsageError, wrong_value
 from episodic_trainer.core.protocols import AGENT
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_state
-from episodic_trainer.networks.transfer import Transfer
+from episodic_trainer.networks.transfer import Transfer, fitted_to
 from episodic_trainer.runs.saved_states import saved_states
 from episodic_trainer.support.archive import Path
 
@@ -65,10 +67,16 @@ def warm_start(
     sources = dict(init_from) if isinstance(init_from, Mapping) else dict.fromkeys(networks, init_from)
     if unknown := sources.keys() - networks.keys():
         raise UsageError(f'init_from names {sorted(unknown)}, but no network has such a name.')
-    transfers = {
-        name: Transfer(each, _load(sources.get(name), name, each, is_named=isinstance(init_from, Mapping)))
-        for name, each in networks.items()
-    }
+    transfers = {}
+    with contextlib.ExitStack() as stack:
+        for name, each in networks.items():
+            source = _load(sources.get(name), name, each, is_named=isinstance(init_from, Mapping))
+            stack.enter_context(fitted_to(source, each))
+            transfers[name] = Transfer(each, source)
+        return _apply(transfers, freeze)
+
+
+def _apply(transfers: dict[str, Transfer], freeze: str | Sequence[str]) -> WarmStart:
     names: dict[Any, str] = {}
     new: dict[str, str] = {}
     scaled = []
@@ -86,8 +94,14 @@ def warm_start(
     frozen = _matching(freeze, list(names.values()))
     if len(frozen) == len(names):
         raise UsageError(f'freeze={freeze!r} leaves nothing to train. The layers are: {", ".join(frozen)}.')
-    for each in transfers.values():
+    for name, each in transfers.items():
         each.apply([part for part in each.parts if names[part] in frozen])
+        if difference := each.difference():
+            warnings.warn(
+                f"{name or 'The network'} has the source's weights but not its outputs: {difference}. The "
+                'models differ in something without weights, such as an activation or a scaling.',
+                stacklevel=2,
+            )
     return WarmStart(taken, new, frozen, scaled)
 
 

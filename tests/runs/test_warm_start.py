@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.networks.models.pictures import detecting_channels
 
 RELEASED = pathlib.Path(__file__).parents[1] / 'released/files_f7bad19/runs'
 ROWS = np.random.default_rng(0).normal(5, 3, size=(16, 3)).astype('f')
@@ -197,3 +198,55 @@ def test_actions_keep_their_numbers_when_the_new_data_lacks_one(command, tmp_pat
         printed = command('train', '--data', f'{name}.csv', *flags, bind=quick)
     assert 'New: nothing' in printed.out
     assert binding in (tmp_path / 'runs/new/config.gin').read_text()
+
+
+def after(*make_layers):
+    def model_fn(signature):
+        inputs = et.make_inputs(signature.input)
+        hidden = functools.reduce(lambda x, make: make()(x), make_layers, inputs['x'])
+        heads, masks = et.make_output_heads(keras.layers.Flatten()(hidden), signature)
+        return keras.Model((inputs, masks), heads)
+
+    return model_fn
+
+
+@pytest.mark.filterwarnings('error:The network has the source')
+def test_encodings_without_weights_come_along_and_are_exported(tmp_path):
+    def encoding(mean, vocabulary):
+        return after(
+            lambda: keras.layers.Normalization(mean=mean, variance=1.0),
+            lambda: keras.layers.Discretization([mean - 6, mean - 4]),
+            lambda: keras.layers.IntegerLookup(vocabulary=vocabulary),
+            lambda: keras.layers.Embedding(4, 2),
+        )
+
+    source = build('a', model_fn=encoding(5.0, [0, 1, 2]))
+    network = build('a', seed=1, model_fn=encoding(3.0, [2, 0, 1]))
+    assert len(et.warm_start(network, source, freeze='hidden').scaled) == 3
+    network.save(tmp_path / 'new.ckpt')
+    network.export(tmp_path / 'new.keras')
+    for each in (network, et.load_network(tmp_path / 'new.ckpt'), et.load_predictor(tmp_path / 'new.keras')):
+        assert_same(each, source, 'a')
+
+
+def test_another_activation_is_noticed():
+    with pytest.warns(UserWarning, match="not its outputs: head 'a' is off"):
+        et.warm_start(build('a', activation='relu'), build('a'))
+
+
+def test_a_source_that_leaves_channels_in_place_is_followed():
+    signature = et.NetworkSignature(et.TensorSignature((2, 8, 8)), et.TensorSignature((1,)))
+    model_fn = functools.partial(et.mlp, hidden_sizes=(3,))
+    with detecting_channels(False):
+        model = model_fn(signature)
+    source, network = (et.KerasNetwork(signature, model_fn=each, seed=0) for each in (model, model_fn))
+    rows = np.random.default_rng(0).normal(size=(2, 2, 8, 8))
+    before = network.predict(rows)
+    with pytest.raises(et.UsageError, match='matches no layer'):
+        et.warm_start(network, source, freeze='torso')
+    np.testing.assert_array_equal(network.predict(rows), before)
+    et.warm_start(network, source)
+    resumed = et.KerasNetwork(signature, model_fn=model_fn)
+    resumed.set_state(network.get_state())
+    for each in (network, resumed):
+        np.testing.assert_allclose(each.predict(rows), source.predict(rows), 1e-5)

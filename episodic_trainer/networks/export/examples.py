@@ -18,7 +18,7 @@ class Examples(NamedTuple):
     Attributes:
         feed: The input leaves, then the masks that change outputs.
         outputs: The heads.
-        noise: For each head, how far rounding, or the model's own random numbers, may move it.
+        noise: For each head, how far rounding may move it.
     """
 
     feed: list[np.ndarray]

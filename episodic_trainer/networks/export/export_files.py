@@ -40,17 +40,18 @@ def export(snapshot: Snapshot, path: Path, format: str | None) -> None:
         raise UsageError('The weights take over 2 GiB, which no export holds. Use network.save(path).')
     signature, codec = snapshot.signature, FORMATS[format]
     try:
-        examples = snapshot.examples(snapshot.wide)
+        feed = snapshot.feed(snapshot.wide)
+        examples = None if snapshot.is_random() else snapshot.examples(feed)
         label = Label.of(format, signature, snapshot.wide, examples)
         content = codec.write(snapshot, label)
-        outputs = codec.read(content, label).start().run(examples.feed)
+        outputs = codec.read(content, label).start().run(feed)
     except UsageError:
         raise
     except Exception as error:  # The converters and the runtimes raise many kinds.
         raise UsageError(
             f'This model cannot be exported as {format!r}: {_reason(error)}\nTry another format.'
         ) from error
-    if difference := examples.difference(signature, outputs):
+    if examples and (difference := examples.difference(signature, outputs)):
         raise UsageError(
             f'As {format!r} this model computes something else: {difference}. Try another format.'
         )

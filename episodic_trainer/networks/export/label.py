@@ -31,7 +31,7 @@ class Label:
         inputs: The names of the input leaves, then of the masks that change outputs.
         outputs: The names of the heads.
         wide: The indices of the input leaves that are fed as float64.
-        examples: What the network computed, unless the file is older than these.
+        examples: What the network computed, unless it is random or the file is older than these.
     """
 
     format: str
@@ -42,7 +42,9 @@ class Label:
     examples: Examples | None
 
     @classmethod
-    def of(cls, format: str, signature: NetworkSignature, wide: list[int], examples: Examples) -> 'Label':
+    def of(
+        cls, format: str, signature: NetworkSignature, wide: list[int], examples: Examples | None
+    ) -> 'Label':
         """Names each tensor by its path.
 
         In ONNX no input can have the name of an output, and in Keras none can have a slash.

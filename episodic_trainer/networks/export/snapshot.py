@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from typing import Any
 
 import numpy as np
@@ -103,9 +104,8 @@ class Snapshot:
         feed[: len(rows)] = [real.astype(like.dtype) for real, like in zip(rows, feed, strict=False)]
         return feed
 
-    def examples(self, wide: Wide) -> Examples:
+    def examples(self, feed: list[np.ndarray]) -> Examples:
         """Returns its outputs on `feed`. A second run, on slightly other weights, shows their noise."""
-        feed = self.feed(wide)
         factors = 1 + 3e-7 * np.random.default_rng(0).standard_normal(1009, np.float32)
         nudged = {
             id(each): self.values[id(each)] * np.resize(factors, each.shape)
@@ -119,8 +119,23 @@ class Snapshot:
 
     def difference(self, session: Any) -> str:
         """Says where a conversion of this snapshot gives other outputs; '' if nowhere."""
-        examples = self.examples(self.wide)
-        return examples.difference(self.signature, session.run(examples.feed))
+        examples = self.examples(self.feed(self.wide))
+        return self._unless_random(examples.difference(self.signature, session.run(examples.feed)))
+
+    def difference_from(self, feed: list[np.ndarray], expected: list[np.ndarray]) -> str:
+        """Says where it does not give the outputs that another network gave on `feed`; '' if nowhere."""
+        own = self.examples(feed)
+        other = own._replace(outputs=expected)
+        return self._unless_random(other.difference(self.signature, own.outputs, slack=3))
+
+    def _unless_random(self, difference: str) -> str:
+        return difference if difference and not self.is_random() else ''
+
+    def is_random(self) -> bool:
+        """Says whether the model samples random numbers even when it is not training."""
+        graph = self.trace().graph.as_graph_def()
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        return any(re.search('Random|Multinomial|TruncatedNormal', node.op) for node in nodes)
 
 
 def probe(signature: NetworkSignature, wide: Wide, size: int = 3) -> list[np.ndarray]:

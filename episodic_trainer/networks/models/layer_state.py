@@ -1,6 +1,7 @@
 """What layers keep outside their weights, such as a vocabulary, or a constant that is made from weights."""
 
 import contextlib
+import inspect
 import pathlib
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import numpy as np
 
 from episodic_trainer.networks.keras_private import all_layers
 from episodic_trainer.networks.lazy_keras import keras
-from episodic_trainer.networks.precision import in_float32
+from episodic_trainer.networks.precision import in_float32, overriding
 
 _ADAPTED = ('mean', 'bin_boundaries', 'lookup_table')  # What `adapt` replaces in Keras's own layers.
 _CONFIGURED = ('input_mean', 'input_variance', 'bin_boundaries')  # The data in their configs.
@@ -23,22 +24,22 @@ class LayerState:
     """
 
     def __init__(self, model: Any) -> None:
-        layers = keras.layers
-        adaptable = (layers.Normalization, layers.Discretization, layers.IntegerLookup)
-        self._layers = [each for each in all_layers(model) if isinstance(each, adaptable) or _is_users(each)]
-        self._savers = [each for each in self._layers if isinstance(each, adaptable) or _has_hooks(each)]
+        self._layers = [each for each in all_layers(model) if _is_adaptable(each) or _is_users(each)]
+        self._savers = [each for each in self._layers if _is_adaptable(each) or _has_hooks(each)]
         self._refresh_normalizations()
         self._watched = [
             (layer, name)
             for layer in self._layers
-            for name in (*_ADAPTED, *_arrays(layer))
+            for name in (*_ADAPTED, *_arrays(layer), *_options(layer))
             if name in vars(layer)
         ]
         self._seen = [getattr(*each) for each in self._watched]
         self._was_set = False
 
     def has_changed(self) -> bool:
-        """Says whether the state was set, or a layer was adapted again, since the last call."""
+        """Says whether the state was set, or a layer was adapted or given an option, since the last call."""
+        if any(map(_has_stale_statistics, self._savers)):
+            self._refresh_normalizations()
         before, was_set = self._seen, self._was_set
         self._seen, self._was_set = [getattr(*each) for each in self._watched], False
         return was_set or any(old is not new for old, new in zip(before, self._seen, strict=True))
@@ -86,6 +87,31 @@ class LayerState:
                         layer.build_from_config(layer.get_build_config())
 
 
+def holds_data(layer: Any) -> bool:
+    """Says whether a layer that is no model has any state for a `LayerState`."""
+    is_own = _is_users(layer) and isinstance(layer, keras.Layer) and not isinstance(layer, keras.Model)
+    return _is_adaptable(layer) or (is_own and (_has_hooks(layer) or bool(_arrays(layer))))
+
+
+def _is_adaptable(layer: Any) -> bool:
+    layers = keras.layers
+    return isinstance(layer, layers.Normalization | layers.Discretization | layers.IntegerLookup)
+
+
+def _has_stale_statistics(layer: Any) -> bool:
+    """Keras's `set_weights` does not reach the statistics that a `Normalization` computes with."""
+    if not isinstance(layer, keras.layers.Normalization) or not layer.built or layer.input_mean is not None:
+        return False
+    pairs = (layer.mean, layer.adapt_mean), (layer.variance, layer.adapt_variance)
+    return any(used.numpy().tobytes() != weight.numpy().tobytes() for used, weight in pairs)
+
+
+def _options(layer: Any) -> list[str]:
+    """Returns the numbers that a user's layer keeps from its constructor, such as a temperature."""
+    names = inspect.signature(type(layer).__init__).parameters if _is_users(layer) else ()
+    return [name for name in names if isinstance(vars(layer).get(name), int | float)]
+
+
 def _is_users(thing: Any) -> bool:
     return thing.__module__.partition('.')[0] not in ('keras', 'episodic_trainer')
 
@@ -131,7 +157,7 @@ def _load_variables(layer: Any, store: dict[str, Any]) -> None:
 def _assets(layer: Any) -> dict[str, np.ndarray]:
     if not hasattr(layer, 'save_assets'):
         return {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _vocabulary_as_asset(layer):
         layer.save_assets(folder)
         files = sorted(filter(pathlib.Path.is_file, pathlib.Path(folder).iterdir()))
         return {file.name: np.fromfile(file, np.uint8) for file in files}
@@ -139,7 +165,14 @@ def _assets(layer: Any) -> dict[str, np.ndarray]:
 
 def _load_assets(layer: Any, assets: dict[str, np.ndarray]) -> None:
     if assets:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, _vocabulary_as_asset(layer):
             for name, content in assets.items():
                 content.tofile(pathlib.Path(folder, pathlib.Path(name).name))
             layer.load_assets(folder)
+        if isinstance(layer, keras.layers.IntegerLookup) and layer.input_vocabulary is not None:
+            layer.input_vocabulary = layer.get_vocabulary(include_special_tokens=False)
+
+
+def _vocabulary_as_asset(layer: Any) -> contextlib.AbstractContextManager[None]:
+    """Keras leaves a vocabulary that was given, and not adapted, to the config."""
+    return overriding(layer, 'input_vocabulary', None)

@@ -15,6 +15,7 @@ from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.networks import keras_private
 from episodic_trainer.networks.lazy_keras import keras, own_layers
 from episodic_trainer.networks.models.graph import Graph
+from episodic_trainer.networks.models.layer_state import holds_data
 
 Columns = tuple[str | frozenset[str], ...]
 """What a tensor's last axis holds, in order: an input by its path, or features of a set of inputs."""
@@ -31,6 +32,7 @@ class Part:
         siblings: The length of the list in which a subclassed model keeps it, if it does.
         before: The parts that it depends on.
         inputs, heads: The paths of those that it depends on, and of those that depend on it.
+        scalings: The layers without weights that scale or encode its input, such as a lookup.
         columns: Of its input, in each of its calls.
         is_last: Whether no other part depends on it.
     """
@@ -44,6 +46,7 @@ class Part:
     before: tuple['Part', ...] = ()
     inputs: frozenset[str] = frozenset()
     heads: frozenset[str] = frozenset()
+    scalings: tuple[Any, ...] = ()
     columns: tuple[Columns, ...] = ()
     is_last: bool = True
 
@@ -60,12 +63,12 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class _Flow:
-    """What has gone into a tensor. `rescalings` are the `Rescaling` layers since the last part."""
+    """What has gone into a tensor. `scalings` are those since the last part."""
 
     inputs: tuple[str, ...] = ()
     parts: tuple[Part, ...] = ()
     columns: Columns = ()
-    rescalings: tuple[Any, ...] = ()
+    scalings: tuple[Any, ...] = ()
 
 
 class Layout:
@@ -103,10 +106,9 @@ class Layout:
         return [known[id(tensor)] for tensor in model.outputs]
 
     def _through(self, layer: Any, flow: _Flow, scope: str) -> _Flow:
-        if isinstance(layer, keras.layers.Rescaling):
-            return dataclasses.replace(flow, rescalings=(*flow.rescalings, layer))
         if not getattr(layer, 'weights', None) or isinstance(layer, own_layers.RunningNormalization):
-            return flow
+            is_scaling = isinstance(layer, keras.layers.Rescaling) or holds_data(layer)
+            return dataclasses.replace(flow, scalings=(*flow.scalings, layer)) if is_scaling else flow
         if id(layer) not in self._found:
             self._found[id(layer)] = list(_parts_in(layer, scope, _given_name(layer)))
         parts = self._found[id(layer)]
@@ -114,6 +116,7 @@ class Layout:
             earlier.is_last = False
         for part in parts:
             part.before = part.before or flow.parts
+            part.scalings = part.scalings or flow.scalings
             part.inputs |= set(flow.inputs)
             part.columns += () if isinstance(layer, keras.Model) else (flow.columns,)
         mixes_columns = any(weight.ndim > 1 for weight in layer.weights)
@@ -138,8 +141,9 @@ class Layout:
         vars(activation).update(mean=mean, std=std)
         self._graph.activations[index] = activation
         keras_private.producer(self._graph.model.outputs[index]).head = activation
-        for layer in list(self._ends.values())[index].rescalings:
-            layer.scale, layer.offset = std, mean
+        for layer in list(self._ends.values())[index].scalings:
+            if isinstance(layer, keras.layers.Rescaling):
+                layer.scale, layer.offset = std, mean
 
     def _by_key(self, inputs: dict[str, str], heads: dict[str, str]) -> dict[Any, Part]:
         """Returns the parts by what identifies them, given common names for some inputs and heads."""

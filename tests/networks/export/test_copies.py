@@ -185,3 +185,72 @@ def test_adapted_statistics_survive_mixed_precision(tmp_path):
     network.train(lambda: [(x, 0 * x)], 1)
     for name, twin in copies(network, tmp_path, ['keras']):
         np.testing.assert_allclose(twin.predict(x), (x - x.mean(0)) / x.std(0), atol=1e-4, err_msg=name)
+
+
+@keras.saving.register_keras_serializable('tests')
+class Sampling(layers.Layer):
+    def __init__(self, deviation, **kwargs):
+        super().__init__(**kwargs)
+        self.deviation = deviation
+
+    def call(self, x):
+        return x + self.deviation * keras.random.normal(ops.shape(x))
+
+
+def test_sound_files_load_whatever_their_layers(tmp_path):
+    random, narrow = network_of(Sampling(1.0)), network_of(layers.Dense(3, dtype='bfloat16'))
+    random.save(tmp_path / 'random')
+    keras.random.normal(())
+    assert et.load_network(tmp_path / 'random').predict(np.zeros((300, 3))).std() == pytest.approx(1, 0.2)
+    narrow.save(tmp_path / 'narrow')
+    np.testing.assert_array_equal(
+        *(x.predict([[1, 2, 3]]) for x in (narrow, et.load_network(tmp_path / 'narrow')))
+    )
+
+
+@keras.saving.register_keras_serializable('tests')
+class Gain(layers.Layer):
+    def __init__(self, factor, **kwargs):
+        super().__init__(**kwargs)
+        self.factor = factor
+
+    def call(self, x):
+        return self.factor * x
+
+    def get_config(self):
+        return super().get_config() | {'factor': self.factor}
+
+
+def test_changes_made_through_keras_reach_every_copy(tmp_path):
+    x = np.random.default_rng(0).normal(50, 10, (20, 3)).astype(np.float32)
+    normalization, gain = adapted(layers.Normalization(), 2 * x), Gain(1.0)
+    network = network_of(normalization, gain)
+    network.predict(x), network.get_state()
+    normalization.set_weights(adapted(layers.Normalization(), x).get_weights())
+    gain.factor = 3.0
+    for name, twin in [('live', network), *copies(network, tmp_path, ())]:
+        np.testing.assert_allclose(twin.predict(x), 3 * (x - x.mean(0)) / x.std(0), atol=1e-4, err_msg=name)
+
+
+def test_rounding_an_offset_is_named_and_what_was_saved_so_resumes():
+    rows = np.stack([np.arange(20.0), 1.7e9 + 30 * np.arange(20), np.full(20, 5e5)], 1)
+    episode = et.Episode.from_arrays(rows, np.zeros(20, int), np.ones(20))
+
+    def build(dtype):
+        signature = et.NetworkSignature(S((3,), dtype), S((1,)))
+        options = {'target': et.target_reward, 'n_steps_per_epoch': 1, 'seed': 0}
+        trainer = et.SupervisedTrainer(signature, demonstrations=et.sqil([episode]), **options)
+        return trainer, et.KerasNetwork(signature, normalize_inputs=True, jit_compile=False)
+
+    with pytest.warns(UserWarning, match='feature 1 of .* varies too little'):
+        old, new = build('float32'), build('float64')
+        old[0].add_episode(episode)
+        old[0].train_epoch(old[1])
+        for saved, resumed in zip(old, new, strict=True):
+            resumed.set_state(saved.get_state())
+        np.testing.assert_allclose(new[1].predict(rows), old[1].predict(rows), atol=1e-5)
+        for trainer, _ in (old, new):
+            trainer.add_episode(episode)
+        assert new[0].train_epoch(new[1]) == pytest.approx(old[0].train_epoch(old[1]), 1e-3)
+    with pytest.raises(et.UsageError, match='another signature'):
+        old[1].set_state(new[1].get_state())
