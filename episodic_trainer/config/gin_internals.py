@@ -49,11 +49,20 @@ def references_in(some: Bindings) -> Iterator[Any]:
 def config_text(some: Bindings, without_imports: Collection[str]) -> str:
     """Is `gin.config_str` for some of the bindings."""
     imports = gin.config._IMPORTS
+    if not _needs_dynamic_registration(some):  # It would respell every name, and fails on Keras's.
+        without_imports = {*without_imports, '__gin__.dynamic_registration'}
     gin.config._IMPORTS = {each for each in imports if each.module not in without_imports}
     try:
         return gin.config._config_str(some)
     finally:
         gin.config._IMPORTS = imports
+
+
+def _needs_dynamic_registration(some: Bindings) -> bool:
+    registry, references = gin.config._REGISTRY, list(references_in(some))
+    entries = [*(registry[selector] for _, selector in some), *(each.configurable for each in references)]
+    is_aliased = any(not registry.matching_selectors(each._selector) for each in references)
+    return is_aliased or any(entry.import_source for entry in entries)
 
 
 def is_registered(selector: str) -> bool:

@@ -82,3 +82,10 @@ def test_a_second_config_says_what_it_inherits_or_drops_it(tmp_path, recwarn):
     gin.bind_parameter('host_database.retry', 4)
     et.load_config(['q_learning'], inherit=False)
     assert (active_config(), gin.query_parameter('host_database.retry')) == (alone, 4)
+
+
+def test_a_program_that_registers_dynamically_leaves_the_runs_config_as_it_is():
+    et.load_config(['cartpole'])
+    alone = active_config()
+    gin.parse_config('from __gin__ import dynamic_registration\nimport colorsys\ncolorsys.rgb_to_hls.r = 1')
+    assert active_config() == alone
