@@ -37,6 +37,8 @@ class Worker:
         if not message:  # It only asks whether the worker has started.
             return message
         with warnings.catch_warnings(record=True) as caught:
+            # A module of the user's registers its environments again, over those that `UserCode` has brought.
+            warnings.filterwarnings('ignore', '.*Overriding environment .* already in registry')
             try:
                 result = self._run(*pickle.loads(message))
                 if 'tensorflow' in sys.modules:

@@ -220,3 +220,9 @@ def test_a_script_needs_no_main_guard_and_its_busy_workers_die_with_it(tmp_path)
             return
         time.sleep(0.05)
     pytest.fail('The worker outlived its parent.')
+
+
+def test_registering_an_environment_again_in_a_worker_is_no_cause_for_a_warning(mine, recwarn):
+    module, pool = mine
+    call(pool, lambda: module.gymnasium.register('Corridor-v0', module.Corridor))
+    assert not [each for each in recwarn if 'Overriding' in str(each.message)]
