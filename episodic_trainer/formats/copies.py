@@ -14,10 +14,13 @@ _BACKUP = re.compile(
 )
 _COPY_MARK = re.compile(
     r'^(copy|backup) of |^(backup|old)[ _-]'
-    r'|[ _.-]+\(?(copy|kopie|copie|copia|backup|bak|old|orig)[ _-]?\(?[-\d]*\)?(?=\.|$)'
+    r'|[ _.-]+\(?(copy|kopie|copie|copia|backup|bak|old|orig|auto ?(saved?|recovered))'
+    r'[ _-]?\(?[-\d]*\)?(?=\.|$)'
     r'| \([^()]*conflicted copy[^()]*\)|\.sync-conflict-[-\w]+',
     re.IGNORECASE,
 )
+_TAIL = re.compile(r'(.+?\.[a-z][a-z\d]{1,6})(?!\.(gz|bz2|xz)$)[-._]\D+', re.IGNORECASE)
+"""A whole name and a word after it, as in 'a.csv.autosave' and 'a.csv-e'. A number would make it a shard."""
 _BACKUP_FOLDER = re.compile(r'backups?|bak|old', re.IGNORECASE)
 
 
@@ -54,6 +57,8 @@ def _originals(file: pathlib.Path) -> list[pathlib.Path]:
     """Returns the files of which `file` would be a copy, by its name or that of its folder."""
     name = _COPY_MARK.sub('', file.name)
     originals = [file.parent / name] if name != file.name else []
+    if tailed := _TAIL.fullmatch(file.name):
+        originals.append(file.parent / tailed[1])
     if _BACKUP_FOLDER.fullmatch(file.parent.name):
         originals.append(file.parent.parent / name)
     return originals

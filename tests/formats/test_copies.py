@@ -1,6 +1,8 @@
+import contextlib
+
 import pytest
 
-from episodic_trainer.formats.read import open_dataset
+from episodic_trainer.formats.read import open_dataset, read_episodes
 
 pytestmark = pytest.mark.filterwarnings('error')
 
@@ -43,3 +45,17 @@ def test_other_files_are_data(tmp_path):
 def test_one_name_in_two_formats_is_pointed_out(tmp_path):
     with pytest.warns(match='a.csv, .*a.tsv are all read'):
         assert read(tmp_path, {'a.csv': 1, 'a.tsv': 2}) == ([1, 2], [])
+
+
+@pytest.mark.parametrize(
+    ('name', 'is_copy'),
+    [
+        *((name, True) for name in ('a.csv.autosave', 'a.csv-e', 'a.csv___jb_tmp___', 'a (Autosaved).csv')),
+        *((name, False) for name in ('a.csv.1', 'a.csv-part2', 'b.csv.txt', 'a.test.csv')),
+    ],
+)
+def test_a_word_after_a_whole_name_marks_a_copy(tmp_path, name, is_copy):
+    for number, each in enumerate(['a.csv', name]):
+        (tmp_path / each).write_text(f'episode,obs,action,reward\n{number},1,0,1\n')
+    with pytest.warns(match='named as a copy') if is_copy else contextlib.nullcontext():
+        assert len(list(read_episodes(tmp_path))) == 2 - is_copy

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from episodic_trainer.core.errors import DataError, UsageError, suggestion, wrong_value
 from episodic_trainer.formats.io import limits
-from episodic_trainer.formats.rows.names import later_twins, normalise
+from episodic_trainer.formats.rows.names import has_word, later_twins, normalise
 
 Path: TypeAlias = tuple[str, ...]
 """A role, followed by dict keys."""
@@ -53,6 +53,7 @@ _NAMES = {
     name + plural: role for role, names in ROLES.items() for name in names.split() for plural in ('', 's')
 }
 _LETTERS = {'observation': 's', 'action': 'a', 'reward': 'r'}
+_ABOUT_AN_ACTION = '(log)?prob(s|ability|abilities)?|logp|logits?|propensity|masks?'
 _ROW_NUMBER = re.compile(r'(unnamed(_\d+)?|index|level_0|index_level_\d+)?')
 
 
@@ -291,6 +292,7 @@ def _find(role: str, columns: list[_ParsedName], is_table: bool) -> Layout:
             column.name: normalise(column.name).removeprefix(f'{stem}_')
             for column in columns
             if normalise(column.name).startswith(f'{stem}_')
+            and not (role == 'action' and has_word(column.name, _ABOUT_AN_ACTION))
         }
         if parts:
             return {(role,): list(parts)} if is_table else {(role, key): name for name, key in parts.items()}

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from episodic_trainer.formats.read import open_dataset, read_episodes
+from episodic_trainer.formats.rows.columns import resolve
 
 pytestmark = pytest.mark.filterwarnings('error')
 
@@ -63,3 +64,9 @@ def test_a_part_of_the_next_state_is_kept_out_unless_it_is_asked_for(tmp_path):
     assert dataset.columns['agent_info'] == ['obs_next_piece']
     (episode,) = read_episodes(tmp_path, columns={'observation': ['obs_piece', 'obs_next_piece']})
     assert episode.observations().tolist() == [[2, 3]]
+
+
+def test_the_probability_of_an_action_is_no_part_of_it():
+    layout = resolve(['obs', 'action_x', 'action_log_prob', 'action_y', 'reward'], None, is_table=True)
+    assert layout['action',] == ['action_x', 'action_y']
+    assert layout['agent_info', 'action_log_prob'] == 'action_log_prob'
