@@ -159,3 +159,20 @@ def test_what_a_single_number_cannot_obey_is_named():
     with pytest.warns(UserWarning, match='never reads') as caught:
         network.evaluate(et.Batch(X, Y, ROW_MASK, WEIGHT, valid=KEPT))
     assert len(caught) == 3
+
+
+@pytest.mark.filterwarnings('error::UserWarning')
+def test_weights_outside_the_model_are_named_unless_they_are_meant_to_stay():
+    other = plain(name='critic')
+
+    def trained(wrap):
+        def loss_fn(model, batch):
+            return {'error': (model(batch.input) - wrap(other(batch.input))) ** 2}
+
+        train(network_of(plain, loss_fn=loss_fn))
+
+    with pytest.warns(UserWarning, match='outside the model.*critic/kernel'):
+        trained(lambda x: x)
+    trained(ops.stop_gradient)
+    other.trainable = False
+    trained(lambda x: x)

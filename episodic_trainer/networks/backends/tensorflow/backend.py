@@ -1,6 +1,7 @@
 """A network's model and objective as TensorFlow functions."""
 
 import functools
+import gc
 import re
 import warnings
 from typing import Any
@@ -103,7 +104,10 @@ class TensorFlowBackend(Backend):
         with tf.GradientTape() as tape:
             loss, summary, row_losses = self._objective.training_loss(batch, _scan)
             scaled = self._optimizer.scale_loss(loss)
-        gradients = tape.gradient(scaled, variables)
+        own = {id(each.value) for each in self._graph.model.variables}
+        outside = [each for each in tape.watched_variables() if id(each) not in own]
+        gradients, outside_gradients = tape.gradient(scaled, [variables, outside])
+        _warn_of_untrained([v for g, v in zip(outside_gradients, outside, strict=True) if g is not None])
         # Weights that only untrained heads use have no gradient, and weight decay leaves them alone too.
         pairs = list(zip(gradients, variables, strict=True))
         if all(gradient is None for gradient in gradients):
@@ -185,6 +189,22 @@ class TensorFlowBackend(Backend):
 
         trace(look, _input_specs(model))
         return found
+
+
+def _warn_of_untrained(variables: list[Any]) -> None:
+    """Names the variables outside the model that the loss would train, unless the user has frozen them."""
+    if not variables:
+        return
+    # Only the Keras variable knows that it is frozen, and nothing leads to it from TensorFlow's.
+    wrappers = [each for each in gc.get_objects() if issubclass(type(each), keras.Variable)]
+    frozen = {id(each.value) for each in wrappers if not getattr(each, 'trainable', True)}
+    if names := [each.name.removesuffix(':0') for each in variables if id(each) not in frozen]:
+        warnings.warn(
+            f'The loss depends on weights outside the model, which are neither trained nor saved: '
+            f'{", ".join(names[:4])}. To train them, make them Keras weights of a subclassed keras.Model. '
+            'If they are meant to stay fixed, set trainable = False on them, or use ops.stop_gradient.',
+            stacklevel=1,
+        )
 
 
 def _input_specs(model: Any) -> list[Any]:
