@@ -1,7 +1,6 @@
 """A model's own `compute_loss`, called as Keras calls it."""
 
 import contextlib
-import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +9,14 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.networks import keras_private
-from episodic_trainer.networks.heads.activations import HeadActivation
+from episodic_trainer.networks.heads.activations import HeadActivation, Sigmoid, Softmax
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph, overrides
 from episodic_trainer.networks.objective.forward_pass import are_windows, fold_inputs, fold_rows, neutral_mask
+from episodic_trainer.networks.objective.loss_forms import options_of
 from episodic_trainer.networks.objective.terms import Quantity, counted_rows
 
 HeadsLoss = Callable[[Rows, list[Tensor]], Tensor]
@@ -35,15 +35,26 @@ def users_model(graph: Graph) -> Any:
     return graph.model if graph.source is None else graph.source
 
 
-def warn_of_compiled_loss(model: Any) -> None:
-    """Says that a loss given to `compile` is not used, unless it is of the kinds that heads have anyway."""
+def warn_of_compiled_loss(graph: Graph) -> None:
+    """Says that a loss given to `compile` is not used, unless a head has that very loss anyway."""
+    model = graph.source
     losses = pytree.leaves(model.loss) if getattr(model, 'compiled', False) else []
-    names = [str(getattr(each, 'name', None) or getattr(each, '__name__', each)) for each in losses]
-    if others := [name for name in names if not re.search('^mse$|mean_squared_error|crossentropy$', name)]:
-        warnings.warn(
-            f'The model was compiled with the loss {others[0]}, which is not used. Pass it as loss= too.',
-            stacklevel=1,
-        )
+    defaults = [keras.losses.get(name) for each in graph.activations for name in _default_losses(each)]
+    for loss in map(keras.losses.get, losses):
+        options = options_of(loss)
+        is_changed = options.get('label_smoothing') or options.get('reduction') == 'sum'
+        if is_changed or options.get('fn', loss) not in defaults:
+            name = getattr(loss, 'name', None) or function_name(loss)
+            warnings.warn(
+                f'The model was compiled with the loss {name}, which is not used. Pass it as loss= too.',
+                stacklevel=1,
+            )
+
+
+def _default_losses(activation: HeadActivation) -> list[str]:
+    if isinstance(activation, Softmax):
+        return ['categorical_crossentropy', 'sparse_categorical_crossentropy']
+    return ['binary_crossentropy' if isinstance(activation, Sigmoid) else 'mean_squared_error']
 
 
 class ComputeLoss:

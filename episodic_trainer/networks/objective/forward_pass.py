@@ -1,8 +1,11 @@
 """Running a model on a batch of tensors, whose rows may be windows of steps."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
@@ -91,6 +94,30 @@ class ForwardPass:
         for layer, loss in [*earlier, *[(layer, mean) for layer in adders[:1]]]:
             layer.add_loss(loss)
         return logits
+
+
+def warn_of_added_losses(signature: NetworkSignature, graph: Graph, rows: Rows) -> None:
+    """Says so if a layer gives `add_loss` a value that depends on the rows, of which some are padding."""
+    if not _has_own_layers(graph.model):
+        return
+    inputs = pytree.take(rows.inputs, slice(8))
+    if are_windows(signature, inputs):
+        inputs = fold_inputs(signature, inputs, rows.valid.shape[1])
+
+    def added(leaves: list[Tensor]) -> list[np.ndarray]:
+        size = (len(leaves[0]),)
+        arguments = [*leaves, *(neutral_mask(head, size) for head in signature.heads)]
+        nothing = keras.ops.zeros(size, 'bool')  # So activity regularisers add 0.
+        with keras.StatelessScope(collect_losses=True) as scope, without_padding(graph.model, nothing):
+            graph.logits_of(list(map(keras.ops.convert_to_tensor, arguments)), training=True)
+        return [keras.ops.convert_to_numpy(keras.ops.sum(each)) for each in scope.losses]
+
+    if not np.allclose(added(inputs), added([x[:1] for x in inputs]), atol=0, equal_nan=True):
+        warnings.warn(
+            'A layer calls add_loss with a value that depends on the batch, so padding counts in it. Make it '
+            'an activity_regularizer, or give it for each step from KerasNetwork(loss_fn=...).',
+            stacklevel=1,
+        )
 
 
 def _has_own_layers(model: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.objective.compute_loss import users_model
 from episodic_trainer.networks.objective.forward_pass import ForwardPass, ScanStep, are_windows, neutral_mask
-from episodic_trainer.networks.objective.padding import without_padding
+from episodic_trainer.networks.objective.padding import depends_on_padding, without_padding
 from episodic_trainer.networks.objective.terms import Quantity, align
 
 
@@ -33,6 +33,7 @@ class LossModel:
 
     def __init__(self, forward: ForwardPass, valid: Tensor) -> None:
         self._forward, self._valid, self.training = forward, valid, forward.training
+        self._has_run_unmasked = self._was_given_valid = False
 
     def __call__(self, inputs: PyTree, masks: PyTree = None, training: bool | None = None) -> PyTree:
         """Returns the heads' outputs, for rows or windows. `training=False` turns training off for a call."""
@@ -47,14 +48,24 @@ class LossModel:
         layers = {layer.name: layer for layer in keras_private.all_layers(self._forward.graph.model)}
         if name not in layers:
             raise UsageError(f'The model has no layer {name!r}.{suggestion(name, layers)}')
+        self._has_run_unmasked |= depends_on_padding(layers[name])
         return layers[name]
 
-    def without_padding(self, valid: Tensor) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def without_padding(self, valid: Tensor) -> Iterator[None]:
         """Keeps the rows where `valid` is false out of batch normalisation, in the calls made meanwhile."""
-        return without_padding(self._forward.graph.model, valid)
+        previous, self._valid, self._was_given_valid = self._valid, valid, True
+        try:
+            with without_padding(self._forward.graph.model, valid):
+                yield
+        finally:
+            self._valid = previous
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(users_model(self._forward.graph), name)
+        found = getattr(users_model(self._forward.graph), name)
+        owner = getattr(found, '__self__', found)
+        self._has_run_unmasked |= isinstance(owner, keras.Layer) and depends_on_padding(owner)
+        return found
 
     def _run(self, inputs: PyTree, masks: PyTree, training: bool | None, activates: bool) -> PyTree:
         ops, signature = keras.ops, self._forward.signature
@@ -68,10 +79,11 @@ class LossModel:
             tuple(x.shape[: len(valid.shape)]) for x in leaves
         ]:
             valid = None  # These are other rows than the batch's.
-        if is_windows and valid is None:
+            self._has_run_unmasked |= training is not False and depends_on_padding(self._forward.graph.model)
+        if is_windows and (valid is None or len(valid.shape) == 1):
             pairs = zip(leaves, signature.inputs, strict=True)
             steps = next(x for x, leaf in pairs if len(x.shape) == len(leaf.shape) + 2)
-            valid = ops.ones(ops.shape(steps)[:2], 'bool')
+            valid = ops.broadcast_to(True if valid is None else valid[:, None], ops.shape(steps)[:2])
         forward = self._forward.in_mode(self.training and training is not False)
         results = forward.logits(leaves, heads.broadcast(masks, 'masks', default=None), valid)
         if activates:
@@ -124,6 +136,7 @@ class LossFn:
         self._signature, self._graph, self._scope = signature, graph, current_scope()
         self._ranks: dict[str, int] = {}
         self._unread: set[str] = set()
+        self._normalizes_padding = False
 
     def measure(self, rows: Rows, forward: ForwardPass) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Returns each name's sum and count, and each row's loss."""
@@ -176,14 +189,17 @@ class LossFn:
             rows.extras,
             valid=rows.valid,
         )
+        model = LossModel(forward, rows.valid)
         try:
             with in_scope(self._scope), keras_private.one_call(self._graph.model, forward.training):
-                losses = self._function(LossModel(forward, rows.valid), batch)
+                losses = self._function(model, batch)
         except Exception as error:  # A user's function may raise anything.
             raise UsageError(
                 f'{self._title} raised {type(error).__name__}: {str(error).strip()}\n'
                 'It is traced, and gets tensors without values: write it with keras.ops.'
             ) from error
+        if not self.quantities:
+            self._normalizes_padding = model._has_run_unmasked and not model._was_given_valid
         is_named = isinstance(losses, Mapping) and all(isinstance(name, str) for name in losses)
         if not is_named or not losses or not all(map(ops.is_tensor, losses.values())):
             raise UsageError(
@@ -204,6 +220,14 @@ class LossFn:
             )
         if self._unread:
             self._warn_of_unread(rows, max(trained, default=0))
+        if self._normalizes_padding and rows.valid is not None and not rows.valid.all():
+            self._normalizes_padding = False
+            warnings.warn(
+                f'{self._title} calls a part of the model, or the model on other rows than the batch, so '
+                'padding may enter batch normalisation or an activity regulariser. Make those calls inside '
+                '"with model.without_padding(valid):".',
+                stacklevel=1,
+            )
 
     def _learn(self, rows: Rows) -> None:
         """Traces the function, which changes nothing."""

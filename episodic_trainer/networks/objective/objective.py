@@ -16,7 +16,13 @@ from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph, overrides
 from episodic_trainer.networks.objective.compute_loss import ComputeLoss, users_model, warn_of_compiled_loss
 from episodic_trainer.networks.objective.flat_batch import flatten_batch
-from episodic_trainer.networks.objective.forward_pass import ForwardPass, Scan, fold_rows, neutral_mask
+from episodic_trainer.networks.objective.forward_pass import (
+    ForwardPass,
+    Scan,
+    fold_rows,
+    neutral_mask,
+    warn_of_added_losses,
+)
 from episodic_trainer.networks.objective.loss_fn import LossFn
 from episodic_trainer.networks.objective.losses import make_loss, make_metric
 from episodic_trainer.networks.objective.stateful_metric import StatefulMetric
@@ -73,11 +79,12 @@ class Objective:
             has_losses = bool(pytree.leaves(loss)) or set(self.loss_weights) != {1}
             self._own, self.own_code = ComputeLoss(model, signature, graph, has_losses), 'model_fn'
         elif loss_fn is None and loss is None:
-            warn_of_compiled_loss(graph.source)
+            warn_of_compiled_loss(graph)
         with keras.device(graph.device):
             by_head = [self._make_terms(index) for index in range(len(structure))]
         self.terms_by_head = [[each for each in terms if isinstance(each, Term)] for terms in by_head]
         self.stateful_by_head = [[x for x in terms if isinstance(x, StatefulMetric)] for terms in by_head]
+        self._has_seen_padding = False
         self.needs_whole_batches = self._own is not None or any(
             term.is_of_batch or term.reduction == 'sum' for term in pytree.leaves(self.terms_by_head)
         )
@@ -143,6 +150,9 @@ class Objective:
         """Refuses values that the compiled functions would silently misread."""
         if self._own:
             self._own.check(rows, batch_size, with_row_losses)
+        if not self._has_seen_padding and rows.valid is not None and not rows.valid.all():
+            self._has_seen_padding = True
+            warn_of_added_losses(self.signature, self.graph, rows)
         for index, terms in enumerate(self.terms_by_head):
             head, activation = self.signature.heads[index], self.graph.activations[index]
             target, mask = rows.targets[index], rows.masks[index]

@@ -35,9 +35,11 @@ def without_padding(model: Any, real: Tensor) -> Iterator[None]:
                 stack.enter_context(
                     keras_private.with_moments(layer, functools.partial(_moments, layer, real))
                 )
-            if layer.activity_regularizer:
-                stack.callback(setattr, layer, 'activity_regularizer', layer.activity_regularizer)
-                layer.activity_regularizer = functools.partial(_penalty, layer.activity_regularizer, real)
+            if regularizer := layer.activity_regularizer:
+                stack.callback(setattr, layer, 'activity_regularizer', regularizer)
+                if getattr(regularizer, 'func', None) is _penalty:  # An enclosing call's, which gives way.
+                    regularizer = regularizer.args[0]
+                layer.activity_regularizer = functools.partial(_penalty, regularizer, real)
             is_over_time = len(real.shape) == 2 and isinstance(layer, keras.layers.TimeDistributed)
             if is_over_time and any(map(_is_batch_norm, keras_private.all_layers(layer))):
                 warnings.warn(

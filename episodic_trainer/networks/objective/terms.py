@@ -1,5 +1,6 @@
 """Losses and metrics under masks: from a head's logits to values and how much each counts."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -55,12 +56,14 @@ class Term(Quantity):
         super().__init__(f'{head.path}/{name}' if head.path else name, str(head), name == 'loss')
         self.name, self._measure, self.head = name, measure, head
         self._is_foreign = measure != activation.loss
-        shape = shape_of(name, measure, head, activation)
+        shape, size = shape_of(name, measure, head, activation), _trial_size(head)
         self.shape = shape[1:]
-        if not self.is_of_batch and (shape[:1] != (3,) or self.shape != head.target.shape[: len(self.shape)]):
+        if not self.is_of_batch and (
+            shape[:1] != (size,) or self.shape != head.target.shape[: len(self.shape)]
+        ):
             raise UsageError(
                 f'The {name} of {head} must give a value for each row or each element, so that masks, '
-                f'weights and priorities can apply, but for 3 rows it gave shape {shape}.'
+                f'weights and priorities can apply, but for {size} rows it gave shape {shape}.'
             )
 
     def __call__(self, target: Tensor, logits: Tensor, mask: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
@@ -224,11 +227,17 @@ class _Guard(Term):
         pass
 
 
+def _trial_size(head: HeadSignature) -> int:
+    """Returns a number of rows that cannot be mistaken for another axis."""
+    return next(size for size in itertools.count(3) if size not in head.target.shape + head.output.shape)
+
+
 def shape_of(name: str, measure: Measure, head: HeadSignature, activation: HeadActivation) -> tuple[int, ...]:
-    """Returns the shape of what a loss or a metric gives for 3 rows, and refuses one that fails on them."""
+    """Returns the shape of what a loss or a metric gives for a few rows, and refuses one that fails."""
     operation = keras.Operation()
     operation.call = measure
-    specs = [keras.KerasTensor((3, *shape)) for shape in (head.target.shape, activation.logits_shape(head))]
+    shapes = (head.target.shape, activation.logits_shape(head))
+    specs = [keras.KerasTensor((_trial_size(head), *shape)) for shape in shapes]
     try:
         return tuple(operation.compute_output_spec(*specs).shape)
     except Exception as error:  # A user's function may raise anything.

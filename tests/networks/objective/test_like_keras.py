@@ -222,6 +222,21 @@ def test_what_only_fit_would_use_is_named():
         network_of(lambda: plain(kind=Stepping))
     with pytest.warns(UserWarning, match='compiled with the loss huber'):
         network_of(lambda: compiled(plain(), loss='huber'))
+    with pytest.warns(UserWarning, match='compiled with the loss categorical_crossentropy'):
+        network_of(lambda: compiled(plain(), loss=losses.CategoricalCrossentropy(from_logits=True)))
+    with pytest.warns(UserWarning, match='compiled with the loss mean_squared_error'):
+        network_of(lambda: compiled(plain('softmax'), loss='mse'))
+
+
+@pytest.mark.filterwarnings('error::UserWarning')
+def test_a_compiled_loss_that_the_head_has_anyway_passes():
+    network = network_of(lambda: compiled(plain('sigmoid'), loss=losses.BinaryCrossentropy()))
+    assert_same_step(network, compiled(plain('sigmoid'), loss='binary_crossentropy'), (X, Y), X, Y)
+
+
+def test_a_loss_for_each_column_is_refused_whatever_their_number():
+    with pytest.raises(et.UsageError, match='must give a value for each row'):
+        network_of(plain, loss=losses.CosineSimilarity(axis=0))
 
 
 def sparing_kernels():

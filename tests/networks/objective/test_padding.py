@@ -82,3 +82,42 @@ def test_a_recurrent_model_counts_burn_in_and_leaves_out_padding():
     assert_same_weights(network, expected.model)
     moving_mean = next(each for each in network.model.weights if each.name == 'moving_mean')
     np.testing.assert_allclose(moving_mean.numpy(), 0.5 ** np.arange(4, 0, -1) @ seen.mean(0), rtol=1e-5)
+
+
+WINDOWS = et.Batch(X.reshape(2, 4, 2), Y.reshape(2, 4, 3), None, valid=np.arange(4) < [[4], [2]])
+
+
+def test_a_loss_fn_keeps_padding_out_of_a_slice_of_windows_or_is_warned():
+    def later_steps(model, batch):
+        error = (model(batch.input[:, 1:]) - batch.target[:, 1:]) ** 2
+        return {'error': keras.ops.pad(error, [(0, 0), (1, 0), (0, 0)]) * 6 / 4}  # The first steps count too.
+
+    def guarded(model, batch):
+        with model.without_padding(batch.valid[:, 1:]):
+            return later_steps(model, batch)
+
+    network, model = network_of(body, loss_fn=guarded), compiled(body(), loss='mse')
+    train(network, WINDOWS)
+    model.train_on_batch(X[[1, 2, 3, 5]], Y[[1, 2, 3, 5]])
+    assert_same_weights(network, model)
+    with pytest.warns(UserWarning, match='padding may enter batch normalisation'):
+        network_of(body, loss_fn=later_steps).evaluate(WINDOWS)
+
+
+@pytest.mark.filterwarnings('error::UserWarning')
+def test_an_added_loss_that_counts_padding_is_named():
+    class Adding(layers.Layer):
+        def __init__(self, penalty):
+            super().__init__()
+            self.penalty = penalty
+
+        def call(self, x):
+            self.add_loss(self.penalty(x))
+            return x
+
+    def evaluate(penalty):
+        return network_of(lambda: keras.Sequential([body(), Adding(penalty)])).evaluate(WINDOWS)
+
+    evaluate(lambda x: keras.ops.ones(()))
+    with pytest.warns(UserWarning, match='add_loss .* padding counts'):
+        evaluate(lambda x: keras.ops.mean(x**2))
