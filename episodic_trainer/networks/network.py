@@ -192,6 +192,11 @@ class KerasNetwork(Saveable):
         return self._objective.needs_whole_batches
 
     @property
+    def has_loss_fn(self) -> bool:
+        """Whether a `loss_fn` takes the place of the heads' losses."""
+        return self._objective.own_code == 'loss_fn'
+
+    @property
     def params(self) -> list[np.ndarray]:
         """A copy of the weights, with the statistics of batch and input normalisation. It can be set."""
         return self._backend.read(self._graph.model.weights)
@@ -452,6 +457,9 @@ class KerasNetwork(Saveable):
         except UsageError:
             self._follow_trainable(flags)
             raise
+        undecayed = state.get('recipe', {}).get('undecayed')
+        if optimizers.restore_undecayed(self.optimizer, self._graph.model, undecayed):
+            self._compile()
         self._follow_trainable(self._flags.resumed(flags, state))
 
     @contextlib.contextmanager

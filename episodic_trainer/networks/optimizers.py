@@ -144,12 +144,19 @@ def places_of_undecayed(optimizer: Any, model: Any) -> list[list[int]]:
     return [[places[id(each)] for each in weights] for weights in excluded]
 
 
-def restore_undecayed(optimizer: Any, model: Any, places: list[list[int]] | None) -> None:
-    """Applies what `places_of_undecayed` gave. In files without that, biases and scales were skipped."""
-    weights = model.weights
-    for index, part in enumerate(_parts(optimizer)):
-        excluded = _biases_and_scales(model) if places is None else [weights[i] for i in places[index]]
-        keras_private.set_undecayed(part, excluded)
+def restore_undecayed(optimizer: Any, model: Any, places: list[list[int]] | None) -> bool:
+    """Applies what `places_of_undecayed` gave, and says whether anything changed.
+
+    The optimizer's own exclusions stand. In files without places, biases and scales were skipped.
+    """
+    weights, parts = model.weights, _parts(optimizer)
+    saved = [[weights[i] for i in each] for each in places] if places else [_biases_and_scales(model)]
+    is_changed = False
+    for part, excluded in zip(parts, saved, strict=False):
+        if excluded and keras_private.undecayed(part, []) is None:
+            keras_private.set_undecayed(part, excluded)
+            is_changed = True
+    return is_changed
 
 
 def moving_averages(optimizer: Any, model: Any) -> list[tuple[Any, Any]]:

@@ -7,7 +7,6 @@ import numpy as np
 
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.networks import optimizers
 from episodic_trainer.networks.heads.activations import HeadActivation
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.graph import from_json, graph_from_json
@@ -54,9 +53,8 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
     network._follow_trainable(Trainable.saved(state))
     if recipe.get('own_code') == 'model_fn' and not network._objective.own_code and 'loss' not in options:
         missing_code.append('model_fn')  # Its compute_loss is no part of the architecture.
-    if 'optimizer' not in options:
-        optimizers.restore_undecayed(network.optimizer, network._graph.model, recipe.get('undecayed'))
-        missing_code += [] if recipe['optimizer'] else ['optimizer']
+    if 'optimizer' not in options and not recipe['optimizer']:
+        missing_code.append('optimizer')
     network.missing_code = missing_code
     if 'optimizer' in options or 'optimizer' in missing_code:
         state = _with_fitting_optimizer(state, network.get_state(), 'optimizer' in options)
@@ -95,7 +93,8 @@ def _with_fitting_optimizer(state: dict[str, Any], fresh: dict[str, Any], is_giv
     if len(ours) == len(theirs):
         for our_place, their_place in zip(ours, theirs, strict=True):
             fresh['optimizer'][our_place] = state['optimizer'][their_place]
-    return state | {'optimizer': fresh['optimizer']}
+    recipe = state['recipe'] | {'undecayed': fresh['recipe']['undecayed']}
+    return state | {'optimizer': fresh['optimizer'], 'recipe': recipe}
 
 
 def _check_head_is_defined(config: dict[str, Any]) -> None:

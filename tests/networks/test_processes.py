@@ -38,6 +38,37 @@ def test_like_networks_share_one_compilation_and_nothing_else():
         assert len(tensorflow_private._compiled) == n_compiled + n_new
 
 
+def test_networks_that_differ_in_one_detail_never_run_each_others_program():
+    def trained(scale=1.0, seed=0, frozen=0, power=2, decay=0.5, nesterov=False):
+        def dense(size):
+            return keras.layers.Dense(size, kernel_initializer=keras.initializers.RandomNormal(seed=0))
+
+        layers = [
+            dense(3),
+            dense(3),
+            dense(3),
+            keras.layers.Rescaling(scale),
+            keras.layers.Dropout(0.5, seed=seed),
+        ]
+        layers[frozen + 1].trainable = False
+        model = keras.Sequential([keras.Input((4,)), *layers, dense(1)])
+        rate = keras.optimizers.schedules.ExponentialDecay(0.5, 1, decay)
+        network = et.KerasNetwork(
+            SIGNATURE,
+            model_fn=lambda _: model,
+            optimizer=keras.optimizers.SGD(rate, 0.9, nesterov),
+            loss=lambda target, output: (target - output) ** power,
+            jit_compile=True,
+        )
+        network.train(lambda: [(X, Y)] * 2, 2)
+        return np.hstack([each.ravel() for each in network.params])
+
+    first = trained()
+    changes = {'scale': 2.0, 'seed': 1, 'frozen': 1, 'power': 4, 'decay': 0.9, 'nesterov': True}
+    for name, value in changes.items():
+        assert not np.array_equal(trained(**{name: value}), first), name
+
+
 def test_other_threads_do_not_disturb_a_seed():
     def model_fn(signature):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -58,9 +58,7 @@ class Term(Quantity):
         self._is_foreign = measure != activation.loss
         shape, size = shape_of(name, measure, head, activation), _trial_size(head)
         self.shape = shape[1:]
-        if not self.is_of_batch and (
-            shape[:1] != (size,) or self.shape != head.target.shape[: len(self.shape)]
-        ):
+        if not self.is_of_batch and shape != (size, *head.target.shape[: len(self.shape)]):
             raise UsageError(
                 f'The {name} of {head} must give a value for each row or each element, so that masks, '
                 f'weights and priorities can apply, but for {size} rows it gave shape {shape}.'

@@ -279,6 +279,23 @@ def test_a_built_optimizer_keeps_its_state_and_takes_new_rates(weight_decay):
         assert_same_weights(network, theirs)
 
 
+def test_a_state_without_exclusions_goes_on_sparing_biases_through_two_resumes():
+    def adamw():
+        return optimizers.AdamW(0.1, weight_decay=0.9)
+
+    state = network_of(plain, optimizer=adamw()).get_state()
+    del state['recipe']['undecayed']
+    sparing = adamw()
+    sparing.exclude_from_weight_decay(var_names=['bias'])
+    model = compiled(plain(), sparing, loss='mse')
+    for _ in range(2):
+        network = network_of(plain, optimizer=adamw())
+        train(network)  # What it has traced must not outlast the restore.
+        network.set_state(state)
+        assert_same_step(network, model, (X, Y), X, Y)
+        state = network.get_state()
+
+
 def test_another_optimizer_starts_afresh_on_loading():
     network = network_of(plain, optimizer='adam')
     train(network)
