@@ -14,6 +14,7 @@ from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import (
+    STATE,
     HeadSignature,
     NetworkSignature,
     all_finite,
@@ -142,8 +143,12 @@ class RowMaker:
         self._after = '' if transform is None else f', after transform ({function_name(transform)}),'
         self._final_labels = LeafLabels(*([label + self._after for label in each] for each in self._labels))
         self._has_weight, self._has_extras = weight is not None, extras is not None
-        if not any(self._target.functions):
-            raise UsageError('Every target is None, so there is no loss to train on. Give a head a target.')
+        parts = zip(
+            heads.paths, heads.broadcast(target, 'target'), self._masks, self._labels.masks, strict=True
+        )
+        self.unused_masks = [
+            label for path, target_fn, mask_fn, label in parts if mask_fn and not target_fn and path != STATE
+        ]
 
     @property
     def functions(self) -> list[Any]:

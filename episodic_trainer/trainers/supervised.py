@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import secrets
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -279,6 +280,11 @@ class SupervisedTrainer(Saveable):
         signature = network.signature if provides(network, HasSignature) else self.signature
         if different := differences(self.signature.describe(), signature.describe()):
             raise UsageError(f"The network's signature is not the trainer's: {different}.")
+        if getattr(network, 'has_loss_fn', False) and (unused := self._ingest.row_maker.unused_masks):
+            warnings.warn(
+                f'{unused[0]} never reaches the loss_fn: only a head with a target gets a mask. Give it one.',
+                stacklevel=3,
+            )
         if isinstance(network, TrainsOnChunks):
             return
         require(network, Trains, 'train_epoch')

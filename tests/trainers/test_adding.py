@@ -189,7 +189,6 @@ def test_a_compressed_episode_travels_small_and_arrives_whole():
         ({'target': {'value': et.target_reward}}, "lacks the key 'policy'"),
         ({'target': TARGET, 'mask': {'polcy': et.mask_one}}, "Did you mean 'policy'"),
         ({'target': 'target_return'}, 'write @name'),
-        ({'target': None, 'priority_exponent': 0.5}, 'no loss'),
         ({'batch_size': 0}, 'batch_size'),
         ({'batch_transform': et.BootstrapTargets}, r'@Class\(\)'),
         ({'demonstrations': et.sqil([])}, 'demonstration set is empty'),

@@ -41,7 +41,9 @@ def flatten_batch(signature: NetworkSignature, batch: Any, for_loss_fn: bool = F
         weights = rows.weights if pytree.is_container(batch.weight) else rows.weights[:1]
         return rows._replace(weights=weights, extras=extras)
     if all(target is None for target in rows.targets):
-        raise UsageError('Every target is None, so there is no loss. Give at least one head a target.')
+        raise UsageError(
+            'Every target is None, so there is no loss. Give a head a target, or the network a loss_fn.'
+        )
     return rows
 
 

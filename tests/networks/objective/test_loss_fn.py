@@ -176,3 +176,26 @@ def test_weights_outside_the_model_are_named_unless_they_are_meant_to_stay():
     trained(ops.stop_gradient)
     other.trainable = False
     trained(lambda x: x)
+
+
+@pytest.mark.parametrize('transform', [None, functools.partial(et.windows, length=4)])
+def test_the_trainer_needs_no_target_for_a_loss_fn(transform):
+    def loss_fn(model, batch):
+        return {'size': model(batch.input) ** 2}
+
+    options = {'target': None, 'transform': transform, 'n_steps_per_epoch': 1, 'priority_exponent': 0.5}
+    trainer = et.SupervisedTrainer(SIGNATURE, **options)
+    trainer.add_episode(et.Episode.from_arrays(np.tile(X[0], (6, 1)), [0] * 6, [0.0] * 6))
+    network = network_of(plain, loss_fn=loss_fn)
+    expected = np.mean(network.predict(X[:1]) ** 2)
+    assert trainer.train_epoch(network)['size'] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(et.UsageError, match='Every target is None, so there is no loss'):
+        trainer.train_epoch(network_of(plain))
+
+
+def test_a_mask_that_lacks_its_target_is_named():
+    trainer = et.SupervisedTrainer(SIGNATURE, target=None, mask=et.mask_one, n_steps_per_epoch=1)
+    trainer.add_episode(et.Episode.from_arrays(X, [0] * 8, WEIGHT))
+    network = network_of(plain, loss_fn=lambda model, batch: {'size': model(batch.input) ** 2})
+    with pytest.warns(UserWarning, match=r'mask \(mask_one\) never reaches the loss_fn'):
+        trainer.train_epoch(network)
