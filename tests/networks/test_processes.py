@@ -91,7 +91,7 @@ def test_a_forked_child_gets_an_error_but_can_use_a_predictor():
     def in_child():
         np.testing.assert_allclose(predictor.predict(X), expected, atol=1e-5)
         calls = [lambda: network.predict(X), lambda: network.train(lambda: [(X, Y)], 1), network.clone]
-        for call in [*calls, lambda: et.KerasNetwork(SIGNATURE)]:
+        for call in [*calls, network.predictor, lambda: et.KerasNetwork(SIGNATURE)]:
             with pytest.raises(et.UsageError, match='spawn'):
                 call()
 

@@ -13,6 +13,7 @@ from episodic_trainer.networks.export.batch_norm import Folding
 from episodic_trainer.networks.export.converters import to_graph, to_litert
 from episodic_trainer.networks.export.portable_ops import FOR_LITERT
 from episodic_trainer.networks.export.snapshot import Snapshot, Values
+from episodic_trainer.support.forks import check_not_forked
 
 # As float32, about -0.002. No offset, size or text in a LiteRT file looks like it.
 _FIRST_MARKER = 0xBB100001
@@ -29,6 +30,7 @@ class Freezer:
         self._count = 0
 
     def freeze(self, snapshot: Snapshot) -> Predictor:
+        check_not_forked()
         if not self._is_unconvertible:
             try:
                 program = self._litert(snapshot)

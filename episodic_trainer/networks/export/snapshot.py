@@ -19,6 +19,7 @@ from episodic_trainer.networks.lazy_keras import Tensor
 from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.objective.objective import model_arguments
 from episodic_trainer.networks.precision import in_float32, overriding
+from episodic_trainer.support.forks import check_not_forked
 from episodic_trainer.support.lazy_tensorflow import tf
 
 Values = dict[int, np.ndarray]
@@ -94,6 +95,7 @@ class Snapshot:
 
     def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
         """Returns the heads, computed one operation at a time."""
+        check_not_forked()
         with tf.device(HOST):  # A GPU rounds the factors of matrix products.
             return [each.numpy() for each in self(*map(tf.constant, feed))]
 
