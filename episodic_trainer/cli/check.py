@@ -27,11 +27,9 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _find(env: str) -> Any:
-    """Returns the id, or the function in a file. A module that is named may be in the current folder."""
+    """Returns the id, or the function in a file."""
     source, _, name = env.rpartition(':') if ':' in env else (env, '', '')
     if not source.endswith('.py'):
-        if name and any(pathlib.Path(source.partition('.')[0] + end).exists() for end in ('', '.py')):
-            sys.path.append(str(pathlib.Path.cwd()))
         return env
     path = pathlib.Path(source).expanduser().resolve()
     if not path.is_file():

@@ -37,10 +37,19 @@ def set_default_generator(env: Any, rng: Any) -> None:
         env._np_random = rng
 
 
+def restore_with_decoy(env: Any, state: Any, decoy: Any, rng: Any) -> None:
+    """Calls `restore_state` while the generator is `decoy`, so that `rng` is not rewound."""
+    env._np_random = decoy
+    env.restore_state(state)
+    env._np_random = rng
+
+
 def holds_generator(space: Any) -> bool:
     """Says whether a space or a part of it has been seeded or sampled. Reading `np_random` would seed it."""
     attributes = space.__dict__
     if attributes.get('_np_random') is not None:
         return True
-    parts = attributes.get('spaces')
-    return bool(parts) and any(map(holds_generator, parts.values() if isinstance(parts, dict) else parts))
+    if 'spaces' not in attributes:
+        return False
+    parts = attributes['spaces']
+    return any(map(holds_generator, parts.values() if isinstance(parts, dict) else parts))

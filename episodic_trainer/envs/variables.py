@@ -114,10 +114,12 @@ class Variables:
         name, value, is_own = variable
         if isinstance(value, dict):
             for key, item in list(itertools.islice(value.items(), _MAX_ENTERED_ITEMS)):
-                yield Variable(_item_name(name, key), item, is_own)
+                if not isinstance(item, _SCALARS):
+                    yield Variable(_item_name(name, key), item, is_own)
         elif isinstance(value, list | tuple | collections.deque):
             for index, item in enumerate(list(itertools.islice(value, _MAX_ENTERED_ITEMS))):
-                yield Variable(_item_name(name, index), item, is_own)
+                if not isinstance(item, _SCALARS):
+                    yield Variable(_item_name(name, index), item, is_own)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             yield Variable(name, value.__self__, is_own)
             yield Variable(name, getattr(value, '__func__', None), False)
@@ -136,7 +138,7 @@ class Variables:
         elif self._has_attributes(value):
             constant = constant_attributes(type(value)) if isinstance(value, gym.Env) else ()
             for key, item in list(vars(value).items()):
-                if key not in constant:
+                if not isinstance(item, _SCALARS) and key not in constant:
                     yield Variable(f'{name}.{key}', item, is_own)
             yield Variable(name, type(value), False)
 

@@ -1,5 +1,6 @@
 """PUCT, the tree search of AlphaZero."""
 
+import itertools
 import math
 from collections.abc import Generator
 
@@ -89,8 +90,9 @@ class PUCTAgent:
 def _select(node: TreeNode, exploration: float, rng: np.random.Generator) -> int:
     """Returns the index of the action to simulate. An untried one counts as good as the best tried."""
     visits, qualities = node.visits, node.qualities
-    bonus = exploration * math.sqrt(sum(visits) + 1)
-    untried = max([q for q, n in zip(qualities, visits, strict=True) if n], default=0.0) if 0 in visits else 0
+    total = sum(visits)
+    bonus = exploration * math.sqrt(total + 1)
+    untried = max(itertools.compress(qualities, visits)) if total and 0 in visits else 0.0
     best, best_score, ties = 0, -math.inf, 1
     for index, prior in enumerate(node.priors):
         n = visits[index]

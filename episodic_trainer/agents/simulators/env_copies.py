@@ -65,24 +65,27 @@ class Simulator:
         rewinds: Whether states come from `clone_state()`, so that one copy serves for all. That misses
             a wrapper's own state, so with any wrapper but a time limit each state is a copy.
         root: The present state.
+        luck: The state of `rng`, for the caller to keep if nothing else draws from it.
         steps_left: The steps until a time limit that `step` does not report.
     """
 
     def __init__(self, real: Any, rng: np.random.Generator, decoy: np.random.Generator | None = None) -> None:
         # States are saved from a copy, since those of the real environment might hold its generator.
         env = bare = copy_env(real, rng)
-        gym_internals.set_default_generator(variables.layers(env)[-1], rng)
+        inner = getattr(env, 'unwrapped', env)
+        gym_internals.set_default_generator(inner, rng)
         steps_left = math.inf
         while type(bare) is gym.wrappers.TimeLimit:
             steps_left = min(steps_left, gym_internals.steps_left(bare))
             bare = bare.env
-        self.rewinds = can_rewind(bare) and getattr(bare, 'unwrapped', bare) is bare
+        self.rewinds = can_rewind(bare) and bare is inner
         self.root = bare.clone_state() if self.rewinds else env
         self.steps_left = steps_left if self.rewinds else math.inf
         self.rng, self._env, self._real = rng, bare, real
         self._asks_mask = mask_owner(env) is not None
         self._decoy = decoy if isinstance(bare, gym.Env) else None
         self._habits = habits = _habits(variables.env_kind(real))
+        self.luck: Any = None
         self._first_step: Any = None
         self._generators: list[Any] = []
         if habits.n_checked < _CHECKED_STEPS or habits.has_other_generators:
@@ -108,28 +111,25 @@ class Simulator:
         habits = self._habits
         if habits.n_checked < _CHECKED_STEPS:
             return self._checked_step(state, action)
-        return self._step(state, action, habits.global_generators)
+        if habits.global_generators or self._generators:
+            return self._step(state, action, habits.global_generators)
+        return self._advance(self._env_at(state) if self.rewinds else copy_env(state, self.rng), action)
 
     def _step(self, state: Any, action: PyTree, shared: dict[int, Any]) -> tuple[Any, tuple[Any, ...]]:
-        if self.rewinds:
-            self._rewind(state)
-        action = action if type(action) is int else spare_action(action)
-        if shared or self._generators:
-            return self._with_own_luck(lambda: self._advance(state, action), shared)
-        return self._advance(state, action)
+        if self.rewinds:  # It comes first, since a state may hold a generator's.
+            env = self._env_at(state)
+            return self._with_own_luck(lambda: self._advance(env, action), shared)
+        return self._with_own_luck(lambda: self._advance(copy_env(state, self.rng), action), shared)
 
-    def _rewind(self, state: Any) -> None:
-        env = self._env
+    def _env_at(self, state: Any) -> Any:
         if self._decoy is None:
-            env.restore_state(state)
+            self._env.restore_state(state)
         else:
-            env.np_random = self._decoy
-            env.restore_state(state)
-            env.np_random = self.rng
+            gym_internals.restore_with_decoy(self._env, state, self._decoy, self.rng)
+        return self._env
 
-    def _advance(self, state: Any, action: PyTree) -> tuple[Any, tuple[Any, ...]]:
-        env = self._env if self.rewinds else copy_env(state, self.rng)
-        result = env.step(action)
+    def _advance(self, env: Any, action: PyTree) -> tuple[Any, tuple[Any, ...]]:
+        result = env.step(action if type(action) is int else spare_action(action))
         if self._asks_mask:
             result = with_asked_mask(env, check_step(env, result))
         return env.clone_state() if self.rewinds else env, result
@@ -184,9 +184,8 @@ class Simulator:
         if changed:
             raise UsageError(f'{refusal}. {_sharing(changed)}')
         if self.rewinds:
-            self._rewind(self.root)
             fresh = variables.layers(copy_env(self._real, self.rng))[-1]
-            values = (variables.Snapshot(env).values() for env in (fresh, self._env))
+            values = (variables.Snapshot(env).values() for env in (fresh, self._env_at(self.root)))
             if missed := variables.differences(*values):
                 raise UsageError(f'{refusal}: clone_state() leaves out {", ".join(missed[:3])}. Save it too.')
         self._habits.is_repeatable = False
@@ -236,5 +235,11 @@ def detached(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, dict):
-        return {key: detached(child) for key, child in value.items()}
+        value = dict(value)
+        for key, child in value.items():  # Every imagined step pays for this, so the usual kinds are direct.
+            if type(child) is np.ndarray:
+                value[key] = child.copy()
+            elif type(child) is not int:
+                value[key] = detached(child)
+        return value
     return map_children(detached, value) if is_container(value) else value

@@ -78,12 +78,14 @@ class EnvModel:
 
 def _outcome(state: tuple[Simulator, Any, float], action: PyTree) -> Outcome:
     simulator, saved, steps_left = state
-    rng_before = simulator.rng.bit_generator.state
+    bits = simulator.rng.bit_generator
+    before = simulator.luck or bits.state  # Reading it is slow, and one that rewinds has `rng` to itself.
     saved, (observation, reward, terminated, truncated, info) = simulator.step(saved, action)
-    is_random = simulator.rng.bit_generator.state != rng_before
+    after = bits.state
     if simulator.rewinds:
+        simulator.luck = after
         observation, info = detached(observation), detached(info)
     truncated = truncated or steps_left <= 1
     next_state = simulator, saved, steps_left - 1
     reward = reward if type(reward) is float else as_reward(reward)
-    return Outcome(next_state, observation, reward, terminated, truncated, info, is_random)
+    return Outcome(next_state, observation, reward, terminated, truncated, info, after != before)
