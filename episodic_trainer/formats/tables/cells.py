@@ -36,6 +36,7 @@ _MARK_NAMES = {'.': 'point', ',': 'comma'}
 _WRAPPER = r"""(?:\w+\.)?[A-Za-z]\w*\(|,\s*(?:dtype|device)=[\w.:'"]+"""  # array([1.], dtype=float32)
 _DIGIT = r'[0-9\[]'
 _LIST = re.compile(r'([\w.]+\()?\[|\(.*,|[-+.\de]+([\s;|,]+[-+.\de]+)+$')
+_PRINTED_LIST = re.compile(r'\[[-+.e0-9]+(, [-+.e0-9]+)*\]')
 
 Describe: TypeAlias = Callable[[int], str]
 """Given the position of a cell, returns the subject of a message about it: "line 3, column 'x': 'abc'"."""
@@ -85,17 +86,28 @@ class Numbers:
     def parse_few(self, cells: list[str], describe: Describe) -> np.ndarray | None:
         """Reads plain numbers, or plain flags, without calling Arrow; returns `None` for anything else."""
         symbols = ''.join(cells).encode().translate(None, b'0123456789-')
-        if symbols.translate(None, b'.eE+'):
+        if symbols.translate(None, b'.,eE+'):
             texts = [cell.lower() for cell in cells]
             return np.array([text == 'true' for text in texts]) if {*texts} <= {'true', 'false'} else None
+        marks = {mark for mark in '.,' if mark.encode() in symbols}
+        spelt = [cell.replace(',', '.') for cell in cells] if ',' in marks else cells
         try:
-            values = np.array(cells, np.float64 if symbols else np.int64)
+            values = np.array(spelt, np.float64 if symbols else np.int64)
         except (ValueError, OverflowError):
             return None
-        if b'.' not in symbols:
-            return values
-        self._learn_mark(cells[:16], describe)
-        return values if self._mark == '.' else None
+        if marks:
+            self._learn_mark(cells[:16], describe)
+        return values if marks <= {self._mark} else None
+
+    def parse_few_lists(self, cells: list[str]) -> np.ndarray | None:
+        """Reads flat lists as Python prints them, without calling Arrow; returns `None` for anything else."""
+        if (self._mark or self._default) != '.' or not all(map(_PRINTED_LIST.fullmatch, cells)):
+            return None
+        try:
+            values = np.array(json.loads(f'[{",".join(cells)}]'))
+        except ValueError:
+            return None
+        return values if values.dtype.kind in 'if' else None
 
     def _learn_mark(self, cells: list[str | None] | list[str], describe: Describe) -> None:
         """Looks at a few cells, which are usually enough to take the quick way."""

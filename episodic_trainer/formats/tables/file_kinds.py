@@ -140,6 +140,8 @@ class Delimited(RawTable):
     delimiter: str
     header_line: int
     has_header: bool
+    has_points: bool = dataclasses.field(default=False, init=False)
+    """Whether it is known that no cell contradicts a decimal point in 1.234."""
 
     def blocks(self, names: list[str]) -> Iterator[Block]:
         for number, chunk in chunks(self, self.header_line, '"'):
@@ -153,7 +155,7 @@ class Delimited(RawTable):
         may_repeat_header = names[0].strip() in chunk
         if has_comment or may_repeat_header or f'{self.delimiter} "' in chunk:
             return None
-        if len(chunk) < _SHORT_CHUNK and '"' not in chunk:
+        if len(chunk) < _SHORT_CHUNK:
             return self._read_short(chunk, number)
         content, types = chunk.encode(), dict.fromkeys(names, pa.string())
         try:
@@ -171,12 +173,15 @@ class Delimited(RawTable):
         return Block(dict(zip(table.column_names, columns, strict=True)), number + np.arange(len(table)))
 
     def _read_short(self, chunk: str, number: int) -> Block | None:
-        """Splits lines that have no quotes, in less time than Arrow's CSV reader takes to start."""
+        """Splits a few lines, in less time than Arrow's CSV reader takes to start."""
         lines, width = chunk[:-1].split('\n'), len(self.names)
-        if {line.count(self.delimiter) for line in lines} != {width - 1}:
+        try:
+            rows = list(csv.reader(lines, delimiter=self.delimiter, strict=True))
+        except csv.Error:
             return None
-        cells = self.delimiter.join(lines).split(self.delimiter)
-        columns = {name: cells[index::width] for index, name in enumerate(self.names)}
+        if len(rows) != len(lines) or {*map(len, rows)} != {width}:
+            return None
+        columns = dict(zip(self.names, map(list, zip(*rows, strict=True)), strict=True))
         return Block(columns, number + np.arange(len(lines)))
 
     def _read_irregular(self, chunk: str, first: int) -> Block:

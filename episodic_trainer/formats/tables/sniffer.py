@@ -40,7 +40,7 @@ from episodic_trainer.support.text import open_text
 MAX_TITLE_LINES = 100
 _MAX_HEAD_CHARACTERS = 1 << 24
 _MAX_NAME_CHARACTERS = 200
-_PLAIN_HEAD_BYTES = 1 << 14
+_PLAIN_HEAD_BYTES = 1 << 16
 _FORMATS = {',': 'CSV', ';': 'CSV with semicolons', '\t': 'TSV', '|': 'CSV with bars', ' ': 'CSV with spaces'}
 _TYPED: dict[bytes, type[Parquet]] = {b'PAR1': Parquet, b'ARROW1': Feather, b'\xff\xff\xff\xff': Feather}
 _JSON = re.compile(r'[\[\s]*(\{|$)|\s*\[\[.*\]\]\s*$')
@@ -75,15 +75,20 @@ def open_tables(path: pathlib.Path, columns: Columns | None = None) -> list[RawT
 def plain_table(path: pathlib.Path) -> Delimited | None:
     """Returns the table if its first line names every role, above rows as wide. This saves all searching."""
     with open(path, 'rb', buffering=0) as file:
-        lines = file.read(_PLAIN_HEAD_BYTES).splitlines()[:8]
+        content = file.read(_PLAIN_HEAD_BYTES)
+    lines = content.splitlines()[:8]
     delimiter, names = _full_header(lines[0]) if len(lines) > 1 else ('', [])
     if not names:
         return None
-    rows = [line.decode(errors='replace').split(delimiter) for line in lines[1:-1] or lines[1:]]
+    rows = [split_line(line.decode(errors='replace'), delimiter) for line in lines[1:-1] or lines[1:]]
     if {*map(len, rows)} != {len(names)} or sum(bool(NUMERIC.fullmatch(cell)) for cell in rows[0][-32:]) < 2:
         return None
     limits.check_columns(len(names))
-    return Delimited(path, _FORMATS[delimiter], list(names), delimiter, 1, True)
+    table = Delimited(path, _FORMATS[delimiter], list(names), delimiter, 1, True)
+    if len(content) < _PLAIN_HEAD_BYTES and delimiter != ';':
+        may_have_commas = (b'"' if delimiter == ',' else b',') in content
+        table.has_points = not (may_have_commas or re.search(rb'\.\d{3}\.', content))
+    return table
 
 
 @functools.lru_cache(maxsize=4)  # The files of a folder share it.

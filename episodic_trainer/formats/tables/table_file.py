@@ -78,7 +78,8 @@ class TableFile:
         self._times, self._words = times, words
         self._kept: list[tuple[_Parsed, np.ndarray, Block]] = []
         has_semicolons = isinstance(source, Delimited) and source.delimiter == ';'
-        self._scalars = Numbers(decimal, None if has_semicolons else '.')
+        has_points = isinstance(source, Delimited) and source.has_points
+        self._scalars = Numbers(decimal or ('.' if has_points else None), None if has_semicolons else '.')
         # pandas writes lists with points whatever the decimal mark.
         self._items = Numbers(None, decimal or '.')
         self.ids = IdOrder()
@@ -189,6 +190,9 @@ class TableFile:
         for path in sorted(self.layout, key=lambda path: path[0] in OPTIONAL_ROLES):
             if path in skipped:
                 continue
+            if path[0] == 'agent_info' and path not in self._leaves and self._is_prose(path, block):
+                del self.layout[path]
+                continue
             doubts = self._scalars.doubts.copy()
             try:
                 parsed[path] = self._parse_leaf(path, block)
@@ -202,6 +206,13 @@ class TableFile:
                 self._scalars.doubts = doubts
         _blank_out_nans(parsed, len(block.numbers))
         return parsed
+
+    def _is_prose(self, path: Path, block: Block) -> bool:
+        """Tells a few cells that hold only words, which saves trying to parse them."""
+        strings = block.strings(self._names([path]))
+        if not strings or not (first := strings[0].strip())[:1].isalpha() or cells.is_keyword(first):
+            return False
+        return not any(map(str.isdigit, ''.join(strings)))
 
     def _check_complete(self, block: Block, parsed: _Parsed, filled: np.ndarray) -> None:
         """Refuses a row that lacks a value which every row needs, and a step with too few cells."""
@@ -257,6 +268,8 @@ class TableFile:
         strings, count = block.strings([leaf] if isinstance(leaf, str) else leaf), len(block.numbers)
         if strings and (values := self._scalars.parse_few(strings, describe)) is not None:
             return values if isinstance(leaf, str) else values.reshape(-1, count).T, np.zeros(count, bool)
+        if strings and isinstance(leaf, str) and (values := self._items.parse_few_lists(strings)) is not None:
+            return values, np.zeros(count, bool)
         if not isinstance(leaf, str):
             return self._stack(block, leaf, role)
         if role in FLAG_ROLES:

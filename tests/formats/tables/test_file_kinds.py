@@ -143,11 +143,23 @@ def test_times_may_have_nanoseconds(tmp_path, kind):
         assert plain(tmp_path / 'steps') == [([2, 1], [1, 0], [4, 3], False)]
 
 
-def test_a_few_rows_give_what_many_do(tmp_path):
-    header = 'episode,obs_0,obs_1,action,reward,done,count,big\n'
-    rows = '{0}.0,1e-3,-7,2,0.125,False,+5,99999999999999999999\n{0},1.250,0,1,-3,TRUE,6,1\n'
+@pytest.mark.parametrize(
+    'rows',
+    [
+        '{0}.0,1e-3,-7,2,0.125,False,+5,99999999999999999999\n{0},1.250,0,1,-3,TRUE,6,1\n',
+        '{0},0.001,-7,2,1,0,"[1, 2]","[1e-05, 2.500]"\n{0},1.25,0,1,-3,1,"[3, -4]","[1, 2]"\n',
+        '{0};0,001;-7;2;1,234;0;"a ""b"";";[1, 2]\n{0};1,250;0;1;-3;1;;[3, 4]\n',
+    ],
+)
+def test_a_few_rows_give_what_many_do(tmp_path, rows):
+    header = 'episode,obs_0,obs_1,action,reward,done,count,big\n'.replace(',', ';' if ';' in rows else ',')
     (tmp_path / 'few').write_text(header + rows.format(0))
-    (tmp_path / 'many').write_text(header + ''.join(map(rows.format, range(400))))
+    (tmp_path / 'many').write_text(header + ''.join(map(rows.format, range(2000))))
     few, many = (next(iter(open_dataset(tmp_path / name))) for name in ('few', 'many'))
     assert few.observations().tolist() == [[0.001, -7], [1.25, 0]]
     assert repr(few.transition_batch) == repr(many.transition_batch)
+
+
+@pytest.mark.parametrize(('cell', 'values'), [('5.678', [1.234, 5.678]), ('5.678.900', [1234, 5678900])])
+def test_a_small_file_shows_what_its_points_mean(save, cell, values):
+    assert plain(save(f'episode,obs,action,reward\n0,1.234,0,1\n0,{cell},1,1\n'))[0][0] == values
