@@ -38,14 +38,11 @@ class ActionWords:
 
     def parse(self, column: Any, describe: Describe) -> Values | None:
         """Returns the number of each cell, or `None` if they are not words. Before `settle`, all are 0."""
-        if not self._has_words and cells.pa.types.is_null(column.type):
-            return None
         if not self._has_words and not cells.is_text(column):
-            self.has_numbers = True
+            self.has_numbers = not cells.pa.types.is_null(column.type)
             return None
-        encoded = column.dictionary_encode(null_encoding='encode')
-        indices = encoded.indices.to_numpy()
-        texts = ['' if cell is None else _tidy(str(cell)) for cell in encoded.dictionary.to_pylist()]
+        distinct, indices = cells.distinct_cells(column)
+        texts = ['' if cell is None else _tidy(str(cell)) for cell in distinct]
         blank = np.array([text.lower() in _BLANKS and text not in self.numbers for text in texts], bool)
         filled = {code: text for code, text in enumerate(texts) if not blank[code]}
         if not self._has_words and any(map(_NO_WORD.match, filled.values())):

@@ -129,11 +129,10 @@ class Numbers:
         return _scatter(cells.cast(pa.float64() if symbols else pa.int64()).to_numpy(), blank)
 
     def _parse_each(self, cells: Any, describe: Describe) -> Values:
-        encoded = cells.dictionary_encode(null_encoding='encode')
-        indices = encoded.indices.to_numpy()
+        texts, indices = distinct_cells(cells)
         distinct = [
             self._parse_one(cell or '', lambda code=code: describe((indices == code).argmax()))  # type: ignore[misc]
-            for code, cell in enumerate(encoded.dictionary.to_pylist())
+            for code, cell in enumerate(texts)
         ]
         values = np.array([False if value is None else value for value in distinct])
         return values[indices], np.array([value is None for value in distinct], bool)[indices]
@@ -167,7 +166,7 @@ class Numbers:
 
 
 def is_text(column: Any) -> bool:
-    return pa.types.is_string(column.type)
+    return isinstance(column, list) or pa.types.is_string(column.type)
 
 
 def has_numbers(column: Any) -> bool:
@@ -226,17 +225,21 @@ def as_text(values: list[Any]) -> Any:
     return pa.array([None if text is None else text.encode(errors='replace') for text in texts], pa.string())
 
 
-def parse_ids(column: Any) -> Values:
-    """Reads an Arrow array or a list of strings as strings, among which 7 and 7.0 are one."""
+def distinct_cells(column: Any) -> tuple[list[Any], np.ndarray]:
+    """Returns the different values of an Arrow array or a list, and each cell's index among them."""
     if isinstance(column, list):
         codes: dict[str, int] = {}
         indices = np.array([codes.setdefault(cell, len(codes)) for cell in column])
-        values = list(codes)
-    else:
-        if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
-            column = as_text(column.to_pylist())
-        encoded = column.dictionary_encode(null_encoding='encode')
-        indices, values = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+        return list(codes), indices
+    encoded = column.dictionary_encode(null_encoding='encode')
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
+def parse_ids(column: Any) -> Values:
+    """Reads an Arrow array or a list of strings as strings, among which 7 and 7.0 are one."""
+    if not is_text(column) and (pa.types.is_nested(column.type) or pa.types.is_null(column.type)):
+        column = as_text(column.to_pylist())
+    values, indices = distinct_cells(column)
     distinct = ['' if id_ is None else str(id_).strip() for id_ in values]
     ids = np.array([re.sub(r'^(\d+)[.,]00?$', r'\1', id_) for id_ in distinct], object)
     return ids[indices], np.array([id_ in ('', 'nan', 'NaN') for id_ in distinct], bool)[indices]

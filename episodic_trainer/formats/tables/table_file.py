@@ -247,7 +247,7 @@ class TableFile:
             path == ('action',)
             and len(names) == 1
             and not self._words.has_numbers
-            and (words := self._words.parse(block.column(names[0]), describe))
+            and (words := self._words.parse(block.strings(names) or block.column(names[0]), describe))
         ):
             return words
         values, blank = self._numbers(block, leaf, role, describe)
