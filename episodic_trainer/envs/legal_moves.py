@@ -164,11 +164,16 @@ class LegalMoves:
 def mask_owner(env: Any) -> Any:
     """Returns the outermost wrapper or environment that has `action_masks`, or `None`."""
     while env is not None and not hasattr(env, METHOD):
-        env = env.env if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
+        env = env.env if isinstance(env, _wrapper_classes()) else None
     if env is not None and _needs_arguments(getattr(env, METHOD)):
         _ignore(METHOD, 'it needs arguments. Give them defaults, or rename it')
         return None
     return env
+
+
+@functools.cache
+def _wrapper_classes() -> tuple[Any, ...]:
+    return gym.Wrapper, gym.vector.VectorWrapper
 
 
 def _needs_arguments(method: Any) -> bool:

@@ -132,9 +132,9 @@ class Tree:
         return_ = node.value
         for node, index, child in reversed(path):
             return_ = child.reward + child.discount * return_
-            node.visits[index] += 1
-            quality = node.qualities[index] + (return_ - node.qualities[index]) / node.visits[index]
-            node.qualities[index] = quality
+            visits = node.visits[index] = node.visits[index] + 1
+            quality = node.qualities[index]
+            quality = node.qualities[index] = quality + (return_ - quality) / visits
             if quality < self.low:
                 self.low = quality
             if quality > self.high:

@@ -75,15 +75,16 @@ class Simulator:
         inner = getattr(env, 'unwrapped', env)
         gym_internals.set_default_generator(inner, rng)
         steps_left = math.inf
-        while type(bare) is gym.wrappers.TimeLimit:
+        has_states = can_rewind(inner)
+        while has_states and type(bare) is gym.wrappers.TimeLimit:
             steps_left = min(steps_left, gym_internals.steps_left(bare))
             bare = bare.env
-        self.rewinds = can_rewind(bare) and bare is inner
+        self.rewinds = has_states and bare is inner
         self.root = bare.clone_state() if self.rewinds else env
         self.steps_left = steps_left if self.rewinds else math.inf
         self.rng, self._env, self._real = rng, bare, real
         self._asks_mask = mask_owner(env) is not None
-        self._decoy = decoy if isinstance(bare, gym.Env) else None
+        self._decoy = decoy if self.rewinds and isinstance(bare, gym.Env) else None
         self._habits = habits = _habits(variables.env_kind(real))
         self.luck: Any = None
         self._first_step: Any = None

@@ -73,7 +73,7 @@ class EnvModel:
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[Outcome]]:
         yield from ()
-        return [_outcome(state, action) for state, action in zip(states, actions, strict=True)]
+        return [*map(_outcome, states, actions)]
 
 
 def _outcome(state: tuple[Simulator, Any, float], action: PyTree) -> Outcome:
