@@ -8,8 +8,8 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.inference.runtimes import feed_signatures, import_onnx
 from episodic_trainer.networks.export.export_files import choose_format, read_export
 from episodic_trainer.networks.export.file_formats import FORMATS
+from episodic_trainer.runs.folder.saved_states import home_of
 from episodic_trainer.runs.saved_run import reopen_network
-from episodic_trainer.runs.saved_states import home_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,14 +19,14 @@ from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config, shipped_configs
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.formats.inventory import inventory, inventory_lines
-from episodic_trainer.runs.data_intake import changed_files
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
 from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.folder.data_intake import changed_files
+from episodic_trainer.runs.folder.run_folder import RunFolder
+from episodic_trainer.runs.folder.saved_states import home_of
 from episodic_trainer.runs.run import Run
-from episodic_trainer.runs.run_folder import RunFolder
-from episodic_trainer.runs.saved_states import home_of
 from episodic_trainer.support.text import printable
 
 

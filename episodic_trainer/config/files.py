@@ -12,7 +12,7 @@ from gin import config_parser
 
 from episodic_trainer.config import gin_internals
 from episodic_trainer.config.bindings import key_of, references, statements
-from episodic_trainer.config.layers import Layer
+from episodic_trainer.config.inheritance import Layer
 from episodic_trainer.config.mistakes import explained
 from episodic_trainer.config.module_folders import add_module_folder, warn_if_hidden
 from episodic_trainer.config.ownership import ledger

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from episodic_trainer.core.errors import DataError, UsageError, suggestion
-from episodic_trainer.formats.copies import find_copies, is_backup, shard_pattern
+from episodic_trainer.formats.backups import find_copies, is_backup, shard_pattern
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.diagnosis import explain
 from episodic_trainer.formats.inventory import warn_left_out

@@ -29,7 +29,7 @@ from episodic_trainer.networks.models.graph import from_json, to_json
 from episodic_trainer.networks.models.input_scale import warn_of_large_features
 from episodic_trainer.networks.models.layer_state import LayerState
 from episodic_trainer.networks.models.parts import Layout
-from episodic_trainer.networks.models.pictures import moves_channels
+from episodic_trainer.networks.models.picture_inputs import moves_channels
 from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream
 from episodic_trainer.networks.objective.means import Means
 from episodic_trainer.networks.objective.objective import Objective

@@ -8,7 +8,7 @@ from typing import Literal
 from episodic_trainer.core.errors import counted, suggestion
 from episodic_trainer.rankings.scores import mean_interval
 from episodic_trainer.rankings.sweep_folder import Entry, Manifest, SweepFolder, TrialOutcome
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
 
 Status = Literal['waiting', 'running', 'finished', 'stopped', 'failed']

@@ -9,7 +9,7 @@ from typing import Any
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.rankings.scores import Scoring
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import folder_lock, try_lock
 from episodic_trainer.support.versions import VersionError, check_version

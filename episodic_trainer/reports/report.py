@@ -9,7 +9,7 @@ from episodic_trainer.rankings.sweep_folder import write_text
 from episodic_trainer.reports.page import page
 from episodic_trainer.reports.run_facts import run_facts
 from episodic_trainer.reports.sweep_facts import sweep_facts
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
 
 VERSION = 1

@@ -8,9 +8,9 @@ from episodic_trainer.core.errors import counted
 from episodic_trainer.reports import totals
 from episodic_trainer.reports.curves import MetricValues, columns, is_number, run_curve
 from episodic_trainer.reports.words import metric_name, number, shortened
-from episodic_trainer.runs.change_log import read_changes
 from episodic_trainer.runs.directions import Directions, headline_metric
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.change_log import read_changes
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.support.text import read_text
 
 

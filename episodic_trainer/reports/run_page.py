@@ -9,7 +9,7 @@ from episodic_trainer.reports.charts import Series
 from episodic_trainer.reports.curves import Curve
 from episodic_trainer.reports.markup import Content, Html, tag
 from episodic_trainer.reports.words import duration, metric_name, number, shortened, split_metric
-from episodic_trainer.runs.change_log import Change
+from episodic_trainer.runs.folder.change_log import Change
 
 _COLOURS = {'collection': 1, 'validation': 1}
 

@@ -9,7 +9,7 @@ from episodic_trainer.reports import totals
 from episodic_trainer.reports.charts import N_COLOURS
 from episodic_trainer.reports.curves import MAX_POINTS, columns, seeds_curve
 from episodic_trainer.reports.words import number, shortened
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 
 _COPIED = ('label', 'bindings', 'mean', 'low', 'high', 'n_completed')
 _SKETCH_POINTS = 60

@@ -11,7 +11,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.hooks import HookGroup, state_holder, state_holders
 from episodic_trainer.core.protocols import Stateful
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 
 _FREE_SECONDS = 0.25
 _ASSUMED_BYTES_PER_SECOND = 2.5e8  # Until a save has been timed.

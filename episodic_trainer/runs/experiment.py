@@ -15,7 +15,7 @@ from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.play import iter_episodes, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.config.active import Arguments
-from episodic_trainer.config.layers import naming_inherited
+from episodic_trainer.config.inheritance import naming_inherited
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.config.scopes import scope
 from episodic_trainer.core.episodes import Episode
@@ -29,9 +29,9 @@ from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.chain import Chain
 from episodic_trainer.functions.inputs import input_state
 from episodic_trainer.networks.network import KerasNetwork
-from episodic_trainer.runs.data_intake import DataIntake
+from episodic_trainer.runs.folder.data_intake import DataIntake
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.run import Run
-from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.runs.symmetry_check import check_symmetries
 from episodic_trainer.runs.warm_start import warm_start
 from episodic_trainer.support.archive import Path

@@ -9,23 +9,23 @@ import numpy as np
 
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.config.active import unread_bindings
-from episodic_trainer.config.layers import naming_inherited
+from episodic_trainer.config.inheritance import naming_inherited
 from episodic_trainer.config.ownership import calls_unnoted, note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, counted
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
-from episodic_trainer.runs.change_log import Change, describe
 from episodic_trainer.runs.checkpointer import Checkpointer
-from episodic_trainer.runs.config_record import ConfigRecord
-from episodic_trainer.runs.data_intake import DataIntake
 from episodic_trainer.runs.directions import Direction, in_words
+from episodic_trainer.runs.folder.change_log import Change, describe
+from episodic_trainer.runs.folder.config_record import ConfigRecord
+from episodic_trainer.runs.folder.data_intake import DataIntake
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.metrics import Stopwatch, prefixed, warn_if_missing
 from episodic_trainer.runs.monitor import Monitor
 from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import ProgressDisplay
-from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.seeds import derived_seed, seeded_globals

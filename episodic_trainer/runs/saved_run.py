@@ -14,8 +14,8 @@ from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_state
 from episodic_trainer.runs.experiment import Experiment, Predictors
-from episodic_trainer.runs.run_folder import RunFolder
-from episodic_trainer.runs.saved_states import home_of, saved_part, saved_state, saved_states
+from episodic_trainer.runs.folder.run_folder import RunFolder
+from episodic_trainer.runs.folder.saved_states import home_of, saved_part, saved_state, saved_states
 from episodic_trainer.support.archive import Path
 
 

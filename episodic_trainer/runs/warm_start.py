@@ -14,8 +14,8 @@ from episodic_trainer.core.errors import UsageError, wrong_value
 from episodic_trainer.core.protocols import AGENT
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_state
-from episodic_trainer.networks.transfer import Transfer, fitted_to
-from episodic_trainer.runs.saved_states import saved_states
+from episodic_trainer.networks.weight_transfer import Transfer, fitted_to
+from episodic_trainer.runs.folder.saved_states import saved_states
 from episodic_trainer.support.archive import Path
 
 Source = Path | KerasNetwork

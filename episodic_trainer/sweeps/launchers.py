@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.parallel.child import Child
 from episodic_trainer.parallel.cluster import connect
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.sweeps.processes import Command, count_cores
 
 LOST = 1000

@@ -10,8 +10,8 @@ from episodic_trainer.config.bindings import Config, canonical, changes, parse_v
 from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.rankings.results import Setting
 from episodic_trainer.rankings.sweep_folder import Entry, SweepFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.run import Run
-from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.sweeps.grid import Grid, Point
 
 SEED, N_EPOCHS, GOAL = 'Experiment.seed', 'Run.n_epochs', 'Run.goal'

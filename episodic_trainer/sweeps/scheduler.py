@@ -10,8 +10,8 @@ from collections.abc import Callable
 from episodic_trainer.core.errors import UsageError, counted
 from episodic_trainer.rankings.results import Trial, label, read_trial, summarize_setting
 from episodic_trainer.rankings.sweep_folder import LOG, Entry, Manifest, SweepFolder, TrialOutcome, write_text
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.interruption import Interruption
-from episodic_trainer.runs.run_folder import RunFolder
 from episodic_trainer.sweeps.launchers import LOST, Job, Launcher
 from episodic_trainer.sweeps.optuna_search import MedianRule, Search
 from episodic_trainer.sweeps.plan import Plan, point_of

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from tests.sweeps.helpers import (
     TINY,
     is_gone,

@@ -10,8 +10,8 @@ import pytest
 import episodic_trainer as et
 from episodic_trainer.config.adjustments import adjustable_keys
 from episodic_trainer.config.bindings import Config
-from episodic_trainer.runs.change_log import read_changes
-from episodic_trainer.runs.run_folder import RunFolder, settings
+from episodic_trainer.runs.folder.change_log import read_changes
+from episodic_trainer.runs.folder.run_folder import RunFolder, settings
 from episodic_trainer.support.archive import write_archive
 from tests.runs.test_run import SIGNATURE, collect, parts
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.support.seeds import derived_seed
 
 SIGNATURE = et.NetworkSignature(et.TensorSignature((2,)), {'value': et.TensorSignature((1,))})

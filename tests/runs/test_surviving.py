@@ -10,7 +10,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.cli.main import main
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 
 HERE = pathlib.Path(__file__).parent
 CONFIG = HERE / 'stored/version_1/config.gin'

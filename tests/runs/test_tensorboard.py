@@ -7,7 +7,7 @@ from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
 
 import episodic_trainer as et
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 
 
 def epoch(number, **metrics):

@@ -21,7 +21,7 @@ def toy(height=1, x=3, text='', function=None):
 
 def _train(config, folder, seed):
     from episodic_trainer.config.bindings import Config
-    from episodic_trainer.runs.run_folder import RunFolder
+    from episodic_trainer.runs.folder.run_folder import RunFolder
 
     config, run = Config.parse(config.read_text()), RunFolder(folder)
     values = {key: config.expand(value) for key, value in config.values.items()}

@@ -246,7 +246,7 @@ class Delimited(RawTable):
 
 
 @dataclasses.dataclass
-class Sheet(Delimited):
+class Worksheet(Delimited):
     """A sheet of a workbook, whose `text` is CSV with a line for each row."""
 
     text: bytes = dataclasses.field(repr=False)

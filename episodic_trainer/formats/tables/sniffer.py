@@ -23,7 +23,7 @@ from episodic_trainer.formats.tables.file_kinds import (
     Feather,
     Parquet,
     RawTable,
-    Sheet,
+    Worksheet,
     split_line,
 )
 from episodic_trainer.formats.tables.json_tables import (
@@ -137,7 +137,9 @@ def _sheets(path: pathlib.Path) -> tuple[list[RawTable], list[str]]:
         head = list(_head(io.StringIO(text[:_MAX_HEAD_CHARACTERS].decode(errors='ignore'))))
         table = _as_delimited(place, head)
         if table and table.has_header and not is_hidden:
-            tables.append(Sheet(place, 'Excel', table.names, table.delimiter, table.header_line, True, text))
+            tables.append(
+                Worksheet(place, 'Excel', table.names, table.delimiter, table.header_line, True, text)
+            )
             if n_hidden_rows:
                 remarks.append(
                     f'{place} has hidden or filtered rows ({n_hidden_rows:,}), which are read like the '

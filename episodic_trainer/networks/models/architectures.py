@@ -20,7 +20,12 @@ from episodic_trainer.networks.heads.output_heads import (
 )
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph, build_graph
-from episodic_trainer.networks.models.pictures import PICTURE_SIDE, grid_size, is_picture, with_channels_last
+from episodic_trainer.networks.models.picture_inputs import (
+    PICTURE_SIDE,
+    grid_size,
+    is_picture,
+    with_channels_last,
+)
 
 
 @configurable

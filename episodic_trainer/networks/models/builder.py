@@ -18,7 +18,7 @@ from episodic_trainer.networks.heads.output_heads import make_inputs, mask_input
 from episodic_trainer.networks.keras_private import seeding_layers
 from episodic_trainer.networks.lazy_keras import keras, own_layers
 from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides, to_json
-from episodic_trainer.networks.models.pictures import detecting_channels
+from episodic_trainer.networks.models.picture_inputs import detecting_channels
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
 
 _ORIGIN_DTYPES = {'float64': 'float64'} | dict.fromkeys(('int32', 'uint32', 'int64', 'uint64'), 'int64')

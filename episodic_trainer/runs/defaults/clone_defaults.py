@@ -17,7 +17,7 @@ from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.envs.spaces import discrete_range, dtype_bounds, leaf_spaces
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.networks.models.pictures import is_picture
+from episodic_trainer.networks.models.picture_inputs import is_picture
 from episodic_trainer.runs.defaults.survey import MAX_CLASSES, Survey
 from episodic_trainer.support.imports import gym
 

@@ -6,7 +6,7 @@ from episodic_trainer.config.active import unbind, written_values
 from episodic_trainer.config.adjustments import is_learning_rate, names_in, owner
 from episodic_trainer.config.bindings import short_key
 from episodic_trainer.config.files import load_config
-from episodic_trainer.runs.run_folder import RunFolder, settings
+from episodic_trainer.runs.folder.run_folder import RunFolder, settings
 
 
 def keep_saved_defaults(folder: RunFolder, given: Collection[str]) -> None:

@@ -12,8 +12,8 @@ from episodic_trainer.config.active import bind, written_values
 from episodic_trainer.config.bindings import Config, Reference, references
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.runs.experiment import Experiment
-from episodic_trainer.runs.run_folder import RunFolder, settings
-from episodic_trainer.runs.saved_states import home_of, saved_part, saved_states
+from episodic_trainer.runs.folder.run_folder import RunFolder, settings
+from episodic_trainer.runs.folder.saved_states import home_of, saved_part, saved_states
 from episodic_trainer.support.archive import Path
 
 _MODEL_FN, _NORMALIZE = 'KerasNetwork.model_fn', 'KerasNetwork.normalize_inputs'

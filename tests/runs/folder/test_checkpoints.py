@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.support import archive
 from tests.runs.test_run import build, collect, metrics, parts, scripted
 from tests.runs.test_surviving import CONFIG
@@ -67,7 +67,7 @@ def test_a_run_that_ends_between_its_first_best_and_its_first_checkpoint_starts_
         archive.write_archive(path, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyError):
-        patch.setattr('episodic_trainer.runs.checkpoints.write_archive', write)
+        patch.setattr('episodic_trainer.runs.folder.checkpoints.write_archive', write)
         build(tmp_path, 1).run()
     first = metrics(tmp_path)
     build(tmp_path, 1).run()

@@ -14,7 +14,7 @@ from episodic_trainer.config.adjustments import adjustable_keys
 from episodic_trainer.config.bindings import Config, changes
 from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.core.errors import DataError, UsageError, counted
-from episodic_trainer.runs.checkpoints import FOLDER, SET_ASIDE, Checkpoints
+from episodic_trainer.runs.folder.checkpoints import FOLDER, SET_ASIDE, Checkpoints
 from episodic_trainer.support.archive import Path, replacing
 from episodic_trainer.support.locks import folder_lock
 from episodic_trainer.support.text import read_text

@@ -13,7 +13,7 @@ from episodic_trainer.networks.heads.activations import HeadActivation, NoActiva
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.layer_state import LayerState, holds_data
 from episodic_trainer.networks.models.parts import Layout, Pairing, Part
-from episodic_trainer.networks.models.pictures import has_channels_first, moves_channels
+from episodic_trainer.networks.models.picture_inputs import has_channels_first, moves_channels
 from episodic_trainer.networks.network import KerasNetwork
 
 

@@ -16,7 +16,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, UsageError, counted
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.runs.checkpoints import Checkpoints
+from episodic_trainer.runs.folder.checkpoints import Checkpoints
 
 _SIDECARS = ('metadata.json', 'dataset_info.json')  # Each stands for the whole folder that it is in.
 

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from episodic_trainer.core.errors import DataError, UsageError
-from episodic_trainer.runs.checkpoints import FOLDER, KIND, SET_ASIDE, Checkpoints
+from episodic_trainer.runs.folder.checkpoints import FOLDER, KIND, SET_ASIDE, Checkpoints
 from episodic_trainer.support.archive import Path, read_archive
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.config.bindings import Config
-from episodic_trainer.runs.run_folder import RunFolder
+from episodic_trainer.runs.folder.run_folder import RunFolder
 
 # As version 0.1 stored them in a checkpoint.
 SAVED = {'KerasNetwork.optimizer': "'@Adam()'", 'mlp.hidden_sizes': '(8, 8)', 'Adam.clipnorm': '1.0'}

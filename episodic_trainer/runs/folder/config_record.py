@@ -13,8 +13,8 @@ from episodic_trainer.config.ownership import used_names
 from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Stateful
-from episodic_trainer.runs.change_log import Change, write_changes
-from episodic_trainer.runs.run_folder import RunFolder, settings
+from episodic_trainer.runs.folder.change_log import Change, write_changes
+from episodic_trainer.runs.folder.run_folder import RunFolder, settings
 
 DATA = 'Experiment.data'
 
