@@ -21,7 +21,7 @@ from episodic_trainer.core.errors import UsageError, check_count, counted
 from episodic_trainer.core.protocols import Decision, Situation
 from episodic_trainer.envs import spaces
 from episodic_trainer.envs.copies import copy_env
-from episodic_trainer.envs.variables import Snapshot, digest, env_name, space_text
+from episodic_trainer.envs.variables import EnvSnapshot, digest, env_name, space_text
 from episodic_trainer.support.seeds import seeded_globals
 
 _SEEDS = (0, 1, 2)
@@ -154,7 +154,7 @@ class _Planner(RandomAgent):
     """Tries its action in a copy first, as planners do."""
 
     def act(self, situation: Situation) -> Decision:
-        decision, snapshot = super().act(situation), Snapshot(situation.env)
+        decision, snapshot = super().act(situation), EnvSnapshot(situation.env)
         simulator = Simulator(situation.env, np.random.default_rng(0), np.random.default_rng(1))
         simulator.step(simulator.root, decision[0])
         snapshot.restore()

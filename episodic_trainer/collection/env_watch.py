@@ -19,7 +19,7 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs import variables
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.make import check_step, old_api
-from episodic_trainer.envs.variables import Snapshot, Variable, Variables, digest, env_name, layers
+from episodic_trainer.envs.variables import EnvSnapshot, Variable, Variables, digest, env_name, layers
 from episodic_trainer.support.imports import gym
 
 _WATCHED_EPISODES, _WATCHED_STEPS = 3, 16
@@ -103,7 +103,7 @@ class Watch:
             raise
 
     def _watched_step(self, action: Any) -> Any:
-        env, before = self._env, Snapshot(self._env).values()
+        env, before = self._env, EnvSnapshot(self._env).values()
         imagined, missed = self._imagine(action, before) if is_predictable(env) else (None, [])
         result, used = self._call(env.step, action)
         check_step(env, result)
@@ -140,9 +140,9 @@ class Watch:
 
     def _imagine(self, action: Any, real: dict[str, Any]) -> tuple[list[bytes] | None, list[str]]:
         """Returns a copy's result, unless luck had a part, and the attributes in which the copy differs."""
-        rng, snapshot = np.random.default_rng(0), Snapshot(self._env)
+        rng, snapshot = np.random.default_rng(0), EnvSnapshot(self._env)
         states = {each.value: variables.generator_state(each.value) for each in self._generators()}
-        copied = Snapshot(copy_env(self._env, rng)).values()
+        copied = EnvSnapshot(copy_env(self._env, rng)).values()
         simulator = Simulator(self._env, rng, np.random.default_rng(1))
         luck = variables.generator_state(rng)
         _, result = simulator.step(simulator.root, action)
@@ -195,7 +195,7 @@ class Watch:
         starts[seed] = start
 
     def _check_statistics(self, before: dict[str, Any]) -> None:
-        changed = variables.differences(Snapshot(self._env).values(), before)
+        changed = variables.differences(EnvSnapshot(self._env).values(), before)
         bases = gym.Wrapper, gym.ObservationWrapper
         for wrapper in layers(self._env)[:-1]:
             kind: Any = type(wrapper)

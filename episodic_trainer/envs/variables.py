@@ -170,7 +170,7 @@ class Variables:
                 yield Variable(name, scope[key], False)
 
 
-class Snapshot:
+class EnvSnapshot:
     """What an environment's variables hold, to tell later which have changed and to put them back."""
 
     def __init__(self, env: Any) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.cli.main import main
-from episodic_trainer.envs.variables import Snapshot, Variables
+from episodic_trainer.envs.variables import EnvSnapshot, Variables
 
 SHARED = np.random.default_rng(0)
 
@@ -196,4 +196,4 @@ def test_the_work_of_a_look_does_not_grow_with_an_environments_data():
     env.table, env.pictures = [[[i] for i in range(300)] for _ in range(300)], np.zeros((99, 99_999))
     env.lookup = dict.fromkeys(range(100_000), 0)
     assert len(Variables(env).found) <= 1000
-    assert sum(np.size(each) for each in Snapshot(env).values().values()) < 100_000
+    assert sum(np.size(each) for each in EnvSnapshot(env).values().values()) < 100_000

@@ -163,13 +163,13 @@ class Simulator:
             self.rng.bit_generator.state = luck
             return variables.digest(self._step(state, action, _GLOBALS)[1][:4])
 
-        before = variables.Snapshot(self._real)
+        before = variables.EnvSnapshot(self._real)
         step = state, spare_action(action), self.rng.bit_generator.state
         following, result = self._step(state, action, _GLOBALS)
         result = detached(check_step(self._real, result))
         latest = step, variables.digest(result[:4])
         self._first_step = self._first_step or latest
-        luck, after = self.rng.bit_generator.state, variables.Snapshot(self._real)
+        luck, after = self.rng.bit_generator.state, variables.EnvSnapshot(self._real)
         if any(repeat(*step) != seen for step, seen in (latest, self._first_step)):
             self._report_unrepeatable(before.restore())
         elif moved := before.moved():
@@ -186,7 +186,7 @@ class Simulator:
             raise UsageError(f'{refusal}. {_sharing(changed)}')
         if self.rewinds:
             fresh = variables.layers(copy_env(self._real, self.rng))[-1]
-            values = (variables.Snapshot(env).values() for env in (fresh, self._env_at(self.root)))
+            values = (variables.EnvSnapshot(env).values() for env in (fresh, self._env_at(self.root)))
             if missed := variables.differences(*values):
                 raise UsageError(f'{refusal}: clone_state() leaves out {", ".join(missed[:3])}. Save it too.')
         self._habits.is_repeatable = False
