@@ -14,6 +14,14 @@ from episodic_trainer.support.held_signals import held_signals
 SCALAR = et.NetworkSignature(et.TensorSignature((1,)), et.TensorSignature((1,)))
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A shell starts background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def is_interrupted(line, function, *arguments):
     """Calls the function with Ctrl-C before the library's n-th line. Says whether there was such a line."""
     lines = itertools.count()
