@@ -25,7 +25,7 @@ from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
 from episodic_trainer.networks.models.builder import Blueprint, with_origins
-from episodic_trainer.networks.models.graph import from_json, to_json
+from episodic_trainer.networks.models.graph import Graph, from_json, to_json
 from episodic_trainer.networks.models.input_scale import warn_of_large_features
 from episodic_trainer.networks.models.layer_state import LayerState
 from episodic_trainer.networks.models.parts import Layout
@@ -353,16 +353,8 @@ class KerasNetwork(Saveable):
     def clone(self) -> 'KerasNetwork':
         """Returns an independent network in the same state, its optimizer's included."""
         graph = self._blueprint.copy(self._graph)
-        twin = KerasNetwork(
-            self.signature,
-            model_fn=lambda _: graph,
-            optimizer=optimizers.copy_for(self.optimizer, self._graph.model, graph.model),
-            weight_decay=0.0,
-            normalize_inputs=False,
-            dtype_policy=None,
-            device=None,
-            **self._options,
-        )
+        optimizer = optimizers.copy_for(self.optimizer, self._graph.model, graph.model)
+        twin = self._twin(graph, optimizer, weight_decay=0.0)
         twin._blueprint, twin._first_rates = self._blueprint, self._first_rates
         twin.missing_code = self.missing_code
         if twin._objective.own_code != self._objective.own_code:
@@ -372,6 +364,19 @@ class KerasNetwork(Saveable):
         twin._follow_trainable(self._flags.read())
         twin.set_state(self.get_state())
         return twin
+
+    def _twin(self, graph: Graph, optimizer: Any, weight_decay: float) -> 'KerasNetwork':
+        """Returns a network with these losses, on a graph that has its normalisation and device already."""
+        return KerasNetwork(
+            self.signature,
+            model_fn=lambda _: graph,
+            optimizer=optimizer,
+            weight_decay=weight_decay,
+            normalize_inputs=False,
+            dtype_policy=None,
+            device=None,
+            **self._options,
+        )
 
     @functools.cached_property
     def _architecture(self) -> str | None:
@@ -480,16 +485,8 @@ class KerasNetwork(Saveable):
         graph = blueprint.build(self._seed)
         if moves_channels(graph.model):  # The user has said that they are first.
             return
-        twin = KerasNetwork(
-            self.signature,
-            model_fn=lambda _: graph,
-            optimizer=type(self.optimizer).from_config(self.optimizer.get_config()),
-            weight_decay=self._weight_decay,
-            normalize_inputs=False,
-            dtype_policy=None,
-            device=None,
-            **self._options,
-        )
+        optimizer = type(self.optimizer).from_config(self.optimizer.get_config())
+        twin = self._twin(graph, optimizer, self._weight_decay)
         kept = {name: vars(self)[name] for name in ('_model_options', '_first_rates', '_given_rates')}
         self.__dict__ = vars(twin) | kept | {'_blueprint': blueprint}
 

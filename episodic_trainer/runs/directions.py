@@ -1,6 +1,5 @@
 """Which way each metric is better, and which metric tells how a run did. For runs, sweeps and reports."""
 
-import json
 import math
 import pathlib
 import re
@@ -10,15 +9,14 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.core.protocols import AGENT
-from episodic_trainer.support.archive import replacing
-from episodic_trainer.support.versions import VersionError, check_version
+from episodic_trainer.support.json_records import JsonRecord
 
 Direction: TypeAlias = Literal['min', 'max']
 
 BETWEEN_RUNS: dict[str, Direction] = {'epoch': 'min'}
 """Where whole runs are compared, as in a sweep, the one that needed fewer epochs is better."""
 
-_FILE, _VERSION = 'directions.json', 1
+_RECORD = JsonRecord('directions', version=1, if_damaged='are not used')
 _USUAL = ('eval/return_mean', 'valid/loss', f'valid/{AGENT}/loss', 'collect/return_mean', 'train/loss')
 _OWN: dict[Direction, str] = {
     'min': 'time/.*',
@@ -82,24 +80,11 @@ class Directions:
     @classmethod
     def read(cls, run_dir: pathlib.Path) -> 'Directions':
         """Returns what a run has recorded, which may be nothing."""
-        path = run_dir / _FILE
-        try:
-            record = json.loads(path.read_bytes())
-            check_version(path, record['version'], _VERSION)
-            return cls(record['directions'])
-        except VersionError:
-            raise
-        except (ValueError, KeyError, TypeError):
-            warnings.warn(f'{path} is damaged, so the directions that it held are not used.', stacklevel=1)
-        except FileNotFoundError:
-            pass
-        return cls()
+        return _RECORD.read(run_dir, cls) or cls()
 
     def write(self, run_dir: pathlib.Path) -> None:
         """Records what is known in a run's folder, unless there is nothing to say."""
-        if self.known or (run_dir / _FILE).exists():
-            with replacing(run_dir / _FILE) as file:
-                file.write(json.dumps({'version': _VERSION, 'directions': self.known}, indent=1).encode())
+        _RECORD.write(run_dir, self.known)
 
     def over(self, others: Mapping[str, Direction]) -> 'Directions':
         """Returns these directions, with `others` for the metrics that they do not cover."""
