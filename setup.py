@@ -18,6 +18,7 @@ REQUIREMENTS = [
     'google-crc32c>=1.7.1',
     'h5py>=3.11',
     'keras>=3.16,<3.17',
+    'numba>=0.68',
     'numpy>=2.0',
     'optree>=0.14',
     'protobuf>=6.31.1',
@@ -43,15 +44,17 @@ CHECKS = [
 OPEN_SPIEL = ['open-spiel>=1.6']
 ONNX = ['onnxruntime>=1.20', 'tf2onnx>=1.17']
 OPTUNA = ['optuna>=4.0']
+PETTINGZOO = ['pettingzoo>=1.28']
 RAY = ['ray>=2.61,<2.62']  # parallel/ray_private.py uses private parts.
 EXTRAS = {
     'formats': FORMATS,
     'onnx': ONNX,
     'open_spiel': OPEN_SPIEL,
     'optuna': OPTUNA,
+    'pettingzoo': PETTINGZOO,
     'ray': RAY,
     'bench': [*FORMATS, *OPEN_SPIEL, *RAY, 'cpprb>=11.0', 'matplotlib>=3.8', 'minari>=0.5.3', 'psutil>=6.0'],
-    'test': FORMATS + ONNX + OPEN_SPIEL + OPTUNA + RAY + CHECKS,
+    'test': FORMATS + ONNX + OPEN_SPIEL + OPTUNA + PETTINGZOO + RAY + CHECKS,
 }
 
 if __name__ == '__main__':

@@ -32,6 +32,7 @@ def play(
     n_envs: int = 16,
     solved_threshold: float | None = None,
     max_steps: int | None = None,
+    random_opening: int = 0,
     observers: Sequence[Observer] = (),
 ) -> list[Episode]:
     """Plays episodes and returns them. Episode i's randomness depends on `seed` and i alone.
@@ -48,6 +49,8 @@ def play(
             `reward_threshold`. A 'solved' or 'is_success' in the last step's info comes before both.
         max_steps: Truncates episodes. With neither this nor a time limit, they are cut off after
             100,000 steps, with a warning.
+        random_opening: Each episode begins after a random number of random legal moves, from 0 up to this.
+            They are not recorded, and neither are their rewards.
         observers: Each is called with every episode, in order.
     """
     episodes = iter_episodes(
@@ -60,6 +63,7 @@ def play(
         n_envs=n_envs,
         solved_threshold=solved_threshold,
         max_steps=max_steps,
+        random_opening=random_opening,
         observers=observers,
     )
     return list(episodes)
@@ -78,6 +82,7 @@ def iter_episodes(
     solved_threshold: float | None = None,
     max_steps: int | None = None,
     default_max_steps: int | None = None,
+    random_opening: int = 0,
     observers: Sequence[Observer] = (),
 ) -> Generator[Episode, None, None]:
     """Yields the episodes of `play` lazily, and without end if `n_episodes` is `None`.
@@ -102,7 +107,8 @@ def iter_episodes(
         None if n_episodes is None else check_count('n_episodes', n_episodes),
     )
     jobs = (Job(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))) for index in indices)
-    recorders = new_recorders(env_fn, solved_threshold, max_steps, default_max_steps)
+    random_opening = check_count('random_opening', random_opening, minimum=0)
+    recorders = new_recorders(env_fn, solved_threshold, max_steps, default_max_steps, random_opening)
     return interleave(recorders, agent, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
 
 
@@ -184,6 +190,7 @@ def new_recorders(
     solved_threshold: float | None = None,
     max_steps: int | None = None,
     default_max_steps: int | None = None,
+    random_opening: int = 0,
 ) -> Generator[Recorder, None, None]:
     """Yields a recorder of a new environment whenever asked. Closing it closes all the environments."""
     made: set[int] = set()
@@ -199,7 +206,7 @@ def new_recorders(
             made.add(identity)
             if hasattr(env, 'close'):
                 stack.callback(env.close)
-            yield Recorder(env, solved_threshold, max_steps, default_max_steps)
+            yield Recorder(env, solved_threshold, max_steps, default_max_steps, random_opening)
 
 
 def interleave(

@@ -33,6 +33,7 @@ class Reanalysis:
         period: New episodes between refreshes. The latest `period` are never sampled.
         capacity: How many of the latest episodes are kept.
         n_envs: How many are searched at once.
+        random_opening: That with which the episodes were played.
         seed: Of the sampling and the searches.
     """
 
@@ -46,6 +47,7 @@ class Reanalysis:
         period: int = 16,
         capacity: int = 10_000,
         n_envs: int = 32,
+        random_opening: int = 0,
         seed: int = 0,
     ) -> None:
         self._env_fn, self._agent = play.check_env_fn(env_fn), play.check_agent(agent, 'agent')
@@ -53,7 +55,7 @@ class Reanalysis:
         self._ratio, self._period = check_range('ratio', ratio, high=1e6), check_count('period', period)
         self._capacity = check_count('capacity', capacity, minimum=self._period + 1)
         self._n_envs, self._seed = check_count('n_envs', n_envs), check_count('seed', seed, 0)
-        self._n_seen = 0
+        self._opening, self._n_seen = check_count('random_opening', random_opening, 0), 0
         # Flat arrays make a small checkpoint. They are replaced and never changed, so a state needs no copy.
         self._table = np.zeros((0, 4), np.int64)  # Seed, length, checksum, and solved (-1 if unknown).
         self._actions: PyTree = None
@@ -88,7 +90,8 @@ class Reanalysis:
             Job(rng, seed, [pytree.take(self._actions, step) for step in range(end - length, end)])
             for (seed, length, _, _), end, rng in zip(rows, ends, rngs, strict=True)
         )
-        recorders, answerer = play.new_recorders(self._env_fn), Answerer(_frozen(self._network))
+        recorders = play.new_recorders(self._env_fn, random_opening=self._opening)
+        answerer = Answerer(_frozen(self._network))
         episodes = list(play.interleave(recorders, self._agent, answerer, jobs, self._n_envs))
         for episode, (seed, _, checksum, solved) in zip(episodes, rows, strict=True):
             if _checksum(episode) != checksum:

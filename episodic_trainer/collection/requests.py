@@ -1,15 +1,32 @@
 """Answering many agents' requests with one call of each network."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError, suggestion
-from episodic_trainer.core.protocols import AGENT, Predicts, Request
+from episodic_trainer.core.protocols import AGENT, Decision, Predicts, Request
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, flatten_numbers
+
+
+def on_behalf(thinking: Generator[Any, Any, Decision], side: str) -> Generator[Any, Any, Decision]:
+    """Passes on an agent's requests, to the network named `side`. Its others are named 'side/model'."""
+    answer = None
+    while True:
+        try:
+            request = thinking.send(answer)
+        except StopIteration as stop:
+            return stop.value
+        answer = yield _addressed(request, side)
+
+
+def _addressed(request: Any, side: str | None) -> Any:
+    if side is None or not hasattr(request, 'network'):
+        return request
+    return request._replace(network=side if request.network in (None, AGENT) else f'{side}/{request.network}')
 
 
 class Answerer:

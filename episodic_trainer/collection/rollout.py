@@ -9,10 +9,12 @@ import numpy as np
 
 from episodic_trainer.agents import choices
 from episodic_trainer.collection.env_watch import Watch, check_not_gym, watched
+from episodic_trainer.collection.openings import open_at_random
 from episodic_trainer.collection.requests import Answerer
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.core.protocols import Agent, Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs import gym_internals, spaces
@@ -86,6 +88,7 @@ class Recorder:
         solved_threshold: float | None,
         max_steps: int | None,
         default_max_steps: int | None = None,
+        random_opening: int = 0,
     ) -> None:
         if isinstance(env, gym.vector.VectorEnv):
             raise UsageError(
@@ -95,7 +98,7 @@ class Recorder:
         if not all(hasattr(env, name) for name in ('reset', 'step', 'observation_space', 'action_space')):
             raise UsageError(f'env_fn must return a Gymnasium environment, but it returned {env!r:.80}.')
         check_not_gym(env)
-        self._env, self._is_new = env, True
+        self._env, self._is_new, self._opening = env, True, random_opening
         self._copy_observation = spaces.element_copier(env.observation_space)
         self._copy_action = spaces.element_copier(env.action_space)
         spec = getattr(env, 'spec', None)
@@ -112,7 +115,7 @@ class Recorder:
         seed = int(job.rng.integers(2**31)) if job.seed is None else job.seed
         stepped = watch or (watched(env, agent) if self._is_new else env)
         self._is_new = False
-        observation, info = stepped.reset(seed=seed)
+        observation, info = open_at_random(env, stepped, seed, self._opening)
         track = Track(self._copy_observation(observation))
         situation = Situation(env, observation, info, job.rng, answerer.signature, {}, answerer.signatures)
         terminated = truncated = False
@@ -125,6 +128,8 @@ class Recorder:
             decision = self._copy_action(action), agent_info
             result = stepped.step(spaces.spare_action(action))
             situation.observation, reward, terminated, truncated, situation.info = result
+            if PLAYER_REWARDS in situation.info:
+                agent_info[PLAYER_REWARDS] = np.array(situation.info[PLAYER_REWARDS], np.float64)
             reward = reward if type(reward) is float else spaces.as_reward(reward)
             track.add(decision, reward, self._copy_observation(situation.observation), terminated)
         if not (terminated or truncated or limit):

@@ -7,6 +7,12 @@ import numpy as np
 
 from episodic_trainer.core.errors import UsageError
 
+PLAYER_REWARDS = 'player_rewards'
+"""The key of an info that gives every player's reward for the step, as `[P]` numbers; zeros after a reset.
+
+With it, `info['player']` counts from 0, and a value has P elements: the mover's, the next player's and so on.
+"""
+
 
 def signed_discount(discount: Any, player: Any, next_player: Any) -> Any:
     """Returns `discount`, negated where the players differ. It takes scalars or arrays.

@@ -57,6 +57,7 @@ class Experiment:
         agent: Plays the episodes to train on, before each epoch.
         episodes_per_epoch: How many, unless `Run.collect_steps` sets a budget of steps.
         max_steps: If set, cuts those episodes off; and evaluations too, if the environment has no time limit.
+        random_opening: Those episodes begin after up to so many random moves, which are not recorded.
         evaluation_agent: Plays the evaluations. By default the network alone does, greedily.
         opponent: In a game for two, whom the evaluations are played against, on each side by turns.
         evaluation_episodes: How many in each; 0 for none.
@@ -83,6 +84,7 @@ class Experiment:
     agent: Agent | None = None
     episodes_per_epoch: int = 8
     max_steps: int | None = None
+    random_opening: int = 0
     evaluation_agent: Agent | None = None
     opponent: Agent | None = None
     evaluation_episodes: int = 20
@@ -166,7 +168,10 @@ class Experiment:
         """Plays one epoch's episodes, or those of them with these indices."""
         indices = indices or range(check_count('episodes_per_epoch', self.episodes_per_epoch))
         options = {'first_episode': indices.start, 'n_episodes': len(indices), 'max_steps': self.max_steps}
-        return self.play(self.agent, predictor, seed, **options)
+        return self.play(self.agent, predictor, seed, **options | self._opening())
+
+    def _opening(self) -> dict[str, Any]:
+        return {'random_opening': self.random_opening} if self.random_opening else {}
 
     def evaluate(self, predictor: Predictors, seed: int, n_episodes: int | None = None) -> Metrics:
         """Plays an evaluation, and returns its statistics."""
@@ -260,7 +265,8 @@ class Experiment:
                 'since held-out episodes would come back to be trained on.'
             )
         network = networks.get('', networks)
-        reanalysis = reanalysis_fn(self.make_env, self.agent, network, **self._seed_for(Reanalysis))
+        options = self._seed_for(Reanalysis) | self._opening()
+        reanalysis = reanalysis_fn(self.make_env, self.agent, network, **options)
         prepare = trainer.prepare
         return Chain([reanalysis] if prepare is None else [reanalysis, prepare])
 
