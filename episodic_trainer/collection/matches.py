@@ -124,6 +124,12 @@ def seat_returns(episode: Episode) -> np.ndarray:
     )
 
 
+def game_score(episode: Episode) -> float:
+    """Returns the agent's score in a match's game: 1, 0.5 or 0 against each other seat, averaged."""
+    returns, seat = seat_returns(episode), episode.info['player']
+    return float(0.5 + 0.5 * np.sign(returns[seat] - np.delete(returns, seat)).mean())
+
+
 class _MoreSeats(Exception):
     """The first position has shown that the game is not for two."""
 

@@ -8,7 +8,7 @@ from episodic_trainer.reports import charts, sections, totals
 from episodic_trainer.reports.charts import Series
 from episodic_trainer.reports.curves import Curve
 from episodic_trainer.reports.markup import Content, Html, tag
-from episodic_trainer.reports.words import duration, metric_name, number, shortened, split_metric
+from episodic_trainer.reports.words import RATING, duration, metric_name, number, shortened, split_metric
 from episodic_trainer.runs.folder.change_log import Change
 
 _COLOURS = {'collection': 1, 'validation': 1}
@@ -61,8 +61,11 @@ def _charts(curves: dict[str, Curve], metrics: list[str]) -> list[Html]:
         taken = {each.colour for each in series}
         colour = next(each for each in range(_COLOURS.get(group, 0), 9) if each not in taken)
         series.append(Series(group or 'latest', colour, _with_spread(curves, metric)))
+    notes = {split_metric(RATING)[1]: ['Against its earlier selves. The network that it began with has 0.']}
     return [
-        charts.line_chart(quantity, series, charts.legend(series), _band_note(series))
+        charts.line_chart(
+            quantity, series, charts.legend(series), notes.get(quantity, []) + _band_note(series)
+        )
         for quantity, series in quantities.items()
     ]
 

@@ -10,7 +10,7 @@ from episodic_trainer.reports.totals import BUCKET
 from episodic_trainer.reports.words import split_metric
 
 _GROUPS = ('eval', 'collect', 'train', 'valid')
-_FIRST = ('return', 'solved rate')
+_FIRST = ('return', 'Elo rating', 'solved rate')
 _MINOR = re.compile(
     r'(eval|collect)/(return_(std|min|max)|length_mean|n_episodes|episodes|steps)|(replay|time)/.*', re.DOTALL
 )

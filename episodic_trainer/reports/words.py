@@ -1,5 +1,7 @@
 """How a report writes numbers, durations and the names of metrics."""
 
+RATING = 'rating/elo'
+
 _GROUPS = {'eval': 'evaluation', 'collect': 'collection', 'train': 'training', 'valid': 'validation'}
 _QUANTITIES = {'return_mean': 'return', 'solved_rate': 'solved rate', 'length_mean': 'episode length'}
 
@@ -31,6 +33,8 @@ def shortened(text: str, length: int) -> str:
 
 def split_metric(metric: str) -> tuple[str, str]:
     """Returns where a metric was measured, if it says, and what it is: ('validation', 'policy/loss')."""
+    if metric == RATING:
+        return '', 'Elo rating'
     group, _, rest = metric.partition('/')
     return (_GROUPS[group], _QUANTITIES.get(rest, rest)) if group in _GROUPS and rest else ('', metric)
 

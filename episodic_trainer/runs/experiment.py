@@ -32,6 +32,7 @@ from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.folder.data_intake import DataIntake
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.self_rating import SelfRating
 from episodic_trainer.runs.symmetry_check import check_symmetries
 from episodic_trainer.runs.warm_start import warm_start
 from episodic_trainer.support.archive import Path
@@ -59,7 +60,8 @@ class Experiment:
         max_steps: If set, cuts those episodes off; and evaluations too, if the environment has no time limit.
         random_opening: Those episodes begin after up to so many random moves, which are not recorded.
         evaluation_agent: Plays the evaluations. By default the network alone does, greedily.
-        opponent: In a game for two, whom the evaluations are played against, on each side by turns.
+        opponent: In a game, whom the evaluations are played against, from each seat by turns. It has no
+            network, unless one of `networks` is named 'opponent'.
         evaluation_episodes: How many in each; 0 for none.
         confirmation_episodes: If set, an evaluation that meets `Run.goal` is done again with this many.
         group_size: The episodes in one job for a worker. By default a quarter of them, and at most 16.
@@ -213,6 +215,7 @@ class Experiment:
         if self.agent is not None:
             n_episodes = check_count('episodes_per_epoch', self.episodes_per_epoch)
             collect_fn = self._in_groups(player.collect, n_episodes, self.agent)
+            options = run.unless_bound(rating=self._rating(run)) | options
         if self.env is not None and check_count('evaluation_episodes', self.evaluation_episodes, 0):
             agents = self.evaluation_agent, self.opponent
             evaluate_fn = self._in_groups(player._play_evaluation, self.evaluation_episodes, *agents)
@@ -232,6 +235,13 @@ class Experiment:
             fill_fn=self._intake(),
             **self._seed_for(Run) | options,
         )
+
+    def _rating(self, run: Arguments) -> SelfRating:
+        """Returns one with an eighth as many games as are played to train on, which keeps it cheap."""
+        per_epoch = check_count('collect_episodes', run.collect_episodes or self.episodes_per_epoch)
+        n_played = check_count('evaluate_every', run.evaluate_every) * per_epoch
+        options = {'n_games': min(max(n_played // 8, 8), 256), 'max_steps': self.max_steps}
+        return SelfRating(self.make_env, **Arguments(SelfRating).unless_bound(**options))
 
     def _in_groups(self, play: Callable[..., Any], n_episodes: int, *agents: Agent | None) -> InGroups:
         stateful: list[Any] = [agent for agent in agents if isinstance(agent, Stateful)]

@@ -57,7 +57,8 @@ class Player:
         """Has the next play take a new snapshot, because the network may have changed."""
         self._predictor = None
 
-    def _current_predictor(self) -> Any:
+    def current_predictor(self) -> Any:
+        """Returns the snapshot, or a dict of them."""
         if self._predictor is None:
             with self._timed('predictor'):
                 self._predictor = _snapshot(self._network)
@@ -65,7 +66,7 @@ class Player:
 
     def collect(self, seed: int, next_seed: int | None = None) -> Iterable[Any]:
         """Returns an epoch's episodes. Given `next_seed`, it starts on those that the next call returns."""
-        predictor = self._current_predictor()
+        predictor = self.current_predictor()
         ahead, self._ahead = self._ahead, None
         episodes = self._collector.collect(predictor, seed, self._pool) if ahead is None else ahead.result()
         if next_seed is not None:
@@ -76,7 +77,7 @@ class Player:
 
     def evaluate(self, seed: int, meets_goal: Callable[[Metrics], bool]) -> Metrics:
         """Returns an evaluation, or the longer one that checks it if it `meets_goal`."""
-        predictor = self._current_predictor()
+        predictor = self.current_predictor()
         if not isinstance(self._evaluate_fn, InGroups):
             return self._evaluate_fn(predictor, seed)
         result = summarize(self._evaluator.collect(predictor, seed, self._pool))

@@ -10,8 +10,9 @@ from episodic_trainer.support.imports import tqdm
 
 
 def _headline(metrics: dict[str, Any]) -> str:
-    """Returns the few metrics that people watch: the returns, and the losses."""
+    """Returns the few metrics that people watch: the returns, the rating and the losses."""
     shown = {'return': metrics.get('eval/return_mean'), 'collected': metrics.get('collect/return_mean')}
+    shown['elo'] = metrics.get('rating/elo')
     for name, value in metrics.items():
         if loss := re.fullmatch('train/(?:(.*)/)?loss', name):
             shown[loss[1] or 'loss'] = value

@@ -12,7 +12,14 @@ from episodic_trainer.config.active import unread_bindings
 from episodic_trainer.config.inheritance import naming_inherited
 from episodic_trainer.config.ownership import calls_unnoted, note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
-from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, counted
+from episodic_trainer.core.errors import (
+    DivergenceError,
+    UsageError,
+    check_count,
+    check_range,
+    counted,
+    wrong_value,
+)
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpointer import Checkpointer
@@ -26,11 +33,12 @@ from episodic_trainer.runs.metrics import Stopwatch, prefixed, warn_if_missing
 from episodic_trainer.runs.monitor import Monitor
 from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import ProgressDisplay
+from episodic_trainer.runs.self_rating import SelfRating
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
-_COLLECTION, _EVALUATION, _GLOBALS, _NEW_DATA = range(4)
+_COLLECTION, _EVALUATION, _GLOBALS, _NEW_DATA, _RATING = range(5)
 
 
 class Trainer(Stateful, Protocol):
@@ -59,6 +67,7 @@ class Run:
         seed: From which each call's seed is derived, and those of `random` and `np.random`.
         fill_fn: `(trainer) -> None`, called once before the first epoch to add stored episodes.
         evaluate_every: Epochs between evaluations. Epochs 1 and `n_epochs` are always evaluated.
+        rating: In self-play, rates the network against its earlier selves in those epochs.
         goal: Ends the run once all these metrics reach these values: `{'eval/return_mean': 495}`. One
             that is better when lower, such as a loss, must fall to its value.
         collect_episodes, collect_steps: A budget for each epoch. `collect_fn` is then called with one
@@ -98,6 +107,7 @@ class Run:
         seed: int = 0,
         fill_fn: Callable[[Any], None] | None = None,
         evaluate_every: int = 1,
+        rating: MayChangeInRun[SelfRating | None] = None,
         goal: MayChange[dict[str, float] | None] = None,
         collect_episodes: int | None = None,
         collect_steps: int | None = None,
@@ -132,6 +142,9 @@ class Run:
         self.n_epochs = check_count('n_epochs', n_epochs)
         self._seed = check_count('seed', seed, 0)
         self._evaluate_every = check_count('evaluate_every', evaluate_every)
+        if not isinstance(rating, SelfRating | None):
+            raise wrong_value('rating', 'a SelfRating or None', rating)
+        self._rating = rating
         self._n_workers = check_count('workers', workers, 0) or int(asynchronous and ray_address is None)
         self._timeout = None if worker_timeout is None else check_range('worker_timeout', worker_timeout, 1)
         self._ray_address, self._is_asynchronous = ray_address, asynchronous
@@ -139,13 +152,18 @@ class Run:
         self._displays = ([TensorBoard()] if tensorboard else []) + ([ProgressDisplay()] if progress else [])
         watched = [each.metric for each in callbacks if isinstance(each, EarlyStopping)]
         self._monitor = Monitor(goal, best_metric, directions, watched)
-        hooks = {'collector': collector, 'collect_fn': collect_fn, 'evaluate_fn': evaluate_fn}
+        hooks = {
+            'collector': collector,
+            'collect_fn': collect_fn,
+            'evaluate_fn': evaluate_fn,
+            'rating': rating,
+        }
         hooks |= stateful_callbacks(callbacks)
         self._checkpointer = Checkpointer(
             self.folder, self._networks, self._trainers, hooks, keep_checkpoints, checkpoint_share
         )
         self._shows_progress = progress
-        note_given(trainer, network, collect_fn, evaluate_fn, fill_fn)
+        note_given(trainer, network, collect_fn, evaluate_fn, fill_fn, rating)
         self.epoch = 0
         self.history: list[dict[str, Any]] = []
         self.is_stopped = self._has_begun = False
@@ -198,7 +216,10 @@ class Run:
         return self.epoch >= self.n_epochs or self.reached_goal or self.is_stopped
 
     def _is_evaluated(self, epoch: int) -> bool:
-        return epoch in (1, self.n_epochs) or epoch % self._evaluate_every == 0
+        return epoch == self.n_epochs or self._is_always_evaluated(epoch)
+
+    def _is_always_evaluated(self, epoch: int) -> bool:
+        return epoch == 1 or epoch % self._evaluate_every == 0
 
     def _start(self) -> None:
         for network in self._networks.values():
@@ -223,7 +244,8 @@ class Run:
                 self._monitor.offer(metrics)
         if self.history and not (self._is_over() or self._is_evaluated(self.history[-1]['epoch'])):
             # That epoch is no longer the last, so an unbroken run would not have evaluated it.
-            self.history[-1] = {k: v for k, v in self.history[-1].items() if not k.startswith('eval/')}
+            last = self.history[-1].items()
+            self.history[-1] = {k: v for k, v in last if not k.startswith(('eval/', 'rating/'))}
             self.folder.write_metrics(self.history)
         self._has_begun = True
         self._show_changes()
@@ -269,6 +291,10 @@ class Run:
             seeds = [derived_seed(self._seed, each, _COLLECTION) for each in epochs]
             with self._timed('collect'):
                 metrics |= prefixed(self._store(self._player.collect(*seeds)), 'collect')
+        rating = self._rating if self._rating and self._rating.is_on else None
+        if rating:
+            with self._timed('rate'):
+                rating.begin(self.epoch, self._networks, self._player.current_predictor())
         self._player.forget_predictor()
         for name, trainer in self._trainers.items():
             with self._timed('train'):
@@ -279,6 +305,11 @@ class Run:
         if self._player.evaluates and self._is_evaluated(epoch):
             with self._timed('evaluate'):
                 metrics |= prefixed(self._evaluate(epoch, metrics), 'eval')
+        if rating and self._is_evaluated(epoch):
+            with self._timed('rate'):
+                predictor, seed = self._player.current_predictor(), derived_seed(self._seed, epoch, _RATING)
+                keep = self._is_always_evaluated(epoch)  # More epochs later must equal more from the start.
+                metrics |= prefixed(rating.rate(epoch, self._networks, predictor, seed, keep), 'rating')
         return metrics | prefixed(self._timed.read(), 'time')
 
     def _evaluate(self, epoch: int, metrics: dict[str, Any]) -> Metrics:
@@ -294,6 +325,8 @@ class Run:
             with self._timed('store'):
                 for trainer in self._trainers.values():
                     trainer.add_episode(episode)
+            if self._rating:
+                self._rating.observe(episode)
             facts['return_mean'].append(getattr(episode, 'return_', None))
             facts['solved_rate'].append(getattr(episode, 'solved', None))
             n_steps += len(episode) if isinstance(episode, Sized) else 0
