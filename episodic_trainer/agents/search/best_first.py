@@ -3,15 +3,17 @@
 import heapq
 import itertools
 import math
+import warnings
 from collections.abc import Generator
 from typing import NamedTuple
 
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.search.state_graph import StateGraph, StateNode, fingerprint
+from episodic_trainer.agents.search.state_graph import GoalFn, StateGraph, StateNode, fingerprint
+from episodic_trainer.agents.simulators.model import Model, Outcome, check_model
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, wrong_value
 from episodic_trainer.core.head_kinds import HeadKind
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
@@ -19,11 +21,20 @@ from episodic_trainer.core.signatures import NetworkSignature
 
 _NAME = 'BestFirstAgent'
 _TINY = 1e-12  # No probability is 0, so that every state is reached in the end.
+_NO_GOAL = (
+    "BestFirstAgent found endings, but none of them counts as a goal: they have no info['solved'] or "
+    "info['is_success'], and no positive reward. If any ending will do, set is_goal=goal_terminated (in gin, "
+    "BestFirstAgent.is_goal = @goal_terminated). Otherwise write an is_goal, or give info['solved']."
+)
+_RANDOM = (
+    "BestFirstAgent's plan may not be the cheapest: it samples each step once, but the same step gave two "
+    'results. PUCTAgent and GumbelAgent average over chance.'
+)
 
 
 class _Estimate(NamedTuple):
     policy: list[float]
-    steps: float
+    to_go: float  # h
     penalty: float  # −log p
 
 
@@ -32,6 +43,12 @@ class _Step(NamedTuple):
     action: int
     agent_info: dict[str, PyTree]
     solves: bool
+
+
+@configurable
+def goal_terminated(outcome: Outcome) -> bool:
+    """An `is_goal` for `BestFirstAgent`, by which any termination is a goal. A time limit is not one."""
+    return outcome.terminated
 
 
 @configurable
@@ -48,9 +65,14 @@ class BestFirstAgent:
     | 'astar'   | g + wh                             | 'steps_to_go'            |
 
     An expansion generates all of a node's children, and no state is expanded twice. The search ends when
-    it generates a terminal state whose info has a true 'solved' or 'is_success' (without either, a positive
-    reward), and takes the shortest way there among the states that it saw. States are told apart by the
-    environment's `clone_state()` if it has that and `restore_state(state)`, and otherwise by observation.
+    it generates a goal, and takes the shortest way there among the states that it saw. `EnvModel`'s states
+    are told apart by the environment's `clone_state()` if it has that and `restore_state(state)`. All others
+    are told apart by observation.
+
+    With `cost='reward'`, g is minus the undiscounted rewards so far, and h is minus the head 'value'. A state
+    that is reached more cheaply is reopened, and the search ends only when a goal leaves the queue. So
+    'astar' finds the cheapest way if wh never overestimates. Without a network, every rule is 'astar' with
+    h = 0. That overestimates where rewards are positive, so after seeing one it searches as far as it may.
 
     A search that fails walks to the state that looks least like the start, which suits `hindsight`. There
     it calls the environment's `give_up()`, or searches again if there is no such method. It also searches
@@ -68,6 +90,10 @@ class BestFirstAgent:
         solved_weight: Adds this times −log p to the priority, where p is the head 'solved'.
         lazy: Asks the network about a node only when it is expanded, and until then ranks it by its parent's
             h and p. That takes fewer network calls and more expansions.
+        cost: What a step costs: 1 with 'steps', and minus its reward with 'reward'.
+        is_goal: Takes the `Outcome` of each imagined step. By default a goal is a terminal state whose info
+            has a true 'solved' or 'is_success' (without either, a positive reward).
+        model: What to plan with; `EnvModel()` by default.
     """
 
     def __init__(
@@ -79,6 +105,9 @@ class BestFirstAgent:
         policy_weight: float = 0.0,
         solved_weight: float = 0.0,
         lazy: bool = False,
+        cost: str = 'steps',
+        is_goal: GoalFn | None = None,
+        model: Model | None = None,
     ) -> None:
         self._max_expansions = check_count('max_expansions', max_expansions)
         self._rule = check_choice('rule', rule, ('levin', 'phs*', 'astar'))
@@ -89,6 +118,12 @@ class BestFirstAgent:
             raise UsageError(f"policy_weight is for rule='astar', but the rule is {rule!r}. Leave it at 0.")
         self._uses_policy = rule != 'astar' or bool(policy_weight)
         self._lazy = lazy or not (self._weight or solved_weight)  # Then children's estimates rank nothing.
+        self._by_reward = check_choice('cost', cost, ('steps', 'reward')) == 'reward'
+        self._heuristic = 'value' if self._by_reward else 'steps_to_go'
+        if is_goal is not None and not callable(is_goal):
+            fix = ' In gin, write @goal_terminated without parentheses.'
+            raise wrong_value('is_goal', 'a function of an Outcome', is_goal, fix)
+        self._is_goal, self._model = is_goal, check_model(model)
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
         memory = situation.memory
@@ -106,22 +141,27 @@ class BestFirstAgent:
     def _plan(self, situation: Situation) -> Generator[Request, PyTree, list[_Step]]:
         """Returns the steps to come, last first."""
         n_actions = choices.count_actions(situation.env.action_space, _NAME)
-        graph = StateGraph(situation, n_actions)
+        graph = StateGraph(situation, self._model, self._is_goal, n_actions)
         yield from self._search(graph, situation.signature, n_actions)
-        path = graph.path()
-        dead_ends = graph.dead_ends(path[-1][1])
+        path = graph.path(self._by_reward)
+        if graph.goals:
+            situation.memory['best_first_saw_goal'] = True
+        elif graph.has_unmarked_ending and 'best_first_saw_goal' not in situation.memory:
+            warnings.warn(_NO_GOAL, stacklevel=1)
+        if self._by_reward and (yield from graph.varies(path)):
+            warnings.warn(_RANDOM, stacklevel=1)
+        dead_ends = graph.dead_ends(path[-1][3])
         sampled = situation.rng.permutation(len(dead_ends))[: len(path)].tolist()
-        node, plan, everything = graph.root, [], np.ones(n_actions, bool)
+        plan, everything = [], np.ones(n_actions, bool)
         first = choices.legal_moves(situation).start
-        for step, (action, child) in enumerate(path):
+        for step, (node, action, _, child) in enumerate(path):
             agent_info = {
                 'expansions': 0 if step else len(graph.expanded),
                 'legal_actions': everything if node.legal is None else node.legal,
                 'has_dead_end': step < len(sampled),
                 'dead_end': (dead_ends[sampled[step]] if step < len(sampled) else node).observation,
             }
-            plan.append(_Step(fingerprint(node.observation), first + action, agent_info, child is graph.goal))
-            node = child
+            plan.append(_Step(fingerprint(node.observation), first + action, agent_info, child.is_goal))
         graph.release()
         return plan[::-1]
 
@@ -129,56 +169,83 @@ class BestFirstAgent:
         self, graph: StateGraph, signature: NetworkSignature | None, n_actions: int
     ) -> Generator[Request, PyTree, None]:
         kind = None if signature is None else self._check_heads(signature, n_actions)
+        by_reward, is_over = self._by_reward, False
+        rule = 'astar' if by_reward and signature is None else self._rule
+        has_heuristic = signature is not None and self._weight > 0
         count = itertools.count(1)  # Among equals, the oldest goes first.
-        queue: list[tuple[float, int, int, float, StateNode]] = [(0.0, 0, 0, 0.0, graph.root)]
+        queue: list[tuple[float, int, float, float, StateNode]] = [(0.0, 0, 0.0, 0.0, graph.root)]
         blank = _Estimate([1 / n_actions] * n_actions, 0.0, 0.0)
-        while queue and len(graph.expanded) < self._max_expansions:
-            _, _, depth, log_pi, node = heapq.heappop(queue)
-            if node.children is not None:
+        while queue:
+            _, _, cost, log_pi, node = heapq.heappop(queue)
+            if node.is_goal:  # After a positive reward, only h can rule out a greater one further on.
+                is_over = is_over or has_heuristic or rule != 'astar' or not graph.has_gains
                 continue
-            if node.estimate is None and signature is not None:
-                node.estimate = yield from self._estimate(signature, kind, node, n_actions)
-            children = graph.expand(node)
-            if graph.goal is not None:
-                return
-            own = node.estimate or blank
-            for action, child in children:
-                if child.children is not None or child.state is None:
+            if cost > node.cost if by_reward else node.edges is not None:
+                continue
+            if node.edges is None:
+                if is_over:  # What is left is to reopen nodes, which passes their savings on to the goals.
                     continue
-                if child.estimate is None and not self._lazy and signature is not None:
+                if node.estimate is None and signature is not None:
+                    node.estimate = yield from self._estimate(signature, kind, node, n_actions)
+                yield from graph.expand(node)
+                is_over = len(graph.expanded) == self._max_expansions
+                if graph.goals and not by_reward:
+                    return
+            own = node.estimate or blank
+            for edge in node.edges or ():
+                _, action, reward, child = edge
+                is_new_way = graph.relax(edge) if by_reward else child.edges is None
+                if not is_new_way or (child.state is None and not child.is_goal):
+                    continue
+                if child.is_goal:
+                    child.estimate = blank
+                elif child.estimate is None and not self._lazy and signature is not None:
                     child.estimate = yield from self._estimate(signature, kind, child, n_actions)
-                _, steps, penalty = child.estimate or own
+                _, to_go, penalty = child.estimate or own
+                if by_reward and has_heuristic and child.estimate is None:
+                    to_go += reward / self._weight  # The parent's h includes this step.
+                child_cost = child.cost if by_reward else cost + 1
                 log_child = log_pi + math.log(own.policy[action] + _TINY)
-                priority = self._priority(depth + 1, log_child, steps, penalty)
-                heapq.heappush(queue, (priority, next(count), depth + 1, log_child, child))
+                priority = self._priority(rule, child, child_cost, log_child, to_go)
+                priority += self._solved_weight * penalty
+                heapq.heappush(queue, (priority, next(count), child_cost, log_child, child))
+            if is_over and not by_reward:
+                return
 
-    def _priority(self, depth: int, log_pi: float, steps: float, penalty: float) -> float:
-        total = depth + self._weight * steps
-        if self._rule == 'astar':
-            return total - self._policy_weight * log_pi + self._solved_weight * penalty
-        return math.log(total) - total / depth * log_pi + self._solved_weight * penalty
+    def _priority(self, rule: str, node: StateNode, cost: float, log_pi: float, to_go: float) -> float:
+        if rule == 'astar':
+            return cost + self._weight * to_go - self._policy_weight * log_pi
+        if cost > 0:
+            total = cost + self._weight * to_go if to_go > 0 else cost
+            return math.log(total) - total / cost * log_pi
+        if node.is_goal:
+            return -math.inf
+        raise UsageError(
+            f"rule={rule!r} takes the logarithm of a path's cost, but one costs {cost:g}. Where rewards may "
+            "be 0 or more, use rule='astar', with policy_weight for the policy."
+        )
 
     def _estimate(
         self, signature: NetworkSignature, kind: HeadKind | None, node: StateNode, n_actions: int
     ) -> Generator[Request, PyTree, _Estimate]:
         outputs = yield Request(node.observation, choices.head_masks(signature, node.legal))
         policy = choices.priors(kind, outputs['policy'], node.legal) if kind else [1 / n_actions] * n_actions
-        steps = outputs['steps_to_go'].item() if self._weight else 0.0
+        to_go = outputs[self._heuristic].item() if self._weight else 0.0
         solved = outputs['solved'].item() if self._solved_weight else 1.0
-        if not math.isfinite(sum(policy) + steps + solved):
+        if not math.isfinite(sum(policy) + to_go + solved):
             raise choices.diverged('The network gave BestFirstAgent NaN or infinity')
         if min(policy) < 0 or abs(sum(policy) - 1) > 0.01 or not 0 <= solved <= 1:
             raise UsageError(
                 "BestFirstAgent needs probabilities from the heads 'policy' and 'solved'. Set "
                 "output_activation={'policy': 'softmax', 'solved': 'sigmoid'}."
             )
-        return _Estimate(policy, max(steps, 0.0), -math.log(solved + _TINY))
+        return _Estimate(policy, -to_go if self._by_reward else max(to_go, 0.0), -math.log(solved + _TINY))
 
     def _check_heads(self, signature: NetworkSignature, n_actions: int) -> HeadKind | None:
         """Checks the heads that the priority reads, and returns the policy's kind if it is one of them."""
-        for path, weight in (('steps_to_go', self._weight), ('solved', self._solved_weight)):
+        for path, weight in ((self._heuristic, self._weight), ('solved', self._solved_weight)):
             if weight:
-                choices.check_head(signature, path, _NAME, (1,))
+                choices.check_head(signature, path, _NAME, (1,), ())
         if not self._uses_policy:
             return None
         return choices.guess_kind(choices.check_head(signature, 'policy', _NAME, (n_actions,)), None)

@@ -1,35 +1,50 @@
 """The graph of states that a best-first search has found."""
 
-from collections.abc import Hashable
-from typing import Any
+import math
+from collections.abc import Callable, Generator, Hashable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.simulators.env_copies import Simulator, can_rewind, detached
+from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.core.protocols import Situation
+from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
+
+GoalFn: TypeAlias = Callable[[Outcome], bool]
+"""Says whether an imagined step reaches a goal."""
+
+Edge: TypeAlias = tuple['StateNode', int, float, 'StateNode']
+"""A step: where it starts, its action's index, its reward, and where it leads."""
+
+_ROUNDING = 1e-5  # The share of a loop's rewards that float32 arithmetic may leave over.
+_N_REPEATS = 3
 
 
 class StateNode:
     """A state.
 
     Attributes:
-        state: What the simulator restores it from; `None` if the episode ends there.
+        state: The model's; `None` at a goal, or if the episode ends there.
         legal: Its `[A]` legal moves, if the environment gives them.
-        children: The (action, node) pairs that leave it; `None` until it is expanded.
+        edges: The steps that leave it; `None` until it is expanded.
         estimate: What the network made of it; `None` until it is asked.
+        cost, entry: The cost and the last step of the cheapest way here that `relax` has been shown.
     """
 
-    __slots__ = ('children', 'estimate', 'legal', 'observation', 'state')
+    __slots__ = ('cost', 'edges', 'entry', 'estimate', 'is_goal', 'legal', 'observation', 'state')
 
-    def __init__(self, state: Any, observation: PyTree, legal: np.ndarray | None) -> None:
-        self.state, self.observation = state, detached(observation)
-        self.legal = None if legal is None else legal.copy()
-        self.children: list[tuple[int, StateNode]] | None = None
+    def __init__(
+        self, state: Any, observation: PyTree, legal: np.ndarray | None, is_goal: bool = False
+    ) -> None:
+        self.state, self.observation, self.legal, self.is_goal = state, observation, legal, is_goal
+        self.edges: list[Edge] | None = None
         self.estimate: Any = None
+        self.cost = math.inf
+        self.entry: Edge | None = None
 
 
 class StateGraph:
@@ -37,19 +52,27 @@ class StateGraph:
 
     Attributes:
         root: The present state.
-        goal: A state that solves the task, once one is generated.
+        goals: The goals that have been generated.
         expanded: The nodes whose children have been generated, in order.
+        has_unmarked_ending: Whether an ending was judged by its reward, for want of anything better.
+        has_gains: Whether `relax` has seen a positive reward.
     """
 
-    def __init__(self, situation: Situation, n_actions: int) -> None:
-        self._simulator, self._n_actions = Simulator(situation.env, situation.rng), n_actions
+    def __init__(self, situation: Situation, model: Model, is_goal: GoalFn | None, n_actions: int) -> None:
+        self._situation, self._model, self._is_goal, self._n_actions = situation, model, is_goal, n_actions
         self._moves = choices.legal_moves(situation)
-        self._has_keys = can_rewind(situation.env)
-        state = self._simulator.root
+        luck = situation.rng.bit_generator.state
+        state = model.start(situation)
+        if isinstance(model, EnvModel):  # It seeds its generators once, which must not move the dead ends.
+            situation.rng.bit_generator.state = luck
+        self._key = _key_function(state, situation.env)
         key = self._key(state, situation.observation)
-        self.root = StateNode(state, situation.observation, choices.legal_actions(situation))
-        self.goal: StateNode | None = None
+        self.root = StateNode(state, *detached((situation.observation, choices.legal_actions(situation))))
+        self.root.cost = 0.0
+        self.goals: list[StateNode] = []
         self.expanded: list[StateNode] = []
+        self._samples: dict[tuple[StateNode, int], Hashable] = {}  # What each random step gave.
+        self.has_unmarked_ending = self.has_gains = False
         try:
             self._nodes = {key: self.root}
         except TypeError as error:
@@ -59,51 +82,76 @@ class StateGraph:
                 f'but it returned {key!r:.60}.'
             ) from error
 
-    def _key(self, state: Any, observation: PyTree) -> Hashable:
-        if self._simulator.rewinds:
-            return state
-        return state.unwrapped.clone_state() if self._has_keys else fingerprint(observation)
-
-    def expand(self, node: StateNode) -> list[tuple[int, StateNode]]:
-        """Generates a node's children, and returns them with their actions."""
-        nodes, children, first = self._nodes, [], self._moves.start
-        for action in choices.allowed_actions(node.legal, self._n_actions):
-            state, (observation, reward, terminated, _, info) = self._simulator.step(
-                node.state, first + action
-            )
-            key = self._key(state, observation)
-            if terminated:  # It is not merged, because an ending may look like another state.
+    def expand(self, node: StateNode) -> Generator[Request, PyTree, None]:
+        """Generates a node's children, with one call of the model."""
+        nodes, is_goal, first = self._nodes, self._is_goal, self._moves.start
+        allowed = choices.allowed_actions(node.legal, self._n_actions)
+        actions = [first + action for action in allowed]
+        outcomes = yield from self._model.step(self._situation, [node.state] * len(actions), actions)
+        node.edges = []
+        for action, outcome in zip(allowed, outcomes, strict=True):
+            state, observation = outcome.state, outcome.observation
+            # Goals and endings are not merged, because they may look like other states.
+            if is_goal(outcome) if is_goal else outcome.terminated and self._solves(outcome):
+                child = StateNode(None, observation, None, is_goal=True)
+                self.goals.append(child)
+            elif outcome.terminated:
                 child = StateNode(None, observation, None)
-                if info.get('solved', info.get('is_success', reward > 0)):
-                    self.goal = child
-            elif (child := nodes.get(key)) is None:  # type: ignore[assignment]
-                legal = self._moves.read(observation, info)
+            elif (child := nodes.get(key := self._key(state, observation))) is None:  # type: ignore[assignment]
+                legal = self._moves.read(observation, outcome.info)
                 child = nodes[key] = StateNode(state, observation, legal)
-            children.append((action, child))
-        node.children = children
+            node.edges.append((node, action, outcome.reward, child))
+            if outcome.random:
+                self._samples[node, action] = _digest(outcome)
         self.expanded.append(node)
-        return children
 
-    def path(self) -> list[tuple[int, StateNode]]:
-        """Returns the (action, node) steps of a shortest known way to the goal, or else to a far node."""
-        parents: dict[StateNode, tuple[int, StateNode] | None] = {self.root: None}
+    def _solves(self, ending: Outcome) -> bool:
+        solved = ending.info.get('solved', ending.info.get('is_success'))
+        if solved is None:
+            self.has_unmarked_ending = True
+            return ending.reward > 0
+        return solved
+
+    def relax(self, edge: Edge) -> bool:
+        """Makes a step its child's `entry` if it ends a cheaper way there, and says whether it does."""
+        node, _, reward, child = edge
+        if not math.isfinite(reward):
+            raise UsageError(f"cost='reward' needs finite rewards, but a step earns {reward}.")
+        self.has_gains = self.has_gains or reward > 0
+        cost = node.cost - reward
+        if cost >= child.cost or (self.has_gains and child.edges and _closes_loop(edge)):
+            return False
+        child.cost, child.entry = cost, edge
+        return True
+
+    def path(self, by_cost: bool) -> list[Edge]:
+        """Returns the shortest or the cheapest known way to a goal, or else to a far node."""
+        entries: dict[StateNode, Edge | None] = {self.root: None}
         order = [self.root]
         for node in order:
-            for action, child in node.children or ():
-                if child not in parents:
-                    parents[child] = action, node
+            for edge in node.edges or ():
+                if (child := edge[3]) not in entries:
+                    entries[child] = child.entry if by_cost else edge
                     order.append(child)
-        node, steps = self.goal or self._farthest(order[1:]), []
-        while node and (parent := parents[node]):
-            steps.append((parent[0], node))
-            node = parent[1]
-        return steps[::-1] or (self.root.children or [])[:1]
+        node = min(self.goals[::-1], key=lambda goal: goal.cost) if self.goals else self._farthest(order[1:])
+        steps = []
+        while node and (entry := entries[node]):
+            steps.append(entry)
+            node = entry[0]
+        return steps[::-1] or [max(self.root.edges or (), key=lambda edge: edge[2] if by_cost else 0)]
+
+    def varies(self, path: list[Edge]) -> Generator[Request, PyTree, bool]:
+        """Says whether a step turns out otherwise when repeated. Many draw numbers to no effect."""
+        steps = [edge[:2] for edge in path if edge[:2] in self._samples] * _N_REPEATS
+        if not steps:
+            return False
+        states, actions = [node.state for node, _ in steps], [self._moves.start + index for _, index in steps]
+        outcomes = yield from self._model.step(self._situation, states, actions)
+        return [self._samples[step] for step in steps] != [*map(_digest, outcomes)]
 
     def _farthest(self, nodes: list[StateNode]) -> Any:
         """Returns the last of the nodes whose observations differ from the root's in the most elements."""
-        nodes = [node for node in nodes if node.children] or [
-            node for node in nodes if node.state is not None
-        ]
+        nodes = [node for node in nodes if node.edges] or [node for node in nodes if node.state is not None]
         if not nodes:
             return None
         observations = [node.observation for node in (self.root, *nodes[::-1])]
@@ -113,12 +161,13 @@ class StateGraph:
         return nodes[-1 - int(np.argmax(sum((array[1:] != array[0]).sum(1) for array in arrays)))]
 
     def dead_ends(self, end: StateNode) -> list[StateNode]:
-        """Returns the expanded nodes from which no way to `end` is known."""
+        """Returns the expanded nodes from which no way to `end` or to a goal is known."""
         sources: dict[StateNode, list[StateNode]] = {}
         for node in self.expanded:
-            for _, child in node.children or ():
+            for _, _, _, child in node.edges or ():
                 sources.setdefault(child, []).append(node)
-        reaching, pending = {end}, [end]
+        pending = [end, *self.goals]
+        reaching = set(pending)
         while pending:
             for node in sources.get(pending.pop(), ()):
                 if node not in reaching:
@@ -129,7 +178,38 @@ class StateGraph:
     def release(self) -> None:
         """Breaks the cycles, so that memory is freed now and not by the garbage collector."""
         for node in self.expanded:
-            node.children = None
+            node.edges = None
+
+
+def _key_function(root: Any, env: Any) -> Callable[[Any, PyTree], Hashable]:
+    """Returns what tells states apart: `clone_state()` if they are `EnvModel`'s, or else the observation."""
+    simulator = root[0] if isinstance(root, tuple) and root else None
+    if not (isinstance(simulator, Simulator) and can_rewind(env)):
+        return lambda _, observation: fingerprint(observation)
+    if simulator.rewinds:
+        return lambda state, _: state[1]
+    return lambda state, _: state[1].unwrapped.clone_state()
+
+
+def _closes_loop(edge: Edge) -> bool:
+    """Says whether a step leads back to a state on the way to it. Such a loop may earn only by rounding."""
+    node, _, reward, child = edge
+    rewards = [reward]
+    while node is not child:
+        if node.entry is None:
+            return False
+        node, _, reward, _ = node.entry
+        rewards.append(reward)
+    if sum(rewards) > _ROUNDING * sum(map(abs, rewards)):
+        raise UsageError(
+            f"With cost='reward' no way is the cheapest, because a loop of length {len(rewards)} earns "
+            f"{sum(rewards):g} each time round. Use cost='steps' or PUCTAgent, or lower the rewards."
+        )
+    return True
+
+
+def _digest(outcome: Outcome) -> tuple[bytes, float, bool]:
+    return fingerprint(outcome.observation), outcome.reward, outcome.terminated
 
 
 def fingerprint(observation: PyTree) -> bytes:

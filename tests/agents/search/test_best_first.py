@@ -1,9 +1,14 @@
+import warnings
+
+import gin
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.agents.search.best_first import goal_terminated
 from episodic_trainer.envs.sokoban.env import SokobanEnv
+from tests.agents.doubles import FunctionNetwork, Graph
 
 
 class Maze(gym.Env):
@@ -36,7 +41,7 @@ class Table:
     """A predictor that looks states up, and lists those that it is asked about."""
 
     def __init__(self, **heads):
-        defaults = {'policy': [0.5, 0.5], 'steps_to_go': [0.0], 'solved': [1.0]}
+        defaults = {'policy': [0.5, 0.5], 'steps_to_go': [0.0], 'solved': [1.0], 'value': [0.0]}
         self.heads, self.asked = {name: (table, defaults[name]) for name, table in heads.items()}, []
         outputs = {name: et.TensorSignature((len(defaults[name]),)) for name in heads}
         self.signature = et.NetworkSignature(et.TensorSignature((1,), np.int64), outputs)
@@ -129,7 +134,8 @@ def test_without_give_up_it_searches_again():
     played, recorded = play(Maze({state: (state, state + 3) for state in (0, 3, 6)}), max_expansions=2)
     assert (played, recorded['expansions'].tolist()) == ([0, 3, 6, 9], [2, 2, 0])
     assert play(Maze({}), max_steps=3)[0] == [0] * 4
-    assert play(Maze({0: (8, 8)}))[0] == [0, 8]
+    with pytest.warns(UserWarning, match='counts as a goal'):
+        assert play(Maze({0: (8, 8)}))[0] == [0, 8]
 
 
 def test_a_failed_search_ends_the_episode_at_a_far_state(tmp_path):
@@ -147,6 +153,7 @@ def test_wrappers_are_searched_through():
     assert table.asked == [9, 8, 7, 6]
 
 
+@pytest.mark.filterwarnings('ignore:BestFirstAgent found endings')
 @pytest.mark.parametrize('slippery', [False, True])
 def test_frozen_lake(slippery):
     episodes = et.play(
@@ -172,6 +179,188 @@ def test_mistakes_are_explained():
         (lambda: play(Unhashable(FORK)), 'hashable'),
         (lambda: et.BestFirstAgent(rule='phs'), r"Did you mean 'phs\*'"),
         (lambda: et.BestFirstAgent(policy_weight=1), "for rule='astar'"),
+        (lambda: et.BestFirstAgent(cost='rewards'), "Did you mean 'reward'"),
+        (lambda: et.BestFirstAgent(is_goal=True), 'function of an Outcome'),
+        (lambda: et.BestFirstAgent(model=et.EnvModel), 'with parentheses'),
+        (lambda: cheapest(DETOUR, Table(steps_to_go={})), "head named 'value'"),
+        (lambda: cheapest({0: [(1, np.nan), (9, 1)]}), 'finite rewards'),
+        (lambda: cheapest({0: [(1, 0), (9, 1)]}, Table(policy={}), rule='levin'), "use rule='astar'"),
+        (lambda: cheapest({0: [(1, 1), (9, 5)], 1: [(0, -2), (9, 5)]}), 'loop of length 2 earns 1'),
     ]:
         with pytest.raises(et.UsageError, match=message):
             mistake()
+
+
+class Roads(Maze):
+    """`edges[state]` holds each action's (next state, cost). The goal is 9, and 10 is a bad ending."""
+
+    observation_space = gym.spaces.Box(0, 10, (1,), np.int64)
+
+    def step(self, action):
+        state, cost = self.edges.get(int(self.array[0]), [(10, 0)] * 2)[action]
+        self.array[0] = state
+        return self.array, -cost, state >= 9, False, {'solved': state == 9}
+
+    clone_state, restore_state = RestoringMaze.clone_state, RestoringMaze.restore_state
+
+
+def cheapest(edges, predictor=None, rule='astar', **options):
+    return play(Roads(edges), predictor, rule=rule, cost='reward', **options)
+
+
+def costs_to_go(edges, goals):
+    """Dijkstra's algorithm, backwards from the goals. Only the last step of a way may cost less than 0."""
+    known, found = {}, dict.fromkeys(goals, 0.0)
+    while found:
+        state = min(found, key=lambda each: (each not in goals, found[each]))
+        known[state] = found.pop(state)
+        for source, steps in edges.items():
+            for target, cost in steps:
+                if target == state and source not in known:
+                    found[source] = min(found.get(source, np.inf), cost + known[state])
+    return known
+
+
+DETOUR = {0: [(9, 100), (1, 1)], 1: [(9, 1), (9, 2)]}
+
+
+@pytest.mark.parametrize('has_gains', [False, True])
+def test_astar_finds_the_cheapest_way_in_random_graphs(has_gains):
+    rng, n_compared = np.random.default_rng(0), 0
+    while n_compared < 40:
+        edges = {state: [(rng.integers(11), rng.integers(6) ** 2) for _ in 'ab'] for state in range(9)}
+        best = costs_to_go(edges, {9})
+        if 0 not in best:
+            continue
+        n_compared += 1
+        # Heights add the same to every way's cost, and make about half of the rewards positive.
+        height = rng.random(11) * 30 * has_gains
+        hilly = {s: [(t, cost + height[t] - height[s]) for t, cost in steps] for s, steps in edges.items()}
+        # It never overestimates, but is inconsistent, so that states are first reached by costly ways.
+        values = {s: height[s] - height[9] - best.get(s, 99) * rng.choice([0, 0.99]) for s in edges}
+        options = [(Table(value=values), {'rule': 'astar', 'lazy': lazy}) for lazy in (False, True)]
+        for predictor, option in options + [(None, {})] * (not has_gains):
+            [episode] = et.play(lambda: Roads(hilly), et.BestFirstAgent(cost='reward', **option), predictor)  # noqa: B023
+            assert episode.solved
+            assert -episode.return_ == pytest.approx(best[0] + height[9] - height[0], abs=1e-4)
+
+
+@pytest.mark.parametrize('name', ['CliffWalking-v1', next(id_ for id_ in gym.registry if 'Taxi' in id_)])
+def test_toy_text_is_played_optimally_and_without_warnings(name):
+    table = gym.make(name).unwrapped.P
+    edges = {
+        state: [('end' if ends else target, -reward) for [(_, target, reward, ends)] in steps.values()]
+        for state, steps in table.items()
+    }
+    best = costs_to_go(edges, {'end'})
+    with warnings.catch_warnings(action='error'):
+        episodes = et.play(name, et.BestFirstAgent(cost='reward', is_goal=goal_terminated), n_episodes=2)
+    assert [-each.return_ for each in episodes] == [best[each.observations()[0]] for each in episodes]
+
+
+def test_a_state_is_reopened_without_another_expansion():
+    # 2 is expanded by the direct road. Unless that is revised, the goal seems cheaper through 4.
+    edges = {0: [(1, 1), (5, 0)], 5: [(2, 4), (4, 1)], 1: [(2, 1)] * 2, 2: [(3, 1)] * 2, 3: [(9, 5)] * 2}
+    table = Table(value={1: -7})
+    played, recorded = cheapest(edges | {4: [(9, 8)] * 2}, table)
+    assert (played, recorded['expansions'][0], sorted(table.asked)) == ([0, 1, 2, 3, 9], 6, [*range(6)])
+
+
+def test_a_goal_is_accepted_when_it_leaves_the_queue_or_expansions_run_out():
+    assert play(Roads(DETOUR))[0] == [0, 9]
+    assert cheapest(DETOUR)[0] == [0, 1, 9]
+    assert cheapest(DETOUR, max_expansions=1)[0] == [0, 9]
+    assert cheapest(DETOUR, Table(value={1: -60}))[0] == [0, 1, 9]
+    assert cheapest(DETOUR, Table(value={1: -60}), weight=2)[0] == [0, 9]
+
+
+@pytest.mark.parametrize(
+    ('rule', 'policy', 'path'),
+    [
+        ('levin', [0.98, 0.02], [0, 1, 9]),  # g / π is 102 for the direct road, and 50 for state 1.
+        ('levin', [0.995, 0.005], [0, 9]),  # Now 100.5 against 200.
+        ('phs*', [0.8, 0.2], [0, 1, 9]),  # 125 against (1 + 1) / 0.2² = 50.
+        ('phs*', [0.9, 0.1], [0, 9]),  # 111 against 200.
+    ],
+)
+def test_the_other_rules_take_the_cost_for_g(rule, policy, path):
+    assert cheapest(DETOUR, Table(policy={0: policy, 1: [1, 0]}, value={1: -1}), rule)[0] == path
+
+
+def test_after_a_positive_reward_a_search_without_h_goes_on():
+    assert cheapest({0: [(9, -1), (1, 5)], 1: [(2, 5)] * 2, 2: [(9, -50)] * 2})[0] == [0, 1, 2, 9]
+
+
+def test_a_loop_that_earns_only_by_rounding_is_not_refused():
+    edges = {0: [(1, -0.1)] * 2, 1: [(2, -0.2)] * 2, 2: [(0, 0.3), (9, 1)]}
+    assert cheapest(edges)[0] == [0, 1, 2, 9]
+
+
+def test_a_way_to_a_dearer_goal_is_no_dead_end():
+    played, recorded = cheapest({0: [(1, 1), (2, 1)], 1: [(9, 9)] * 2, 2: [(9, 1), (3, 0)]})
+    assert (played, recorded['dead_end'][recorded['has_dead_end']].tolist()) == ([0, 2, 9], [[3]])
+
+
+def test_random_rewards_are_reported():
+    env = Graph({0: [[(1, -reward) for reward in range(99)]] * 2})
+    with pytest.warns(UserWarning, match='same step gave two results'):
+        play(env, cost='reward', is_goal=goal_terminated)
+
+
+def test_a_goal_of_ones_own_need_not_end_the_episode():
+    assert play(Maze(FORK), is_goal=lambda outcome: outcome.observation[0] == 3, max_steps=2)[0] == [0, 1, 3]
+    assert play(Maze({0: (9, 1), 1: (8, 8)}), is_goal=lambda step: step.observation[0] == 8)[0] == [0, 1, 8]
+
+
+def test_the_warning_about_goals_names_a_binding_that_works():
+    with pytest.warns(UserWarning, match='counts as a goal') as caught:
+        et.play('CliffWalking-v1', et.BestFirstAgent(), max_steps=1)
+    binding = 'BestFirstAgent.is_goal = @goal_terminated'
+    assert binding in str(caught[0].message)
+    gin.parse_config(binding)
+    assert len(et.play('CliffWalking-v1', et.BestFirstAgent(), max_steps=20)[0]) == 13
+
+
+@pytest.mark.filterwarnings('error')
+def test_an_unsolved_task_is_no_cause_for_a_warning():
+    assert play(Roads({}))[0] == [0, 10]
+    assert play(Maze({0: (8, 8)}), is_goal=lambda outcome: False)[0] == [0, 8]
+    assert not et.play(SokobanEnv, et.BestFirstAgent(max_expansions=2))[0].solved
+
+
+@pytest.mark.parametrize('is_wrapped', [False, True])
+def test_states_that_look_alike_are_told_apart_by_clone_state(is_wrapped):
+    class Dark(RestoringMaze):
+        def step(self, action):
+            return np.zeros(1, np.int64), *super().step(action)[1:]
+
+    env = gym.wrappers.ClipReward(Dark(FORK), 0, 1) if is_wrapped else Dark(FORK)
+    assert play(env)[1]['expansions'].tolist() == [3, 0]
+
+
+def test_it_plans_in_a_model_of_ones_own():
+    class Map:
+        def start(self, situation):
+            return int(situation.observation[0])
+
+        def step(self, situation, states, actions):
+            yield from ()
+            steps = [tolls[state][action] for state, action in zip(states, actions, strict=True)]
+            return [et.Outcome(s, np.array([s]), -cost, s == 9, False, {'solved': True}) for s, cost in steps]
+
+    tolls = DETOUR | {1: [(9, 500)] * 2}
+    assert cheapest(DETOUR, model=Map())[0] == [0, 9]
+
+
+def test_it_plans_in_a_learned_model():
+    def world(inputs):
+        rows = zip(inputs['observation'][:, 0], inputs['action'].argmax(1), strict=True)
+        following, costs = np.float32([DETOUR[state][action] for state, action in rows]).T[..., None]
+        return {'next_observation': following, 'reward': -costs, 'done': np.float32(following == 9)}
+
+    one = et.TensorSignature((1,))
+    inputs = {'observation': et.TensorSignature((1,), np.int64), 'action': et.TensorSignature((2,))}
+    signature = et.NetworkSignature(inputs, dict.fromkeys(['next_observation', 'reward', 'done'], one))
+    networks = {'agent': Table(value={}), 'model': FunctionNetwork(signature, world)}
+    assert cheapest(DETOUR, networks, model=et.LearnedModel(), is_goal=goal_terminated)[0] == [0, 1, 9]
+    assert len(networks['model'].calls) == 2  # One for each expansion.
