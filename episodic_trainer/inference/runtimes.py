@@ -45,7 +45,7 @@ class Session(Protocol):
         """Runs on arrays that are known to be right."""
 
     def try_run(self, feed: list[Any]) -> list[np.ndarray] | None:
-        """Runs if `feed` has exactly the dtypes and shapes of the last run, and otherwise returns `None`."""
+        """Runs if `feed` has exactly the right dtypes and shapes, and otherwise may return `None`."""
         return None
 
 
@@ -80,27 +80,38 @@ class _LiteRTSession(Session):
     def __init__(self, interpreter: Any) -> None:
         self._interpreter = interpreter
         interpreter.allocate_tensors()
-        self._inputs = [int(each['index']) for each in interpreter.get_input_details()]
+        inputs = interpreter.get_input_details()
+        self._inputs = [int(each['index']) for each in inputs]
+        self._shapes = [each['shape'].tolist()[1:] for each in inputs]
         self._outputs = [int(each['index']) for each in interpreter.get_output_details()]
-        self._size = 1
+        self._size = self._largest = 1
+
+    def _resize(self, size: int) -> None:
+        self._size = 0
+        for index, shape in zip(self._inputs, self._shapes, strict=True):
+            self._interpreter.resize_tensor_input(index, [size, *shape])
+        self._interpreter.allocate_tensors()
+        self._size, self._largest = size, max(size, self._largest)
 
     def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
         interpreter = self._interpreter
         if len(feed[0]) != self._size:
-            for index, array in zip(self._inputs, feed, strict=True):
-                interpreter.resize_tensor_input(index, array.shape)
-            interpreter.allocate_tensors()
-            self._size = len(feed[0])
+            self._resize(len(feed[0]))
         for index, array in zip(self._inputs, feed, strict=True):
             interpreter.set_tensor(index, array)
         interpreter.invoke()
         return [*map(interpreter.get_tensor, self._outputs)]
 
     def try_run(self, feed: list[Any]) -> list[np.ndarray] | None:
-        # The Python wrappers cost as much as a small model. They guard against views of the interpreter's
-        # memory, and this class takes none. This is the only private part of LiteRT that we use.
-        native = self._interpreter._interpreter
         try:
+            size = len(feed[0])
+            if size != len(feed[-1]) or not 0 < size <= self._largest:  # A refusal below is far slower.
+                return None
+            if size != self._size:
+                self._resize(size)
+            # The Python wrappers cost as much as a small model. They guard against views of the interpreter's
+            # memory, and this class takes none. This is the only private part of LiteRT that we use.
+            native = self._interpreter._interpreter
             for place, index in enumerate(self._inputs):
                 if not feed[place].dtype.isnative:  # The one thing that it would misread, and not refuse.
                     return None
