@@ -9,13 +9,14 @@ from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.agents.search.best_first import BestFirstAgent
 from episodic_trainer.agents.search.gumbel import GumbelAgent
 from episodic_trainer.agents.search.puct import PUCTAgent
+from episodic_trainer.agents.search.search_tree import SearchTree
 from episodic_trainer.agents.search.shooting import ShootingAgent
 from episodic_trainer.agents.simulators.learned_model import LearnedModel
 from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.env_check import EnvReport, check_env
 from episodic_trainer.collection.matches import play_match
-from episodic_trainer.collection.play import decide, iter_episodes, play, summarize
+from episodic_trainer.collection.play import decide, iter_episodes, play, search_tree, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.collection.vector import play_vector
 from episodic_trainer.config.files import load_config
@@ -52,6 +53,7 @@ from episodic_trainer.core.protocols import (
     TrainsOnChunks,
 )
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
+from episodic_trainer.envs.array_steps import Steps, StepsArrays
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.games.factories import in_a_row_env, open_spiel_env
 from episodic_trainer.envs.make import make_env, sokoban_from_files
@@ -240,6 +242,7 @@ __all__ = [
     'SampledKind',
     'SarsaTransition',
     'ScannableStore',
+    'SearchTree',
     'ServiceGoneError',
     'SharedStore',
     'ShootingAgent',
@@ -247,6 +250,8 @@ __all__ = [
     'Source',
     'Standardized',
     'Stateful',
+    'Steps',
+    'StepsArrays',
     'SupervisedTrainer',
     'Sweep',
     'SweepResults',
@@ -330,6 +335,7 @@ __all__ = [
     'resnet',
     'rotate',
     'sarsa_transitions',
+    'search_tree',
     'snap_actions',
     'sokoban_from_files',
     'space_signature',

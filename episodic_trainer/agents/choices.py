@@ -46,11 +46,16 @@ def allowed_actions(legal: np.ndarray | None, n_actions: int) -> Sequence[int]:
         return range(n_actions)
     allowed = legal.nonzero()[0].tolist()
     if not allowed:
-        raise UsageError(
-            'The environment allows no action, but the episode has not terminated. '
-            'Terminate it there, or allow a move that passes.'
-        )
+        raise no_action()
     return allowed
+
+
+def no_action() -> UsageError:
+    """Returns the refusal of a state that has no move."""
+    return UsageError(
+        'The environment allows no action, but the episode has not terminated. '
+        'Terminate it there, or allow a move that passes.'
+    )
 
 
 def allowed_parts(legal: np.ndarray) -> list[Sequence[int]]:

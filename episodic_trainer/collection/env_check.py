@@ -107,11 +107,8 @@ class _Checker:
         """Plays random legal actions, which depend on `actions_seed` or else on `seed`."""
         watch = Watch(self._env, self._findings, self._max_steps)
         job = Job(np.random.default_rng(seed if actions_seed is None else actions_seed), seed)
-        try:
-            next(self._recorder.record(agent or RandomAgent(), Answerer(None), job, watch))
-        except StopIteration as stop:
-            return stop.value
-        raise AssertionError('These agents ask no network.')
+        answerer = Answerer(None)
+        return answerer.finish(self._recorder.record(agent or RandomAgent(), answerer, job, watch))
 
     def check_observations(self, episodes: list[Episode]) -> None:
         leaves = spaces.leaf_spaces(self._env.observation_space, 'observation')

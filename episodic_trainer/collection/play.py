@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from episodic_trainer.agents.search.search_tree import SearchTree, tree_of
+from episodic_trainer.agents.search.tree import tree_search_of
+from episodic_trainer.collection.array_play import ArrayPlay, can_play_arrays
 from episodic_trainer.collection.requests import Answerer
 from episodic_trainer.collection.rollout import Job, Recorder, ask
 from episodic_trainer.config.registry import configurable
@@ -152,15 +155,35 @@ def decide(
         observation, info: What its latest `reset` or `step` returned.
         seed: Of the agent's randomness.
     """
-    answerer, rng = Answerer(predictor), np.random.default_rng(check_count('seed', seed, 0))
-    situation = Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
-    thinking, answer = ask(check_agent(agent, 'agent'), situation), None
-    while True:
-        try:
-            request = thinking.send(answer)
-        except StopIteration as stop:
-            return stop.value
-        (answer,) = answerer.answer([request])
+    answerer = Answerer(predictor)
+    return answerer.finish(
+        ask(check_agent(agent, 'agent'), _situation(env, observation, info, answerer, seed))
+    )
+
+
+def search_tree(
+    agent: Agent,
+    env: Any,
+    observation: PyTree,
+    info: dict[str, Any],
+    predictor: Predicts | dict[str, Predicts] | None = None,
+    *,
+    seed: int = 0,
+) -> SearchTree:
+    """Returns the whole tree behind `decide`, for a `PUCTAgent` or a `GumbelAgent`."""
+    search, answerer = tree_search_of(check_agent(agent, 'agent')), Answerer(predictor)
+    if search is None:
+        raise UsageError(f'search_tree needs a PUCTAgent or a GumbelAgent, but it was given {agent!r:.80}.')
+    situation = _situation(env, observation, info, answerer, seed)
+    (decision,), finished = answerer.finish(search.search([situation], answerer.oracle(search)))
+    return tree_of(finished, decision)
+
+
+def _situation(
+    env: Any, observation: PyTree, info: dict[str, Any], answerer: Answerer, seed: int
+) -> Situation:
+    rng = np.random.default_rng(check_count('seed', seed, 0))
+    return Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
 
 
 def check_env_fn(env_fn: EnvFn | str) -> EnvFn:
@@ -218,34 +241,52 @@ def interleave(
     observers: Sequence[Observer] = (),
 ) -> Generator[Episode, None, None]:
     """Plays an episode for each of `jobs`, up to `n_envs` at once, and yields them in order."""
-    unstarted = enumerate(jobs)
-    running: dict[int, tuple[Generator[Request, PyTree, Episode], Recorder]] = {}
-    idle: list[Recorder] = []
-    requests: dict[int, Request] = {}
     finished: dict[int, Episode] = {}
     n_yielded = 0
     with contextlib.closing(recorders):
-        while True:
-            answers: Iterable[tuple[int, PyTree]]
-            if len(running) < n_envs and (start := next(unstarted, None)):
-                index, job = start
-                recorder = idle.pop() if idle else next(recorders)
-                running[index] = recorder.record(agent, answerer, job), recorder
-                answers = [(index, None)]
-            elif running:
-                answers = zip(list(requests), answerer.answer(list(requests.values())), strict=True)
-            else:
-                return
-            for index, answer in answers:
-                try:
-                    requests[index] = running[index][0].send(answer)
-                except StopIteration as stop:
-                    finished[index] = stop.value
-                    idle.append(running.pop(index)[1])
-                    requests.pop(index, None)
+        for index, episode in _as_they_end(recorders, agent, answerer, enumerate(jobs), n_envs):
+            finished[index] = episode
             while n_yielded in finished:
                 episode = finished.pop(n_yielded)
                 n_yielded += 1
                 for observer in observers:
                     observer(episode)
                 yield episode
+                answerer.forget()  # The caller may have trained the network.
+
+
+def _as_they_end(
+    recorders: Iterator[Recorder],
+    agent: Agent,
+    answerer: Answerer,
+    jobs: Iterator[tuple[int, Job]],
+    n_envs: int,
+) -> Iterator[tuple[int, Episode]]:
+    idle, search = [], tree_search_of(agent)
+    if search is not None and (first := [*itertools.islice(jobs, n_envs)]):
+        idle, jobs = [next(recorders)], itertools.chain(first, jobs)
+        if not first[0][1].actions and can_play_arrays(idle[0], search):
+            yield from ArrayPlay(idle[0], search, answerer, len(first)).episodes(jobs)
+            return
+    running: dict[int, tuple[Generator[Request, PyTree, Episode], Recorder]] = {}
+    requests: dict[int, Request] = {}
+    while True:
+        answers: Iterable[tuple[int, PyTree]]
+        if len(running) < n_envs and (start := next(jobs, None)):
+            index, job = start
+            recorder = idle.pop() if idle else next(recorders)
+            running[index] = recorder.record(agent, answerer, job), recorder
+            answers = [(index, None)]
+        elif running:
+            answers = zip(list(requests), answerer.answer(list(requests.values())), strict=True)
+        else:
+            return
+        ended = []
+        for index, answer in answers:
+            try:
+                requests[index] = running[index][0].send(answer)
+            except StopIteration as stop:
+                ended.append((index, stop.value))
+                idle.append(running.pop(index)[1])
+                requests.pop(index, None)
+        yield from ended

@@ -1,18 +1,28 @@
 """Answering many agents' requests with one call of each network."""
 
+import dataclasses
 import itertools
 from collections.abc import Generator, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import optree
 
+from episodic_trainer.agents.search.tree import SearchOrder, TreeSearch
+from episodic_trainer.agents.simulators.steppers import Oracle
 from episodic_trainer.core.errors import UsageError, suggestion
-from episodic_trainer.core.protocols import AGENT, Decision, Predicts, Request
+from episodic_trainer.core.protocols import AGENT, Predicts, Request
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, flatten_numbers
+from episodic_trainer.support.imports import LazyModule
+
+Result = TypeVar('Result')
+
+_INPUT = "The agent's input to the network"
+_position_cache: Any = LazyModule('episodic_trainer.inference.position_cache')
 
 
-def on_behalf(thinking: Generator[Any, Any, Decision], side: str) -> Generator[Any, Any, Decision]:
+def on_behalf(thinking: Generator[Any, Any, Result], side: str) -> Generator[Any, Any, Result]:
     """Passes on an agent's requests, to the network named `side`. Its others are named 'side/model'."""
     answer = None
     while True:
@@ -55,21 +65,51 @@ class Answerer:
         self.signature = None if default is None else default.signature
         self.signatures = {name: each.signature for name, each in named.items()}
 
-    def answer(self, requests: Sequence[Request]) -> Iterable[PyTree]:
-        """Returns the outputs for each request."""
-        for request in requests:
-            if not isinstance(request, Request):
-                raise UsageError(
-                    f'An agent may yield only Request(input, masks), but it yielded {request!r:.80}.'
-                )
-        names = [request.network for request in requests]
-        if names.count(names[0]) == len(names):
-            return self._batcher(names[0]).answer(requests)
-        answers = {
-            name: iter(self._batcher(name).answer([each for each in requests if each.network == name]))
-            for name in dict.fromkeys(names)
-        }
-        return [next(answers[name]) for name in names]
+    def answer(self, requests: Sequence[Request | SearchOrder]) -> Iterable[Any]:
+        """Returns the outputs for each request, and the decision for each order."""
+        groups: dict[tuple[str | None, int], list[Any]] = {}
+        keys = [*map(_group_of, requests)]
+        if keys.count(keys[0]) == len(keys):
+            return self._answer_alike(requests)
+        for key, request in zip(keys, requests, strict=True):
+            groups.setdefault(key, []).append(request)
+        answers = {key: iter(self._answer_alike(group)) for key, group in groups.items()}
+        return [next(answers[key]) for key in keys]
+
+    def _answer_alike(self, requests: Sequence[Any]) -> Iterable[Any]:
+        first = requests[0]
+        if type(first) is not SearchOrder:
+            return self._batcher(first.network).answer(requests)
+        situations = [order.situation for order in requests]
+        return self.finish(first.agent.search(situations, self.oracle(first.agent, first.network)))[0]
+
+    def finish(self, thinking: Generator[Any, Any, Result]) -> Result:
+        """Answers all that a generator asks, and returns its result."""
+        return self.finish_all([thinking])[0]
+
+    def finish_all(self, thoughts: Sequence[Generator[Any, Any, Result]]) -> list[Result]:
+        """Does so for many, which share calls of the networks."""
+        results: list[Any] = [None] * len(thoughts)
+        answers: Iterable[tuple[int, Any]] = enumerate([None] * len(thoughts))
+        while True:
+            requests = {}
+            for index, answer in answers:
+                try:
+                    requests[index] = thoughts[index].send(answer)
+                except StopIteration as stop:
+                    results[index] = stop.value
+            if not requests:
+                return results
+            answers = zip(requests, self.answer([*requests.values()]), strict=True)
+
+    def oracle(self, agent: TreeSearch, side: str | None = None) -> Oracle:
+        """Returns a way for a search to ask the networks directly. `side` is as in `on_behalf`."""
+        return _DirectOracle(self, side, agent.cache_size)
+
+    def forget(self) -> None:
+        """Drops the remembered outputs of the networks that may since have changed."""
+        for batcher in self._batchers.values():
+            batcher.caches.clear()
 
     def _batcher(self, name: str | None) -> '_Batcher':
         if name in self._batchers:
@@ -83,8 +123,40 @@ class Answerer:
         )
 
 
+def _group_of(request: Any) -> tuple[str | None, int]:
+    if isinstance(request, Request):
+        return request.network, 0
+    if type(request) is SearchOrder:
+        return request.network, id(request.agent)
+    raise UsageError(f'An agent may yield only Request(input, masks), but it yielded {request!r:.80}.')
+
+
+@dataclasses.dataclass
+class _DirectOracle:
+    answerer: Answerer
+    side: str | None
+    cache_size: int
+
+    def evaluate(
+        self, observations: PyTree | list[PyTree], masks: PyTree
+    ) -> Generator[Request, PyTree, PyTree]:
+        yield from ()
+        return self.answerer._batcher(self.side).evaluate(observations, masks, self.cache_size)
+
+    def follow(
+        self, thoughts: list[Generator[Request, PyTree, Any]]
+    ) -> Generator[Request, PyTree, list[Any]]:
+        yield from ()
+        side = self.side
+        return self.answerer.finish_all(thoughts if side is None else [on_behalf(x, side) for x in thoughts])
+
+
 class _Batcher:
-    """Joins requests into one batch for a predictor, and splits its outputs."""
+    """Joins requests into one batch for a predictor, and splits its outputs.
+
+    Attributes:
+        caches: Its outputs for searches, by size. A `Predictor` never changes, so its own outlive this.
+    """
 
     def __init__(self, predictor: Predicts) -> None:
         self._predictor, signature = predictor, predictor.signature
@@ -92,13 +164,37 @@ class _Batcher:
         self._heads = signature.heads
         is_flat = isinstance(signature.output, dict) and all(len(keys) == 1 for keys in self._outputs.keys)
         self._names = dict.fromkeys(keys[0] for keys in self._outputs.keys).keys() if is_flat else None
+        self.caches: dict[int, Any] = {}
+
+    def _flatten(self, inputs: list[PyTree]) -> list[list[Any]]:
+        try:
+            return [self._inputs.flatten(each, _INPUT) for each in inputs]
+        except UsageError:
+            return [flatten_numbers(self._inputs, each, _INPUT) for each in inputs]
+
+    def evaluate(self, inputs: PyTree | list[PyTree], masks: PyTree, cache_size: int) -> PyTree:
+        """Returns the batch of outputs for a list or a batch of inputs, remembering them if it has room."""
+        if not isinstance(inputs, list):
+            (rows,) = self._flatten([inputs])
+        elif self._inputs.paths == [''] and type(inputs[0]) is np.ndarray:
+            rows = [_join(inputs, None, _INPUT)]
+        else:
+            rows = [_join(column, None, _INPUT) for column in zip(*self._flatten(inputs), strict=True)]
+        if not cache_size or any(leaf.dtype.hasobject for leaf in rows):
+            return self._predictor.predict(self._inputs.unflatten(rows), masks)
+
+        def predict(new: list[np.ndarray]) -> list[Any]:
+            own = None if masks is None else nesting.unflatten(new[len(rows) :])
+            outputs = self._predictor.predict(self._inputs.unflatten(new[: len(rows)]), own)
+            return self._outputs.flatten(outputs, "The network's outputs")
+
+        given, nesting = optree.tree_flatten(masks)
+        if cache_size not in self.caches:
+            self.caches[cache_size] = _position_cache.cache_for(self._predictor, cache_size)
+        return self._outputs.unflatten(self.caches[cache_size].outputs(rows + given, predict))
 
     def answer(self, requests: Sequence[Request]) -> Iterable[PyTree]:
-        structure, what = self._inputs, "The agent's input to the network"
-        try:
-            rows = [structure.flatten(request.input, what) for request in requests]
-        except UsageError:
-            rows = [flatten_numbers(structure, request.input, what) for request in requests]
+        rows, what = self._flatten([request.input for request in requests]), _INPUT
         sizes = None  # Otherwise the rows of each request, or None for one without a batch axis.
         if any(request.batched for request in requests):
             sizes = [

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.agents import choices
+from episodic_trainer.agents.search.tree import SearchOrder, tree_search_of
 from episodic_trainer.collection.env_watch import Watch, check_not_gym, watched
 from episodic_trainer.collection.openings import open_at_random
 from episodic_trainer.collection.requests import Answerer
@@ -80,7 +81,11 @@ class Track:
 
 
 class Recorder:
-    """Plays episodes in one environment, one after another."""
+    """Plays episodes in one environment, one after another.
+
+    Attributes:
+        limit: The steps after which they are cut off, if anything says so.
+    """
 
     def __init__(
         self,
@@ -98,24 +103,41 @@ class Recorder:
         if not all(hasattr(env, name) for name in ('reset', 'step', 'observation_space', 'action_space')):
             raise UsageError(f'env_fn must return a Gymnasium environment, but it returned {env!r:.80}.')
         check_not_gym(env)
-        self._env, self._is_new, self._opening = env, True, random_opening
+        self.env, self._is_new, self._opening = env, True, random_opening
         self._copy_observation = spaces.element_copier(env.observation_space)
         self._copy_action = spaces.element_copier(env.action_space)
         spec = getattr(env, 'spec', None)
         self._threshold = (
             getattr(spec, 'reward_threshold', None) if solved_threshold is None else solved_threshold
         )
-        self._limit = max_steps or _time_limit(env) or default_max_steps
+        self.limit = max_steps or _time_limit(env) or default_max_steps
+
+    def begin(self, agent: Agent, seed: int, watch: Watch | None = None) -> tuple[Any, tuple[PyTree, Any]]:
+        """Starts an episode. Returns what to step, and the first observation and info."""
+        stepped = watch or (watched(self.env, agent) if self._is_new else self.env)
+        self._is_new = False
+        return stepped, open_at_random(self.env, stepped, seed, self._opening)
+
+    def judged(self, episode: Episode, solved: Any, is_cut_off: bool) -> Episode:
+        """Returns a finished episode, marked as solved by the environment's word or else by its return."""
+        if is_cut_off and not self.limit:
+            warnings.warn(
+                f'An episode was cut off after {STEP_LIMIT:,} steps, because the environment has no time '
+                'limit. Set max_episode_steps in make_env, max_steps in play, or Experiment.max_steps.',
+                stacklevel=1,
+            )
+        if solved is None and self._threshold is not None:
+            solved = episode.return_ >= self._threshold  # type: ignore[operator]
+        episode.solved = None if solved is None else bool(solved)
+        return episode
 
     def record(
         self, agent: Agent, answerer: Answerer, job: Job, watch: Watch | None = None
     ) -> Generator[Request, PyTree, Episode]:
         """Plays an episode, through `watch` if there is one."""
-        env, limit = self._env, len(job.actions) or self._limit
+        env, limit = self.env, len(job.actions) or self.limit
         seed = int(job.rng.integers(2**31)) if job.seed is None else job.seed
-        stepped = watch or (watched(env, agent) if self._is_new else env)
-        self._is_new = False
-        observation, info = open_at_random(env, stepped, seed, self._opening)
+        stepped, (observation, info) = self.begin(agent, seed, watch)
         track = Track(self._copy_observation(observation))
         situation = Situation(env, observation, info, job.rng, answerer.signature, {}, answerer.signatures)
         terminated = truncated = False
@@ -132,12 +154,6 @@ class Recorder:
                 agent_info[PLAYER_REWARDS] = np.array(situation.info[PLAYER_REWARDS], np.float64)
             reward = reward if type(reward) is float else spaces.as_reward(reward)
             track.add(decision, reward, self._copy_observation(situation.observation), terminated)
-        if not (terminated or truncated or limit):
-            warnings.warn(
-                f'An episode was cut off after {STEP_LIMIT:,} steps, because the environment has no time '
-                'limit. Set max_episode_steps in make_env, max_steps in play, or Experiment.max_steps.',
-                stacklevel=1,
-            )
         solved = situation.info.get('solved', situation.info.get('is_success'))
         final_agent_info = None if terminated else (yield from ask(agent, situation))[1]
         if track.legal and not terminated:
@@ -145,10 +161,7 @@ class Recorder:
         episode = track.episode(
             env.observation_space, env.action_space, final_agent_info, info={'seed': seed}
         )
-        if solved is None and self._threshold is not None:
-            solved = episode.return_ >= self._threshold  # type: ignore[operator]
-        episode.solved = None if solved is None else bool(solved)
-        return episode
+        return self.judged(episode, solved, not (terminated or truncated or job.actions))
 
 
 def _time_limit(env: Any) -> int | None:
@@ -179,8 +192,10 @@ def _copy_legal(situation: Situation) -> np.ndarray | None:
 
 def ask(agent: Agent, situation: Situation) -> Generator[Request, PyTree, Decision]:
     """Returns the agent's action, and a copy of its `agent_info` with the player who moves."""
-    decision: Any = agent.act(situation)
-    if type(decision) is GeneratorType:
+    decision: Any
+    if (search := tree_search_of(agent)) is not None:
+        decision = yield SearchOrder(search, situation)  # type: ignore[misc]
+    elif type(decision := agent.act(situation)) is GeneratorType:
         decision = yield from decision
     check_decision(decision, f'{type(agent).__name__}.act')
     agent_info = {

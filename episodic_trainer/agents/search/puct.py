@@ -1,34 +1,32 @@
 """PUCT, the tree search of AlphaZero."""
 
-import itertools
-import math
-from collections.abc import Generator
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from episodic_trainer.agents.search.tree import Tree, TreeNode
-from episodic_trainer.agents.simulators.model import Model, check_model
+from episodic_trainer.agents.search.tree import CACHE_SIZE, TreeSearch
+from episodic_trainer.agents.simulators.model import Model
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.errors import check_count, check_range
-from episodic_trainer.core.head_kinds import sample_index, sharpen
-from episodic_trainer.core.protocols import Decision, Request, Situation
-from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.errors import check_range
 
 
 @configurable
-class PUCTAgent:
+class PUCTAgent(TreeSearch):
     """Plans each move by tree search, guided by the heads 'value' `[1]` and 'policy' `[A]`.
 
-    A simulation descends by the largest `Q + exploration · prior · √N / (1 + n)`, where Q is scaled to
-    [0, 1] by the extremes in the tree, so that one setting suits any scale of reward. It ends in a new
-    state, whose value is predicted, or 0 if it is terminal. Random steps are sampled repeatedly.
+    A simulation descends by the largest `Q + c · prior · √N / (1 + n)`, where c is `exploration` and grows
+    slowly with N. Q is scaled to [0, 1] by the extremes among a node's value and its tried actions, so that
+    one setting suits any scale of reward, and an untried action has 0. It ends in a new state, whose value
+    is predicted, or 0 if it is terminal. Random steps are sampled repeatedly. While every value is 0, as
+    without a network, Q is scaled by the whole tree, and an untried action is as good as the best tried.
+
     The priors are the policy's probabilities, or its softmax if it is declared to be of `ValueKind`.
+    Without that head they are uniform. Without 'value', it takes the best of the legal 'qualities' `[A]`.
 
     It records the root's 'value', and `[A]` 'qualities', 'action_histogram' (the shares of the visits)
     and 'legal_actions'. An untried action's quality is the root's value, and an illegal one's is 0.
 
     Args:
-        n_simulations: Simulations for each move. Each costs at most one network call.
+        n_simulations: Simulations for each move. Each costs at most one row of a network call.
         discount: Should be the one that the value head is trained with.
         exploration: The weight of the priors against the returns found. Where every step is rewarded,
             a longer line looks better to an untrained network, and below about 3 the search follows
@@ -38,6 +36,16 @@ class PUCTAgent:
         temperature: The move is sampled in proportion to `visits ** (1 / temperature)`; 0 takes the most
             visited.
         model: What to plan with; by default the environment.
+        value_range: The lowest and highest value, such as `(-1, 1)` in a game. Q is then scaled by these,
+            so that small differences stay small, and an untried action has the node's value.
+        winning_reward: A last reward from which a player has won, and can do no better: 1 in most games.
+            With it, proven wins, losses and draws are backed up, and a search ends once its root is proven.
+        reuse_subtree: Whether a search goes on from what the last one found, where it recognises the
+            observation. Its simulations come on top of those.
+        n_quick_simulations: If set, a random `quick_share` of the moves get only so many. It then records
+            'full_search', by which `weight_full_search` keeps their policies out of training.
+        quick_share: That share.
+        cache_size: The most bytes in which to remember a frozen network's answers. 0 asks it every time.
     """
 
     def __init__(
@@ -50,57 +58,25 @@ class PUCTAgent:
         root_noise_alpha: float = 1.0,
         temperature: float = 0.0,
         model: Model | None = None,
+        value_range: Sequence[float] | None = None,
+        winning_reward: float | None = None,
+        reuse_subtree: bool = False,
+        n_quick_simulations: int | None = None,
+        quick_share: float = 0.75,
+        cache_size: int = CACHE_SIZE,
     ) -> None:
-        self._n_simulations = check_count('n_simulations', n_simulations)
-        self._discount = check_range('discount', discount, high=1)
+        options = value_range, winning_reward, reuse_subtree, n_quick_simulations, quick_share, cache_size
+        super().__init__(n_simulations, discount, model, *options)
         self._exploration = check_range('exploration', exploration)
         self._root_noise = check_range('root_noise', root_noise, high=1)
         self._root_noise_alpha = check_range('root_noise_alpha', root_noise_alpha, low=1e-6)
         self._temperature = check_range('temperature', temperature)
-        self._model = check_model(model)
 
-    def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
-        tree, rng = Tree(situation, self._model, self._discount, 'PUCTAgent'), situation.rng
-        yield from tree.start()
-        root = tree.root
-        if self._root_noise:
-            noise = rng.dirichlet([self._root_noise_alpha] * len(root.actions)).tolist()
-            root.priors = [p + self._root_noise * (x - p) for p, x in zip(root.priors, noise, strict=True)]
-
-        def select(node: TreeNode) -> int:
-            # Scaling the bonus up to the range of Q is the same as scaling Q down to [0, 1].
-            spread = tree.high - tree.low if tree.high > tree.low else 1.0
-            return _select(node, self._exploration * spread, rng)
-
-        for _ in range(self._n_simulations):
-            yield from tree.simulate(select)
-
-        shares = [visits / self._n_simulations for visits in root.visits]
-        value = sum(share * quality for share, quality in zip(shares, root.qualities, strict=True))
-        qualities = [q if visits else value for q, visits in zip(root.qualities, root.visits, strict=True)]
-        chances = sharpen(shares, self._temperature)
-        if not self._temperature:  # Among the most visited, the best.
-            best = max(q for q, chance in zip(qualities, chances, strict=True) if chance)
-            ties = [chance * (q == best) for q, chance in zip(qualities, chances, strict=True)]
-            chances = sharpen(ties, 0.0)
-        action = tree.first_action + root.actions[sample_index(chances, rng)]
-        return action, tree.agent_info(value, qualities, shares)
-
-
-def _select(node: TreeNode, exploration: float, rng: np.random.Generator) -> int:
-    """Returns the index of the action to simulate. An untried one counts as good as the best tried."""
-    visits, qualities = node.visits, node.qualities
-    total = sum(visits)
-    bonus = exploration * math.sqrt(total + 1)
-    untried = max(itertools.compress(qualities, visits)) if total and 0 in visits else 0.0
-    best, best_score, ties = 0, -math.inf, 1
-    for index, prior in enumerate(node.priors):
-        n = visits[index]
-        score = (qualities[index] if n else untried) + bonus * prior / (1 + n)
-        if score > best_score:
-            best, best_score, ties = index, score, 1
-        elif score == best_score:
-            ties += 1
-            if rng.random() * ties < 1:
-                best = index
-    return best
+    def _rule(self) -> dict[str, Any]:
+        return {
+            'is_gumbel': False,
+            'exploration': self._exploration,
+            'root_noise': self._root_noise,
+            'noise_alpha': self._root_noise_alpha,
+            'temperature': self._temperature,
+        }

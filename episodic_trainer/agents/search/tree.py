@@ -1,204 +1,249 @@
-"""The search tree that PUCT and Gumbel search share. They differ only in which action they try next.
+"""What `PUCTAgent` and `GumbelAgent` share: their options, and turning situations into compiled searches."""
 
-A search handles one node at a time, where NumPy's overhead would outweigh its work, so the tree keeps
-its statistics in lists of floats. Every value is from the side of the player to move at its node.
-"""
-
+import copy
 import dataclasses
+import functools
 import math
-import pickle
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.simulators.model import Model, Outcome
-from episodic_trainer.core.errors import UsageError
-from episodic_trainer.core.head_kinds import HeadKind
-from episodic_trainer.core.players import mover, signed_discount
-from episodic_trainer.core.protocols import Request, Situation
+from episodic_trainer.agents.search.estimates import Estimates
+from episodic_trainer.agents.simulators.model import EnvModel, Model, check_model
+from episodic_trainer.agents.simulators.steppers import (
+    ArrayStepper,
+    Game,
+    ModelStepper,
+    Oracle,
+    Seats,
+    Stepper,
+    stack_legal,
+)
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.envs import legal_moves
+from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.envs import array_steps
+from episodic_trainer.envs.array_steps import ArrayStep, Steps
+from episodic_trainer.envs.variables import layers
+from episodic_trainer.support.imports import LazyModule
 
-_RULE_KEYS = ('player', *legal_moves.KEYS)
-
-
-@dataclasses.dataclass(slots=True, eq=False, repr=False)
-class TreeNode:
-    """A state. Once it is open, its lists have an entry for each legal action.
-
-    Attributes:
-        state: The model's.
-        reward: What the step into this state earned for the player who took it.
-        discount: What carries this state's value back over that step: signed, and 0 if it is terminal.
-        player: Who is to move; `None` if there is only one player, or if the state is terminal.
-        value: The network's estimate; 0 if the state is terminal.
-        actions: The indices of the legal actions; none if the episode ends here.
-        policy: The network's `[A]` probabilities, until `open` makes the lists below; then empty.
-        priors: Those of the legal actions, scaled to sum to 1.
-        visits: How many simulations took each action.
-        qualities: Their mean discounted returns.
-        children: Where each action leads: a node, a `_Chance`, or `None` if it is untried.
-    """
-
-    state: Any
-    reward: float
-    discount: float = 0.0
-    player: Any = None
-    value: float = 0.0
-    actions: Sequence[int] = ()
-    policy: Sequence[float] = ()
-    priors: list[float] = dataclasses.field(init=False)
-    visits: list[int] = dataclasses.field(init=False)
-    qualities: list[float] = dataclasses.field(init=False)
-    children: 'list[TreeNode | _Chance | None]' = dataclasses.field(init=False)
-
-    def open(self) -> None:
-        """Makes the lists. Most nodes are never descended from, and so never need them."""
-        actions, policy, self.policy = self.actions, self.policy, ()
-        if len(actions) < len(policy):
-            policy = [policy[action] for action in actions]
-        total = sum(policy)
-        self.priors = [p / total for p in policy] if total else [1 / len(policy)] * len(policy)
-        self.visits = [0] * len(actions)
-        self.qualities = [0.0] * len(actions)
-        self.children = [None] * len(actions)
+CACHE_SIZE = 1 << 25
+_forest: Any = LazyModule('episodic_trainer.agents.search.forest')
 
 
-class _Chance:
-    """The outcomes seen of an action whose step drew random numbers: each once, and as often as sampled."""
+class TreeSearch:
+    """A tree search, but for its rule. `PUCTAgent` describes the arguments."""
 
-    def __init__(self) -> None:
-        self.distinct: dict[bytes, TreeNode] = {}
-        self.samples: list[TreeNode] = []
+    # An agent that an earlier release pickled has none of these.
+    _value_width, _winning_reward, _n_quick, _quick_share = 0.0, math.nan, 0, 0.0
+    reuses_subtree, cache_size = False, CACHE_SIZE
 
-
-class Tree:
-    """The search for one move: `yield from tree.start()`, then `yield from tree.simulate(...)` repeatedly.
-
-    Attributes:
-        root: The present state.
-        first_action: The environment's action that has the index 0.
-        low, high: The extremes of all qualities so far.
-    """
-
-    def __init__(self, situation: Situation, model: Model, discount: float, agent: str) -> None:
-        if 'tree_setup' not in situation.memory:
-            situation.memory['tree_setup'] = _set_up(situation, agent)
-        self._n_actions, self._kind = situation.memory['tree_setup']
-        self._situation, self._model, self._discount, self._agent = situation, model, discount, agent
-        self._moves = choices.legal_moves(situation)
-        self.first_action = self._moves.start
-        self._players: set[Any] = set()
-        self.root = TreeNode(model.start(situation), reward=0.0)
-        self.low, self.high = math.inf, -math.inf
-
-    def start(self) -> Generator[Request, PyTree, None]:
-        """Evaluates the root."""
-        situation = self._situation
-        legal = choices.legal_actions(situation)
-        yield from self._evaluate(self.root, situation.observation, situation.info, legal, truncated=False)
-        self.root.open()
-
-    def simulate(
-        self, select: Callable[[TreeNode], int], first: int | None = None
-    ) -> Generator[Request, PyTree, None]:
-        """Descends to a new or final state, and credits the actions on the way with its value.
-
-        Args:
-            select: Returns the index of the action to take at a node.
-            first: The index to take at the root, if it is not for `select` to say.
-        """
-        node = self.root
-        path: list[tuple[TreeNode, int, TreeNode]] = []
-        while node.actions:
-            if node.policy:
-                node.open()
-            index = select(node) if path or first is None else first
-            child, is_new = node.children[index], False
-            if type(child) is not TreeNode and (child := self._revisit(node, index)) is None:
-                action = self.first_action + node.actions[index]
-                (outcome,) = yield from self._model.step(self._situation, [node.state], [action])
-                child, is_new = _attach(node, index, outcome)
-            path.append((node, index, child))
-            if is_new and not outcome.terminated:
-                legal = self._moves.read(outcome.observation, outcome.info)
-                yield from self._evaluate(child, outcome.observation, outcome.info, legal, outcome.truncated)
-                child.discount = signed_discount(self._discount, node.player, child.player)
-            node = child
-            if is_new:
-                break
-        return_ = node.value
-        for node, index, child in reversed(path):
-            return_ = child.reward + child.discount * return_
-            visits = node.visits[index] = node.visits[index] + 1
-            quality = node.qualities[index]
-            quality = node.qualities[index] = quality + (return_ - quality) / visits
-            if quality < self.low:
-                self.low = quality
-            if quality > self.high:
-                self.high = quality
-
-    def agent_info(self, value: float, qualities: list[float], histogram: list[float]) -> dict[str, PyTree]:
-        """Returns what the target functions read, from lists that follow the root's actions."""
-        return choices.search_info(value, qualities, histogram, self.root.actions, self._n_actions)
-
-    def _revisit(self, node: TreeNode, index: int) -> TreeNode | None:
-        """Where outcomes seldom repeat, most visits must go to known ones, or the tree would never deepen."""
-        chance = node.children[index]
-        if isinstance(chance, _Chance) and len(chance.distinct) ** 2 > 4 * node.visits[index]:
-            return chance.samples[int(self._situation.rng.random() * len(chance.samples))]
-        return None
-
-    def _evaluate(
+    def __init__(
         self,
-        node: TreeNode,
-        observation: PyTree,
-        info: dict[str, Any],
-        legal: np.ndarray | None,
-        truncated: bool,
-    ) -> Generator[Request, PyTree, None]:
-        """Gives a state that is not terminal its value and, unless time is up, its actions."""
-        node.player = mover(info, self._players)
-        signature = self._situation.signature
-        if signature is None:
-            policy = [1.0] * self._n_actions
+        n_simulations: int,
+        discount: float,
+        model: Model | None,
+        value_range: Sequence[float] | None,
+        winning_reward: float | None,
+        reuse_subtree: bool,
+        n_quick_simulations: int | None,
+        quick_share: float,
+        cache_size: int,
+    ) -> None:
+        self._n_simulations = check_count('n_simulations', n_simulations)
+        self._discount = check_range('discount', discount, high=1)
+        self._model = check_model(model)
+        if value_range is not None:
+            if np.shape(value_range) != (2,) or not -math.inf < value_range[0] < value_range[1] < math.inf:
+                raise UsageError(f'value_range must be (lowest, highest), but it is {value_range!r:.80}.')
+            self._value_width = float(value_range[1] - value_range[0])
+        if winning_reward is not None:
+            self._winning_reward = check_range('winning_reward', winning_reward, low=1e-30)
+        check_range('quick_share', quick_share, high=1)
+        if n_quick_simulations is not None:
+            self._n_quick = min(check_count('n_quick_simulations', n_quick_simulations), self._n_simulations)
+            self._quick_share = float(quick_share)
+        self.reuses_subtree, self.cache_size = bool(reuse_subtree), check_count('cache_size', cache_size, 0)
+
+    def _rule(self) -> dict[str, Any]:
+        """Returns the fields of `kernels.TREE` that say how actions are chosen."""
+        raise NotImplementedError
+
+    def for_play(self, n_simulations: int | None = None) -> Self:
+        """Returns a copy that plays as well as it can: with no noise, random moves or quick searches."""
+        agent = copy.copy(self)
+        vars(agent).update(_root_noise=0.0, _temperature=0.0, _epsilon=0.0, _quick_share=0.0)
+        if n_simulations is not None:
+            agent._n_simulations = check_count('n_simulations', n_simulations)
+        return agent
+
+    def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
+        """Searches alone, asking about one state at a time. `play` has searches grow side by side instead."""
+        (decision,), _ = yield from self.search([situation], _OneAtATime())
+        return decision
+
+    def search(
+        self, situations: Sequence[Situation], oracle: Oracle
+    ) -> Generator[Request, PyTree, tuple[list[Decision], Any]]:
+        """Returns a decision for each of some situations with one network, and the last `Search` that ran."""
+        groups: dict[tuple[Game, ArrayStep | None], list[int]] = {}
+        memories = [*map(self._memory, situations)]
+        for index, (situation, memory) in enumerate(zip(situations, memories, strict=True)):
+            groups.setdefault((memory.game, self.array_step(situation.env)), []).append(index)
+        decisions: list[Any] = [None] * len(situations)
+        for (game, step), indices in groups.items():
+            own = [memories[index] for index in indices]
+            members = [situations[index] for index in indices]
+            stepper, roots, limits = self._roots(game, step, oracle, members, own)
+            search = self.new_search(game, stepper, oracle, members[0].signature)
+            kept = [memory.kept.get(step) for memory in own] if self.reuses_subtree else None
+            seeds = np.array([memory.next_seed() for memory in own])
+            actions, info = yield from search.run(roots, seeds, np.array(limits), kept)
+            for row, (index, action) in enumerate(zip(indices, actions.tolist(), strict=True)):
+                decisions[index] = action, {key: rows[row] for key, rows in info.items()}
+            for memory, last in zip(own, search.keep(actions) if kept else (), strict=False):
+                memory.kept = {step: last}
+        return decisions, search
+
+    def array_step(self, env: Any) -> ArrayStep | None:
+        """Returns the function by which it would step many states of an environment, if there is one."""
+        return array_steps.array_step_of(env) if type(self._model) is EnvModel else None
+
+    def new_search(
+        self, game: Game, stepper: Stepper, oracle: Oracle, signature: NetworkSignature | None
+    ) -> Any:
+        """Returns a `Search` with this agent's settings."""
+        settings = self._rule() | {
+            'n_simulations': self._n_simulations,
+            'discount': self._discount,
+            'value_width': self._value_width,
+            'winning_reward': self._winning_reward,
+            'n_quick': min(self._n_quick, self._n_simulations),
+            'quick_share': self._quick_share,
+        }
+        estimates = signature and _estimates(_Same(signature), game, type(self).__name__)
+        return _forest.Search(settings, game, stepper, oracle, estimates)
+
+    def game(self, action_space: Any, seats: Seats) -> Game:
+        """Describes an environment, which must be one that it can search."""
+        n_actions = choices.count_actions(action_space, type(self).__name__)
+        return Game(n_actions, int(action_space.start), seats.n_players, seats.n_values)
+
+    def _memory(self, situation: Situation) -> '_Memory':
+        if 'tree_search' not in situation.memory:
+            seats = Seats(situation.info)
+            game = self.game(situation.env.action_space, seats)
+            situation.memory['tree_search'] = _Memory(game, seats, first_seed(situation.rng))
+        return situation.memory['tree_search']
+
+    def _roots(
+        self,
+        game: Game,
+        step: ArrayStep | None,
+        oracle: Oracle,
+        situations: list[Situation],
+        memories: list['_Memory'],
+    ) -> tuple[Stepper, Steps, list[int]]:
+        """Returns a stepper, the present states in its form, and the steps that are left in each."""
+        size, stepper, observations = len(situations), None, [each.observation for each in situations]
+        legal = stack_legal([*map(choices.legal_actions, situations)], game.n_actions)
+        if legal is not None and not legal.any(1).all():
+            raise choices.no_action()
+        seats = [memory.seats for memory in memories]
+        players = [own.of(each.info) for own, each in zip(seats, situations, strict=True)]
+        if step is None:
+            states = np.fromiter(map(self._model.start, situations), object, size)
+            readers = [*zip(map(choices.legal_moves, situations), seats, strict=True)]
+            stepper = ModelStepper(self._model, game, oracle, situations, readers)
+            limits = [array_steps.NO_LIMIT] * size
         else:
-            outputs = yield Request(observation, choices.head_masks(signature, legal))
-            node.value = outputs['value'].item()
-            policy = choices.priors(self._kind, outputs['policy'], None if truncated else legal)
-            if not math.isfinite(node.value + sum(policy)):
-                symptom = f'{self._agent} cannot plan with the value {node.value} and the policy {policy}'
-                raise choices.diverged(symptom)
-            if min(policy) < 0:
-                raise UsageError(
-                    f"{self._agent} needs probabilities from head 'policy', but got {policy}. Give it a "
-                    "softmax activation, or for logits state kinds=ValueKind() in the network's signature."
-                )
-        if not truncated:
-            node.actions, node.policy = choices.allowed_actions(legal, self._n_actions), policy
+            array_steps.draws_luck(situations[0].env, step, None if legal is None else legal[0])
+            states = np.array([layers(each.env)[-1].array_state() for each in situations])
+            observations = pytree.stack([*map(pytree.without_lists, observations)])
+            stepper = ArrayStepper(step, game)
+            limits = [max(1, array_steps.steps_left(each.env)) for each in situations]
+        return (
+            stepper,
+            Steps(states, observations, np.zeros(0), np.zeros(0), legal, np.array(players)),
+            limits,
+        )
 
 
-def _attach(node: TreeNode, index: int, outcome: Outcome) -> tuple[TreeNode, bool]:
-    """Returns the child that stands for an outcome of an action, and whether it is new."""
-    new, chance = TreeNode(outcome.state, outcome.reward), node.children[index]
-    if chance is None and not outcome.random:
-        node.children[index] = new
-        return new, True
-    if not isinstance(chance, _Chance):
-        chance = node.children[index] = _Chance()
-    rules = [np.asarray(outcome.info[key]).tolist() for key in _RULE_KEYS if key in outcome.info]
-    key = pickle.dumps((outcome.observation, outcome.reward, outcome.terminated, rules))
-    child = chance.distinct.setdefault(key, new)
-    chance.samples.append(child)
-    return child, child is new
+class SearchOrder(NamedTuple):
+    """Stands in for all the requests of one move, so that whoever answers can run many searches at once."""
+
+    agent: TreeSearch
+    situation: Situation
+    network: str | None = None
 
 
-def _set_up(situation: Situation, agent: str) -> tuple[int, HeadKind | None]:
-    """Returns the number of actions and the policy head's kind, having checked that a search suits them."""
-    n_actions, signature = choices.count_actions(situation.env.action_space, agent), situation.signature
-    if signature is None:
-        return n_actions, None
-    choices.check_head(signature, 'value', agent, (1,), ())
-    return n_actions, choices.guess_kind(choices.check_head(signature, 'policy', agent, (n_actions,)), None)
+def tree_search_of(agent: Any) -> TreeSearch | None:
+    """Returns the tree search that makes an agent's moves, unless its `act` is anything more than that."""
+    return agent.act.__self__ if getattr(agent.act, '__func__', None) is TreeSearch.act else None
+
+
+def first_seed(rng: np.random.Generator) -> int:
+    """Returns the seed of an episode's first search. Each later one adds 1."""
+    return int(rng.random() * 2**53) << 9
+
+
+@dataclasses.dataclass
+class _Memory:
+    """What an episode keeps between searches. `kept` holds the last search, by its way of stepping."""
+
+    game: Game
+    seats: Seats
+    seed: int
+    kept: dict[ArrayStep | None, Any] = dataclasses.field(default_factory=dict)
+
+    def next_seed(self) -> int:
+        self.seed += 1
+        return self.seed - 1
+
+
+class _Same:
+    """Stands for an object, as a key that compares by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.value is other.value
+
+
+@functools.lru_cache(16)
+def _estimates(signature: _Same, game: Game, agent: str) -> Estimates:
+    return Estimates(signature.value, game, agent)
+
+
+class _OneAtATime:
+    """An oracle that yields plain requests, for an agent or a loop of the user's own to pass on."""
+
+    def evaluate(
+        self, observations: PyTree | list[PyTree], masks: PyTree
+    ) -> Generator[Request, PyTree, PyTree]:
+        if not isinstance(observations, list):
+            rows = range(len(pytree.leaves(observations)[0]))
+            observations = [pytree.take(observations, row) for row in rows]
+        answers = []
+        for row, observation in enumerate(observations):
+            answers.append((yield Request(observation, masks and pytree.take(masks, row))))
+        return {head: np.array([each[head] for each in answers]) for head in _HEADS if head in answers[0]}
+
+    def follow(
+        self, thoughts: list[Generator[Request, PyTree, Any]]
+    ) -> Generator[Request, PyTree, list[Any]]:
+        results = []
+        for thought in thoughts:
+            results.append((yield from thought))
+        return results
+
+
+_HEADS = ('value', 'policy', 'qualities')

@@ -73,10 +73,11 @@ class EnvModel:
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[Outcome]]:
         yield from ()
-        return [*map(_outcome, states, actions)]
+        return [*map(imagine, states, actions)]
 
 
-def _outcome(state: tuple[Simulator, Any, float], action: PyTree) -> Outcome:
+def imagine(state: tuple[Simulator, Any, float], action: PyTree) -> Outcome:
+    """Steps one state of an `EnvModel`."""
     simulator, saved, steps_left = state
     bits = simulator.rng.bit_generator
     before = simulator.luck or bits.state  # Reading it is slow, and one that rewinds has `rng` to itself.

@@ -1,16 +1,20 @@
 """Tic-tac-toe, Connect Four and their kin. Importing this module imports Gymnasium."""
 
 import copy
+import dataclasses
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError, check_choice, check_count
+from episodic_trainer.envs.array_steps import ArrayStep, Steps
 from episodic_trainer.envs.games import illegal_move
+from episodic_trainer.support.imports import LazyModule
 
 _COLOURS = np.array([[235, 235, 235], [213, 94, 0], [0, 114, 178]], np.uint8)
 _CELL_PIXELS = 32
+_moves: Any = LazyModule('episodic_trainer.envs.games.in_a_row_moves')
 
 
 class _Position(NamedTuple):
@@ -29,6 +33,22 @@ class _Position(NamedTuple):
     ours: int
     theirs: int
     moves: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rules:
+    length: int
+    gravity: bool
+
+    def __call__(self, states: np.ndarray, actions: np.ndarray, seeds: np.ndarray) -> Steps:
+        size, rows, columns, _ = states.shape
+        following, legal = (
+            np.empty_like(states),
+            np.empty((size, columns * (1 if self.gravity else rows)), bool),
+        )
+        rewards, ended, players = np.empty(size), np.empty(size, bool), np.empty(size, np.int64)
+        _moves.play(states, actions, self.length, self.gravity, following, rewards, ended, legal, players)
+        return Steps(following, following.astype(np.float32), rewards, ended, legal, players)
 
 
 class InARowEnv(gymnasium.Env):
@@ -57,6 +77,14 @@ class InARowEnv(gymnasium.Env):
 
     def restore_state(self, state: _Position) -> None:
         self._position = state
+
+    def array_state(self) -> np.ndarray:
+        """Returns `[rows, columns, 2]` uint8: the observation."""
+        return self._position.planes.astype(np.uint8)
+
+    @property
+    def array_step(self) -> ArrayStep:
+        return _Rules(self._length, bool(self._gravity))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> 'InARowEnv':
         return copy.copy(self)

@@ -1,10 +1,10 @@
+import gymnasium as gym
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.agents.search.gumbel import halving_schedule
 from tests.agents.doubles import Counter, constant_network
 
 
@@ -17,16 +17,22 @@ class Bandit(Counter):
         return self.time, self.rewards[action], True, False, {}
 
 
+def root_visits(n_actions, n_simulations):
+    env = Bandit(np.arange(n_actions))
+    env.action_space = gym.spaces.Discrete(n_actions)
+    tree = et.search_tree(et.GumbelAgent(n_simulations=n_simulations), env, *env.reset())
+    return sorted(tree.visits[1:].tolist())
+
+
 def test_each_round_gets_an_equal_share_of_the_simulations():
     # Four rounds of at most 50: 16 candidates get 3 visits each, 8 get 6 more, 4 get 12, and 2 get the rest.
-    assert halving_schedule(16, 200) == ((16, 48), (8, 48), (4, 48), (2, 50), (2, 6))
+    assert root_visits(20, 200) == [3] * 8 + [9] * 4 + [21] * 2 + [49] * 2
 
 
-@hypothesis.given(st.integers(1, 40), st.integers(0, 200))
+@hypothesis.given(st.integers(1, 16), st.integers(0, 200))
 def test_the_schedule_spends_every_simulation_and_tries_every_candidate(n_candidates, extra):
-    rounds = halving_schedule(n_candidates, n_candidates + extra)
-    assert sum(n for _, n in rounds) == n_candidates + extra
-    assert rounds[0][1] >= rounds[0][0] == n_candidates
+    visits = root_visits(n_candidates, n_candidates + extra)
+    assert (len(visits), sum(visits)) == (n_candidates, n_candidates + extra)
 
 
 def test_it_records_the_improved_policy_of_the_completed_qualities():
@@ -80,6 +86,6 @@ class Fork(Counter):
 def test_below_the_root_visits_are_shared_as_the_policy_is():
     # With equal values the improved policy is the prior. Each simulation shows the network one new state.
     network, env = constant_network({'value': [0], 'policy': [0.5, 0.3, 0.2]}), Fork()
-    et.decide(et.GumbelAgent(n_simulations=101), env, *env.reset(), network)
+    et.decide(et.GumbelAgent(n_simulations=101, cache_size=0), env, *env.reset(), network)
     second_moves = [int(inputs[0, 0]) for inputs, _ in network.calls[2:]]
     assert np.bincount(second_moves).tolist() == [50, 30, 20]

@@ -106,7 +106,7 @@ def test_a_search_reads_the_policy_by_its_kind(agent):
         network = constant_network({'policy': policy, 'value': [0]})
         network.signature = network.signature.with_kinds([kind, None])
         first_decision(agent, Branches(moves), network)
-        return [inputs.item() for inputs, _ in network.calls]
+        return [row.item() for inputs, _ in network.calls for row in inputs]
 
     searched = states_searched([-np.inf, np.log(17) - 5, np.log(83) - 5], et.ValueKind())
     assert searched == states_searched([0, 0.17, 0.83], et.CategoricalKind())

@@ -1,0 +1,170 @@
+"""Stepping many states of an environment at once, and checking that against its own `step`."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.players import PLAYER_REWARDS
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs import gym_internals
+from episodic_trainer.envs.copies import copy_env
+from episodic_trainer.envs.legal_moves import LegalMoves
+from episodic_trainer.envs.make import check_step
+from episodic_trainer.envs.variables import env_name, layers
+from episodic_trainer.support.imports import gym
+
+NO_LIMIT = 2**31 - 1
+"""The steps that are left without a time limit."""
+
+_CHECKED_STEPS = 96
+_draws_luck: dict[Any, bool] = {}  # By kind of environment, for those that have passed the check.
+
+
+class Steps(NamedTuple):
+    """What follows an action in each of B states. Leave out what the environment's `step` does not give.
+
+    Attributes:
+        states: `[B, ...]`, each like `array_state()`.
+        observations: A pytree of `[B, ...]`.
+        rewards: `[B]`; or `[B, P]` in a game that gives `info['player_rewards']`.
+        terminated: `[B]` booleans.
+        legal: `[B, A]` booleans.
+        players: `[B]`: who is to move, counting from 0.
+        truncated: `[B]` booleans. A `TimeLimit` wrapper is allowed for without them.
+        solved: `[B]` booleans, like `info['solved']`.
+        random: `[B]` booleans: whether the step used its seed. Give them always, or never.
+    """
+
+    states: np.ndarray
+    observations: PyTree
+    rewards: np.ndarray
+    terminated: np.ndarray
+    legal: np.ndarray | None = None
+    players: np.ndarray | None = None
+    truncated: np.ndarray | None = None
+    solved: np.ndarray | None = None
+    random: np.ndarray | None = None
+
+
+ArrayStep: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], Steps]
+
+
+class StepsArrays(Protocol):
+    """An environment with `Discrete` actions, many of whose states a tree search can step in one call."""
+
+    def array_state(self) -> np.ndarray:
+        """Returns the present state: always of one shape and dtype, and with all that a step depends on."""
+
+    @property
+    def array_step(self) -> ArrayStep:
+        """`(states, actions, seeds) -> Steps`, where `seeds` are `[B]` random integers below 2 ** 63.
+
+        Environments share its calls if theirs are equal, so make it a static method, or a frozen dataclass
+        of the environment's settings.
+        """
+
+
+def array_step_of(env: Any) -> ArrayStep | None:
+    """Returns `env.array_step`, unless there is none, or a wrapper or a subclass has steps of its own."""
+    *wrappers, bare = layers(env)
+    if not hasattr(type(bare), 'array_state') or 'step' in vars(bare) or _changes_rules(type(bare)):
+        return None
+    kinds = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
+    if any(type(each) not in kinds for each in wrappers):
+        return None
+    if not hasattr(bare, 'array_step'):
+        raise UsageError(f'{env_name(env)} has array_state but no array_step. Give it both, or neither.')
+    return bare.array_step
+
+
+@functools.lru_cache(256)
+def _changes_rules(kind: Any) -> bool:
+    """Says whether a class inherits its array steps, but overrides a method that they may stand for."""
+    overridden: set[str] = set()
+    for base in kind.__mro__:
+        if 'array_state' in vars(base) or 'array_step' in vars(base):
+            break
+        overridden |= {name for name, value in vars(base).items() if inspect.isfunction(value)}
+    return any(hasattr(base, name) for name in overridden - {'__init__', 'reset', 'render', 'close'})
+
+
+def steps_left(env: Any) -> int:
+    """Returns how many more steps the `TimeLimit` wrappers of an environment allow."""
+    limits = (each for each in layers(env) if type(each) is gym.wrappers.TimeLimit)
+    return min([NO_LIMIT, *map(gym_internals.steps_left, limits)])
+
+
+def draws_luck(env: Any, step: ArrayStep, legal: np.ndarray | None) -> bool:
+    """Says whether `step` can be random. The first time, it checks it on random moves in copies of `env`.
+
+    `legal` holds the moves of the present state.
+    """
+    kind = type(layers(env)[-1]), getattr(step, '__func__', step)
+    if kind not in _draws_luck:
+        if len(_draws_luck) > 1000:
+            _draws_luck.clear()
+        _draws_luck[kind] = _check(layers(env)[-1], step, legal)
+    return _draws_luck[kind]
+
+
+def _check(env: Any, step: ArrayStep, legal: np.ndarray | None) -> bool:
+    rng = np.random.default_rng(0)
+    states, actions, results = zip(*itertools.islice(_walks(env, legal, rng), _CHECKED_STEPS), strict=True)
+    steps = step(np.array(states), np.array(actions), rng.integers(2**63, size=len(states)))
+    name = f'{env_name(env)}.array_step'
+    if not isinstance(steps, Steps):
+        raise UsageError(f'{name} must return episodic_trainer.Steps, but it returned {steps!r:.80}.')
+    for path, leaf in pytree.named_leaves(steps).items():
+        if not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (len(states),):
+            raise UsageError(f'{name} must give {path} as an array with a row for each state: {leaf!r:.80}.')
+    for row, (state, action, result) in enumerate(zip(states, actions, results, strict=True)):
+        given = pytree.take(steps, row)
+        for field in () if given.random else result:
+            ours, theirs = getattr(given, field), result[field]
+            if ours is None and field in ('legal', 'truncated') and np.all(theirs == (field == 'legal')):
+                continue
+            if not _is_close(ours, theirs):
+                raise UsageError(
+                    f'{name} disagrees with step. For the action {action} in the state {state!s:.200}, its '
+                    f'{field} are {ours!s:.200}, and not {theirs!s:.200}. Make them agree, and set '
+                    'Steps.random for the steps that luck has a part in.'
+                )
+    return steps.random is not None
+
+
+def _walks(env: Any, first: np.ndarray | None, rng: np.random.Generator) -> Iterator[tuple[Any, int, Any]]:
+    """Yields states, random actions, and the fields of `Steps` that `step` gave for them."""
+    while True:
+        copy, legal, is_over = copy_env(env, rng), first, False
+        moves = LegalMoves(env.action_space, copy)
+        while not is_over:
+            state = np.array(copy.array_state())
+            action = moves.start + int(
+                rng.choice(np.flatnonzero(moves.everything if legal is None else legal))
+            )
+            observation, reward, terminated, truncated, info = check_step(env, copy.step(action))
+            legal = None if terminated else moves.present(observation, info)
+            is_over = terminated or truncated or (legal is not None and not legal.any())
+            result = {'terminated': terminated, 'truncated': truncated, 'observations': observation}
+            result['rewards'] = info.get(PLAYER_REWARDS, reward)
+            if is_over:
+                result['solved'] = info.get('solved', info.get('is_success'))
+            if not terminated:
+                result['legal'] = moves.everything if legal is None else legal
+                result |= {'players': info.get('player'), 'states': copy.array_state()}
+            yield state, action, deepcopy(result)
+
+
+def _is_close(ours: PyTree, theirs: PyTree) -> bool:
+    ours, theirs = (pytree.named_leaves(each) for each in (ours, theirs))
+    return ours.keys() == theirs.keys() and all(
+        np.shape(ours[path]) == np.shape(leaf) and np.allclose(ours[path], leaf, 1e-4, 1e-6, equal_nan=True)
+        for path, leaf in theirs.items()
+    )
