@@ -17,6 +17,7 @@ from episodic_trainer.core.head_kinds import (
     NormalKind,
     sample_index,
 )
+from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NOISE, STATE, NetworkSignature
@@ -76,7 +77,7 @@ class PolicyAgent:
 
         agent_info: dict[str, PyTree] = {}
         if signature is None:
-            heads = _untrained_heads(setup)
+            heads = _untrained_heads(setup, situation.info)
         else:
             carried = {}
             if setup.recurrent:
@@ -95,7 +96,8 @@ class PolicyAgent:
             heads = dict(zip(structure.paths, structure.flatten(outputs), strict=True))
         if 'value' in heads:
             value = heads['value']
-            agent_info['value'] = value[0] if value.shape == (1,) else value
+            is_number = value.shape == (1,) and PLAYER_REWARDS not in situation.info
+            agent_info['value'] = value[0] if is_number else value
         if 'qualities' in heads:
             agent_info['qualities'] = heads['qualities']
 
@@ -202,10 +204,11 @@ def _describe_space(space: Any) -> tuple[str, tuple[int, ...]]:
     )
 
 
-def _untrained_heads(setup: _Setup) -> dict[str, np.ndarray]:
+def _untrained_heads(setup: _Setup, info: dict[str, Any]) -> dict[str, np.ndarray]:
     """Returns what a zero-initialised network would: no value, and no preference among actions."""
     shape = _describe_space(setup.space)[1]
-    heads = {'value': np.zeros(1, np.float32), 'policy': np.full(shape, 0.5, np.float32)}
+    n_values = len(info[PLAYER_REWARDS]) if PLAYER_REWARDS in info else 1
+    heads = {'value': np.zeros(n_values, np.float32), 'policy': np.full(shape, 0.5, np.float32)}
     if setup.space_name == 'Discrete':
         heads['qualities'] = np.zeros(shape, np.float32)
     elif setup.space_name == 'Box':

@@ -18,6 +18,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, counted
+from episodic_trainer.core.players import PLAYER_REWARDS, check_player_rewards, check_players
 from episodic_trainer.core.protocols import Decision, Situation
 from episodic_trainer.envs import spaces
 from episodic_trainer.envs.copies import copy_env
@@ -56,7 +57,8 @@ class EnvReport:
 def check_env(env: EnvFn | str | Any, *, max_steps: int = 100) -> EnvReport:
     """Plays a few short random episodes in an environment, and reports what would give wrong results.
 
-    It checks the API, the spaces, the seeding, the wrappers, and the copies that planners step.
+    It checks the API, the spaces, the seeding, the wrappers, a game's players and their rewards, and the
+    copies that planners step.
 
     Args:
         env: An id, a function that makes the environment, or an environment, which is reset and stepped.
@@ -74,6 +76,7 @@ def check_env(env: EnvFn | str | Any, *, max_steps: int = 100) -> EnvReport:
             checker = _Checker(env, max_steps, report)
             episodes = [checker.play(seed) for seed in _SEEDS]
             checker.check_observations(episodes)
+            checker.check_game(episodes)
             checker.check_seeds(episodes)
             checker.check_copies()
     return report
@@ -123,6 +126,29 @@ class _Checker:
             if not np.isfinite(steps.reward).all():
                 self._report.problems.append('A reward is NaN or infinite.')
 
+    def check_game(self, episodes: list[Episode]) -> None:
+        """Checks that the players and their rewards are given as returns and searches read them."""
+        for steps in (episode.transition_batch for episode in episodes):
+            players, table = steps.agent_info.get('player'), steps.agent_info.get(PLAYER_REWARDS)
+            if table is not None:
+                check_player_rewards(table, players, steps.reward, 'info')
+                if not np.isfinite(table).all():
+                    self._report.problems.append('A reward is NaN or infinite.')
+            elif players is not None:
+                try:
+                    check_players(set(np.ravel(players).tolist()), "info['player']")
+                except UsageError as error:
+                    self._report.problems.append(str(error))
+                    return
+        if table is not None:
+            n_players = table.shape[1]
+            self._report.notes.append(f"Players: {n_players}, so the head 'value' has shape ({n_players},).")
+            if not np.array_equal(self._env.reset(seed=0)[1].get(PLAYER_REWARDS), np.zeros(n_players)):
+                self._report.problems.append(
+                    f"reset must give {n_players} zeros as info['{PLAYER_REWARDS}'], from which agents learn "
+                    'the number of players.'
+                )
+
     def check_seeds(self, episodes: list[Episode]) -> None:
         first, report = _digest(episodes[0]), self._report
         if _digest(self.play(_SEEDS[0])) != first:
@@ -160,4 +186,6 @@ class _Planner(RandomAgent):
 
 def _digest(episode: Episode) -> list[bytes]:
     steps = episode.transition_batch
-    return digest([steps.observation, steps.next_observation, steps.reward])
+    return digest(
+        [steps.observation, steps.next_observation, steps.reward, steps.agent_info.get(PLAYER_REWARDS)]
+    )

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.core.protocols import Decision
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs import legal_moves, spaces
@@ -23,7 +24,8 @@ from episodic_trainer.support.imports import gym
 def play_vector(env: Any, policy: Callable[..., Decision], n_steps: int, *, seed: int = 0) -> list[Episode]:
     """Resets a vector environment, steps it `n_steps` times, and returns its episodes, oldest first.
 
-    Those still going at the end are kept, as truncated. `solved` is left as `None`.
+    Those still going at the end are kept, as truncated. `solved` is left as `None`. In a game,
+    `info['player']` and `info['player_rewards']` are recorded as by `play`.
 
     Args:
         env: A `gymnasium.vector.VectorEnv` that resets by itself, at the same step or at the next.
@@ -45,11 +47,15 @@ def play_vector(env: Any, policy: Callable[..., Decision], n_steps: int, *, seed
     legal = masks.read(observations, info)
     tracks = [_begin(observations, legal, index) for index in range(env.num_envs)]
     running: list[Track | None] = list(tracks)
+    final_movers: dict[Track, dict[str, PyTree]] = {}
     for _ in range(check_count('n_steps', n_steps)):
         decision = policy(observations, **masks.options(legal))
         actions, agent_info = check_decision(decision, 'policy', 'actions')
         actions = np.asarray(actions) if isinstance(actions, list) else actions
-        decisions = [(_row(actions, index), _row(agent_info, index)) for index in range(env.num_envs)]
+        decisions = [
+            (_row(actions, index), _game_info(info, index, 'player') | _row(agent_info, index))
+            for index in range(env.num_envs)
+        ]
         observations, rewards, terminated, truncated, info = env.step(spaces.spare_action(actions))
         legal = masks.read(observations, info)
         for index, track in enumerate(running):
@@ -57,11 +63,16 @@ def play_vector(env: Any, policy: Callable[..., Decision], n_steps: int, *, seed
             if track is not None:  # Otherwise this call only reset the environment.
                 masks.check(decisions[index][0], track.legal[-1])
                 if has_ended and not resets_later:
-                    last = pytree.tree_map(np.array, info['final_obs'][index])
-                    track.legal += masks.read_final(last, _own_info(info.get('final_info', {}), index))
+                    last, last_info = (
+                        pytree.tree_map(np.array, info['final_obs'][index]),
+                        info.get('final_info', {}),
+                    )
+                    track.legal += masks.read_final(last, _own_info(last_info, index))
                 else:
-                    last = _row(observations, index)
+                    last, last_info = _row(observations, index), info
                     track.legal.append(legal[index])
+                decisions[index][1].update(_game_info(last_info, index, PLAYER_REWARDS))
+                final_movers[track] = {} if terminated[index] else _game_info(last_info, index, 'player')
                 track.add(decisions[index], spaces.as_reward(rewards[index]), last, terminated[index])
                 if not has_ended:
                     continue
@@ -70,7 +81,11 @@ def play_vector(env: Any, policy: Callable[..., Decision], n_steps: int, *, seed
                 running[index] = new = _begin(observations, legal, index)
                 tracks.append(new)
     observation_space = getattr(env, 'single_observation_space', None)
-    return [track.episode(observation_space, env.single_action_space) for track in tracks if track.steps]
+    return [
+        track.episode(observation_space, env.single_action_space, final_movers[track] or None)
+        for track in tracks
+        if track.steps
+    ]
 
 
 class _Masks:
@@ -139,9 +154,15 @@ def _begin(observations: PyTree, legal: list[np.ndarray | None], index: int) -> 
     return track
 
 
-def _own_info(info: dict[str, Any], index: int) -> dict[str, Any]:
-    """Returns one environment's entries about legal moves. The entry '_key' says which of them gave 'key'."""
-    keys = [key for key in legal_moves.KEYS if key in info]
+def _game_info(info: dict[str, Any], index: int, key: str) -> dict[str, PyTree]:
+    """Returns a copy of one environment's entry `key` in a dict, which is empty if it gave none."""
+    own = _own_info(info, index, [key])
+    return own and {key: np.array(own[key])}
+
+
+def _own_info(info: dict[str, Any], index: int, keys: Sequence[str] = legal_moves.KEYS) -> dict[str, Any]:
+    """Returns one environment's entries among `keys`. The entry '_key' says which environments gave 'key'."""
+    keys = [key for key in keys if key in info]
     return {key: info[key][index] for key in keys if f'_{key}' not in info or info[f'_{key}'][index]}
 
 

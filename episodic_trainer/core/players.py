@@ -27,9 +27,47 @@ def check_players(players: Set[Any], source: str) -> None:
     if len(players) > (1 if None in players else 2):
         raise UsageError(
             f"{source} names the players {sorted(players, key=str)}, but values from the mover's side need "
-            'one player, or two of zero sum who are named at every step. If they share one reward, name them '
-            'under another key. Otherwise write an agent or a target function for this game.'
+            'one player, or two of zero sum who are named at every step. For any other game, count the '
+            f"players from 0 and give every player's reward for a step as info['{PLAYER_REWARDS}']. If they "
+            'share one reward, name them under another key.'
         )
+
+
+def check_player_rewards(table: np.ndarray, players: Any, rewards: Any, source: str) -> None:
+    """Checks every player's `[T, P]` rewards against the `[T]` movers and their own `[T]` rewards."""
+    if table.ndim != 2 or len(table) != len(rewards):
+        raise UsageError(
+            f"{source}['{PLAYER_REWARDS}'] must have a number for each player at each of the {len(rewards)} "
+            f'steps, but it has shape {table.shape}.'
+        )
+    own = table[np.arange(len(table)), player_indices(players, table.shape[1], source)]
+    if len(wrong := np.flatnonzero(~np.isclose(own, rewards, equal_nan=True))):
+        step = wrong[0]
+        raise UsageError(
+            f"Step {step} has the reward {rewards[step]:g}, but {source}['{PLAYER_REWARDS}'] gives its mover "
+            f"{own[step]:g}. The reward must be the mover's own, so whatever changes one must change both."
+        )
+
+
+def player_indices(players: Any, n_players: int, source: str) -> np.ndarray:
+    """Returns the players of a game with `PLAYER_REWARDS` as integers, which must count from 0."""
+    named = set(np.ravel(players).tolist())
+    if not named.issubset(range(n_players)):
+        raise UsageError(
+            f"With '{PLAYER_REWARDS}' for {n_players} players, {source}['player'] must name the mover by a "
+            f'number from 0 to {n_players - 1}, but it gives {sorted(named, key=str)}.'
+        )
+    return np.asarray(players, np.int64)
+
+
+def from_seat(values: np.ndarray, seat: Any) -> np.ndarray:
+    """Turns each row of `[..., P]` values so that its element `seat` comes first. `-seat` turns it back.
+
+    With the mover as `seat`, it takes numbers in the players' own order to the order of a value.
+    """
+    n_players = values.shape[-1]
+    order = (np.expand_dims(seat, -1) + np.arange(n_players)) % n_players
+    return np.take_along_axis(values, np.broadcast_to(order, values.shape), -1)
 
 
 def mover(info: dict[str, Any], seen: set[Any]) -> Any:

@@ -9,6 +9,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.players import from_seat
 from episodic_trainer.core.protocols import Cloneable, require
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature
@@ -21,7 +22,8 @@ _EXTRAS = ('return', 'discount', 'next_observation', 'known')
 class BootstrapTargets:
     """A `batch_transform` that replaces heads' targets by `return + discount * (the next state's value)`.
 
-    It reads the trainer's `extras=bootstrap_extras`. A Q head needs `mask_action_taken`.
+    It reads the trainer's `extras=bootstrap_extras`. A Q head needs `mask_action_taken`. In a game with
+    'player_rewards', it serves only 'value' heads, with an element for each player on their last axis.
 
     Args:
         heads: For each head, how the target network's output gives that value: 'value' (as it is),
@@ -68,7 +70,7 @@ class BootstrapTargets:
             raise UsageError(
                 'A recurrent network needs its next state too: give BootstrapTargets a next_input.'
             )
-        structure, leading = signature.output_structure, extras['return'].shape
+        structure, leading = signature.output_structure, extras['known'].shape
         kinds = structure.broadcast(self._heads, 'heads', default=None)
         if len(leading) > 1:  # Windows.
             extras = pytree.tree_map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), extras)
@@ -79,11 +81,18 @@ class BootstrapTargets:
         for index, (head, kind) in enumerate(zip(signature.heads, kinds, strict=True)):
             if kind is None:
                 continue
+            if 'next_seat' in extras:
+                _check_head_of_game(head, kind, extras['return'].shape[-1])
             _check_head(head, kind, masks[index])
             next_value = self._next_value(kind, outputs[index], live[index], extras)
             rows = (-1,) + (1,) * (next_value.ndim - 1)
             discount = extras['discount'].reshape(rows)
-            fresh = extras['return'].reshape(rows) + discount * np.where(discount == 0, 0, next_value)
+            if 'next_seat' in extras:
+                return_ = extras['return'].reshape(len(discount), *rows[2:], -1)
+                next_value = from_seat(next_value, -extras['next_seat'].astype(int).reshape(rows[:-1]))
+            else:
+                return_ = extras['return'].reshape(rows)
+            fresh = return_ + discount * np.where(discount == 0, 0, next_value)
             targets[index] = np.broadcast_to(fresh, outputs[index].shape).reshape(leading + head.target.shape)
             masks[index] = masks[index] * extras['known'].reshape(leading + rows[1:])
         return batch.replace(target=structure.unflatten(targets), mask=structure.unflatten(masks))
@@ -142,6 +151,15 @@ class BootstrapTargets:
     def set_state(self, state: dict[str, Any]) -> None:
         self._params = state['params'] and [np.array(each) for each in state['params']]
         self._updated_at, self._network = state['updated_at'], None
+
+
+def _check_head_of_game(head: HeadSignature, kind: str, n_players: int) -> None:
+    if kind != 'value' or head.output.shape[-1:] != (n_players,):
+        raise UsageError(
+            f"{head} cannot be bootstrapped as {kind!r} in a game with 'player_rewards', where the next "
+            f"mover's value says nothing of the others'. Bootstrap a head of shape ({n_players},) as "
+            "'value', and train Q-values with target_action_return."
+        )
 
 
 def _check_head(head: HeadSignature, kind: str, mask: np.ndarray) -> None:

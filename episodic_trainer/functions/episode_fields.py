@@ -9,7 +9,13 @@ import numpy as np
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, check_range, suggestion
-from episodic_trainer.core.players import check_players, signed_discount
+from episodic_trainer.core.players import (
+    PLAYER_REWARDS,
+    check_player_rewards,
+    check_players,
+    player_indices,
+    signed_discount,
+)
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import as_numbers
 
@@ -55,6 +61,47 @@ def rewards(episode: Episode) -> np.ndarray:
     """Returns `[T]` float64, in memory of its own."""
     reward = field(episode, 'reward')
     return per_step(reward, 'reward', len(reward)).astype(np.float64)
+
+
+def has_player_rewards(episode: Episode) -> bool:
+    """Says whether the episode gives every player's reward, so that a value has an element for each."""
+    return agent_infos(episode).get(PLAYER_REWARDS) is not None
+
+
+def player_rewards(episode: Episode) -> np.ndarray:
+    """Returns `[T, P]` float64 in the players' own order, in memory of its own."""
+    table = as_numbers(agent_info(episode, PLAYER_REWARDS), f'agent_info[{PLAYER_REWARDS!r}]')
+    check_player_rewards(table, _players(episode), rewards(episode), 'agent_info')
+    return table.astype(np.float64)
+
+
+def seats(episode: Episode, n_players: int) -> np.ndarray:
+    """Returns `[T + 1]` integers: who moves at each observation. The last needs `knows_final_mover`."""
+    return player_indices(_movers(episode), n_players, 'agent_info')
+
+
+def player_values(values: Any, what: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns recorded values, which must have the `shape` `[T, P]` or `[P]`."""
+    array = as_numbers(values, what)
+    if array.shape != shape:
+        raise UsageError(
+            f'{what} must have shape {shape}, with a value for each of the {shape[-1]} players, but it has '
+            f"{array.shape}. Give the head 'value' the shape ({shape[-1]},)."
+        )
+    return array
+
+
+def _players(episode: Episode) -> np.ndarray:
+    players = agent_info(episode, 'player', "have the game give info['player']")
+    return per_step(players, "agent_info['player']", n_steps(episode))
+
+
+def _movers(episode: Episode) -> np.ndarray:
+    """Returns the `[T + 1]` players to move. The last stands in for a final one that is not known."""
+    players = _players(episode)
+    # Games often name a player of its own for the terminal state, who never moves.
+    final = None if terminated(episode) else final_info(episode, 'player')
+    return np.append(players, players[-1:] if final is None else final_number(episode, 'player'))
 
 
 def done(episode: Episode) -> np.ndarray:
@@ -118,20 +165,16 @@ def discounts(episode: Episode, discount: float) -> np.ndarray:
     """Returns `[T]` float64: what carries a value from step t+1 back to step t.
 
     That is `discount` times the step's own, negated where the mover changes, and 0 on termination.
-    The last one has the right sign only if `knows_final_mover`.
+    The last one has the right sign only if `knows_final_mover`. With `player_rewards` none is negated.
     """
     ended = done(episode)
     result = np.where(ended, 0.0, check_range('discount', discount, 0, 1))
     own = getattr(episode.transition_batch, 'discount', None)
     if own is not None:
         result *= per_step(own, 'transition_batch.discount', len(ended))
-    players = agent_infos(episode).get('player')
-    if players is None:
+    if agent_infos(episode).get('player') is None or has_player_rewards(episode):
         return result
-    players = per_step(players, "agent_info['player']", len(ended))
-    # Games often name a player of its own for the terminal state, who never moves.
-    final = None if ended[-1:].any() else final_info(episode, 'player')
-    players = np.append(players, players[-1:] if final is None else final_number(episode, 'player'))
+    players = _movers(episode)
     check_players(set(players.tolist()), "agent_info['player']")
     return signed_discount(result, players[:-1], players[1:])
 

@@ -43,6 +43,11 @@ def hindsight(
             for each step, under the true goal and again under the new one. Its steps are unrelated states,
             fit only for `target_solved`, so mask the other heads with `mask_solved`.
     """
+    if episode_fields.has_player_rewards(episode):
+        raise UsageError(
+            "hindsight cannot relabel a game with 'player_rewards': it cannot tell whose the goal is, or "
+            'what the others would earn. Write a prepare function for this game.'
+        )
     solved, observations = episode_fields.solved(episode), episode.observations()
     reached, wanted = (get_part(observations, part) for part in (achieved, goal))
     if reached.shape != wanted.shape:

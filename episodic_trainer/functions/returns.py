@@ -1,4 +1,8 @@
-"""Returns and advantages of an episode: the maths of `array_returns`, on the episode's own fields."""
+"""Returns and advantages of an episode: the maths of `array_returns`, on the episode's own fields.
+
+With `agent_info['player_rewards']` the sums are taken in a row for each player, `[P, T]`, and each step's
+results are then turned so that its mover's comes first.
+"""
 
 from collections.abc import Callable
 
@@ -7,6 +11,7 @@ import numpy as np
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, check_range
+from episodic_trainer.core.players import from_seat
 from episodic_trainer.functions import episode_fields, multistep
 
 
@@ -15,8 +20,10 @@ def target_return(episode: Episode, discount: float = 1.0) -> np.ndarray:
     """Returns `[T, 1]`: the discounted sum of the recorded rewards from each step on. It never bootstraps.
 
     Each step's own discount applies too. With `agent_info['player']`, a return is from the mover's side.
+    With `agent_info['player_rewards']`, this and the other returns are `[T, P]`: the mover's, the next
+    player's and so on.
     """
-    return _column(_monte_carlo(episode, discount))
+    return _target(episode, _monte_carlo(episode, discount))
 
 
 @configurable
@@ -28,23 +35,25 @@ def target_n_step_return(episode: Episode, n: int = 1, discount: float = 1.0) ->
     """
     n = check_count('n', n)
     if n >= episode_fields.n_steps(episode) and episode_fields.terminated(episode):
-        return _column(_monte_carlo(episode, discount))
+        return _target(episode, _monte_carlo(episode, discount))
     rewards, discounts, values = _bootstrapped_terms(episode, discount)
     sums, discounts, ends = multistep.unroll(rewards, discounts, n)
-    return _column(sums + discounts * values[ends])
+    return _target(episode, sums + discounts * values[..., ends])
 
 
 @configurable
 def target_lambda_return(episode: Episode, discount: float = 1.0, lambda_: float = 0.95) -> np.ndarray:
     """Returns `[T, 1]`: the mean of every `target_n_step_return`, with weights (1 − λ) λ^(n − 1)."""
-    return _column(_lambda_returns(episode, discount, lambda_)[0])
+    return _target(episode, _lambda_returns(episode, discount, lambda_)[0])
 
 
 @configurable
 def target_advantage(episode: Episode, discount: float = 1.0, lambda_: float = 0.95) -> np.ndarray:
-    """Returns `[T, 1]`: the generalised advantage estimate, or λ-return less `agent_info['value']`."""
-    returns, values = _lambda_returns(episode, discount, lambda_)
-    return _column(returns - values)
+    """Returns `[T, 1]`: the generalised advantage estimate, or λ-return less `agent_info['value']`.
+
+    In a game it is the mover's own.
+    """
+    return _column(_advantages(episode, discount, lambda_))
 
 
 @configurable
@@ -57,12 +66,14 @@ def target_action_return(
 
     Args:
         episode: The episode.
-        return_fn: Gives the `[T, 1]` or `[T]` returns.
+        return_fn: Gives the `[T, 1]` or `[T]` returns. Of a return for each player, the mover's is taken.
         n_actions: A; by default `episode.action_space_size`.
     """
-    returns = episode_fields.per_step(
-        return_fn(episode), 'The result of return_fn', episode_fields.n_steps(episode)
-    )
+    returns = return_fn(episode)
+    for_each = episode_fields.has_player_rewards(episode)
+    if for_each and np.shape(returns) == episode_fields.player_rewards(episode).shape:
+        returns = np.asarray(returns)[:, 0]
+    returns = episode_fields.per_step(returns, 'The result of return_fn', episode_fields.n_steps(episode))
     return np.repeat(_column(returns), episode_fields.action_count(episode, n_actions), axis=1)
 
 
@@ -78,9 +89,9 @@ def weight_advantage(
     for name, value in (('temperature', temperature), ('max_weight', max_weight)):
         if not check_range(name, value):
             raise UsageError(f'{name} must be above 0, but it is {value!r}.')
-    returns, values = _lambda_returns(episode, discount, lambda_)
+    advantages = _advantages(episode, discount, lambda_)
     with np.errstate(over='ignore'):
-        weights = np.exp((returns - values) / temperature)
+        weights = np.exp(advantages / temperature)
     return np.minimum(weights, min(max_weight, float(np.finfo(np.float32).max))).astype(np.float32)
 
 
@@ -88,7 +99,28 @@ def _column(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32)[:, None]
 
 
+def _target(episode: Episode, sums: np.ndarray) -> np.ndarray:
+    """Returns `[T]` sums as `[T, 1]` float32, and `[P, T]` as `[T, P]`."""
+    return _column(sums) if sums.ndim == 1 else _from_movers(episode, sums).astype(np.float32)
+
+
+def _from_movers(episode: Episode, sums: np.ndarray) -> np.ndarray:
+    return from_seat(sums.T, episode_fields.seats(episode, len(sums))[:-1])
+
+
+def _advantages(episode: Episode, discount: float, lambda_: float) -> np.ndarray:
+    """Returns the movers' own, `[T]`."""
+    advantages = np.subtract(*_lambda_returns(episode, discount, lambda_))
+    return advantages if advantages.ndim == 1 else _from_movers(episode, advantages)[:, 0]
+
+
 def _monte_carlo(episode: Episode, discount: float) -> np.ndarray:
+    if episode_fields.has_player_rewards(episode):
+        rows, discounts = (
+            episode_fields.player_rewards(episode).T,
+            episode_fields.discounts(episode, discount),
+        )
+        return np.array([multistep.scan(row, discounts) for row in rows])
     rewards = episode_fields.field(episode, 'reward')
     rewards = episode_fields.per_step(rewards, 'reward', len(rewards))
     if episode_fields.has_constant_discount(episode):
@@ -97,22 +129,31 @@ def _monte_carlo(episode: Episode, discount: float) -> np.ndarray:
 
 
 def _lambda_returns(episode: Episode, discount: float, lambda_: float) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the `[T]` λ-returns and the `[T]` recorded values."""
+    """Returns the `[..., T]` λ-returns and the `[..., T]` recorded values."""
     lambda_ = check_range('lambda_', lambda_, 0, 1)
     rewards, discounts, values = _bootstrapped_terms(episode, discount)
-    return multistep.lambda_scan(rewards, discounts, values[1:], lambda_), values[:-1]
+    return multistep.lambda_scan(rewards, discounts, values[..., 1:], lambda_), values[..., :-1]
 
 
 def _bootstrapped_terms(episode: Episode, discount: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns `[T]` rewards, `[T]` discounts and `[T + 1]` values, with the episode's ending worked in."""
-    rewards, discounts = episode_fields.rewards(episode), episode_fields.discounts(episode, discount)
+    """Returns `[..., T]` rewards, `[T]` discounts and `[..., T + 1]` values, with the ending worked in."""
+    discounts, terminated = episode_fields.discounts(episode, discount), episode_fields.terminated(episode)
     recorded = episode_fields.agent_info(episode, 'value', 'use target_return, which needs no values')
-    values = np.zeros(len(rewards) + 1)
-    values[:-1] = episode_fields.per_step(recorded, "agent_info['value']", len(rewards))
-    if not episode_fields.terminated(episode):
-        has_final_value = episode_fields.final_info(episode, 'value') is not None
-        if has_final_value and episode_fields.knows_final_mover(episode):
+    final = episode_fields.final_info(episode, 'value')
+    continues = not terminated and final is not None and episode_fields.knows_final_mover(episode)
+    if episode_fields.has_player_rewards(episode):
+        rewards = episode_fields.player_rewards(episode)
+        values: np.ndarray = np.zeros((len(rewards) + 1, rewards.shape[1]))
+        values[:-1] = episode_fields.player_values(recorded, "agent_info['value']", rewards.shape)
+        if continues:
+            values[-1] = episode_fields.player_values(final, "final_agent_info['value']", rewards.shape[1:])
+        rewards, values = rewards.T, from_seat(values, -episode_fields.seats(episode, rewards.shape[1])).T
+    else:
+        rewards = episode_fields.rewards(episode)
+        values = np.zeros(len(rewards) + 1)
+        values[:-1] = episode_fields.per_step(recorded, "agent_info['value']", len(rewards))
+        if continues:
             values[-1] = episode_fields.final_number(episode, 'value')
-        else:
-            rewards[-1:], discounts[-1:] = values[-2:-1], 0
+    if not (terminated or continues):
+        rewards[..., -1:], discounts[-1:] = values[..., -2:-1], 0
     return rewards, discounts, values

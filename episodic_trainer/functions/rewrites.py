@@ -1,7 +1,11 @@
-"""Functions from an episode to a changed copy, for the trainer's `prepare=`."""
+"""Functions from an episode to a changed copy, for the trainer's `prepare=`.
+
+Those that change rewards change every player's in `agent_info['player_rewards']` alike.
+"""
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_choice, check_range
 from episodic_trainer.core.head_kinds import CandidateKind, ValueKind
 from episodic_trainer.core.moments import RunningMoments
+from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.core.protocols import Predicts
 from episodic_trainer.core.signatures import as_numbers
 from episodic_trainer.functions import episode_fields, multistep
@@ -20,16 +25,16 @@ from episodic_trainer.functions import episode_fields, multistep
 @configurable
 def replace_rewards(episode: Episode, value: float) -> Episode:
     """Returns the episode with every reward set to `value`, as SQIL needs."""
-    return _with_rewards(
-        episode, np.full(episode_fields.n_steps(episode), check_range('value', value, -np.inf))
-    )
+    value = check_range('value', value, -np.inf)
+    changed = _with_player_rewards(episode, lambda table: np.full_like(table, value))
+    return _with_rewards(changed, np.full(episode_fields.n_steps(episode), value))
 
 
 @configurable
 def floor_rewards(episode: Episode, minimum: float) -> Episode:
     """Returns the episode with every reward raised to at least `minimum`."""
     minimum = check_range('minimum', minimum, -np.inf)
-    return _with_rewards(episode, np.maximum(episode_fields.rewards(episode), minimum))
+    return _map_rewards(episode, lambda rewards: np.maximum(rewards, minimum))
 
 
 @configurable
@@ -105,17 +110,30 @@ class RewardNormalizer:
         return deviation if deviation > 1e-6 * size else size or 1.0
 
     def __call__(self, episode: Episode) -> Episode:
-        rewards = episode_fields.rewards(episode)
+        for_each = episode_fields.has_player_rewards(episode)
+        rewards = episode_fields.player_rewards(episode).T if for_each else episode_fields.rewards(episode)
         if not np.isfinite(rewards).all():
             raise UsageError('The episode has a reward that is NaN or infinite, so it cannot be normalised.')
-        self._moments.update(multistep.scan(rewards[::-1], np.full(len(rewards), self._discount)))
-        return _with_rewards(episode, np.clip(rewards / self.scale, -self._clip, self._clip))
+        self._moments.update(multistep.scan(rewards[..., ::-1], np.full(rewards.shape[-1], self._discount)))
+        return _map_rewards(episode, lambda each: np.clip(each / self.scale, -self._clip, self._clip))
 
     def get_state(self) -> dict[str, Any]:
         return self._moments.get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._moments.set_state(state)
+
+
+def _map_rewards(episode: Episode, function: Callable[[np.ndarray], np.ndarray]) -> Episode:
+    return _with_rewards(_with_player_rewards(episode, function), function(episode_fields.rewards(episode)))
+
+
+def _with_player_rewards(episode: Episode, function: Callable[[np.ndarray], np.ndarray]) -> Episode:
+    if not episode_fields.has_player_rewards(episode):
+        return episode
+    table = function(episode_fields.player_rewards(episode))
+    agent_info = {**episode_fields.agent_infos(episode), PLAYER_REWARDS: table}
+    return _replace(episode, transition_batch=_replace(episode.transition_batch, agent_info=agent_info))
 
 
 def _with_rewards(episode: Episode, rewards: np.ndarray) -> Episode:

@@ -22,7 +22,16 @@ def target_solved(episode: Episode) -> np.ndarray:
 
 @configurable
 def target_value(episode: Episode) -> np.ndarray:
-    """Returns `[T, 1]`: the agent's own estimate, `agent_info['value']`."""
+    """Returns `[T, 1]`: the agent's own estimate, `agent_info['value']`.
+
+    With `agent_info['player_rewards']` it is `[T, P]`: the mover's value, the next player's and so on.
+    """
+    if episode_fields.has_player_rewards(episode):
+        values, shape = (
+            episode_fields.agent_info(episode, 'value'),
+            episode_fields.player_rewards(episode).shape,
+        )
+        return episode_fields.player_values(values, "agent_info['value']", shape).astype(np.float32)
     return _recorded(episode, 'value')
 
 

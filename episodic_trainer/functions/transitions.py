@@ -12,6 +12,7 @@ import numpy as np
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.players import from_seat
 from episodic_trainer.core.pytree import PyTree, tree_map
 from episodic_trainer.core.signatures import without_text
 from episodic_trainer.functions import episode_fields, multistep
@@ -71,6 +72,9 @@ def bootstrap_extras(
         'known', which is false on a row with nothing to bootstrap from: leave that one out of the loss.
         Also 'next_action' if asked, counted from 0 if it is discrete, and 'next_legal_actions': those
         recorded, or else all of `action_space_size`, if that is set.
+
+        With `agent_info['player_rewards']`, 'return' is `[T, P]` from the mover on, and `[T]` 'next_seat'
+        says which of those elements belongs to the player who moves at the next observation.
     """
     wanted = {}
     if (legal := episode_fields.agent_infos(episode).get('legal_actions')) is not None:
@@ -88,7 +92,9 @@ def bootstrap_extras(
 
 def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyTree]) -> dict[str, PyTree]:
     """Returns `bootstrap_extras`. `wanted` holds `[T, ...]` entries that `final_agent_info` may continue."""
-    rewards, discounts = episode_fields.rewards(episode), episode_fields.discounts(episode, discount)
+    for_each = episode_fields.has_player_rewards(episode)
+    rewards = episode_fields.player_rewards(episode).T if for_each else episode_fields.rewards(episode)
+    discounts = episode_fields.discounts(episode, discount)
     terminated, has_final = episode_fields.terminated(episode), episode_fields.has_final_observation(episode)
     finals = {key: episode_fields.final_info(episode, key) for key in wanted}
     continues = (
@@ -97,10 +103,10 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
         and episode_fields.knows_final_mover(episode)
         and all(final is not None for final in finals.values())
     )
-    length = len(rewards)
+    length = len(discounts)
     reach = length if terminated or continues else length - 1
     # A step beyond reach changes nothing, so the windows that include it stop before it.
-    rewards[reach:], discounts[reach:] = 0, 1
+    rewards[..., reach:], discounts[reach:] = 0, 1
     sums, discounts, ends = multistep.unroll(rewards, discounts, check_count('n', n))
     # After termination the discount is 0, and the last step stands in for what was not recorded.
     within = np.minimum(ends, length - 1)
@@ -113,6 +119,10 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
         'next_observation': _take(episode_fields.field(episode, source), index, source),
         'known': np.arange(length) < reach,
     }
+    if for_each:
+        seats = episode_fields.seats(episode, len(rewards))
+        rows['return'] = from_seat(rows['return'].T, seats[:-1])
+        rows['next_seat'] = (seats[np.minimum(ends, reach)] - seats[:-1]) % len(rewards)
     for key, steps in wanted.items():
         rows[f'next_{key}'] = _take(steps, within, key)
         if continues:
@@ -136,6 +146,11 @@ def _fill(tree: PyTree, where: np.ndarray, row: PyTree, what: str) -> None:
 
 def _known_rows(episode: Episode, rows: dict[str, PyTree]) -> list[PyTree]:
     """Returns the fields of a transition, in order, without the row that is not known."""
+    if 'next_seat' in rows:
+        raise UsageError(
+            "A transition's one return and one discount cannot serve a game with 'player_rewards', where the "
+            "next mover's value says nothing of this one's. Use bootstrap_extras, or target_n_step_return."
+        )
     known = slice(int(rows.pop('known').sum()))
     steps = {name: episode_fields.field(episode, name) for name in ('observation', 'action')}
     return [_take(tree, known, name) for name, tree in (steps | rows).items()]

@@ -1,6 +1,5 @@
 """Random shooting: try random sequences of actions, and take the first step of the best."""
 
-import math
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from episodic_trainer.agents.simulators.model import Model, check_model
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import check_choice, check_count, check_range
 from episodic_trainer.core.head_kinds import sample_index, sharpen
-from episodic_trainer.core.players import mover, signed_discount
+from episodic_trainer.core.players import PLAYER_REWARDS, from_seat, mover, player_indices, signed_discount
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import flatten_numbers
@@ -26,6 +25,9 @@ class ShootingAgent:
     actions the rollouts are shared evenly among the first moves, and it records 'value' (the best
     quality), 'qualities', 'action_histogram' (all on the best) and 'legal_actions'. With others it takes
     the first action of the best rollout, and records that rollout's return as 'value'.
+
+    In a game with 'player_rewards' it chooses by the mover's own return, and 'value' is `[P]`: every
+    player's return from that choice, the mover's first.
 
     Args:
         n_rollouts: Rollouts for each move. With `Discrete` actions, at least one for each legal move.
@@ -60,27 +62,35 @@ class ShootingAgent:
         if not isinstance(space, gym.spaces.Discrete):
             firsts = _random_actions(situation, [legal] * self._n_rollouts)
             returns = yield from self._roll_out(situation, firsts)
-            action = choices.explore(firsts[returns.index(max(returns))], firsts, self._epsilon, rng)
-            return action, {'value': np.float32(max(returns))}
+            best = max(range(len(returns)), key=lambda index: _own(returns[index]))
+            action = choices.explore(firsts[best], firsts, self._epsilon, rng)
+            return action, {'value': np.float32(returns[best])}
 
         n_actions, start = int(space.n), int(space.start)
         allowed = choices.allowed_actions(legal, n_actions)
         firsts = [start + index for index in allowed] * max(1, self._n_rollouts // len(allowed))
         returns = yield from self._roll_out(situation, firsts)
         by_move = [returns[index :: len(allowed)] for index in range(len(allowed))]
-        qualities = [sum(each) / len(each) if self._takes_mean else max(each) for each in by_move]
-        value, chances = max(qualities), sharpen(qualities, 0.0)
-        action = choices.explore(allowed[sample_index(chances, rng)], allowed, self._epsilon, rng)
-        return start + action, choices.search_info(value, qualities, chances, allowed, n_actions)
+        values = [sum(each) / len(each) if self._takes_mean else max(each, key=_own) for each in by_move]
+        qualities = [*map(_own, values)]
+        chances = sharpen(qualities, 0.0)
+        best = sample_index(chances, rng)
+        action = choices.explore(allowed[best], allowed, self._epsilon, rng)
+        return start + action, choices.search_info(values[best], qualities, chances, allowed, n_actions)
 
     def _roll_out(
         self, situation: Situation, actions: Sequence[PyTree]
-    ) -> Generator[Request, PyTree, list[float]]:
-        """Returns the return of a rollout from each first action. They step together, to share calls."""
+    ) -> Generator[Request, PyTree, list[Any]]:
+        """Returns the return of a rollout from each first action. They step together, to share calls.
+
+        A return is a float, or with 'player_rewards' it is `[P]`, from the first mover on.
+        """
         players: set[Any] = set()
+        n_players = len(situation.info.get(PLAYER_REWARDS, ()))  # 0 where one number serves for all.
         read_legal = choices.legal_moves(situation).read
-        first_mover = mover(situation.info, players)
-        movers, returns = [first_mover] * len(actions), [0.0] * len(actions)
+        first_mover = _seat(situation.info, n_players) if n_players else mover(situation.info, players)
+        movers = [first_mover] * len(actions)
+        returns: list[Any] = [0.0] * len(actions)
         weights = [1.0] * len(actions)  # The product of each rollout's signed discounts so far.
         running, states = list(range(len(actions))), [self._model.start(situation)] * len(actions)
         unfinished: dict[int, PyTree] = {}  # The last observations of those that end with a value.
@@ -88,11 +98,16 @@ class ShootingAgent:
             outcomes = yield from self._model.step(situation, states, actions)
             stepped, running, states, masks = running, [], [], []
             for index, outcome in zip(stepped, outcomes, strict=True):
-                returns[index] += weights[index] * outcome.reward
+                reward = np.asarray(outcome.info[PLAYER_REWARDS], float) if n_players else outcome.reward
+                returns[index] += weights[index] * reward
                 if outcome.terminated:
                     continue
-                next_mover = None if first_mover is None else mover(outcome.info, players)
-                weights[index] *= signed_discount(self._discount, movers[index], next_mover)
+                if n_players:
+                    next_mover = outcome.info.get('player')
+                    weights[index] *= self._discount
+                else:
+                    next_mover = None if first_mover is None else mover(outcome.info, players)
+                    weights[index] *= signed_discount(self._discount, movers[index], next_mover)
                 movers[index] = next_mover
                 if outcome.truncated or not steps_left:
                     unfinished[index] = outcome.observation
@@ -103,23 +118,38 @@ class ShootingAgent:
             if not running:
                 break
             actions = _random_actions(situation, masks)
-        values = yield from _values(situation, list(unfinished.values()))
-        for index, value in zip(unfinished, values, strict=True):
+        values = yield from _values(situation, list(unfinished.values()), n_players or 1)
+        if n_players:
+            values = from_seat(values, -player_indices([movers[i] for i in unfinished], n_players, 'info'))
+        for index, value in zip(unfinished, values if n_players else values[:, 0].tolist(), strict=True):
             returns[index] += weights[index] * value
-        if not math.isfinite(sum(returns)):
+        if not np.isfinite(sum(returns)).all():
             raise choices.diverged('ShootingAgent cannot plan with returns of NaN or infinity')
-        return returns
+        return list(from_seat(np.array(returns), first_mover)) if n_players else returns
 
 
-def _values(situation: Situation, observations: list[PyTree]) -> Generator[Request, PyTree, list[float]]:
+def _seat(info: dict[str, Any], n_players: int) -> int:
+    return player_indices(info.get('player'), n_players, 'info').item()
+
+
+def _own(return_: Any) -> float:
+    """Returns the first mover's part of a return."""
+    return float(return_[0]) if type(return_) is np.ndarray else return_
+
+
+def _values(
+    situation: Situation, observations: list[PyTree], size: int
+) -> Generator[Request, PyTree, np.ndarray]:
+    """Returns `[N, size]` float64."""
     signature = situation.signature
     if not observations or signature is None or 'value' not in signature.output_structure.paths:
-        return [0.0] * len(observations)
-    choices.check_head(signature, 'value', 'ShootingAgent', (1,), ())
+        return np.zeros((len(observations), size))
+    shapes: list[tuple[int, ...]] = [(1,), ()] if size == 1 else [(size,)]
+    choices.check_head(signature, 'value', 'ShootingAgent', *shapes)
     inputs = signature.input_structure
     leaves = zip(*(flatten_numbers(inputs, each, 'The observation') for each in observations), strict=True)
     outputs = yield Request(inputs.unflatten(map(np.array, leaves)), batched=True)
-    return outputs['value'].ravel().tolist()
+    return outputs['value'].reshape(-1, size).astype(np.float64)
 
 
 def _random_actions(situation: Situation, masks: list[np.ndarray | None]) -> list[PyTree]:
