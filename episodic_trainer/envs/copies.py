@@ -65,6 +65,11 @@ def copy_env(env: Any, rng: np.random.Generator) -> Any:
     return clone
 
 
+def deepcopy_by_attributes(env: Any, memo: _Memo) -> Any:
+    """The `__deepcopy__` of an environment with parts that only `copy_env` can copy."""
+    return copy_env(env, copy.deepcopy(env.np_random, memo))
+
+
 def _copy(value: Any, rng: np.random.Generator, memo: _Memo) -> Any:
     kind: Any = type(value)
     if kind in _IMMUTABLE:
@@ -105,7 +110,7 @@ def _copier(kind: type) -> _Copier:
         return _copy_pixel_wrapper
     if issubclass(kind, gym.Space):
         return _copy_space
-    if issubclass(kind, gym.Env) and _state_is_in_attributes(kind):
+    if (issubclass(kind, gym.Env) and _state_is_in_attributes(kind)) or _is_game_of_turns(kind):
         return functools.partial(_copy_attributes, gym_internals.constant_attributes(kind))
     _check_keeps_state(kind)
     return _deep_copy
@@ -116,6 +121,15 @@ def _state_is_in_attributes(kind: type) -> bool:
     hooks = ('__deepcopy__', '__getstate__', '__setstate__', '__reduce__', '__reduce_ex__')
     return not any(
         vars(base).get('__slots__') or any(hook in vars(base) for hook in hooks) for base in kind.__mro__[:-1]
+    )
+
+
+def _is_game_of_turns(kind: type) -> bool:
+    """Says whether it is or holds a PettingZoo game. Their pickles often start afresh, so none is used."""
+    if hasattr(kind, '__deepcopy__'):
+        return kind.__deepcopy__ is deepcopy_by_attributes
+    return any(
+        (base.__module__, base.__name__) == ('pettingzoo.utils.env', 'AECEnv') for base in kind.__mro__
     )
 
 

@@ -1,7 +1,8 @@
-"""Games as environments, in which one agent plays both sides.
+"""Games as environments, in which one agent plays every side.
 
 The observation is for the player to move, whom `info['player']` names, `info['action_mask']` gives the
-legal moves, and a reward goes to the player who has just moved.
+legal moves, and a reward goes to the player who has just moved. Unless there is one player, or two of zero
+sum, `info['player_rewards']` gives everyone's reward too.
 """
 
 from episodic_trainer.core.errors import UsageError

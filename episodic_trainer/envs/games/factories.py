@@ -27,17 +27,48 @@ def in_a_row_env(
 
 
 @configurable
-def open_spiel_env(game: Any, *, render_mode: str | None = None) -> Any:
-    """Returns an OpenSpiel game of turns and perfect information, for one player or two of zero sum.
+def open_spiel_env(game: Any, *, board: bool = False, render_mode: str | None = None) -> Any:
+    """Returns an OpenSpiel game of turns and perfect information.
 
-    The observation is the game's tensor for the mover: `[H, W, C]` if it has planes, and otherwise flat.
-    With two players, one more plane or element says who moves. Chance moves are drawn within `reset` and
-    `step`, from `np_random`. The attribute `state` is the `pyspiel.State`.
+    The observation is the game's tensor for the mover: `[H, W, C]` if it has three axes, and otherwise flat.
+    With two players, one more plane or element says who moves, and with more there is one for each player.
+    More than two, or two who are not of zero sum, get `info['player_rewards']`. Chance moves are drawn within
+    `reset` and `step`, from `np_random`. The attribute `state` is the `pyspiel.State`.
 
     Args:
         game: A name with any parameters, such as 'go(board_size=5)', or a `pyspiel.Game`.
+        board: Makes the observation `[rows, columns, C]` in games whose tensor hides the board, such as
+            'gomoku', 'catch' and '2048'. A game with no such board is refused.
         render_mode: 'ansi'.
     """
     from episodic_trainer.envs.games.open_spiel import OpenSpielEnv
 
-    return OpenSpielEnv(game, render_mode)
+    return OpenSpielEnv(game, render_mode, board)
+
+
+@configurable
+def pettingzoo_env(
+    game: Any,
+    *,
+    player_rewards: bool = False,
+    kwargs: dict[str, Any] | None = None,
+    render_mode: str | None = None,
+) -> Any:
+    """Returns a PettingZoo game of turns, whose agents have the same spaces.
+
+    The observation is the mover's. Its 'action_mask' goes into the info, and an 'observation' that is then
+    alone is taken out of its dict. Players count in the order of `possible_agents`, and those who drop out
+    are skipped. A planner sees any hidden information. The attribute `game` is the `AECEnv`.
+
+    Args:
+        game: A registered name, such as 'connect_four_v3' or 'classic/chess_v6', or a function that makes an
+            `AECEnv`.
+        player_rewards: Gives `info['player_rewards']` in a game for two, which must otherwise be zero-sum.
+            With more players it is always given.
+        kwargs: Arguments of the game's constructor.
+        render_mode: One of the game's own, such as 'rgb_array'.
+    """
+    from episodic_trainer.envs.games.petting_zoo import PettingZooEnv
+
+    options = dict(kwargs or {}) | ({} if render_mode is None else {'render_mode': render_mode})
+    return PettingZooEnv(game, options, player_rewards)

@@ -7,7 +7,9 @@ import gymnasium
 import numpy as np
 
 from episodic_trainer.core.errors import UsageError, check_choice, suggestion
+from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.envs.games import illegal_move
+from episodic_trainer.envs.games.open_spiel_boards import observation_order
 from episodic_trainer.support.imports import import_extra
 
 
@@ -21,18 +23,23 @@ class OpenSpielEnv(gymnasium.Env):
 
     metadata = {'render_modes': ['ansi'], 'render_fps': 2}  # noqa: RUF012
 
-    def __init__(self, game: Any, render_mode: str | None) -> None:
+    def __init__(self, game: Any, render_mode: str | None, board: bool = False) -> None:
         pyspiel = import_extra('pyspiel', 'open_spiel', 'Playing an OpenSpiel game')
         self.game = game if isinstance(game, pyspiel.Game) else _load(pyspiel, game)
         _check_supported(pyspiel.GameType, self.game)
         self.render_mode = render_mode and check_choice('render_mode', render_mode, ('ansi',))
-        self._has_opponent = self.game.num_players() == 2
+        self._n_players = n_players = self.game.num_players()
+        is_zero_sum = self.game.get_type().utility == pyspiel.GameType.Utility.ZERO_SUM
+        self._rewards_each = n_players > (2 if is_zero_sum else 1)
+        # What is added to an observation to name each mover, whom many games' tensors leave out.
+        self._marks = np.eye(n_players, dtype=np.float32)[:, 1 if n_players <= 2 else 0 :]
         self._n_actions = self.game.num_distinct_actions()
-        self._shape = tuple(self.game.observation_tensor_shape())
-        self._planes_first = self.game.observation_tensor_layout() == pyspiel.TensorLayout.CHW
+        planes_first = self.game.observation_tensor_layout() == pyspiel.TensorLayout.CHW
+        order = observation_order(self.game, planes_first, board)
+        marks = self.game.observation_tensor_size() + np.arange(self._marks.shape[1])
+        self._order = np.concatenate([order, np.broadcast_to(marks, order.shape[:-1] + marks.shape)], -1)
         self.action_space = gymnasium.spaces.Discrete(self._n_actions)
-        shape = self._arrange(np.zeros(self._shape, np.float32), 0).shape
-        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float32)
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self._order.shape, np.float32)
         self.state = self.game.new_initial_state()
 
     def clone_state(self) -> Any:
@@ -52,7 +59,10 @@ class OpenSpielEnv(gymnasium.Env):
         super().reset(seed=seed)
         self.state = self.game.new_initial_state()
         self._sample_chance_moves()
-        return self._observe(self.state.current_player())
+        observation, info = self._observe(self.state.current_player())
+        if self._rewards_each:
+            info[PLAYER_REWARDS] = np.zeros(self._n_players)
+        return observation, info
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         before, action = self.state, int(action)
@@ -62,9 +72,9 @@ class OpenSpielEnv(gymnasium.Env):
         self.state = state = before.child(action)
         self._sample_chance_moves()
         over = state.is_terminal()
-        observation, info = self._observe(
-            (mover + 1) % (1 + self._has_opponent) if over else state.current_player()
-        )
+        observation, info = self._observe((mover + 1) % self._n_players if over else state.current_player())
+        if self._rewards_each:
+            info[PLAYER_REWARDS] = np.subtract(state.returns(), before.returns())
         return observation, state.player_return(mover) - before.player_return(mover), over, False, info
 
     def render(self) -> Any:
@@ -83,20 +93,12 @@ class OpenSpielEnv(gymnasium.Env):
     def _observe(self, player: int) -> tuple[np.ndarray, dict[str, Any]]:
         legal = np.zeros(self._n_actions, bool)
         legal[self.state.legal_actions()] = True
-        info = {'action_mask': legal, 'player': player} if self._has_opponent else {'action_mask': legal}
+        info = {'action_mask': legal, 'player': player} if self._n_players > 1 else {'action_mask': legal}
         return self._tensor(self.state, player), info
 
     def _tensor(self, state: Any, player: int) -> np.ndarray:
-        return self._arrange(np.array(state.observation_tensor(player), np.float32), player)
-
-    def _arrange(self, tensor: np.ndarray, player: int) -> np.ndarray:
-        """Puts planes last, and adds the mover, whom many games' tensors leave out."""
-        tensor = tensor.reshape(self._shape if len(self._shape) == 3 else -1)
-        if tensor.ndim == 3 and self._planes_first:
-            tensor = tensor.transpose(1, 2, 0)
-        arranged = np.full((*tensor.shape[:-1], tensor.shape[-1] + self._has_opponent), player, np.float32)
-        arranged[..., : tensor.shape[-1]] = tensor
-        return arranged
+        tensor = np.array(state.observation_tensor(player), np.float32)
+        return np.concatenate([tensor, self._marks[player]]).take(self._order)
 
 
 def _load(pyspiel: Any, game: Any) -> Any:
@@ -112,14 +114,12 @@ def _load(pyspiel: Any, game: Any) -> Any:
 
 
 def _check_supported(kinds: Any, game: Any) -> None:
-    kind, n_players = game.get_type(), game.num_players()
+    kind = game.get_type()
     faults = {
         'its players do not take turns': kind.dynamics != kinds.Dynamics.SEQUENTIAL,
         'it has hidden information, which a planner would see': (
             kind.information != kinds.Information.PERFECT_INFORMATION
         ),
-        f'it has {n_players} players': n_players > 2,
-        'it is not zero-sum': n_players == 2 and kind.utility != kinds.Utility.ZERO_SUM,
         'it draws its own random numbers, which a planner would foresee': (
             kind.chance_mode == kinds.ChanceMode.SAMPLED_STOCHASTIC
         ),
@@ -128,5 +128,15 @@ def _check_supported(kinds: Any, game: Any) -> None:
     if found := [fault for fault, present in faults.items() if present]:
         raise UsageError(
             f"The game '{kind.short_name}' is not supported: {'; '.join(found)}. Choose a game of turns and "
-            'perfect information, for one player or two of zero sum.'
+            'perfect information.'
+        )
+    options = game.get_parameters()
+    if (
+        kind.short_name == 'hex'
+        and options.get('plain_obs_tensor')
+        and options['num_rows'] != options['num_cols']
+    ):
+        raise UsageError(
+            "On an oblong board, OpenSpiel's 'hex' writes its plain tensor to the wrong cells, and can "
+            'corrupt memory. Leave out plain_obs_tensor.'
         )

@@ -1,4 +1,5 @@
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -92,10 +93,63 @@ def test_a_search_beats_chance(pyspiel, name):
         ('go(size=3)', 'cannot load'),
         ('matrix_rps', 'do not take turns'),
         ('kuhn_poker', 'hidden information'),
-        ('pig(players=3)', '3 players'),
+        ('hex(num_rows=3,num_cols=5,plain_obs_tensor=true)', 'Leave out plain_obs_tensor'),
         (3, 'must be a name'),
     ],
 )
 def test_unsupported_games_are_refused(pyspiel, game, message):
     with pytest.raises(et.UsageError, match=message):
         et.open_spiel_env(game)
+
+
+@pytest.mark.parametrize('name', ['pig(players=3,winscore=8)', 'quoridor(players=4,board_size=3)'])
+def test_more_players_get_everyones_rewards(pyspiel, name):
+    env = et.open_spiel_env(name)
+    [episode] = et.play(lambda: env, et.RandomAgent())
+    steps, returns = episode.transition_batch, env.state.returns()
+    players, size = steps.agent_info['player'], len(returns)
+    assert any(returns) and set(players) == set(range(size))
+    np.testing.assert_allclose(et.target_return(episode), [np.roll(returns, -each) for each in players], 1e-6)
+    for observation, player in zip(steps.observation, players, strict=True):
+        assert (observation[..., -size:] == np.eye(size)[player]).all()
+    assert env.reset()[1]['player_rewards'].tolist() == [0] * size
+
+
+@pytest.mark.parametrize(
+    ('name', 'shape', 'default', 'cells'),
+    [
+        ('2048', (4, 4, 1), (16,), r'\d+'),
+        ('catch', (10, 5, 1), (50,), r'[.ox]'),
+        ('gomoku(size=5,connect=4)', (5, 5, 4), (76,), r'[.bw]'),
+        ('ultimate_tic_tac_toe', (9, 9, 15), (255,), r'[.ox]'),
+        ('banqi', (4, 8, 19), (515,), r'\S'),
+        ('einstein_wurfelt_nicht', (5, 5, 13), (301,), r'[bw_][\d_]'),
+        ('mnk(m=3,n=5)', (5, 3, 4), (5, 3, 4), r'[.ox]'),
+    ],
+)
+def test_a_board_is_laid_out_as_open_spiel_draws_it(pyspiel, name, shape, default, cells):
+    env, rng = et.open_spiel_env(name, board=True), np.random.default_rng(0)
+    info = env.reset(seed=0)[1]
+    for _ in range(6):
+        observation, *_, info = env.step(rng.choice(np.flatnonzero(info['action_mask'])))
+    plain = et.open_spiel_env(name).observe(env.state)
+    assert (observation.shape, plain.shape) == (shape, default)
+    drawn = re.findall(cells, str(env.state))[: shape[0] * shape[1]]
+    contents = [cell.tobytes() for cell in observation.reshape(len(drawn), -1)]
+    # Cells that are drawn alike hold the same, and they do not all hold the same.
+    assert len(set(zip(drawn, contents, strict=True))) == len(set(drawn)) and len(set(contents)) > 1
+
+
+@pytest.mark.parametrize(
+    ('name', 'shape'),
+    [('dots_and_boxes(num_rows=2,num_cols=3)', (3, 4, 10)), ('hex(num_rows=5,num_cols=3)', (5, 3, 10))],
+)
+def test_a_move_changes_its_own_cell_of_an_oblong_board(pyspiel, name, shape):
+    env = et.open_spiel_env(name, board=True)
+    before, after = env.reset()[0], env.step(5)[0]  # There are three moves to a row.
+    assert after.shape == shape and np.argwhere((before != after)[..., :-1].any(-1)).tolist() == [[1, 2]]
+
+
+def test_a_game_without_a_board_is_refused_one(pyspiel):
+    with pytest.raises(et.UsageError, match='No board'):
+        et.open_spiel_env('nim', board=True)
