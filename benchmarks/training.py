@@ -12,16 +12,15 @@ set JAX_PYTHON to its interpreter.
 
 import contextlib
 import functools
-import os
 import pathlib
 import subprocess
 import sys
 import tempfile
-import venv
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from peer_setup import jax_python
 from timing import Work, race
 
 import episodic_trainer as et
@@ -60,20 +59,6 @@ def keras_model(shape: tuple[int, ...], steps_per_execution: int = 1) -> Any:
     losses = {'value': 'mse', 'policy': 'categorical_crossentropy'}
     model.compile('adam', losses, steps_per_execution=steps_per_execution)
     return model
-
-
-def jax_python() -> str:
-    """Returns the interpreter of JAX's environment, setting that up if it is missing or out of date."""
-    if given := os.environ.get('JAX_PYTHON'):
-        return given
-    folder, requirements = HERE / '.peers' / 'jax', HERE / 'peers' / 'jax_requirements.txt'
-    python, installed = folder / 'bin' / 'python', folder / requirements.name
-    if not installed.exists() or installed.read_bytes() != requirements.read_bytes():
-        print(f'Installing JAX in {folder}.', flush=True)
-        venv.create(folder, clear=True, with_pip=True)
-        subprocess.run([python, '-m', 'pip', 'install', '--quiet', '-r', requirements], check=True)
-        installed.write_bytes(requirements.read_bytes())
-    return str(python)
 
 
 @contextlib.contextmanager
