@@ -10,7 +10,19 @@ import warnings
 from collections.abc import Sequence
 
 import episodic_trainer
-from episodic_trainer.cli import check, collect, convert, evaluate, export, inspect, report, sweep, train
+from episodic_trainer.cli import (
+    arena,
+    check,
+    collect,
+    convert,
+    evaluate,
+    export,
+    inspect,
+    play,
+    report,
+    sweep,
+    train,
+)
 from episodic_trainer.cli.messages import error_message, from_users_code, is_unfilled_call, print_warning
 from episodic_trainer.config.files import load_config
 from episodic_trainer.core.errors import UsageError, suggestion
@@ -21,6 +33,8 @@ _COMMANDS = {
     'report': (report, 'Write one HTML page about a run or a sweep.'),
     'export': (export, "Write a run's network as a Keras, SavedModel, LiteRT or ONNX file."),
     'evaluate': (evaluate, "Play a run's network and print how it does."),
+    'arena': (arena, 'Play runs, checkpoints and agents against each other, and rate them.'),
+    'play': (play, "Play a game against a run's agent, and see what it thinks."),
     'collect': (collect, "Record episodes of a run's network or of a config's agent."),
     'check': (check, 'Try an environment, and point out what would give wrong results.'),
     'inspect': (inspect, 'Describe episode files, and point out anything suspicious.'),

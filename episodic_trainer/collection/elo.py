@@ -8,7 +8,8 @@ import numpy as np
 from episodic_trainer.core.errors import UsageError
 
 _ELO_PER_LOGIT = 400 / math.log(10)
-_LONGEST_STEP = 1.0  # In logits. Newton's method overshoots where the likelihood is flat.
+_MAX_STEPS = 200
+_LONGEST_STEP = 150  # Newton's method overshoots where the likelihood is flat.
 
 
 def fit_elo(points: np.ndarray, anchors: Mapping[int, float]) -> tuple[np.ndarray, np.ndarray]:
@@ -30,21 +31,45 @@ def fit_elo(points: np.ndarray, anchors: Mapping[int, float]) -> tuple[np.ndarra
         raise UsageError(f'No games link the players {np.flatnonzero(~linked).tolist()} to an anchor.')
     n_opponents = np.maximum(has_met.sum(1), 1)
     points = points + 0.5 * has_met / np.maximum.outer(n_opponents, n_opponents)
-    games, block = points + points.T, np.ix_(free, free)
-
-    logits = np.full(len(points), np.mean(list(anchors.values())) / _ELO_PER_LOGIT)
-    logits[list(anchors)] = np.array(list(anchors.values())) / _ELO_PER_LOGIT
-    covariance = np.zeros_like(games)
-    for _ in range(200):
-        expected = 0.5 + 0.5 * np.tanh((logits[:, None] - logits) / 2)
-        weights = games * expected * (1 - expected)
-        covariance[block] = np.linalg.inv((np.diag(weights.sum(1)) - weights)[block])
-        step = covariance @ (points - games * expected).sum(1)
-        longest = np.abs(step).max()
-        logits += step / max(1, longest / _LONGEST_STEP)
-        if longest < 1e-10:
+    ratings = np.full(len(points), np.mean(list(anchors.values())))
+    ratings[list(anchors)] = list(anchors.values())
+    covariance, block = np.zeros_like(points), np.ix_(free, free)
+    for _ in range(_MAX_STEPS):
+        slope, information = _derivatives(ratings, points)
+        covariance[block] = np.linalg.inv(information[block])
+        if _take_step(ratings, covariance @ slope):
             break
-    return _ELO_PER_LOGIT * logits, _ELO_PER_LOGIT**2 * covariance
+    return ratings, covariance
+
+
+def update_elo(
+    ratings: np.ndarray, covariance: np.ndarray, points: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Is `fit_elo` for more games among players whose ratings and covariance so far are the prior."""
+    updated = ratings.copy()
+    for _ in range(_MAX_STEPS):
+        slope, information = _derivatives(updated, points)
+        # In this form the prior needs no inverse, which it lacks if a rating is certain.
+        narrowed = np.linalg.solve(np.eye(len(points)) + covariance @ information, covariance)
+        target = ratings + narrowed @ (slope + information @ (updated - ratings))
+        if _take_step(updated, target - updated):
+            break
+    return updated, narrowed
+
+
+def _derivatives(ratings: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the gradient of the log-likelihood, and its negated Hessian."""
+    games = points + points.T
+    expected = 0.5 + 0.5 * np.tanh((ratings[:, None] - ratings) / _ELO_PER_LOGIT / 2)
+    weights = games * expected * (1 - expected) / _ELO_PER_LOGIT**2
+    return (points - games * expected).sum(1) / _ELO_PER_LOGIT, np.diag(weights.sum(1)) - weights
+
+
+def _take_step(ratings: np.ndarray, step: np.ndarray) -> bool:
+    """Moves the ratings in place, and says whether they have settled."""
+    longest = np.abs(step).max()
+    ratings += step / max(1, longest / _LONGEST_STEP)
+    return bool(longest < 1e-7)
 
 
 def margin(covariance: np.ndarray, one: int, other: int) -> float:

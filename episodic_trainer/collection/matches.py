@@ -1,7 +1,6 @@
 """Playing an agent against an opponent, which is how strength in a game is measured."""
 
 import dataclasses
-import functools
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
@@ -92,18 +91,20 @@ def play_seats(
     sides = _Side(ours, AGENT), _Side(theirs, OPPONENT)
     n_episodes, seed = check_count('n_episodes', n_episodes), check_count('seed', seed, 0)
     first_episode = check_count('first_episode', first_episode, 0)
-    play = functools.partial(iter_episodes, env_fn, random_opening=random_opening, **options)
 
     def play_all(n_seats: int) -> list[Episode]:
         episodes: list[Any] = [None] * (n_episodes + whole_rounds * (-n_episodes % n_seats))
         for start in range(min(n_seats, len(episodes))):
             first, seat = divmod(first_episode + start, n_seats)
-            games = play(
+            games = iter_episodes(
+                env_fn,
                 _Table(*sides, seat, n_seats),
                 _networks(*sides),
                 seed=seed if random_opening else n_seats * seed + seat,
                 n_episodes=len(episodes[start::n_seats]),
                 first_episode=first,
+                random_opening=random_opening,
+                **options,
             )
             episodes[start::n_seats] = [_from_seat(game, seat) for game in games]
         return episodes

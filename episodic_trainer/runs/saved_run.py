@@ -4,12 +4,15 @@ import contextlib
 import pathlib
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+from episodic_trainer.agents.policy import PolicyAgent
+from episodic_trainer.agents.search.puct import PUCTAgent
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.protocols import Agent
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_state
@@ -42,6 +45,43 @@ def reopen_run(
     _load_config_of(pathlib.Path(run_dir), list(bindings))
     predictors: dict[str, Any] = {name: _network(name, state).predictor() for name, state in states.items()}
     return Experiment(), predictors.get('', predictors)
+
+
+class SavedAgent(NamedTuple):
+    """A run's agent at full strength, what it acts on, and the experiment that makes its environment."""
+
+    agent: Agent
+    predictor: Predictors
+    experiment: Experiment
+
+
+@configurable
+def saved_run_agent(
+    run_dir: Path, n_simulations: int | None = None, *, best: bool = False, bindings: Iterable[str] = ()
+) -> SavedAgent:
+    """Returns a run's agent with all exploration off. The run's config replaces any that was loaded.
+
+    That is `Experiment.evaluation_agent` or else `Experiment.agent`, if it is a search, which has the method
+    `for_play(n_simulations)`. A run with no search plays as it was evaluated.
+
+    Args:
+        run_dir, best: As in `load_network`.
+        n_simulations: For each move, in place of the config's. With 0 the network plays alone, and in a run
+            with no search any other number has `PUCTAgent` play.
+        bindings: Go on top of the run's config.
+    """
+    if n_simulations is not None:
+        n_simulations = check_count('n_simulations', n_simulations, 0)
+    load_config(inherit=False)
+    experiment, predictor = reopen_run(run_dir, bindings, best=best)
+    agents: list[Any] = [experiment.evaluation_agent, experiment.agent, n_simulations and PUCTAgent()]
+    search = next((each for each in agents if hasattr(each, 'for_play')), None)
+    if search is not None and n_simulations != 0:
+        return SavedAgent(search.for_play(n_simulations), predictor, experiment)
+    agent = experiment.evaluation_agent
+    if agent is None or n_simulations == 0 or type(agent) is PolicyAgent:
+        agent = PolicyAgent(temperature=0.0, epsilon=0.0)
+    return SavedAgent(agent, predictor, experiment)
 
 
 def reopen_network(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.agents.policy import PolicyAgent
-from episodic_trainer.collection.elo import fit_elo
+from episodic_trainer.collection.elo import update_elo
 from episodic_trainer.collection.matches import Contestant, game_score, play_seats
 from episodic_trainer.collection.play import EnvFn, check_agent, check_env_fn
 from episodic_trainer.config.registry import MayChangeInRun, configurable
@@ -19,7 +19,9 @@ from episodic_trainer.core.protocols import Agent, Cloneable, require
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
 _LEAST_GAMES = 8  # Against one self. Smaller batches would cost much more for each game.
-_OUTCLASSED = 500  # So far behind, a player scores 5%, and games against it tell little.
+_SPACING = 1.25  # Each self has trained at least so many times as long as the one before.
+# The prior's deviation for the change between two ratings. It falls, as learning slows.
+_FIRST_DRIFT, _LEAST_DRIFT = 400, 75
 
 
 @dataclasses.dataclass
@@ -27,7 +29,6 @@ class _Self:
     """The networks after an epoch. Their `predictor` is not saved, but made again from their `states`."""
 
     epoch: int
-    elo: float
     states: dict[str, Any]
     predictor: Any = None
 
@@ -36,13 +37,13 @@ class _Self:
 class SelfRating:
     """As `Run.rating`, logs 'rating/elo' at each evaluation. An `Experiment` with an `agent` has one.
 
-    The network plays a few of its earlier selves, whose ratings are known. 0 is the network that the run
-    began with. Nothing is played unless the run's episodes are games, with `info['player']`.
+    The network plays a few of its earlier selves, and all their ratings are updated. The network that the
+    run began with has 0. Nothing is played unless the run's episodes are games, with `info['player']`.
 
     Args:
         env_fn: Makes the game.
         n_games: For each rating, rounded up so that every seat has as many. 0 turns rating off.
-        n_selves: The most that are kept, in memory and in checkpoints. The older, the further apart.
+        n_selves: The most that are kept, in memory and in checkpoints.
         agent: Plays both sides. By default the networks alone do, greedily.
         random_opening: The most random moves before a game. If the actions are not `Discrete` there are
             none, and the default agent samples its moves instead.
@@ -64,6 +65,8 @@ class SelfRating:
         self._opening = check_count('random_opening', random_opening, 0)
         self._max_steps = None if max_steps is None else check_count('max_steps', max_steps)
         self._selves: list[_Self] = []
+        # Of the selves, and last of the networks that were rated latest. Later games correct them all.
+        self._ratings, self._covariance, self._n_ratings = np.zeros(2), np.zeros((2, 2)), 0
         self._is_game = self._is_discrete = False
 
     def observe(self, episode: Any) -> None:
@@ -76,16 +79,16 @@ class SelfRating:
     def begin(self, epoch: int, networks: Mapping[str, Any], predictor: Any) -> None:
         """Takes the networks as they are after `epoch` for the first self, unless there is one."""
         if not self._selves:
-            self._selves.append(_Self(epoch, 0.0, _states(networks), predictor))
+            self._selves.append(_Self(epoch, _states(networks), predictor))
 
     def rate(
         self, epoch: int, networks: Mapping[str, Any], predictor: Any, seed: int, keep: bool
     ) -> dict[str, float]:
-        """Returns the metrics of the networks, which become an earlier self if `keep`."""
+        """Returns the metrics of the networks, and leaves no trace of them unless `keep`."""
         try:
             with seeded_globals(seed):
                 self._make_predictors(networks)
-            elo = self._play(predictor, seed)
+            points = self._play(predictor, seed)
         except UsageError as error:  # The training is sound, and should not end for want of a metric.
             self._n_games = 0
             warnings.warn(
@@ -94,23 +97,30 @@ class SelfRating:
                 stacklevel=1,
             )
             return {}
+        prior = self._covariance.copy()
+        prior[-1, -1] += max(_FIRST_DRIFT**2 / (1 + self._n_ratings), _LEAST_DRIFT**2)
+        ratings, covariance = update_elo(self._ratings, prior, points)
         if keep:
-            self._selves.append(_Self(epoch, elo, _states(networks), predictor))
-            while len(self._selves) > self._n_selves:
-                del self._selves[self._least_useful()]
-        return {'elo': elo}
+            rows = list(range(len(ratings)))
+            if epoch >= _SPACING * self._selves[-1].epoch:
+                self._selves = [*self._selves, _Self(epoch, _states(networks), predictor)][-self._n_selves :]
+                rows = [*rows[-self._n_selves :], rows[-1]]
+            self._ratings, self._covariance = ratings[rows], covariance[np.ix_(rows, rows)]
+            self._n_ratings += 1
+        return {'elo': float(ratings[-1])}
 
     @property
     def is_on(self) -> bool:
         """Whether there are games to play. Only then are `begin` and `rate` called."""
         return bool(self._n_games) and self._is_game
 
-    def _play(self, predictor: Any, seed: int) -> float:
+    def _play(self, predictor: Any, seed: int) -> np.ndarray:
+        """Returns the points among the selves and, last, the present networks."""
         agent = self._agent or PolicyAgent(temperature=0.0 if self._is_discrete else 1.0, epsilon=0.0)
-        last = len(self._selves)
-        points = np.zeros((last + 1, last + 1))
-        older = np.random.default_rng(seed).permutation(last - 1).tolist()
-        opponents = [last - 1, *older][: max(1, self._n_games // _LEAST_GAMES)]
+        n_selves = len(self._selves)
+        points = np.zeros((n_selves + 1, n_selves + 1))
+        older = np.random.default_rng(seed).permutation(n_selves - 1).tolist()
+        opponents = [n_selves - 1, *older][: max(1, self._n_games // _LEAST_GAMES)]
         for index in opponents:
             with seeded_globals(own_seed := derived_seed(seed, index)):
                 games = play_seats(
@@ -126,18 +136,8 @@ class SelfRating:
                     observers=(),
                 )
             score = sum(map(game_score, games))
-            points[last, index], points[index, last] = score, len(games) - score
-        return float(fit_elo(points, dict(enumerate(each.elo for each in self._selves)))[0][last])
-
-    def _least_useful(self) -> int:
-        """Returns the oldest self if it is outclassed, or else the one whose loss leaves the least gap."""
-        selves, now = self._selves, self._selves[-1]
-        if len(selves) < 3 or selves[0].elo < now.elo - _OUTCLASSED:
-            return 0
-        return min(
-            range(1, len(selves) - 1),
-            key=lambda i: (selves[i + 1].epoch - selves[i - 1].epoch) / (now.epoch - selves[i].epoch) ** 0.5,
-        )
+            points[-1, index], points[index, -1] = score, len(games) - score
+        return points
 
     def _make_predictors(self, networks: Mapping[str, Any]) -> None:
         """Makes those that a resume has left out, on clones, so that the run's networks are not touched."""
@@ -152,10 +152,17 @@ class SelfRating:
                 earlier.predictor = predictors.get('', predictors)
 
     def get_state(self) -> dict[str, Any]:
-        return {'selves': [{'epoch': s.epoch, 'elo': s.elo, 'states': s.states} for s in self._selves]}
+        selves = [{'epoch': each.epoch, 'states': each.states} for each in self._selves]
+        return {
+            'selves': selves,
+            'ratings': self._ratings,
+            'covariance': self._covariance,
+            'n': self._n_ratings,
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._selves = [_Self(**each) for each in state['selves']]
+        self._ratings, self._covariance, self._n_ratings = state['ratings'], state['covariance'], state['n']
 
 
 def _states(networks: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,19 @@ class Nim(gym.Env):
         return np.float32([self.stones]), info | ({'player_rewards': rewards} if self.n_players > 2 else {})
 
 
+class Race(Nim):
+    """Each player moves once, and the larger number wins."""
+
+    def __init__(self):
+        super().__init__(2)
+
+    def step(self, action):
+        observation, _, _, _, info = super().step(action)
+        is_over = info['player'] == 0
+        reward = is_over * float(action - (self.size - self.stones - action))
+        return observation, reward, is_over, False, info
+
+
 class Takes:
     """Takes so many stones, or all that are left."""
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.collection.elo import fit_elo, independent_games, margin
+from episodic_trainer.collection.elo import fit_elo, independent_games, margin, update_elo
 
 
 def test_two_players_follow_the_formula_with_one_more_draw():
@@ -25,6 +25,13 @@ def test_ratings_are_those_of_zermelos_iteration():
             (with_prior + with_prior.T) / np.add.outer(strengths, strengths)
         ).sum(1)
     assert fit_elo(points, {3: 0})[0] == pytest.approx(400 * np.log10(strengths / strengths[3]), abs=0.01)
+
+
+def test_an_update_finds_the_peak_of_the_posterior():
+    grid = np.arange(-500, 1500, 0.01)
+    log_posterior = -0.5 * ((grid - 50) / 400) ** 2 - 16 * np.log1p(10 ** ((300 - grid) / 400))
+    ratings, _ = update_elo(np.array([300.0, 50]), np.diag([0, 400.0**2]), np.array([[0, 0], [16.0, 0]]))
+    assert ratings == pytest.approx([300, grid[log_posterior.argmax()]], abs=0.01)
 
 
 def test_players_whom_no_game_links_are_refused():

@@ -8,19 +8,9 @@ import episodic_trainer as et
 from episodic_trainer.runs.directions import Directions, usual_metric
 from episodic_trainer.runs.self_rating import SelfRating
 from tests.agents.doubles import constant_network
-from tests.collection.nim import Nim
+from tests.collection.nim import Nim, Race
 
 RACE = [0.5, 0.5, 0.7, 0.7, 0.9, 0.9, 0.9, 0.5]
-
-
-class Race(Nim):
-    """Each player moves once, and the larger number wins."""
-
-    def step(self, action):
-        observation, _, _, _, info = super().step(action)
-        is_over = info['player'] == 0
-        reward = is_over * float(action - (self.size - self.stones - action))
-        return observation, reward, is_over, False, info
 
 
 class Scripted:
@@ -67,11 +57,11 @@ def ratings(folder, env_fn, n_epochs, evaluate_every=1, run=None, **options):
 
 def test_ratings_follow_the_true_strength_up_and_down_with_a_bounded_pool(tmp_path):
     scores = 0.5 + (np.array(RACE[1:]) - RACE[0]) / 2
-    logged = ratings(tmp_path, functools.partial(Race, 2), 7, n_games=500, n_selves=3)
+    logged = ratings(tmp_path, Race, 7, n_games=500, n_selves=3)
     assert logged == pytest.approx(400 * np.log10(scores / (1 - scores)), abs=35)
     state = et.Run(Scripted(), Scripted(), None, tmp_path).folder.checkpoints.read(('hooks',))
     kept = [each['epoch'] for each in state['rating']['selves']]
-    assert len(kept) == 3 and (kept[0], kept[-1]) == (0, 7)
+    assert kept == [4, 5, 7]
 
 
 def test_more_epochs_later_equal_more_from_the_start_among_three_players(tmp_path):
