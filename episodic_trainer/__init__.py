@@ -6,7 +6,7 @@ from typing import Any
 from episodic_trainer.agents.baselines import BalancingAgent, RandomAgent
 from episodic_trainer.agents.choices import legal_actions
 from episodic_trainer.agents.policy import PolicyAgent
-from episodic_trainer.agents.search.best_first import BestFirstAgent
+from episodic_trainer.agents.search.best_first import BestFirstAgent, goal_terminated
 from episodic_trainer.agents.search.gumbel import GumbelAgent
 from episodic_trainer.agents.search.puct import PUCTAgent
 from episodic_trainer.agents.search.search_tree import SearchTree
@@ -97,6 +97,7 @@ from episodic_trainer.functions.masks import (
     mask_nonzero,
     mask_one,
     mask_solved,
+    weight_full_search,
 )
 from episodic_trainer.functions.paths import target_occupancy, target_steps_to_go
 from episodic_trainer.functions.returns import (
@@ -284,6 +285,7 @@ __all__ = [
     'floor_rewards',
     'generalized_advantages',
     'generate_sokoban_level',
+    'goal_terminated',
     'hindsight',
     'importance_weights',
     'in_a_row_env',
@@ -365,6 +367,7 @@ __all__ = [
     'vtrace',
     'warm_start',
     'weight_advantage',
+    'weight_full_search',
     'windows',
     'write_episodes',
     'write_report',

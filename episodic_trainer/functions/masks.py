@@ -56,3 +56,10 @@ def mask_has_next_observation(episode: Episode, target: np.ndarray) -> np.ndarra
     mask = np.ones(np.shape(target), np.float32)
     mask[-1:] = episode_fields.has_final_observation(episode)
     return mask
+
+
+@configurable
+def weight_full_search(episode: Episode) -> np.ndarray:
+    """Returns `[T]` row weights: 0 for the moves that had only a quick search, and 1 for the others."""
+    is_full = episode_fields.agent_info(episode, 'full_search', "set the agent's n_quick_simulations")
+    return np.asarray(is_full, np.float32)

@@ -25,7 +25,7 @@ def compiled(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """Marks a function that only compiled ones call, which is quicker to compile."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
 def inlined(function: Function) -> Function:

@@ -19,7 +19,6 @@ from episodic_trainer.agents.simulators.steppers import (
     Oracle,
     Seats,
     Stepper,
-    stack_legal,
 )
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_count, check_range
@@ -150,7 +149,7 @@ class TreeSearch:
     ) -> tuple[Stepper, Steps, list[int]]:
         """Returns a stepper, the present states in its form, and the steps that are left in each."""
         size, stepper, observations = len(situations), None, [each.observation for each in situations]
-        legal = stack_legal([*map(choices.legal_actions, situations)], game.n_actions)
+        legal = _stack_legal([*map(choices.legal_actions, situations)], game.n_actions)
         if legal is not None and not legal.any(1).all():
             raise choices.no_action()
         seats = [memory.seats for memory in memories]
@@ -189,6 +188,12 @@ def tree_search_of(agent: Any) -> TreeSearch | None:
 def first_seed(rng: np.random.Generator) -> int:
     """Returns the seed of an episode's first search. Each later one adds 1."""
     return int(rng.random() * 2**53) << 9
+
+
+def _stack_legal(masks: list[np.ndarray | None], n_actions: int) -> np.ndarray | None:
+    if all(mask is None for mask in masks):
+        return None
+    return np.array([np.ones(n_actions, bool) if mask is None else mask for mask in masks])
 
 
 @dataclasses.dataclass

@@ -240,7 +240,7 @@ def detached(value: Any) -> Any:
         for key, child in value.items():  # Every imagined step pays for this, so the usual kinds are direct.
             if type(child) is np.ndarray:
                 value[key] = child.copy()
-            elif type(child) is not int:
+            elif type(child) not in (int, bool, float):
                 value[key] = detached(child)
         return value
     return map_children(detached, value) if is_container(value) else value

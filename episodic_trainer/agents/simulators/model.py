@@ -73,11 +73,16 @@ class EnvModel:
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[Outcome]]:
         yield from ()
-        return [*map(imagine, states, actions)]
+        return [
+            Outcome(state, detached(observation), reward, terminated, truncated, detached(info), is_random)
+            for state, observation, reward, terminated, truncated, info, is_random in map(
+                imagine, states, actions
+            )
+        ]
 
 
-def imagine(state: tuple[Simulator, Any, float], action: PyTree) -> Outcome:
-    """Steps one state of an `EnvModel`."""
+def imagine(state: tuple[Simulator, Any, float], action: PyTree) -> tuple[Any, ...]:
+    """Returns the fields of an `EnvModel`'s `Outcome`, whose arrays the next step may write over."""
     simulator, saved, steps_left = state
     bits = simulator.rng.bit_generator
     before = simulator.luck or bits.state  # Reading it is slow, and one that rewinds has `rng` to itself.
@@ -85,8 +90,14 @@ def imagine(state: tuple[Simulator, Any, float], action: PyTree) -> Outcome:
     after = bits.state
     if simulator.rewinds:
         simulator.luck = after
-        observation, info = detached(observation), detached(info)
-    truncated = truncated or steps_left <= 1
-    next_state = simulator, saved, steps_left - 1
     reward = reward if type(reward) is float else as_reward(reward)
-    return Outcome(next_state, observation, reward, terminated, truncated, info, after != before)
+    truncated = truncated or steps_left <= 1
+    return (
+        (simulator, saved, steps_left - 1),
+        observation,
+        reward,
+        terminated,
+        truncated,
+        info,
+        after != before,
+    )

@@ -2,12 +2,13 @@
 
 import itertools
 import pickle
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from episodic_trainer.agents.simulators.model import EnvModel, Model, imagine
+from episodic_trainer.agents.simulators.env_copies import detached
+from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome, imagine
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.players import PLAYER_REWARDS, mover
@@ -171,41 +172,48 @@ class ModelStepper:
         self, trees: np.ndarray, states: np.ndarray, actions: np.ndarray, seeds: np.ndarray
     ) -> Generator[Request, PyTree, Steps]:
         owners, moves, size = trees.tolist(), actions.tolist(), len(states)
-        if type(self._model) is EnvModel:
-            outcomes = [*map(imagine, states, moves)]
-        else:
-            thoughts, start = [], 0
-            for owner, run in itertools.groupby(owners):
-                rows = slice(start, start := start + len([*run]))
-                thoughts.append(self._model.step(self._situations[owner], [*states[rows]], moves[rows]))
-            outcomes = [*itertools.chain.from_iterable((yield from self._oracle.follow(thoughts)))]
-            if len(outcomes) != size:
-                raise UsageError(f'{type(self._model).__name__}.step must return an Outcome for each state.')
-        following, observations, rewards, terminated, truncated, infos, random = zip(*outcomes, strict=True)
-        masks, players = [None] * size, [0] * size
-        for row, info in enumerate(infos):
-            if not terminated[row]:
-                reader, seats = self._readers[owners[row]]
-                masks[row], players[row] = reader.read(observations[row], info), seats.of(info)  # type: ignore[call-overload]
-        return Steps(
-            np.fromiter(following, object, size),
-            observations,
-            self._rewards(rewards, infos),
-            np.array(terminated, bool),
-            stack_legal(masks, self._game.n_actions),
-            np.array(players, np.int64),
-            np.array(truncated, bool),
-            random=np.array(random, bool) if any(random) else None,
-        )
-
-    def _rewards(self, own: Sequence[float], infos: Sequence[dict[str, Any]]) -> np.ndarray:
-        n_values = self._game.n_values
+        outcomes: Iterable[tuple[Any, ...]] = map(imagine, states, moves)
+        if type(self._model) is not EnvModel:
+            outcomes = yield from self._outcomes(owners, states, moves)
+        n_actions, _, _, n_values = self._game
+        following, legal, has_masks = np.empty(size, object), np.ones((size, n_actions), bool), False
+        observations: list[PyTree] = [None] * size
+        rewards, players = [], [0] * size
+        terminated, truncated, random = np.zeros((3, size), bool)
+        for row, (state, observation, reward, has_ended, is_cut_off, info, is_random) in enumerate(outcomes):
+            rewards.append(reward if n_values == 1 else detached(info.get(PLAYER_REWARDS)))
+            if is_random:
+                random[row] = True
+            if has_ended:
+                terminated[row] = True
+                continue
+            if is_cut_off:
+                truncated[row] = True
+            reader, seats = self._readers[owners[row]]
+            if (mask := reader.read(observation, info)) is not None:
+                legal[row], has_masks = mask, True
+            following[row], observations[row], players[row] = state, detached(observation), seats.of(info)
         try:
-            rewards = own if n_values == 1 else [info[PLAYER_REWARDS] for info in infos]
-            return np.array(rewards, np.float64).reshape(len(own), n_values)
-        except (KeyError, ValueError) as error:
+            table = np.array(rewards, np.float64).reshape(size, n_values)
+        except ValueError as error:
             wanted = 'a reward' if n_values == 1 else f"{n_values} numbers as info['{PLAYER_REWARDS}']"
             raise UsageError(f'Every step must give {wanted} ({error}).') from error
+        steps = Steps(following, observations, table, terminated, legal if has_masks else None)
+        return steps._replace(
+            players=np.array(players), truncated=truncated, random=random if random.any() else None
+        )
+
+    def _outcomes(
+        self, owners: list[int], states: np.ndarray, actions: list[int]
+    ) -> Generator[Request, PyTree, list[Outcome]]:
+        thoughts, start = [], 0
+        for owner, run in itertools.groupby(owners):
+            rows = slice(start, start := start + len([*run]))
+            thoughts.append(self._model.step(self._situations[owner], [*states[rows]], actions[rows]))
+        outcomes = [*itertools.chain.from_iterable((yield from self._oracle.follow(thoughts)))]
+        if len(outcomes) != len(owners):
+            raise UsageError(f'{type(self._model).__name__}.step must return an Outcome for each state.')
+        return outcomes
 
     def keys(self, steps: Steps) -> np.ndarray:
         size, keys = len(steps.states), []
@@ -217,12 +225,3 @@ class ModelStepper:
 
     def observations(self, steps: Steps, rows: np.ndarray) -> list[PyTree]:
         return [*map(steps.observations.__getitem__, rows.tolist())]
-
-
-def stack_legal(masks: Sequence[np.ndarray | None], n_actions: int) -> np.ndarray | None:
-    """Returns `[B, A]` booleans, in which `None` allows everything; or `None`, if all are that."""
-    missing = [mask is None for mask in masks]
-    if all(missing):
-        return None
-    everything = np.ones(n_actions, bool) if any(missing) else None
-    return np.array([everything if mask is None else mask for mask in masks], bool)
