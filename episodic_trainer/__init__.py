@@ -55,7 +55,7 @@ from episodic_trainer.core.protocols import (
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.envs.array_steps import Steps, StepsArrays
 from episodic_trainer.envs.copies import copy_env
-from episodic_trainer.envs.games.factories import in_a_row_env, open_spiel_env
+from episodic_trainer.envs.games.factories import in_a_row_env, open_spiel_env, pettingzoo_env
 from episodic_trainer.envs.make import make_env, sokoban_from_files
 from episodic_trainer.envs.sokoban.generator import generate_sokoban_level
 from episodic_trainer.envs.sokoban.level_files import read_sokoban_levels
@@ -320,6 +320,7 @@ __all__ = [
     'open_dataset',
     'open_spiel_env',
     'permute',
+    'pettingzoo_env',
     'play',
     'play_match',
     'play_vector',

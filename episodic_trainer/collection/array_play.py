@@ -35,7 +35,7 @@ def can_play_arrays(recorder: Recorder, agent: TreeSearch) -> bool:
     observation, info = recorder.begin(agent, 0)[1]
     agent.game(recorder.env.action_space, Seats(info))
     legal = LegalMoves(recorder.env.action_space, recorder.env).present(observation, info)
-    return (legal is None or legal.any()) and not array_steps.draws_luck(recorder.env, step, legal)
+    return (legal is None or bool(legal.any())) and not array_steps.draws_luck(recorder.env, step, legal)
 
 
 class _Columns(dict[Any, np.ndarray]):

@@ -74,7 +74,8 @@ class StepsArrays(Protocol):
 def array_step_of(env: Any) -> ArrayStep | None:
     """Returns `env.array_step`, unless there is none, or a wrapper or a subclass has steps of its own."""
     *wrappers, bare = layers(env)
-    if not hasattr(type(bare), 'array_state') or 'step' in vars(bare) or _changes_rules(type(bare)):
+    kind: Any = type(bare)
+    if not hasattr(kind, 'array_state') or _changes_rules(kind) or 'step' in vars(bare):
         return None
     kinds = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
     if any(type(each) not in kinds for each in wrappers):

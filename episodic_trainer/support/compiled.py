@@ -9,6 +9,7 @@ Function = TypeVar('Function', bound=Callable[..., Any])
 
 # Counting references to arrays would take a third of a search's time.
 _OPTIONS: dict[str, Any] = {'error_model': 'numpy', '_nrt': False}
+_INNER = {'no_cpython_wrapper': True, 'no_cfunc_wrapper': True, 'forceinline': True}
 
 
 def compiled(function: Function) -> Function:
@@ -25,7 +26,7 @@ def compiled(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """Marks a function that only compiled ones call, which is quicker to compile."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return numba.njit(**_OPTIONS | _INNER)(function)
 
 
 def inlined(function: Function) -> Function:

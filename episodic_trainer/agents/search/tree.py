@@ -148,7 +148,8 @@ class TreeSearch:
         memories: list['_Memory'],
     ) -> tuple[Stepper, Steps, list[int]]:
         """Returns a stepper, the present states in its form, and the steps that are left in each."""
-        size, stepper, observations = len(situations), None, [each.observation for each in situations]
+        stepper: Stepper
+        size, observations = len(situations), [each.observation for each in situations]
         legal = _stack_legal([*map(choices.legal_actions, situations)], game.n_actions)
         if legal is not None and not legal.any(1).all():
             raise choices.no_action()
