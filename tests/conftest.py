@@ -1,6 +1,9 @@
 import gc
 import os
 
+# NumPy reads this as it is imported. Its spare threads spin, on cores that the other test process needs.
+os.environ.setdefault('OPENBLAS_NUM_THREADS', '1')
+
 import gin
 import hypothesis
 import pytest
@@ -21,6 +24,23 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile('seeded')
+
+QUICK_FOLDERS = ('tests/core/', 'tests/envs/', 'tests/formats/', 'tests/functions/')
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps each file in one process, where its tests share fixtures and whatever XLA has compiled.
+
+    xdist hands out single tests after all groups, so those of the quick folders even out the end.
+    """
+    for item in items:
+        if not item.nodeid.startswith(QUICK_FOLDERS) and not item.get_closest_marker('xdist_group'):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Otherwise pytest and Python search TensorFlow's objects many times on their way out.
 
 
 @pytest.fixture(autouse=True)

@@ -18,10 +18,9 @@ QUICK = [
     '--epochs=1',
     '--gin_param=SupervisedTrainer.n_steps_per_epoch=5',
     '--gin_param=Experiment.max_steps=9',
+    '--gin_param=KerasNetwork.jit_compile=False',
 ]
 OFFLINE = ['--no-deps', '--no-index', '--no-build-isolation', '--no-cache-dir', '--quiet']
-
-pytestmark = pytest.mark.xdist_group('packaging')
 
 
 def run(*command, cwd):
@@ -45,6 +44,10 @@ def files(folder):
     return {path.relative_to(folder).as_posix() for path in paths}
 
 
+def shipped_files():
+    return files(ROOT / 'episodic_trainer') | {f'configs/{each}' for each in files(ROOT / 'configs')}
+
+
 @pytest.fixture
 def source(tmp_path):
     for name in ('episodic_trainer', 'configs'):
@@ -58,9 +61,7 @@ def test_a_wheel_holds_every_file_and_trains_a_shipped_config_on_a_worker(source
     run(sys.executable, '-m', 'pip', 'wheel', *OFFLINE, source, cwd=tmp_path)
     shutil.rmtree(source)
     command, package = installed(next(tmp_path.glob('*.whl')), tmp_path)
-    assert files(package) == files(ROOT / 'episodic_trainer') | {
-        f'configs/{x}' for x in files(ROOT / 'configs')
-    }
+    assert files(package) == shipped_files()
     assert {'py.typed', *(f'configs/{name}.gin' for name in shipped_configs())} <= files(package)
     assert run(command, '--version', cwd=tmp_path) == f'episodic-trainer {et.__version__}\n'
     assert (package.parent / f'episodic_trainer-{et.__version__}.dist-info').is_dir()
@@ -68,11 +69,12 @@ def test_a_wheel_holds_every_file_and_trains_a_shipped_config_on_a_worker(source
 
 
 @pytest.mark.skipif(not shutil.which('git'), reason='needs git')
-def test_an_install_from_git_trains_on_data(source, tmp_path):
+def test_an_install_from_git_holds_every_file_and_reads_data(source, tmp_path):
     author = ['-c', 'user.name=test', '-c', 'user.email=test@example.invalid', '-c', 'commit.gpgsign=false']
     for arguments in (['init'], ['add', '.'], [*author, 'commit', '-m', 'All']):
         run('git', *arguments, cwd=source)
-    command, _ = installed(f'git+{source.as_uri()}', tmp_path)
+    command, package = installed(f'git+{source.as_uri()}', tmp_path)
     shutil.rmtree(source)
+    assert files(package) == shipped_files()
     et.write_episodes(et.play('CartPole-v1', et.RandomAgent(), n_episodes=2), tmp_path / 'data')
-    assert 'Finished after epoch 1' in run(command, 'train', '--data', 'data', *QUICK[:2], cwd=tmp_path)
+    assert 'Episodes 2 (' in ' '.join(run(command, 'inspect', 'data', cwd=tmp_path).split())

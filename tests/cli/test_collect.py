@@ -5,6 +5,7 @@ import pytest
 import episodic_trainer as et
 
 RANDOM = ['Experiment.agent=@RandomAgent()']
+QUICK = ['SupervisedTrainer.n_steps_per_epoch=20', 'KerasNetwork.jit_compile=False']
 
 
 @pytest.mark.parametrize('output', ['data', 'data.tfrecord'])
@@ -45,7 +46,7 @@ def test_a_run_plays_its_saved_network(command):
         1,
         '--output_dir',
         'run',
-        bind=['Experiment.episodes_per_epoch=1', 'Experiment.evaluation_episodes=0'],
+        bind=['Experiment.episodes_per_epoch=1', 'Experiment.evaluation_episodes=0', *QUICK],
     )
     command('collect', 'run', '--output', 'data', '--n_episodes', 1)
     [episode] = et.read_episodes('data')

@@ -18,6 +18,7 @@ SupervisedTrainer.target = {'qualities': @target_action_return}
 SupervisedTrainer.mask = @mask_action_taken
 SupervisedTrainer.n_steps_per_epoch = 3
 mlp.hidden_sizes = (4,)
+KerasNetwork.jit_compile = False
 Run.n_epochs = 3
 """
 

@@ -17,6 +17,7 @@ from tests.sweeps.helpers import is_gone, starts, wait_for_epochs, wait_until, w
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr('episodic_trainer.sweeps.scheduler._POLL_SECONDS', 0.03)
 
 
 def sweep(*lines, **options):

@@ -141,7 +141,8 @@ def test_options_that_cannot_apply_say_so():
 
 
 ON_A_SECOND_DEVICE = """
-import functools, sys, warnings
+import functools, gc, sys, warnings
+gc.disable()
 import numpy as np, tensorflow as tf
 import episodic_trainer as et
 
@@ -165,6 +166,7 @@ network.save(sys.argv[1])
 network.export(sys.argv[1] + '/exported', 'saved_model')
 np.testing.assert_allclose(network.predictor().predict(inputs), network.predict(inputs), atol=1e-5)
 print(network.predict([[1, 2]]).item())
+gc.freeze()
 """
 
 

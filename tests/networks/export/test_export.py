@@ -45,9 +45,9 @@ def assert_close(actual, expected):
 
 def in_fresh_process(program, folder, argument):
     """Runs `program`, which turns `argument` into `result`, and requires it to print nothing."""
-    wrapped = (
-        f'import pickle, sys\nargument = pickle.load(sys.stdin.buffer)\n{program}\n'
-        'pickle.dump(result, open("result.pickle", "wb"))'
+    wrapped = (  # Collecting garbage would take seconds, while TensorFlow is imported and at the exit.
+        f'import gc, pickle, sys\ngc.disable()\nargument = pickle.load(sys.stdin.buffer)\n{program}\n'
+        'pickle.dump(result, open("result.pickle", "wb"))\ngc.freeze()'
     )
     done = subprocess.run(
         [sys.executable, '-c', wrapped], input=pickle.dumps(argument), cwd=folder, capture_output=True
