@@ -112,7 +112,8 @@ def play_seats(
     try:
         return play_all(2)
     except _MoreSeats as found:  # Asking beforehand would reset the environment once more than is played.
-        return play_all(found.n_seats)
+        n_seats = found.n_seats
+    return play_all(n_seats)
 
 
 def seat_returns(episode: Episode) -> np.ndarray:

@@ -240,8 +240,8 @@ class Experiment:
         """Returns one with an eighth as many games as are played to train on, which keeps it cheap."""
         per_epoch = check_count('collect_episodes', run.collect_episodes or self.episodes_per_epoch)
         n_played = check_count('evaluate_every', run.evaluate_every) * per_epoch
-        options = {'n_games': min(max(n_played // 8, 8), 256), 'max_steps': self.max_steps}
-        return SelfRating(self.make_env, **Arguments(SelfRating).unless_bound(**options))
+        n_games = min(max(n_played // 8, 8), 256)
+        return SelfRating(self.make_env, **Arguments(SelfRating).unless_bound(n_games=n_games))
 
     def _in_groups(self, play: Callable[..., Any], n_episodes: int, *agents: Agent | None) -> InGroups:
         stateful: list[Any] = [agent for agent in agents if isinstance(agent, Stateful)]

@@ -14,7 +14,7 @@ from episodic_trainer.collection.matches import Contestant, game_score, play_sea
 from episodic_trainer.collection.play import EnvFn, check_agent, check_env_fn
 from episodic_trainer.config.registry import MayChangeInRun, configurable
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.errors import check_count
 from episodic_trainer.core.protocols import Agent, Cloneable, require
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
@@ -47,7 +47,6 @@ class SelfRating:
         agent: Plays both sides. By default the networks alone do, greedily.
         random_opening: The most random moves before a game. If the actions are not `Discrete` there are
             none, and the default agent samples its moves instead.
-        max_steps: Cuts games off, if the environment has no time limit.
     """
 
     def __init__(
@@ -58,20 +57,22 @@ class SelfRating:
         n_selves: MayChangeInRun[int] = 4,
         agent: MayChangeInRun[Agent | None] = None,
         random_opening: MayChangeInRun[int] = 4,
-        max_steps: MayChangeInRun[int | None] = None,
     ) -> None:
         self._env_fn, self._agent = check_env_fn(env_fn), agent and check_agent(agent, 'agent')
         self._n_games, self._n_selves = check_count('n_games', n_games, 0), check_count('n_selves', n_selves)
         self._opening = check_count('random_opening', random_opening, 0)
-        self._max_steps = None if max_steps is None else check_count('max_steps', max_steps)
+        self._longest = 0  # Of the run's episodes.
         self._selves: list[_Self] = []
         # Of the selves, and last of the networks that were rated latest. Later games correct them all.
         self._ratings, self._covariance, self._n_ratings = np.zeros(2), np.zeros((2, 2)), 0
         self._is_game = self._is_discrete = False
 
     def observe(self, episode: Any) -> None:
-        """Learns from one of the run's episodes whether it plays a game."""
-        if self._n_games and not self._is_game and isinstance(episode, Episode):
+        """Learns from one of the run's episodes whether it plays a game, and how long that may be."""
+        if not isinstance(episode, Episode):
+            return
+        self._longest = max(self._longest, len(episode))
+        if self._n_games and not self._is_game:
             players = episode.transition_batch.agent_info.get('player')
             self._is_game = isinstance(players, np.ndarray) and len(np.unique(players)) > 1
             self._is_discrete = episode.action_space_size is not None
@@ -89,11 +90,11 @@ class SelfRating:
             with seeded_globals(seed):
                 self._make_predictors(networks)
             points = self._play(predictor, seed)
-        except UsageError as error:  # The training is sound, and should not end for want of a metric.
+        except Exception as error:  # The training is sound, and should not end for want of a metric.
             self._n_games = 0
             warnings.warn(
-                f'The run is not rated against its earlier selves. {error} SelfRating.agent says who plays '
-                'these games, and SelfRating.n_games = 0 turns them off.',
+                f'The run is not rated against its earlier selves. {type(error).__name__}: {error}\n'
+                'SelfRating.agent says who plays these games, and SelfRating.n_games = 0 turns them off.',
                 stacklevel=1,
             )
             return {}
@@ -132,7 +133,7 @@ class SelfRating:
                     whole_rounds=True,
                     random_opening=self._opening * self._is_discrete,
                     n_envs=64,
-                    default_max_steps=self._max_steps,
+                    default_max_steps=4 * self._longest,  # Greedy players may go round in circles.
                     observers=(),
                 )
             score = sum(map(game_score, games))
@@ -158,11 +159,13 @@ class SelfRating:
             'ratings': self._ratings,
             'covariance': self._covariance,
             'n': self._n_ratings,
+            'longest': self._longest,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._selves = [_Self(**each) for each in state['selves']]
-        self._ratings, self._covariance, self._n_ratings = state['ratings'], state['covariance'], state['n']
+        self._ratings, self._covariance = state['ratings'], state['covariance']
+        self._n_ratings, self._longest = state['n'], state['longest']
 
 
 def _states(networks: Mapping[str, Any]) -> dict[str, Any]:
