@@ -15,7 +15,7 @@ from episodic_trainer.agents.simulators.steppers import ArrayStepper, Seats
 from episodic_trainer.collection.requests import Answerer
 from episodic_trainer.collection.rollout import STEP_LIMIT, Job, Recorder
 from episodic_trainer.core import pytree
-from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.episodes import Episode, Transition
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.envs import array_steps, spaces
@@ -173,12 +173,13 @@ class ArrayPlay:
             [rows[slot, : length + 1].copy() for rows in self._seen.values()]
         )
         actions, rewards = (rows[slot, :length].copy() for rows in self._done.values())
-        episode = Episode.from_arrays(
-            spaces.in_space_dtypes(observations, space, 'The observation'),
-            actions,
-            rewards,
-            terminated=final_info is None,
-            agent_info={key: rows[slot, :length].copy() for key, rows in self._recorded.items()},
+        observations = spaces.in_space_dtypes(observations, space, 'The observation')
+        done = np.zeros(length, bool)
+        done[-1] = final_info is None
+        info = {key: rows[slot, :length].copy() for key, rows in self._recorded.items()}
+        before, after = pytree.take(observations, slice(-1)), pytree.take(observations, slice(1, None))
+        episode = Episode(
+            Transition(before, actions, rewards, done, after, info),
             final_agent_info=final_info and pytree.tree_map(np.array, final_info),
             info={'seed': self._jobs[slot][1]},
             **self._facts,

@@ -6,14 +6,15 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import optree
 
+from episodic_trainer.agents.search.estimates import Estimates
 from episodic_trainer.agents.search.tree import SearchOrder, TreeSearch
 from episodic_trainer.agents.simulators.steppers import Oracle
 from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.core.protocols import AGENT, Predicts, Request
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, flatten_numbers
+from episodic_trainer.envs.array_steps import Steps
 from episodic_trainer.support.imports import LazyModule
 
 Result = TypeVar('Result')
@@ -138,10 +139,10 @@ class _DirectOracle:
     cache_size: int
 
     def evaluate(
-        self, observations: PyTree | list[PyTree], masks: PyTree
-    ) -> Generator[Request, PyTree, PyTree]:
+        self, estimates: Estimates, steps: Steps, rows: np.ndarray
+    ) -> Generator[Request, PyTree, tuple[Sequence[np.ndarray], np.ndarray]]:
         yield from ()
-        return self.answerer._batcher(self.side).evaluate(observations, masks, self.cache_size)
+        return self.answerer._batcher(self.side).evaluate(estimates, steps, rows, self.cache_size)
 
     def follow(
         self, thoughts: list[Generator[Request, PyTree, Any]]
@@ -155,7 +156,7 @@ class _Batcher:
     """Joins requests into one batch for a predictor, and splits its outputs.
 
     Attributes:
-        caches: Its outputs for searches, by size. A `Predictor` never changes, so its own outlive this.
+        caches: Its outputs for searches. A `Predictor` never changes, so its own outlive this.
     """
 
     def __init__(self, predictor: Predicts) -> None:
@@ -164,7 +165,8 @@ class _Batcher:
         self._heads = signature.heads
         is_flat = isinstance(signature.output, dict) and all(len(keys) == 1 for keys in self._outputs.keys)
         self._names = dict.fromkeys(keys[0] for keys in self._outputs.keys).keys() if is_flat else None
-        self.caches: dict[int, Any] = {}
+        self._is_one_array = self._inputs.paths == ['']
+        self.caches: dict[Any, Any] = {}
 
     def _flatten(self, inputs: list[PyTree]) -> list[list[Any]]:
         try:
@@ -172,26 +174,31 @@ class _Batcher:
         except UsageError:
             return [flatten_numbers(self._inputs, each, _INPUT) for each in inputs]
 
-    def evaluate(self, inputs: PyTree | list[PyTree], masks: PyTree, cache_size: int) -> PyTree:
-        """Returns the batch of outputs for a list or a batch of inputs, remembering them if it has room."""
-        if not isinstance(inputs, list):
-            (rows,) = self._flatten([inputs])
-        elif self._inputs.paths == [''] and type(inputs[0]) is np.ndarray:
-            rows = [_join(inputs, None, _INPUT)]
+    def evaluate(
+        self, estimates: Estimates, steps: Steps, rows: np.ndarray, cache_size: int
+    ) -> tuple[Sequence[np.ndarray], np.ndarray]:
+        """Does `Oracle.evaluate`, through a cache."""
+        given, legal = steps.observations, steps.legal if estimates.need_legal else None
+        if type(given) is list:
+            given, legal = [*map(given.__getitem__, rows.tolist())], None if legal is None else legal[rows]
+            is_plain = self._is_one_array and type(given[0]) is np.ndarray
+            columns = [given] if is_plain else zip(*self._flatten(given), strict=True)
+            arrays, rows = [_join(column, None, _INPUT) for column in columns], np.arange(len(rows))
+            cache_size *= not any(leaf.dtype.hasobject for leaf in arrays)  # They have no bytes to go by.
+        elif self._is_one_array and type(given) is np.ndarray:
+            arrays = [given]
         else:
-            rows = [_join(column, None, _INPUT) for column in zip(*self._flatten(inputs), strict=True)]
-        if not cache_size or any(leaf.dtype.hasobject for leaf in rows):
-            return self._predictor.predict(self._inputs.unflatten(rows), masks)
+            arrays = [*map(np.asarray, self._flatten([given])[0])]
 
-        def predict(new: list[np.ndarray]) -> list[Any]:
-            own = None if masks is None else nesting.unflatten(new[len(rows) :])
-            outputs = self._predictor.predict(self._inputs.unflatten(new[: len(rows)]), own)
-            return self._outputs.flatten(outputs, "The network's outputs")
+        def predict(new: list[np.ndarray]) -> Sequence[np.ndarray]:
+            allowed = None if legal is None else new.pop()
+            outputs = self._predictor.predict(self._inputs.unflatten(new), estimates.masks(allowed))
+            return estimates.read(outputs, allowed, len(new[0]))
 
-        given, nesting = optree.tree_flatten(masks)
-        if cache_size not in self.caches:
-            self.caches[cache_size] = _position_cache.cache_for(self._predictor, cache_size)
-        return self._outputs.unflatten(self.caches[cache_size].outputs(rows + given, predict))
+        key = estimates.widths, cache_size
+        if key not in self.caches:
+            self.caches[key] = _position_cache.cache_for(self._predictor, *key)
+        return self.caches[key].look_up(arrays if legal is None else [*arrays, legal], rows, predict)
 
     def answer(self, requests: Sequence[Request]) -> Iterable[PyTree]:
         rows, what = self._flatten([request.input for request in requests]), _INPUT

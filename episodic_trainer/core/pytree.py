@@ -198,4 +198,4 @@ def concatenate(trees: list[PyTree]) -> PyTree:
 
 def take(tree: PyTree, index: Any) -> PyTree:
     """Indexes every leaf of `tree` alike."""
-    return optree.tree_map(lambda leaf: leaf[index], tree)
+    return tree[index] if type(tree) is np.ndarray else optree.tree_map(lambda leaf: leaf[index], tree)

@@ -125,6 +125,10 @@ def _check(env: Any, step: ArrayStep, legal: np.ndarray | None) -> bool:
     for path, leaf in pytree.named_leaves(steps).items():
         if not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (len(states),):
             raise UsageError(f'{name} must give {path} as an array with a row for each state: {leaf!r:.80}.')
+    if steps.states.dtype != states[0].dtype:
+        raise UsageError(
+            f'{name} gives {steps.states.dtype} states, but array_state {states[0].dtype}. Use one.'
+        )
     for row, (state, action, result) in enumerate(zip(states, actions, results, strict=True)):
         given = pytree.take(steps, row)
         for field in () if given.random else result:

@@ -13,7 +13,12 @@ from episodic_trainer.core.signatures import NetworkSignature
 
 
 class Estimates:
-    """Reads the head 'value', or else the best of the legal 'qualities'; and 'policy', if it is there."""
+    """Reads the head 'value', or else the best of the legal 'qualities'; and 'policy', if it is there.
+
+    Attributes:
+        widths: Those of what `read` returns.
+        need_legal: Whether that depends on the legal moves.
+    """
 
     def __init__(self, signature: NetworkSignature, game: Game, agent: str) -> None:
         self._game, self._agent, self._structure = game, agent, signature.output_structure
@@ -32,7 +37,9 @@ class Estimates:
         self._names = None  # Those of the masked heads, in the form for which a predictor has its fast path.
         if all(len(keys) == 1 for keys in self._structure.keys):
             self._names = [path for path, is_masked in zip(paths, self._masked, strict=True) if is_masked]
-        self._no_policy = np.empty((0, game.n_actions), np.float32)
+        self.widths = 0 if self._kind is None else game.n_actions, game.n_values
+        self._has_priors = self._kind is None or type(self._kind) is CategoricalKind
+        self.need_legal = any(self._masked) or not (self._has_value and self._has_priors)
 
     def masks(self, legal: np.ndarray | None) -> PyTree:
         """Returns the masks with which to ask about a batch."""
@@ -43,24 +50,20 @@ class Estimates:
         return self._structure.unflatten([legal if is_masked else None for is_masked in self._masked])
 
     def read(self, outputs: PyTree, legal: np.ndarray | None, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns float32 priors, `[B, A]` or with no rows, and `[B, n_values]` values."""
-        n_actions, _, _, n_values = self._game
+        """Returns float32 priors, `[B, A]` or else `[B, 0]`, and `[B, n_values]` values."""
         if self._has_value:
             values = outputs['value']
         else:
             values = np.max(outputs['qualities'], 1, where=_allowed(legal), initial=-np.inf)
-        policy = self._no_policy
-        if self._kind is not None:
-            policy = self._rows(outputs['policy'], size, n_actions)
-            if type(self._kind) is not CategoricalKind:
-                policy = self._probabilities(policy, np.broadcast_to(_allowed(legal), policy.shape))
-        return policy, self._rows(values, size, n_values)
-
-    def _rows(self, output: np.ndarray, size: int, width: int) -> np.ndarray:
         try:
-            return np.ascontiguousarray(output, np.float32).reshape(size, width)
+            policy = np.asarray(() if self._kind is None else outputs['policy'], np.float32)
+            policy = policy.reshape(size, self.widths[0])
+            values = np.asarray(values, np.float32).reshape(size, self.widths[1])
         except ValueError as error:
             raise UsageError(f'The network does not give the shapes of its signature: {error}.') from error
+        if not self._has_priors:
+            policy = self._probabilities(policy, np.broadcast_to(_allowed(legal), policy.shape))
+        return policy, values
 
     def _probabilities(self, scores: np.ndarray, legal: np.ndarray) -> np.ndarray:
         if type(self._kind) in (ValueKind, LinearKind):
@@ -69,9 +72,9 @@ class Estimates:
                 return np.exp(scores - scores.max(1, keepdims=True))
         return np.array([*map(functools.partial(choices.priors, self._kind), scores, legal)], np.float32)  # type: ignore[arg-type]
 
-    def refusal(self, policy: np.ndarray | None, value: np.ndarray) -> Exception | None:
+    def refusal(self, policy: np.ndarray, value: np.ndarray) -> Exception | None:
         """Returns the error for one state's estimates, if they cannot be planned with."""
-        priors = [] if policy is None else policy.tolist()
+        priors = policy.tolist()
         if not np.isfinite(value.sum() + sum(priors)):
             both = f'the value {value.squeeze().tolist()}' + f' and the policy {priors}' * bool(priors)
             return choices.diverged(f'{self._agent} cannot plan with {both}')

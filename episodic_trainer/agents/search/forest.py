@@ -9,7 +9,7 @@ import numpy as np
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.search import kernels
 from episodic_trainer.agents.search.estimates import Estimates
-from episodic_trainer.agents.search.kernels import ACTIONS, NODES, SEEDS, TREES, Forest
+from episodic_trainer.agents.search.kernels import ACTIONS, SEEDS, STATES, TREES, Forest
 from episodic_trainer.agents.simulators.steppers import Game, Oracle, Stepper, unknown_player
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request
@@ -38,7 +38,7 @@ class Search:
 
     Attributes:
         forest: The trees, once `run` has begun.
-        states: The stepper's state of each node that is not terminal.
+        states: The stepper's state of each node that is not terminal, at the node's index `state`.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Search:
     ) -> None:
         self.settings, self.game = settings, game
         self._stepper, self._oracle, self._estimates = stepper, oracle, estimates
+        self._no_estimates = np.zeros((1, 0), np.float32), np.zeros((1, game.n_values), np.float32)
 
     def run(
         self, roots: Steps, seeds: np.ndarray, limits: np.ndarray, kept: Sequence[Kept | None] | None
@@ -69,17 +70,28 @@ class Search:
         self._allocate(roots.states, sum(len(queue) for _, _, queue in subtrees))
         kernels.plant(self.forest, seeds, roots.players, keys, limits)  # type: ignore[arg-type]
         n_at_once = min(game.n_actions, self.settings['n_simulations']) if self.settings['is_gumbel'] else 1
-        walks, leaves = np.empty((5, size * n_at_once), np.int64), np.empty((3, size * n_at_once), np.int64)
+        walks, leaves = np.empty((6, size * n_at_once), np.int64), np.empty((3, size * n_at_once), np.int64)
         leaves[:, :size] = np.arange(size)
-        yield from self._expand(roots, leaves, size)
-        for root, old, queue in subtrees:
-            self._graft(root, old, queue)
-        kernels.add_noise(self.forest)
-        n_walks, needs_keys = 0, kept is not None
-        while n_walks := kernels.descend(self.forest, walks, n_walks):
-            waiting = walks[:, :n_walks]
-            states, actions = self.states.take(waiting[NODES], 0), waiting[ACTIONS] + game.first_action
-            steps = yield from stepper.step(waiting[TREES], states, actions, waiting[SEEDS])
+        steps, n_leaves, n_walks, is_at_roots = roots, size, 0, True
+        while True:
+            if n_leaves:
+                rows = leaves[0, :n_leaves]
+                if self._estimates is None:
+                    answer = self._no_estimates, np.zeros(n_leaves, np.int64)
+                else:
+                    answer = yield from self._oracle.evaluate(self._estimates, steps, rows)
+                self._expand(steps, rows, leaves, *answer)
+            if is_at_roots:
+                for subtree in subtrees:
+                    self._graft(*subtree)
+                kernels.add_noise(self.forest)
+                is_at_roots = False
+            if not (n_walks := kernels.descend(self.forest, walks, n_walks)):
+                return self._conclude(size)
+            states = self.states.take(walks[STATES, :n_walks], 0)
+            steps = yield from stepper.step(
+                walks[TREES, :n_walks], states, walks[ACTIONS, :n_walks], walks[SEEDS, :n_walks]
+            )
             n_leaves, n_walks = kernels.attach(
                 self.forest,
                 walks,
@@ -88,14 +100,11 @@ class Search:
                 _NO_FLAGS if steps.truncated is None else steps.truncated,
                 _NO_FLAGS if steps.random is None else steps.random,
                 _NO_NUMBERS if steps.players is None else steps.players,
-                stepper.keys(steps) if needs_keys or steps.random is not None else _NO_NUMBERS,
+                _NO_NUMBERS if kept is None and steps.random is None else stepper.keys(steps),
                 leaves,
             )
             if n_leaves < 0:
                 raise _bad_step(steps, -1 - n_leaves, game)
-            if n_leaves:
-                yield from self._expand(steps, leaves, n_leaves)
-        return self._conclude(size)
 
     def _allocate(self, states: np.ndarray, n_kept: int) -> None:
         size, game = len(states), self.game
@@ -109,7 +118,7 @@ class Search:
         self.states = np.empty((n_nodes, *states.shape[1:]), states.dtype)
         rewards, values, totals = np.empty((3, n_nodes, game.n_players))
         self.forest = Forest(
-            _tree(game.n_actions, *self.settings.items()).repeat(size),
+            _tree(game, *self.settings.items()).repeat(size),
             np.empty(n_nodes, kernels.NODE),
             np.empty(n_nodes * min(game.n_actions, 16), kernels.EDGE),
             np.zeros(2, np.int64),
@@ -118,6 +127,7 @@ class Search:
             totals,
             np.empty(game.n_players),
         )
+        self._n_states = 0
         self._most_edges = 0  # At least as many as are in use, and cheaper to read.
 
     def _reserve(self, n_edges: int) -> None:
@@ -131,21 +141,26 @@ class Search:
                 edges[:used] = self.forest.edges[:used]
                 self.forest = self.forest._replace(edges=edges)
 
-    def _expand(self, steps: Steps, leaves: np.ndarray, size: int) -> Generator[Request, PyTree, None]:
-        rows, estimates, game = leaves[0, :size], self._estimates, self.game
-        self.states[leaves[2, :size]] = steps.states.take(rows, 0)
-        legal = None if steps.legal is None else steps.legal.take(rows, 0)
-        if estimates is None:
-            policy, values = np.empty((0, 0), np.float32), np.zeros((size, game.n_values), np.float32)
-        else:
-            observations = self._stepper.observations(steps, rows)
-            outputs = yield from self._oracle.evaluate(observations, estimates.masks(legal))
-            policy, values = estimates.read(outputs, legal, size)
-        self._reserve(size * game.n_actions)
-        row = kernels.expand(self.forest, leaves, _NO_ROWS if legal is None else legal, policy, values)
-        if row >= 0:
-            error = estimates and estimates.refusal(policy[row] if len(policy) else None, values[row])
+    def _expand(
+        self,
+        steps: Steps,
+        rows: np.ndarray,
+        leaves: np.ndarray,
+        outputs: Sequence[np.ndarray],
+        entries: np.ndarray,
+    ) -> None:
+        (policy, values), first = outputs, self._add_states(steps.states, rows)
+        self._reserve(len(rows) * self.game.n_actions)
+        legal = _NO_ROWS if steps.legal is None else steps.legal
+        bad = kernels.expand(self.forest, leaves, first, legal, policy, values, entries)
+        if bad >= 0:
+            error = self._estimates and self._estimates.refusal(policy[entries[bad]], values[entries[bad]])
             raise error or choices.no_action()
+
+    def _add_states(self, states: np.ndarray, rows: np.ndarray) -> int:
+        first, self._n_states = self._n_states, self._n_states + len(rows)
+        self.states[first : self._n_states] = states.take(rows, 0)
+        return first
 
     def _subtrees(self, kept: Sequence[Kept | None], keys: np.ndarray) -> Any:
         """Yields each root that was a node of the last search, that search, and a queue with room for it."""
@@ -161,7 +176,8 @@ class Search:
         self._reserve(min(len(queue) * self.game.n_actions, int(old.forest.used[1])))
         start = self.forest.used[0]
         count = kernels.graft(self.forest, root, old.forest, queue)
-        self.states[start : start + count - 1] = old.states.take(queue[1:count], 0)
+        first = self._add_states(old.states, old.forest.nodes['state'][queue[1:count]])
+        self.forest.nodes['state'][start : start + count - 1] = np.arange(first, self._n_states)
 
     def _conclude(self, size: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         n_actions, first_action, _, n_values = self.game
@@ -185,9 +201,9 @@ class Search:
 
 
 @functools.lru_cache(64)
-def _tree(n_actions: int, *settings: tuple[str, Any]) -> np.ndarray:
+def _tree(game: Game, *settings: tuple[str, Any]) -> np.ndarray:
     tree = np.zeros(1, kernels.TREE)
-    for name, value in (('n_actions', n_actions), *settings):
+    for name, value in (('n_actions', game.n_actions), ('first_action', game.first_action), *settings):
         tree[name] = value
     return tree
 

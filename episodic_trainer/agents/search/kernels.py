@@ -22,6 +22,7 @@ TREE = _record(
     f8='discount exploration value_scale value_width root_noise noise_alpha temperature epsilon '
     'quick_share winning_reward low high',
     u8='luck',
+    i8='first_action',
     i4='n_actions n_candidates n_simulations n_quick n_started n_waiting',
     b1='is_gumbel is_quick has_values',
 )
@@ -33,7 +34,7 @@ which is once any estimate is not 0.
 
 NODE = _record(
     i8='key winners',
-    i4='parent edge sibling first_edge end_edge player visits n_draws steps_left',
+    i4='state parent edge sibling first_edge end_edge player visits n_draws steps_left',
     b1='is_terminal is_exact',
 )
 """A state. It has an edge for each legal action, and none if the episode ends there.
@@ -50,7 +51,7 @@ EDGE = _record(
 """An action. `quality` is the mover's mean return. At a root, `trials` counts this search's visits as they
 begin, it `is_waiting` until they end, and `noise` is Gumbel's plus the log prior. `score` is scratch."""
 
-TREES, NODES, EDGES, ACTIONS, SEEDS = range(5)
+TREES, NODES, EDGES, STATES, ACTIONS, SEEDS = range(6)
 """The rows of `walks`, in which each column is a simulation that waits for a step."""
 
 _VISIT_OFFSET = 50  # The Gumbel paper's c_visit.
@@ -192,35 +193,41 @@ def attach(
 
 @compiled
 def expand(
-    forest: Forest, leaves: np.ndarray, legal: np.ndarray, policy: np.ndarray, values: np.ndarray
+    forest: Forest,
+    leaves: np.ndarray,
+    first_state: int,
+    legal: np.ndarray,
+    policy: np.ndarray,
+    values: np.ndarray,
+    entries: np.ndarray,
 ) -> int:
-    """Gives new nodes their edges and values, and backs those up. `legal` and `policy` may have no rows.
+    """Gives new nodes their edges and values, and backs those up.
 
-    Returns -1, or the row that it refuses: for a number that is not finite, a negative prior, or no move.
+    `legal` has a row for each walk, or none. `entries` are the leaves' rows of `values` and `policy`, which
+    may have no columns. Returns -1, or the leaf that it refuses: for a number that is not finite, a negative
+    prior, or no move.
     """
-    for row in range(len(values)):
-        tree, index = forest.trees[leaves[1, row]], leaves[2, row]
-        node, total = forest.nodes[index], 0.0
-        node.first_edge = node.end_edge = forest.used[1]
+    for leaf, entry in enumerate(entries):
+        row, tree, index = leaves[0, leaf], forest.trees[leaves[1, leaf]], leaves[2, leaf]
+        node, total, end = forest.nodes[index], 0.0, forest.used[1]
+        node.state, node.first_edge = first_state + leaf, end
         for action in range(tree.n_actions):
-            prior = policy[row, action] if len(policy) else 1.0
+            prior = policy[entry, action] if policy.shape[1] else 1.0
             if not 0 <= prior < math.inf:
-                return row
+                return leaf
             if node.steps_left > 0 and (not len(legal) or legal[row, action]):
-                edge = forest.edges[node.end_edge]
+                edge = forest.edges[end]
                 edge.action, edge.prior, edge.child = action, prior + _LEAST_PRIOR, -1
                 edge.quality = edge.visits = edge.trials = 0
                 edge.is_random = edge.is_exact = edge.is_lost = edge.is_waiting = False
-                node.end_edge += 1
-                total += edge.prior
-        if not _spread(values[row], node.player, node.player, forest.values[index]):
-            return row
-        if node.steps_left > 0 and not total:
-            return row
-        forest.used[1] = node.end_edge
-        tree.has_values |= values[row, 0] != 0
+                end, total = end + 1, total + edge.prior
+        is_finite = _spread(values[entry], node.player, node.player, forest.values[index])
+        if not is_finite or (node.steps_left > 0 and not total):
+            return leaf
+        forest.used[1] = node.end_edge = end
+        tree.has_values |= values[entry, 0] != 0
         for edge in _edges(forest, index):
-            edge.prior /= total
+            edge.prior *= 1 / total
         _back_up(forest, tree, index)
     return -1
 
@@ -241,7 +248,9 @@ def conclude(
             _keep_best(forest, index)
         if tree.is_gumbel:
             move = _best_candidate(forest, index, tree.n_simulations)
-            untried = _improve_policy(forest, tree, index)
+            total, untried = _improve_policy(forest, tree, index)
+            for edge in edges:
+                edge.score /= total
         else:
             move, untried = _most_visited(forest, index)
         if tree.epsilon and _uniform(tree) < tree.epsilon:
@@ -319,7 +328,7 @@ def _new_node(forest: Forest, parent: int, edge: int) -> int:
     index = forest.used[0]
     forest.used[0] += 1
     node = forest.nodes[index]
-    node.parent, node.edge, node.sibling, node.n_draws = parent, edge, -1, 1
+    node.parent, node.edge, node.sibling, node.n_draws, node.state = parent, edge, -1, 1, 0
     node.key = node.winners = node.first_edge = node.end_edge = node.player = node.visits = (
         node.steps_left
     ) = 0
@@ -337,7 +346,7 @@ def _spread(given: np.ndarray, mover: int, first: int, by_player: np.ndarray) ->
         if len(given) < len(by_player):
             by_player[turn] = given[0] if turn == mover else -given[0]
         else:
-            by_player[(first + turn) % len(by_player)] = given[turn]
+            by_player[first + turn - len(by_player)] = given[turn]  # A negative index counts from the end.
         total += given[min(turn, len(given) - 1)]
     return math.isfinite(total)
 
@@ -351,7 +360,9 @@ def _walk(forest: Forest, index: int, node: int, edge: int, walks: np.ndarray, n
         child = _known_outcome(forest, tree, step) if step.is_random else step.child
         if child < 0:
             walks[TREES, n_walks], walks[NODES, n_walks], walks[EDGES, n_walks] = index, node, edge
-            walks[ACTIONS, n_walks], walks[SEEDS, n_walks] = step.action, _random_bits(tree) >> np.uint64(1)
+            walks[STATES, n_walks] = forest.nodes[node].state
+            walks[ACTIONS, n_walks] = tree.first_action + step.action
+            walks[SEEDS, n_walks] = _random_bits(tree) >> np.uint64(1)
             return n_walks + 1
         node, edge = child, _enter(forest, tree, child)
     return n_walks
@@ -498,11 +509,10 @@ def _select(forest: Forest, tree: Any, index: int) -> int:
     if not tree.is_gumbel:
         return _select_by_puct(forest, tree, index)
     node, best, best_score = forest.nodes[index], -1, -math.inf
-    if node.visits > 1:
-        _improve_policy(forest, tree, index)
+    per_visit = _improve_policy(forest, tree, index)[0] / node.visits if node.visits > 1 else 0.0
     for place in range(node.first_edge, node.end_edge):  # The one that is furthest below its share.
         edge = forest.edges[place]
-        score = edge.score - edge.visits / node.visits if node.visits > 1 else edge.prior
+        score = edge.score - edge.visits * per_visit if node.visits > 1 else edge.prior
         if not edge.is_lost and (score > best_score or best < 0):
             best, best_score = place, score
     return best
@@ -587,8 +597,8 @@ def _sigma(forest: Forest, tree: Any, index: int) -> tuple[float, float]:
 
 
 @inner
-def _improve_policy(forest: Forest, tree: Any, index: int) -> float:
-    """Scores a node's edges with `softmax(log prior + σ(Q))`, and returns the Q of the untried ones."""
+def _improve_policy(forest: Forest, tree: Any, index: int) -> tuple[float, float]:
+    """Scores a node's edges in proportion to `prior · exp(σ(Q))`. Returns the sum, and the untried Q."""
     edges, (factor, untried) = _edges(forest, index), _sigma(forest, tree, index)
     top, total = -math.inf, 0.0
     for edge in edges:
@@ -601,9 +611,7 @@ def _improve_policy(forest: Forest, tree: Any, index: int) -> float:
         else:
             edge.score = edge.prior * (math.exp(factor * (edge.quality - top)) if edge.visits else usual)
         total += edge.score
-    for edge in edges:
-        edge.score /= total
-    return untried
+    return total, untried
 
 
 @inner

@@ -233,15 +233,17 @@ class _OneAtATime:
     """An oracle that yields plain requests, for an agent or a loop of the user's own to pass on."""
 
     def evaluate(
-        self, observations: PyTree | list[PyTree], masks: PyTree
-    ) -> Generator[Request, PyTree, PyTree]:
-        if not isinstance(observations, list):
-            rows = range(len(pytree.leaves(observations)[0]))
-            observations = [pytree.take(observations, row) for row in rows]
-        answers = []
-        for row, observation in enumerate(observations):
-            answers.append((yield Request(observation, masks and pytree.take(masks, row))))
-        return {head: np.array([each[head] for each in answers]) for head in _HEADS if head in answers[0]}
+        self, estimates: Estimates, steps: Steps, rows: np.ndarray
+    ) -> Generator[Request, PyTree, tuple[Sequence[np.ndarray], np.ndarray]]:
+        given, answers = steps.observations, []
+        for row in rows.tolist():
+            masks = estimates.masks(None if steps.legal is None else steps.legal[row])
+            answers.append(
+                (yield Request(given[row] if type(given) is list else pytree.take(given, row), masks))
+            )
+        outputs = {head: np.array([each[head] for each in answers]) for head in _HEADS if head in answers[0]}
+        legal = None if steps.legal is None else steps.legal[rows]
+        return estimates.read(outputs, legal, len(rows)), np.arange(len(rows))
 
     def follow(
         self, thoughts: list[Generator[Request, PyTree, Any]]

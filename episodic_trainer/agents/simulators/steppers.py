@@ -38,9 +38,9 @@ class Oracle(Protocol):
     """How searches reach the networks."""
 
     def evaluate(
-        self, observations: PyTree | list[PyTree], masks: PyTree
-    ) -> Generator[Request, PyTree, PyTree]:
-        """Returns the batch of outputs for a list of observations, or for a batch of them."""
+        self, estimates: Any, steps: Steps, rows: np.ndarray
+    ) -> Generator[Request, PyTree, tuple[Sequence[np.ndarray], np.ndarray]]:
+        """Returns what `estimates` reads from the network, and the entry in it for each of some steps."""
 
     def follow(
         self, thoughts: list[Generator[Request, PyTree, Any]]
@@ -49,7 +49,7 @@ class Oracle(Protocol):
 
 
 class Stepper(Protocol):
-    """Steps states that are kept in an array. Its `Steps` may give their observations as a list."""
+    """Steps states that are kept in an array. Its `Steps` may give a list of observations."""
 
     def step(
         self, trees: np.ndarray, states: np.ndarray, actions: np.ndarray, seeds: np.ndarray
@@ -58,9 +58,6 @@ class Stepper(Protocol):
 
     def keys(self, steps: Steps) -> np.ndarray:
         """Returns `[B]` int64 hashes of the observations, legal moves and players."""
-
-    def observations(self, steps: Steps, rows: np.ndarray) -> PyTree | list[PyTree]:
-        """Returns some of the observations."""
 
 
 class ArrayStepper:
@@ -101,15 +98,8 @@ class ArrayStepper:
         size = len(steps.states)
         legal = np.ones((size, self._game.n_actions), bool) if steps.legal is None else steps.legal
         players = np.zeros(size, np.int64) if steps.players is None else steps.players
-        return _keys.row_keys([*pytree.leaves(observations), legal, players])[:, 0].astype(np.int64)
-
-    def observations(self, steps: Steps, rows: np.ndarray) -> PyTree:
-        given = steps.observations
-        return (
-            given.take(rows, 0)
-            if type(given) is np.ndarray
-            else pytree.take(pytree.without_lists(given), rows)
-        )
+        keys = _keys.row_keys([*pytree.leaves(observations), legal, players], np.arange(size))
+        return keys[:, 0].astype(np.int64)
 
 
 def unknown_player(players: np.ndarray, game: Game) -> UsageError:
@@ -222,6 +212,3 @@ class ModelStepper:
             is_plain = type(seen) is np.ndarray and not seen.dtype.hasobject
             keys.append(hash((seen.tobytes() if is_plain else pickle.dumps(seen), mask.tobytes(), player)))
         return np.array(keys, np.int64)
-
-    def observations(self, steps: Steps, rows: np.ndarray) -> list[PyTree]:
-        return [*map(steps.observations.__getitem__, rows.tolist())]

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import importlib
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -10,11 +12,9 @@ import numpy as np
 from episodic_trainer.core.errors import UsageError, check_choice, check_count
 from episodic_trainer.envs.array_steps import ArrayStep, Steps
 from episodic_trainer.envs.games import illegal_move
-from episodic_trainer.support.imports import LazyModule
 
 _COLOURS = np.array([[235, 235, 235], [213, 94, 0], [0, 114, 178]], np.uint8)
 _CELL_PIXELS = 32
-_moves: Any = LazyModule('episodic_trainer.envs.games.in_a_row_moves')
 
 
 class _Position(NamedTuple):
@@ -42,13 +42,16 @@ class _Rules:
 
     def __call__(self, states: np.ndarray, actions: np.ndarray, seeds: np.ndarray) -> Steps:
         size, rows, columns, _ = states.shape
-        following, legal = (
-            np.empty_like(states),
-            np.empty((size, columns * (1 if self.gravity else rows)), bool),
-        )
-        rewards, ended, players = np.empty(size), np.empty(size, bool), np.empty(size, np.int64)
-        _moves.play(states, actions, self.length, self.gravity, following, rewards, ended, legal, players)
-        return Steps(following, following.astype(np.float32), rewards, ended, legal, players)
+        following, planes = np.empty_like(states), np.empty(states.shape, np.float32)
+        legal = np.empty((size, columns * (1 if self.gravity else rows)), bool)
+        outcomes = following, planes, np.empty(size), np.empty(size, bool), legal, np.empty(size, np.int64)
+        _moves().play(states, actions, self.length, self.gravity, *outcomes)
+        return Steps(*outcomes)
+
+
+@functools.cache
+def _moves() -> Any:
+    return importlib.import_module('episodic_trainer.envs.games.in_a_row_moves')
 
 
 class InARowEnv(gymnasium.Env):

@@ -12,21 +12,22 @@ def play(
     length: int,
     gravity: bool,
     following: np.ndarray,
+    planes: np.ndarray,
     rewards: np.ndarray,
     ended: np.ndarray,
     legal: np.ndarray,
     players: np.ndarray,
 ) -> None:
-    """Makes a move on each of `[B, rows, columns, 2]` boards, and fills in the last five arrays."""
+    """Makes a move on each of `[B, rows, columns, 2]` boards, and fills in the last six arrays."""
     size, rows, columns, _ = boards.shape
     if len(actions) != size:
         raise ValueError('There must be one action for each state.')
     for game in range(size):
         before, after = boards[game].flat, following[game].flat
         n_stones = 1
-        for cell in range(0, 2 * rows * columns, 2):
-            after[cell], after[cell + 1] = before[cell + 1], before[cell]
-            n_stones += before[cell] + before[cell + 1]
+        for cell in range(rows * columns):
+            ours, theirs = before[2 * cell], before[2 * cell + 1]
+            after[2 * cell], after[2 * cell + 1], n_stones = theirs, ours, n_stones + ours + theirs
         board, (row, column) = following[game], divmod(actions[game], columns)
         if not 0 <= actions[game] < legal.shape[1] or not _is_empty(board, row, column):
             raise ValueError('An action is not among the legal moves.')
@@ -40,6 +41,9 @@ def play(
         for action in range(legal.shape[1]):
             legal[game, action] = not (won or after[2 * action] or after[2 * action + 1])
         rewards[game], ended[game], players[game] = won, won or n_stones == rows * columns, n_stones % 2
+    stones, numbers = following.flat, planes.flat
+    for place in range(following.size):
+        numbers[place] = stones[place]
 
 
 @inner
