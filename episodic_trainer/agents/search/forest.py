@@ -120,7 +120,7 @@ class Search:
         self.forest = Forest(
             _tree(game, *self.settings.items()).repeat(size),
             np.empty(n_nodes, kernels.NODE),
-            np.empty(n_nodes * min(game.n_actions, 16), kernels.EDGE),
+            *_pools(n_nodes * min(game.n_actions, 16)),
             np.zeros(2, np.int64),
             rewards,
             values,
@@ -137,9 +137,9 @@ class Search:
             used = int(self.forest.used[1])
             self._most_edges = used + n_edges
             if self._most_edges > len(self.forest.edges):
-                edges = np.empty(2 * self._most_edges, kernels.EDGE)
-                edges[:used] = self.forest.edges[:used]
-                self.forest = self.forest._replace(edges=edges)
+                moves, edges = _pools(2 * self._most_edges)
+                moves[:used], edges[:used] = self.forest.moves[:used], self.forest.edges[:used]
+                self.forest = self.forest._replace(moves=moves, edges=edges)
 
     def _expand(
         self,
@@ -198,6 +198,10 @@ class Search:
     def keep(self, actions: np.ndarray) -> list[Kept]:
         """Returns what each episode's next search needs, to reuse this one."""
         return [Kept(self, *pair) for pair in enumerate((actions - self.game.first_action).tolist())]
+
+
+def _pools(size: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.empty(size, kernels.MOVE), np.empty(size, kernels.EDGE)
 
 
 @functools.lru_cache(64)

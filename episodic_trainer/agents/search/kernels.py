@@ -33,15 +33,21 @@ which is once any estimate is not 0.
 """
 
 NODE = _record(
+    f8='mass closed_mass',
     i8='key winners',
-    i4='state parent edge sibling first_edge end_edge player visits n_draws steps_left',
+    i4='state parent edge sibling first_edge end_edge end_move player visits n_draws steps_left',
     b1='is_terminal is_exact',
 )
-"""A state. It has an edge for each legal action, and none if the episode ends there.
+"""A state. Its legal moves, whose priors sum to `mass`, lie from `first_edge` up to `end_move`.
+
+Only those up to `end_edge` are open, and have edges. Untried moves differ in nothing but their priors, so
+below a root only the likeliest of them is open, and choosing costs no more among 300 moves than among 3.
 
 `edge` leads to it. The outcomes of a random step are a list of siblings, each of which came up `n_draws`
 times and is told from the others by `key`. Where the value `is_exact`, `winners` has a bit for each player.
 """
+
+MOVE = _record(f4='prior', i4='action')
 
 EDGE = _record(
     f8='prior quality score noise',
@@ -62,10 +68,10 @@ _MIXERS = tuple(map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049
 
 
 class Forest(NamedTuple):
-    """Trees, in pools of nodes and edges. Numbers of shape `[..., P]` have an element for each player.
+    """Trees, in pools. Move i has edge i. Numbers of shape `[..., P]` have an element for each player.
 
     Attributes:
-        used: How many nodes and edges are in use.
+        used: How many nodes and moves are in use.
         rewards: `[nodes, P]`: those of the step into each node.
         values: `[nodes, P]`: the network's estimates.
         totals: `[nodes, P]`: the sum of the returns from each node, over its visits.
@@ -74,6 +80,7 @@ class Forest(NamedTuple):
 
     trees: np.ndarray
     nodes: np.ndarray
+    moves: np.ndarray
     edges: np.ndarray
     used: np.ndarray
     rewards: np.ndarray
@@ -102,6 +109,9 @@ def plant(
 def add_noise(forest: Forest) -> None:
     """Readies the expanded roots for their searches."""
     for index in range(len(forest.trees)):
+        while forest.nodes[index].end_edge < forest.nodes[index].end_move:
+            _open_edge(forest, index)
+        forest.nodes[index].closed_mass = 0
         tree, edges, total = forest.trees[index], _edges(forest, index), 0.0
         tree.n_candidates = min(tree.n_candidates, len(edges))
         if tree.is_gumbel:
@@ -201,7 +211,7 @@ def expand(
     values: np.ndarray,
     entries: np.ndarray,
 ) -> int:
-    """Gives new nodes their edges and values, and backs those up.
+    """Gives new nodes their moves and values, and backs those up.
 
     `legal` has a row for each walk, or none. `entries` are the leaves' rows of `values` and `policy`, which
     may have no columns. Returns -1, or the leaf that it refuses: for a number that is not finite, a negative
@@ -210,24 +220,20 @@ def expand(
     for leaf, entry in enumerate(entries):
         row, tree, index = leaves[0, leaf], forest.trees[leaves[1, leaf]], leaves[2, leaf]
         node, total, end = forest.nodes[index], 0.0, forest.used[1]
-        node.state, node.first_edge = first_state + leaf, end
+        node.state, node.first_edge, node.end_edge = first_state + leaf, end, end
         for action in range(tree.n_actions):
             prior = policy[entry, action] if policy.shape[1] else 1.0
             if not 0 <= prior < math.inf:
                 return leaf
             if node.steps_left > 0 and (not len(legal) or legal[row, action]):
-                edge = forest.edges[end]
-                edge.action, edge.prior, edge.child = action, prior + _LEAST_PRIOR, -1
-                edge.quality = edge.visits = edge.trials = 0
-                edge.is_random = edge.is_exact = edge.is_lost = edge.is_waiting = False
-                end, total = end + 1, total + edge.prior
+                move = forest.moves[end]
+                move.action, move.prior = action, prior + _LEAST_PRIOR
+                end, total = end + 1, total + move.prior
         is_finite = _spread(values[entry], node.player, node.player, forest.values[index])
         if not is_finite or (node.steps_left > 0 and not total):
             return leaf
-        forest.used[1] = node.end_edge = end
+        forest.used[1], node.end_move, node.mass = end, end, total
         tree.has_values |= values[entry, 0] != 0
-        for edge in _edges(forest, index):
-            edge.prior *= 1 / total
         _back_up(forest, tree, index)
     return -1
 
@@ -276,7 +282,7 @@ def find_again(forest: Forest, root: int, action: int, key: int, queue: np.ndarr
     while done < end:
         index, done = queue[done], done + 1
         node = forest.nodes[index]
-        if node.key == key and node.end_edge > node.first_edge:
+        if node.key == key and node.end_move > node.first_edge:
             if found >= 0:
                 return -1
             found = index
@@ -301,7 +307,11 @@ def graft(forest: Forest, root: int, old: Forest, queue: np.ndarray) -> int:
             forest.rewards[index, player] = old.rewards[source, player] if index != root else 0
             forest.values[index, player] = old.values[source, player]
             forest.totals[index, player] = old.totals[source, player]
-        node.first_edge = node.end_edge = forest.used[1]
+        node.mass, node.closed_mass = before.mass, before.closed_mass
+        node.first_edge = node.end_edge = node.end_move = forest.used[1]
+        for place in range(before.first_edge, before.end_move):
+            forest.moves[node.end_move] = old.moves[place]
+            node.end_move += 1
         for place in range(before.first_edge, before.end_edge):
             forest.edges[node.end_edge] = old.edges[place]
             edge, child = forest.edges[node.end_edge], old.edges[place].child
@@ -311,7 +321,7 @@ def graft(forest: Forest, root: int, old: Forest, queue: np.ndarray) -> int:
                 forest.nodes[copy].sibling, edge.child = edge.child, copy
                 queue[end], end, child = child, end + 1, old.nodes[child].sibling
             node.end_edge += 1
-        forest.used[1] = node.end_edge
+        forest.used[1] = node.end_move
     return end
 
 
@@ -329,13 +339,46 @@ def _new_node(forest: Forest, parent: int, edge: int) -> int:
     forest.used[0] += 1
     node = forest.nodes[index]
     node.parent, node.edge, node.sibling, node.n_draws, node.state = parent, edge, -1, 1, 0
-    node.key = node.winners = node.first_edge = node.end_edge = node.player = node.visits = (
-        node.steps_left
-    ) = 0
+    node.key = node.winners = node.player = node.visits = node.steps_left = 0
+    node.first_edge = node.end_edge = node.end_move = 0
     node.is_terminal = node.is_exact = False
     for player in range(len(forest.carried)):
         forest.rewards[index, player] = forest.values[index, player] = forest.totals[index, player] = 0
     return index
+
+
+@inner
+def _open_edge(forest: Forest, index: int) -> None:
+    node = forest.nodes[index]
+    edge, move = forest.edges[node.end_edge], forest.moves[node.end_edge]
+    edge.action, edge.prior, edge.child = move.action, move.prior / node.mass, -1
+    edge.quality = edge.visits = edge.trials = 0
+    edge.is_random = edge.is_exact = edge.is_lost = edge.is_waiting = False
+    node.end_edge += 1
+
+
+@inner
+def _open_likeliest(forest: Forest, tree: Any, index: int) -> None:
+    """Among equal priors, Gumbel search takes the first action, and PUCT any."""
+    node, n_ties, closed = forest.nodes[index], 1, 0.0
+    best = forest.moves[node.end_edge]
+    for move in forest.moves[node.end_edge + 1 : node.end_move]:
+        is_better = move.prior > best.prior
+        if move.prior == best.prior:
+            n_ties += 1
+            is_better = move.action < best.action if tree.is_gumbel else _uniform(tree) * n_ties < 1
+        elif is_better:
+            n_ties = 1
+        if is_better:
+            best.prior, best.action, move.prior, move.action = (
+                move.prior,
+                move.action,
+                best.prior,
+                best.action,
+            )
+        closed += move.prior
+    node.closed_mass = closed / node.mass
+    _open_edge(forest, index)
 
 
 @inner
@@ -372,7 +415,7 @@ def _walk(forest: Forest, index: int, node: int, edge: int, walks: np.ndarray, n
 def _enter(forest: Forest, tree: Any, index: int) -> int:
     """Returns the edge by which to leave a known node; or -1, if the simulation ends there."""
     node = forest.nodes[index]
-    if node.end_edge > node.first_edge and not node.is_exact:
+    if node.end_move > node.first_edge and not node.is_exact:
         return _select(forest, tree, index)
     _back_up(forest, tree, index)
     return -1
@@ -445,7 +488,8 @@ def _wins(forest: Forest, node: Any, edge: Any) -> bool:
 @inner
 def _proven_move(forest: Forest, index: int) -> int:
     """Returns the best edge that wins; or else the best of all, if all are exact; or else -1."""
-    node, best, is_complete = forest.nodes[index], -1, True
+    node, best = forest.nodes[index], -1
+    is_complete = node.end_edge == node.end_move
     best_rank = False, False, -math.inf
     for place in range(node.first_edge, node.end_edge):
         edge = forest.edges[place]
@@ -506,13 +550,18 @@ def _value_for(forest: Forest, index: int, player: int) -> float:
 
 @inner
 def _select(forest: Forest, tree: Any, index: int) -> int:
+    node, best, best_score = forest.nodes[index], -1, -math.inf
+    is_new = node.end_edge == node.first_edge
+    if node.end_edge < node.end_move and (is_new or forest.edges[node.end_edge - 1].visits):
+        _open_likeliest(forest, tree, index)
+    if is_new:
+        return node.first_edge
     if not tree.is_gumbel:
         return _select_by_puct(forest, tree, index)
-    node, best, best_score = forest.nodes[index], -1, -math.inf
-    per_visit = _improve_policy(forest, tree, index)[0] / node.visits if node.visits > 1 else 0.0
+    per_visit = _improve_policy(forest, tree, index)[0] / node.visits
     for place in range(node.first_edge, node.end_edge):  # The one that is furthest below its share.
         edge = forest.edges[place]
-        score = edge.score - edge.visits * per_visit if node.visits > 1 else edge.prior
+        score = edge.score - edge.visits * per_visit
         if not edge.is_lost and (score > best_score or best < 0):
             best, best_score = place, score
     return best
@@ -604,14 +653,16 @@ def _improve_policy(forest: Forest, tree: Any, index: int) -> tuple[float, float
     for edge in edges:
         if not edge.is_lost:
             top = max(top, edge.quality if edge.visits else untried)
-    usual = math.exp(min(0, factor * (untried - top)))
+    usual = math.exp(factor * (untried - top)) if untried < top else 1.0
     for edge in edges:
         if edge.is_lost:
             edge.score = 0
+        elif edge.visits:
+            edge.score = edge.prior * (math.exp(factor * (edge.quality - top)) if edge.quality < top else 1.0)
         else:
-            edge.score = edge.prior * (math.exp(factor * (edge.quality - top)) if edge.visits else usual)
+            edge.score = edge.prior * usual
         total += edge.score
-    return total, untried
+    return total + usual * forest.nodes[index].closed_mass, untried
 
 
 @inner
