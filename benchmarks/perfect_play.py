@@ -13,10 +13,8 @@ import pathlib
 import numpy as np
 
 import episodic_trainer as et
-from episodic_trainer.agents.search.tree import tree_search_of
 from episodic_trainer.collection.requests import Answerer
 from episodic_trainer.collection.rollout import ask
-from episodic_trainer.runs.saved_run import reopen_run
 from episodic_trainer.support.text import open_text
 
 AT_ONCE = 128
@@ -65,15 +63,12 @@ def main(argv=None):
     parser.add_argument('--positions', nargs='+', required=True, metavar='FILE', type=pathlib.Path)
     parser.add_argument('--n_simulations', type=int, default=600, help='0 for the network alone')
     parser.add_argument('--seed', type=int, default=0, help='of the ties')
+    parser.add_argument('--gin_param', action='append', default=[], metavar='BINDING')
     parser.add_argument('--json', action='store_true', help='print one JSON object')
     args = parser.parse_args(argv)
     try:
         files = {str(path): read_positions(path) for path in args.positions}
-        experiment, predictor = reopen_run(args.run)
-        agent = et.PolicyAgent()
-        if args.n_simulations:
-            agents = [each for each in (experiment.evaluation_agent, experiment.agent) if each]
-            agent = next(filter(tree_search_of, agents)).for_play(args.n_simulations)
+        agent, predictor, _ = et.saved_run_agent(args.run, args.n_simulations, bindings=args.gin_param)
         wrong = {name: mistakes(agent, predictor, *data, args.seed) for name, data in files.items()}
     except (et.UsageError, OSError) as error:
         parser.exit(2, f'{error}\n')

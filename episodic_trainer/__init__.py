@@ -13,6 +13,7 @@ from episodic_trainer.agents.search.search_tree import SearchTree
 from episodic_trainer.agents.search.shooting import ShootingAgent
 from episodic_trainer.agents.simulators.learned_model import LearnedModel
 from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome
+from episodic_trainer.collection.arena import play_arena
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.env_check import EnvReport, check_env
 from episodic_trainer.collection.matches import play_match
@@ -161,7 +162,8 @@ from episodic_trainer.runs.callbacks import Callback, EarlyStopping
 from episodic_trainer.runs.directions import DeclaresDirections
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.run import Run, Trainer
-from episodic_trainer.runs.saved_run import load_network
+from episodic_trainer.runs.saved_run import SavedAgent, load_network, saved_run_agent
+from episodic_trainer.runs.self_rating import SelfRating
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.runs.warm_start import warm_start
 from episodic_trainer.support.compression import CompressedEpisode
@@ -242,8 +244,10 @@ __all__ = [
     'SampleInfo',
     'SampledKind',
     'SarsaTransition',
+    'SavedAgent',
     'ScannableStore',
     'SearchTree',
+    'SelfRating',
     'ServiceGoneError',
     'SharedStore',
     'ShootingAgent',
@@ -322,6 +326,7 @@ __all__ = [
     'permute',
     'pettingzoo_env',
     'play',
+    'play_arena',
     'play_match',
     'play_vector',
     'read_episodes',
@@ -338,6 +343,7 @@ __all__ = [
     'resnet',
     'rotate',
     'sarsa_transitions',
+    'saved_run_agent',
     'search_tree',
     'snap_actions',
     'sokoban_from_files',
