@@ -16,7 +16,8 @@ from episodic_trainer.core.protocols import Request
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs.array_steps import Steps
 
-_MOST_NODES = 2**31 - 1
+_MOST_PLACES = 2**31 - 1
+_MOST_EDGES = 12  # For each node: one to it and one untried, each with room for six as they are copied.
 _NO_FLAGS, _NO_NUMBERS, _NO_ROWS = np.empty(0, bool), np.empty(0, np.int64), np.empty((0, 0), bool)
 
 
@@ -109,37 +110,33 @@ class Search:
     def _allocate(self, states: np.ndarray, n_kept: int) -> None:
         size, game = len(states), self.game
         n_nodes = size * (self.settings['n_simulations'] + 1) + n_kept
-        if n_nodes > _MOST_NODES // game.n_actions:
+        if n_nodes * (game.n_actions + _MOST_EDGES) > _MOST_PLACES:
             raise UsageError(
                 f'{size:,} searches of {self.settings["n_simulations"]:,} simulations among '
-                f'{game.n_actions:,} actions could need over {_MOST_NODES:,} edges. Lower n_simulations or '
-                'n_envs.'
+                f'{game.n_actions:,} actions are too many to hold. Lower n_simulations or n_envs.'
             )
         self.states = np.empty((n_nodes, *states.shape[1:]), states.dtype)
         rewards, values, totals = np.empty((3, n_nodes, game.n_players))
         self.forest = Forest(
             _tree(game, *self.settings.items()).repeat(size),
             np.empty(n_nodes, kernels.NODE),
-            *_pools(n_nodes * min(game.n_actions, 16)),
-            np.zeros(2, np.int64),
+            np.empty(n_nodes * min(game.n_actions, 16), kernels.MOVE),
+            np.empty(n_nodes * _MOST_EDGES + size * game.n_actions, kernels.EDGE),
+            np.zeros(3, np.int64),
             rewards,
             values,
             totals,
             np.empty(game.n_players),
         )
         self._n_states = 0
-        self._most_edges = 0  # At least as many as are in use, and cheaper to read.
 
-    def _reserve(self, n_edges: int) -> None:
-        """Makes room for more edges. Room for every action of every node could be far too much."""
-        self._most_edges += n_edges
-        if self._most_edges > len(self.forest.edges):
-            used = int(self.forest.used[1])
-            self._most_edges = used + n_edges
-            if self._most_edges > len(self.forest.edges):
-                moves, edges = _pools(2 * self._most_edges)
-                moves[:used], edges[:used] = self.forest.moves[:used], self.forest.edges[:used]
-                self.forest = self.forest._replace(moves=moves, edges=edges)
+    def _reserve(self, n_moves: int) -> None:
+        """Makes room for more moves. Room for every action of every node could be far too much."""
+        used = self.forest.used.item(1)
+        if used + n_moves > len(self.forest.moves):
+            moves = np.empty(2 * (used + n_moves), kernels.MOVE)
+            moves[:used] = self.forest.moves[:used]
+            self.forest = self.forest._replace(moves=moves)
 
     def _expand(
         self,
@@ -198,10 +195,6 @@ class Search:
     def keep(self, actions: np.ndarray) -> list[Kept]:
         """Returns what each episode's next search needs, to reuse this one."""
         return [Kept(self, *pair) for pair in enumerate((actions - self.game.first_action).tolist())]
-
-
-def _pools(size: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.empty(size, kernels.MOVE), np.empty(size, kernels.EDGE)
 
 
 @functools.lru_cache(64)

@@ -35,16 +35,17 @@ which is once any estimate is not 0.
 NODE = _record(
     f8='mass closed_mass',
     i8='key winners',
-    i4='state parent edge sibling first_edge end_edge end_move player visits n_draws steps_left',
+    i4='state parent edge sibling next_move end_move first_edge end_edge player visits n_draws steps_left',
     b1='is_terminal is_exact',
 )
-"""A state. Its legal moves, whose priors sum to `mass`, lie from `first_edge` up to `end_move`.
+"""A state. Its legal moves have priors that sum to `mass`, and are opened one by one into edges.
 
-Only those up to `end_edge` are open, and have edges. Untried moves differ in nothing but their priors, so
-below a root only the likeliest of them is open, and choosing costs no more among 300 moves than among 3.
+Untried moves differ in nothing but their priors, so below a root only the likeliest of them is open, and
+choosing costs no more among 300 moves than among 3. The others lie from `next_move` up to `end_move`.
 
 `edge` leads to it. The outcomes of a random step are a list of siblings, each of which came up `n_draws`
-times and is told from the others by `key`. Where the value `is_exact`, `winners` has a bit for each player.
+times and is told from the others by `key`. `steps_left` is 0 where the episode ends or is cut off.
+Where the value `is_exact`, `winners` has a bit for each player.
 """
 
 MOVE = _record(f4='prior', i4='action')
@@ -68,10 +69,10 @@ _MIXERS = tuple(map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049
 
 
 class Forest(NamedTuple):
-    """Trees, in pools. Move i has edge i. Numbers of shape `[..., P]` have an element for each player.
+    """Trees, in pools. Numbers of shape `[..., P]` have an element for each player.
 
     Attributes:
-        used: How many nodes and moves are in use.
+        used: How many nodes, moves and edges are in use.
         rewards: `[nodes, P]`: those of the step into each node.
         values: `[nodes, P]`: the network's estimates.
         totals: `[nodes, P]`: the sum of the returns from each node, over its visits.
@@ -109,9 +110,11 @@ def plant(
 def add_noise(forest: Forest) -> None:
     """Readies the expanded roots for their searches."""
     for index in range(len(forest.trees)):
-        while forest.nodes[index].end_edge < forest.nodes[index].end_move:
+        root = forest.nodes[index]
+        _move_edges(forest, index, root.end_move - root.next_move)
+        while root.next_move < root.end_move:
             _open_edge(forest, index)
-        forest.nodes[index].closed_mass = 0
+        root.closed_mass = 0
         tree, edges, total = forest.trees[index], _edges(forest, index), 0.0
         tree.n_candidates = min(tree.n_candidates, len(edges))
         if tree.is_gumbel:
@@ -220,7 +223,7 @@ def expand(
     for leaf, entry in enumerate(entries):
         row, tree, index = leaves[0, leaf], forest.trees[leaves[1, leaf]], leaves[2, leaf]
         node, total, end = forest.nodes[index], 0.0, forest.used[1]
-        node.state, node.first_edge, node.end_edge = first_state + leaf, end, end
+        node.state, node.next_move = first_state + leaf, end
         for action in range(tree.n_actions):
             prior = policy[entry, action] if policy.shape[1] else 1.0
             if not 0 <= prior < math.inf:
@@ -282,7 +285,7 @@ def find_again(forest: Forest, root: int, action: int, key: int, queue: np.ndarr
     while done < end:
         index, done = queue[done], done + 1
         node = forest.nodes[index]
-        if node.key == key and node.end_move > node.first_edge:
+        if node.key == key and node.steps_left > 0:
             if found >= 0:
                 return -1
             found = index
@@ -308,10 +311,12 @@ def graft(forest: Forest, root: int, old: Forest, queue: np.ndarray) -> int:
             forest.values[index, player] = old.values[source, player]
             forest.totals[index, player] = old.totals[source, player]
         node.mass, node.closed_mass = before.mass, before.closed_mass
-        node.first_edge = node.end_edge = node.end_move = forest.used[1]
-        for place in range(before.first_edge, before.end_move):
+        node.next_move = node.end_move = forest.used[1]
+        for place in range(before.next_move, before.end_move):
             forest.moves[node.end_move] = old.moves[place]
             node.end_move += 1
+        node.first_edge = node.end_edge = forest.used[2]
+        forest.used[2] += 2 * (before.end_edge - before.first_edge)
         for place in range(before.first_edge, before.end_edge):
             forest.edges[node.end_edge] = old.edges[place]
             edge, child = forest.edges[node.end_edge], old.edges[place].child
@@ -340,7 +345,7 @@ def _new_node(forest: Forest, parent: int, edge: int) -> int:
     node = forest.nodes[index]
     node.parent, node.edge, node.sibling, node.n_draws, node.state = parent, edge, -1, 1, 0
     node.key = node.winners = node.player = node.visits = node.steps_left = 0
-    node.first_edge = node.end_edge = node.end_move = 0
+    node.first_edge = node.end_edge = node.next_move = node.end_move = 0
     node.is_terminal = node.is_exact = False
     for player in range(len(forest.carried)):
         forest.rewards[index, player] = forest.values[index, player] = forest.totals[index, player] = 0
@@ -348,21 +353,34 @@ def _new_node(forest: Forest, parent: int, edge: int) -> int:
 
 
 @inner
+def _move_edges(forest: Forest, index: int, room: int) -> None:
+    """Moves a node's edges to the end of the pool, with room for more. The pool thus stays dense."""
+    node, end = forest.nodes[index], forest.used[2]
+    for place in range(node.first_edge, node.end_edge):
+        forest.edges[end] = forest.edges[place]
+        child = forest.edges[place].child
+        while child >= 0:
+            forest.nodes[child].edge, child = end, forest.nodes[child].sibling
+        end += 1
+    node.first_edge, node.end_edge, forest.used[2] = forest.used[2], end, end + room
+
+
+@inner
 def _open_edge(forest: Forest, index: int) -> None:
     node = forest.nodes[index]
-    edge, move = forest.edges[node.end_edge], forest.moves[node.end_edge]
+    edge, move = forest.edges[node.end_edge], forest.moves[node.next_move]
     edge.action, edge.prior, edge.child = move.action, move.prior / node.mass, -1
     edge.quality = edge.visits = edge.trials = 0
     edge.is_random = edge.is_exact = edge.is_lost = edge.is_waiting = False
-    node.end_edge += 1
+    node.end_edge, node.next_move = node.end_edge + 1, node.next_move + 1
 
 
 @inner
 def _open_likeliest(forest: Forest, tree: Any, index: int) -> None:
     """Among equal priors, Gumbel search takes the first action, and PUCT any."""
     node, n_ties, closed = forest.nodes[index], 1, 0.0
-    best = forest.moves[node.end_edge]
-    for move in forest.moves[node.end_edge + 1 : node.end_move]:
+    best, n_open = forest.moves[node.next_move], node.end_edge - node.first_edge
+    for move in forest.moves[node.next_move + 1 : node.end_move]:
         is_better = move.prior > best.prior
         if move.prior == best.prior:
             n_ties += 1
@@ -378,6 +396,8 @@ def _open_likeliest(forest: Forest, tree: Any, index: int) -> None:
             )
         closed += move.prior
     node.closed_mass = closed / node.mass
+    if n_open != 1 and not n_open & (n_open - 1):  # Its room doubles: for 2 edges, for 4, and so on.
+        _move_edges(forest, index, max(2, n_open))
     _open_edge(forest, index)
 
 
@@ -415,7 +435,7 @@ def _walk(forest: Forest, index: int, node: int, edge: int, walks: np.ndarray, n
 def _enter(forest: Forest, tree: Any, index: int) -> int:
     """Returns the edge by which to leave a known node; or -1, if the simulation ends there."""
     node = forest.nodes[index]
-    if node.end_move > node.first_edge and not node.is_exact:
+    if node.steps_left > 0 and not node.is_exact:
         return _select(forest, tree, index)
     _back_up(forest, tree, index)
     return -1
@@ -489,7 +509,7 @@ def _wins(forest: Forest, node: Any, edge: Any) -> bool:
 def _proven_move(forest: Forest, index: int) -> int:
     """Returns the best edge that wins; or else the best of all, if all are exact; or else -1."""
     node, best = forest.nodes[index], -1
-    is_complete = node.end_edge == node.end_move
+    is_complete = node.next_move == node.end_move
     best_rank = False, False, -math.inf
     for place in range(node.first_edge, node.end_edge):
         edge = forest.edges[place]
@@ -552,7 +572,7 @@ def _value_for(forest: Forest, index: int, player: int) -> float:
 def _select(forest: Forest, tree: Any, index: int) -> int:
     node, best, best_score = forest.nodes[index], -1, -math.inf
     is_new = node.end_edge == node.first_edge
-    if node.end_edge < node.end_move and (is_new or forest.edges[node.end_edge - 1].visits):
+    if node.next_move < node.end_move and (is_new or forest.edges[node.end_edge - 1].visits):
         _open_likeliest(forest, tree, index)
     if is_new:
         return node.first_edge
