@@ -38,6 +38,12 @@ def test_networks_and_pickled_predictors_predict_the_same(files, expected, name)
 def test_runs_resume_into_the_same_next_epoch(files, expected, name, tmp_path):
     run = shutil.copytree(files / 'runs' / name, tmp_path / name)
     metrics, then = train(run / 'config.gin', run, 2), expected[name]['next_epoch']
+    if name == 'world_model':  # The tree search has been corrected since, so it plays other episodes.
+        for part, rows_a_step in (('agent', 2), ('model', 1)):
+            rows, loss = f'replay/{part}/rows', f'train/{part}/loss'
+            assert metrics[rows] - then[rows] == rows_a_step * (metrics['collect/steps'] - then['collect/steps'])
+            assert metrics[loss] == pytest.approx(then[loss], rel=0.2)
+        then = {key: value for key, value in then.items() if key == 'epoch' or key.endswith('episodes')}
     assert {key: metrics[key] for key in then} == pytest.approx(then, rel=1e-3, abs=1e-5)
 
 
