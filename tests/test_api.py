@@ -9,7 +9,18 @@ import episodic_trainer as et
 
 
 def test_importing_the_package_loads_nothing_slow():
-    slow = {'tensorflow', 'keras', 'gymnasium', 'numba', 'h5py', 'pyarrow', 'ray', 'optuna', 'onnxruntime', 'scipy'}
+    slow = {
+        'tensorflow',
+        'keras',
+        'gymnasium',
+        'numba',
+        'h5py',
+        'pyarrow',
+        'ray',
+        'optuna',
+        'onnxruntime',
+        'scipy',
+    }
     program = f'import sys, episodic_trainer; print({slow} & set(sys.modules))'
     assert subprocess.check_output([sys.executable, '-c', program], text=True).strip() == 'set()'
 

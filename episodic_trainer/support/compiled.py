@@ -1,5 +1,8 @@
 """Compiling functions with Numba. Importing this module imports Numba, so do that only when it is needed."""
 
+import functools
+import pathlib
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,12 +15,20 @@ _OPTIONS: dict[str, Any] = {'error_model': 'numpy', '_nrt': False}
 _INNER = {'no_cpython_wrapper': True, 'no_cfunc_wrapper': True, 'forceinline': True}
 
 
+@functools.cache
+def _checksum(folder: pathlib.Path) -> int:
+    sources = (path.read_bytes() for path in sorted(folder.glob('*.py')))
+    return zlib.crc32(b''.join(source for source in sources if b'support.compiled' in source))
+
+
 def compiled(function: Function) -> Function:
     """Compiles a function at its first call, and keeps the result on disk if any cache folder is writable.
 
-    The function cannot make arrays, so its caller passes in those to fill. Numba renews the cache only when
-    the function's own file changes, so it must call no compiled function of another file.
+    The function cannot make arrays, so its caller passes in those to fill. It may call compiled functions
+    of its own folder.
     """
+    # Numba notices a change only in the function's own file. It names the cache after the function.
+    function.__qualname__ += f'_{_checksum(pathlib.Path(function.__code__.co_filename).parent):08x}'
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:

@@ -41,7 +41,9 @@ def test_runs_resume_into_the_same_next_epoch(files, expected, name, tmp_path):
     if name == 'world_model':  # The tree search has been corrected since, so it plays other episodes.
         for part, rows_a_step in (('agent', 2), ('model', 1)):
             rows, loss = f'replay/{part}/rows', f'train/{part}/loss'
-            assert metrics[rows] - then[rows] == rows_a_step * (metrics['collect/steps'] - then['collect/steps'])
+            assert metrics[rows] - then[rows] == rows_a_step * (
+                metrics['collect/steps'] - then['collect/steps']
+            )
             assert metrics[loss] == pytest.approx(then[loss], rel=0.2)
         then = {key: value for key, value in then.items() if key == 'epoch' or key.endswith('episodes')}
     assert {key: metrics[key] for key in then} == pytest.approx(then, rel=1e-3, abs=1e-5)

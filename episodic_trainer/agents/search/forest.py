@@ -7,9 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.search import kernels
 from episodic_trainer.agents.search.estimates import Estimates
-from episodic_trainer.agents.search.kernels import ACTIONS, SEEDS, STATES, TREES, Forest
+from episodic_trainer.agents.search.kernels.growth import attach, descend, expand
+from episodic_trainer.agents.search.kernels.records import (
+    ACTIONS,
+    EDGE,
+    MOVE,
+    NODE,
+    SEEDS,
+    STATES,
+    TREE,
+    TREES,
+    Forest,
+)
+from episodic_trainer.agents.search.kernels.reuse import find_again, graft
+from episodic_trainer.agents.search.kernels.roots import add_noise, conclude, plant
 from episodic_trainer.agents.simulators.steppers import Game, Oracle, Stepper, unknown_player
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request
@@ -33,7 +45,7 @@ class Search:
     """The searches for one move in each of B episodes.
 
     Args:
-        settings: Fields of `kernels.TREE`.
+        settings: Fields of `records.TREE`.
         game, stepper, oracle: What the episodes share.
         estimates: How to read the network, if there is one.
 
@@ -69,7 +81,7 @@ class Search:
         keys = _NO_NUMBERS if kept is None else stepper.keys(roots)
         subtrees = [*self._subtrees(kept or (), keys)]
         self._allocate(roots.states, sum(len(queue) for _, _, queue in subtrees))
-        kernels.plant(self.forest, seeds, roots.players, keys, limits)  # type: ignore[arg-type]
+        plant(self.forest, seeds, roots.players, keys, limits)  # type: ignore[arg-type]
         n_at_once = min(game.n_actions, self.settings['n_simulations']) if self.settings['is_gumbel'] else 1
         walks, leaves = np.empty((6, size * n_at_once), np.int64), np.empty((3, size * n_at_once), np.int64)
         leaves[:, :size] = np.arange(size)
@@ -85,15 +97,15 @@ class Search:
             if is_at_roots:
                 for subtree in subtrees:
                     self._graft(*subtree)
-                kernels.add_noise(self.forest)
+                add_noise(self.forest)
                 is_at_roots = False
-            if not (n_walks := kernels.descend(self.forest, walks, n_walks)):
+            if not (n_walks := descend(self.forest, walks, n_walks)):
                 return self._conclude(size)
             states = self.states.take(walks[STATES, :n_walks], 0)
             steps = yield from stepper.step(
                 walks[TREES, :n_walks], states, walks[ACTIONS, :n_walks], walks[SEEDS, :n_walks]
             )
-            n_leaves, n_walks = kernels.attach(
+            n_leaves, n_walks = attach(
                 self.forest,
                 walks,
                 steps.rewards,
@@ -119,9 +131,9 @@ class Search:
         rewards, values, totals = np.empty((3, n_nodes, game.n_players))
         self.forest = Forest(
             _tree(game, *self.settings.items()).repeat(size),
-            np.empty(n_nodes, kernels.NODE),
-            np.empty(n_nodes * min(game.n_actions, 16), kernels.MOVE),
-            np.empty(n_nodes * _MOST_EDGES + size * game.n_actions, kernels.EDGE),
+            np.empty(n_nodes, NODE),
+            np.empty(n_nodes * min(game.n_actions, 16), MOVE),
+            np.empty(n_nodes * _MOST_EDGES + size * game.n_actions, EDGE),
             np.zeros(3, np.int64),
             rewards,
             values,
@@ -134,7 +146,7 @@ class Search:
         """Makes room for more moves. Room for every action of every node could be far too much."""
         used = self.forest.used.item(1)
         if used + n_moves > len(self.forest.moves):
-            moves = np.empty(2 * (used + n_moves), kernels.MOVE)
+            moves = np.empty(2 * (used + n_moves), MOVE)
             moves[:used] = self.forest.moves[:used]
             self.forest = self.forest._replace(moves=moves)
 
@@ -149,7 +161,7 @@ class Search:
         (policy, values), first = outputs, self._add_states(steps.states, rows)
         self._reserve(len(rows) * self.game.n_actions)
         legal = _NO_ROWS if steps.legal is None else steps.legal
-        bad = kernels.expand(self.forest, leaves, first, legal, policy, values, entries)
+        bad = expand(self.forest, leaves, first, legal, policy, values, entries)
         if bad >= 0:
             error = self._estimates and self._estimates.refusal(policy[entries[bad]], values[entries[bad]])
             raise error or choices.no_action()
@@ -165,14 +177,14 @@ class Search:
             if last is not None and (last.search.settings, last.search.game) == (self.settings, self.game):
                 old = last.search.forest
                 queue = np.empty(old.nodes['visits'][last.root], np.int64)
-                queue[0] = node = kernels.find_again(old, last.root, last.action, keys[root], queue)
+                queue[0] = node = find_again(old, last.root, last.action, keys[root], queue)
                 if node >= 0:
                     yield root, last.search, queue[: old.nodes['visits'][node]]
 
     def _graft(self, root: int, old: 'Search', queue: np.ndarray) -> None:
         self._reserve(min(len(queue) * self.game.n_actions, int(old.forest.used[1])))
         start = self.forest.used[0]
-        count = kernels.graft(self.forest, root, old.forest, queue)
+        count = graft(self.forest, root, old.forest, queue)
         first = self._add_states(old.states, old.forest.nodes['state'][queue[1:count]])
         self.forest.nodes['state'][start : start + count - 1] = np.arange(first, self._n_states)
 
@@ -181,7 +193,7 @@ class Search:
         actions, values = np.zeros(size, np.int64), np.zeros((size, n_values), np.float32)
         qualities, histograms = np.zeros((2, size, n_actions), np.float32)
         legal = np.zeros((size, n_actions), bool)
-        kernels.conclude(self.forest, actions, values, qualities, histograms, legal)
+        conclude(self.forest, actions, values, qualities, histograms, legal)
         info = {
             'value': values if n_values > 1 else values[:, 0],
             'qualities': qualities,
@@ -199,7 +211,7 @@ class Search:
 
 @functools.lru_cache(64)
 def _tree(game: Game, *settings: tuple[str, Any]) -> np.ndarray:
-    tree = np.zeros(1, kernels.TREE)
+    tree = np.zeros(1, TREE)
     for name, value in (('n_actions', game.n_actions), ('first_action', game.first_action), *settings):
         tree[name] = value
     return tree

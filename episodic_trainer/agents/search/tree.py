@@ -69,7 +69,7 @@ class TreeSearch:
         self.reuses_subtree, self.cache_size = bool(reuse_subtree), check_count('cache_size', cache_size, 0)
 
     def _rule(self) -> dict[str, Any]:
-        """Returns the fields of `kernels.TREE` that say how actions are chosen."""
+        """Returns the fields of `records.TREE` that say how actions are chosen."""
         raise NotImplementedError
 
     def for_play(self, n_simulations: int | None = None) -> Self:
