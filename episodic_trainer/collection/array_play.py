@@ -20,6 +20,7 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.envs import array_steps, spaces
 from episodic_trainer.envs.array_steps import Steps
+from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.legal_moves import LegalMoves
 from episodic_trainer.envs.variables import env_name, layers
 
@@ -29,13 +30,14 @@ def can_play_arrays(recorder: Recorder, agent: TreeSearch) -> bool:
 
     Luck in a real step must come from the environment's own generator, so that a seed repeats the episode.
     """
-    step = agent.array_step(recorder.env)
+    step = agent.planning_step(recorder.env)
     if step is None or inspect.ismethod(step):
         return False
-    observation, info = recorder.begin(agent, 0)[1]
-    agent.game(recorder.env.action_space, Seats(info))
-    legal = LegalMoves(recorder.env.action_space, recorder.env).present(observation, info)
-    return (legal is None or bool(legal.any())) and not array_steps.draws_luck(recorder.env, step, legal)
+    env = copy_env(recorder.env, np.random.default_rng(0))
+    observation, info = env.reset(seed=0)
+    agent.describe_game(env.action_space, Seats(info))
+    legal = LegalMoves(env.action_space, env).present(observation, info)
+    return (legal is None or bool(legal.any())) and not array_steps.draws_luck(env, step, legal)
 
 
 class _Columns(dict[Any, np.ndarray]):
@@ -62,7 +64,7 @@ class ArrayPlay:
 
     def __init__(self, recorder: Recorder, agent: TreeSearch, answerer: Answerer, n_slots: int) -> None:
         self._recorder, self._agent, self._answerer = recorder, agent, answerer
-        self._env, self._step = recorder.env, agent.array_step(recorder.env)
+        self._env, self._step = recorder.env, agent.planning_step(recorder.env)
         self._bare, self._moves = layers(self._env)[-1], LegalMoves(self._env.action_space, self._env)
         self._facts = spaces.action_facts(self._env.action_space)
         self._seen, self._done, self._recorded = (_Columns(n_slots) for _ in range(3))
@@ -105,7 +107,7 @@ class ArrayPlay:
             self._states = np.empty((len(self._jobs), *state.shape), state.dtype)
             self._structure, self._names_players = pytree.Structure(observation), 'player' in info
             self._gives_all_rewards = PLAYER_REWARDS in info
-            self._game = self._agent.game(self._env.action_space, Seats(info))
+            self._game = self._agent.describe_game(self._env.action_space, Seats(info))
             self._stepper = ArrayStepper(self._step, self._game)  # type: ignore[arg-type]
         for place, leaf in enumerate(self._structure.flatten(observation)):
             self._seen.write(place, slot, 0, np.asarray(leaf))
@@ -130,8 +132,8 @@ class ArrayPlay:
         kept = [self._kept[slot] for slot in slots.tolist()] if agent.reuses_subtree else None
         limits = np.maximum(1, self._limits[slots] - times)
         actions, info = answerer.finish(search.run(roots, self._seeds[slots] + times, limits, kept))
-        for slot, last in zip(slots.tolist(), search.keep(actions) if kept else (), strict=False):
-            self._kept[slot] = last
+        for row, slot in enumerate(slots.tolist() if kept else ()):
+            self._kept[slot] = search.subtree(row).after([actions[row]])
         return actions, info | ({'player': players} if self._names_players else {})
 
     def _advance(self, slots: np.ndarray, actions: np.ndarray, info: dict[str, np.ndarray]) -> list[int]:
@@ -181,7 +183,7 @@ class ArrayPlay:
         episode = Episode(
             Transition(before, actions, rewards, done, after, info),
             final_agent_info=final_info and pytree.tree_map(np.array, final_info),
-            info={'seed': self._jobs[slot][1]},
+            info=self._recorder.info(self._jobs[slot][1]),
             **self._facts,
         )
         return self._recorder.judged(

@@ -175,7 +175,7 @@ def search_tree(
     if search is None:
         raise UsageError(f'search_tree needs a PUCTAgent or a GumbelAgent, but it was given {agent!r:.80}.')
     situation = _situation(env, observation, info, answerer, seed)
-    (decision,), finished = answerer.finish(search.search([situation], answerer.oracle(search)))
+    (decision,), finished = answerer.finish(search.search_together([situation], answerer.oracle(search)))
     return tree_of(finished, decision)
 
 

@@ -77,6 +77,11 @@ class Reanalysis:
                 "Reanalysis replays an episode from info['seed'], the seed of its reset, but this one has "
                 f'{seed!r}. Episodes from play have it; in your own, set it.'
             )
+        if (opening := episode.info.get('random_opening', 0)) != self._opening:
+            raise UsageError(
+                f'This episode was played with random_opening={opening}, but Reanalysis has {self._opening}. '
+                'Give it the same.'
+            )
         row = [seed, len(episode), _checksum(episode), -1 if episode.solved is None else episode.solved]
         actions = episode.transition_batch.action
         actions = pytree.concatenate([actions] if self._actions is None else [self._actions, actions])

@@ -82,7 +82,9 @@ class Answerer:
         if type(first) is not SearchOrder:
             return self._batcher(first.network).answer(requests)
         situations = [order.situation for order in requests]
-        return self.finish(first.agent.search(situations, self.oracle(first.agent, first.network)))[0]
+        return self.finish(first.agent.search_together(situations, self.oracle(first.agent, first.network)))[
+            0
+        ]
 
     def finish(self, thinking: Generator[Any, Any, Result]) -> Result:
         """Answers all that a generator asks, and returns its result."""
@@ -174,21 +176,25 @@ class _Batcher:
         except UsageError:
             return [flatten_numbers(self._inputs, each, _INPUT) for each in inputs]
 
+    def _stack(self, inputs: list[PyTree]) -> list[np.ndarray]:
+        is_plain = self._is_one_array and type(inputs[0]) is np.ndarray
+        columns = [inputs] if is_plain else zip(*self._flatten(inputs), strict=True)
+        return [_join(column, None, _INPUT) for column in columns]
+
     def evaluate(
         self, estimates: Estimates, steps: Steps, rows: np.ndarray, cache_size: int
     ) -> tuple[Sequence[np.ndarray], np.ndarray]:
         """Does `Oracle.evaluate`, through a cache."""
-        given, legal = steps.observations, steps.legal if estimates.need_legal else None
-        if type(given) is list:
-            given, legal = [*map(given.__getitem__, rows.tolist())], None if legal is None else legal[rows]
-            is_plain = self._is_one_array and type(given[0]) is np.ndarray
-            columns = [given] if is_plain else zip(*self._flatten(given), strict=True)
-            arrays, rows = [_join(column, None, _INPUT) for column in columns], np.arange(len(rows))
-            cache_size *= not any(leaf.dtype.hasobject for leaf in arrays)  # They have no bytes to go by.
-        elif self._is_one_array and type(given) is np.ndarray:
-            arrays = [given]
+        legal = steps.legal if estimates.need_legal else None
+        if type(steps.observations) is list:
+            arrays = self._stack([*map(steps.observations.__getitem__, rows.tolist())])
+            legal, rows = None if legal is None else legal[rows], np.arange(len(rows))
+            if any(leaf.dtype.hasobject for leaf in arrays):  # They have no bytes to be known by.
+                cache_size = 0
+        elif self._is_one_array and type(steps.observations) is np.ndarray:
+            arrays = [steps.observations]
         else:
-            arrays = [*map(np.asarray, self._flatten([given])[0])]
+            arrays = [*map(np.asarray, self._flatten([steps.observations])[0])]
 
         def predict(new: list[np.ndarray]) -> Sequence[np.ndarray]:
             allowed = None if legal is None else new.pop()

@@ -118,6 +118,10 @@ class Recorder:
         self._is_new = False
         return stepped, open_at_random(self.env, stepped, seed, self._opening)
 
+    def info(self, seed: int) -> dict[str, Any]:
+        """Returns an episode's `info`: what it takes to begin it again."""
+        return {'seed': seed} | ({'random_opening': self._opening} if self._opening else {})
+
     def judged(self, episode: Episode, solved: Any, is_cut_off: bool) -> Episode:
         """Returns a finished episode, marked as solved by the environment's word or else by its return."""
         if is_cut_off and not self.limit:
@@ -148,6 +152,7 @@ class Recorder:
             if job.actions:
                 action = job.actions[len(track.steps)]
             decision = self._copy_action(action), agent_info
+            situation.actions.append(decision[0])
             result = stepped.step(spaces.spare_action(action))
             situation.observation, reward, terminated, truncated, situation.info = result
             if PLAYER_REWARDS in situation.info:
@@ -159,7 +164,7 @@ class Recorder:
         if track.legal and not terminated:
             track.legal.append(_copy_legal(situation))
         episode = track.episode(
-            env.observation_space, env.action_space, final_agent_info, info={'seed': seed}
+            env.observation_space, env.action_space, final_agent_info, info=self.info(seed)
         )
         return self.judged(episode, solved, not (terminated or truncated or job.actions))
 

@@ -232,6 +232,7 @@ class Situation:
         signature: The network's signature, or `None` when playing without one.
         memory: Empty at the start of each episode, and kept between its steps.
         signatures: With a dict of predictors, the signature of each.
+        actions: Those taken in the episode so far, by any player.
     """
 
     env: Any
@@ -241,6 +242,7 @@ class Situation:
     signature: NetworkSignature | None
     memory: dict[str, Any] = dataclasses.field(default_factory=dict)
     signatures: dict[str, NetworkSignature] = dataclasses.field(default_factory=dict)
+    actions: list[PyTree] = dataclasses.field(default_factory=list)
 
 
 Decision: TypeAlias = tuple[PyTree, dict[str, PyTree]]

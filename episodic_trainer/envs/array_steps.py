@@ -82,7 +82,14 @@ def array_step_of(env: Any) -> ArrayStep | None:
         return None
     if not hasattr(bare, 'array_step'):
         raise UsageError(f'{env_name(env)} has array_state but no array_step. Give it both, or neither.')
-    return bare.array_step
+    try:
+        hash(step := bare.array_step)
+    except TypeError as error:
+        raise UsageError(
+            f'{env_name(env)}.array_step must be hashable, so that equal ones share calls ({error}). Keep '
+            'arrays as tuples in it, put them into array_state(), or make it an ordinary method.'
+        ) from None
+    return step
 
 
 @functools.lru_cache(256)

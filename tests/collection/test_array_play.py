@@ -125,6 +125,19 @@ class ArrayRace(Race):
         )
 
 
+def test_deciding_on_arrays_costs_the_environment_no_reset():
+    class Cycling(InARowEnv):
+        n_resets = 0
+
+        def reset(self, **options):
+            self.n_resets += 1
+            return super().reset(**options)
+
+    env = Cycling(3, 3, 3, False, None)
+    et.play(lambda: env, et.PUCTAgent(), n_episodes=3)
+    assert env.n_resets == 1 + 3  # The constructor makes one.
+
+
 def test_a_users_long_game_for_three_is_recorded_without_its_step():
     play = functools.partial(
         et.play, agent=et.GumbelAgent(n_simulations=2, epsilon=1), n_episodes=8, n_envs=4

@@ -28,6 +28,8 @@ def test_openings_are_legal_and_varied_and_reanalysis_repeats_them():
     again = et.Reanalysis(et.in_a_row_env, et.RandomAgent(), None, period=1, random_opening=8)
     _, refreshed = [again(game) for game in games[:2]][-1]
     np.testing.assert_array_equal(refreshed.observations(), games[0].observations())
+    with pytest.raises(et.UsageError, match='random_opening=8, but Reanalysis has 0'):
+        et.Reanalysis(et.in_a_row_env, et.RandomAgent(), None)(games[0])
 
 
 def test_continuous_actions_are_refused():

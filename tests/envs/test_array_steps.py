@@ -1,3 +1,5 @@
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -76,6 +78,18 @@ def test_luck_is_planned_by_its_mean_and_each_environment_by_its_own_rules():
     np.testing.assert_allclose(last, [[3, 3.5], [4, 3.5]] * 3, atol=0.25)
     die = np.random.default_rng(episodes[0].info['seed'])
     assert episodes[0].transition_batch.reward.tolist() == [die.integers(1, 7) for _ in range(2)]
+
+
+def test_settings_that_cannot_be_compared_are_explained():
+    @dataclasses.dataclass(frozen=True)
+    class Rules:
+        walls: np.ndarray
+
+    class Walled(Wager):
+        array_step = Rules(np.zeros(2))
+
+    with pytest.raises(et.UsageError, match='must be hashable'):
+        et.play(Walled, et.PUCTAgent())
 
 
 @pytest.mark.parametrize(

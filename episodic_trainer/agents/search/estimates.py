@@ -29,7 +29,9 @@ class Estimates:
         else:
             choices.check_head(signature, 'qualities', agent, per_action)
         self._kind = None
-        if 'policy' in paths:
+        # A head with one element an action may be a policy under another name. It must not be ignored.
+        others = [head for head in signature.heads if head.path not in ('value', 'qualities')]
+        if 'policy' in paths or any(head.output.shape == per_action for head in others):
             self._kind = choices.guess_kind(choices.check_head(signature, 'policy', agent, per_action), None)
         self._masked = [
             head.mask_mode == 'legal' and head.output.shape == per_action for head in signature.heads
@@ -38,8 +40,8 @@ class Estimates:
         if all(len(keys) == 1 for keys in self._structure.keys):
             self._names = [path for path, is_masked in zip(paths, self._masked, strict=True) if is_masked]
         self.widths = 0 if self._kind is None else game.n_actions, game.n_values
-        self._has_priors = self._kind is None or type(self._kind) is CategoricalKind
-        self.need_legal = any(self._masked) or not (self._has_value and self._has_priors)
+        self._needs_no_softmax = self._kind is None or type(self._kind) is CategoricalKind
+        self.need_legal = any(self._masked) or not (self._has_value and self._needs_no_softmax)
 
     def masks(self, legal: np.ndarray | None) -> PyTree:
         """Returns the masks with which to ask about a batch."""
@@ -61,7 +63,7 @@ class Estimates:
             values = np.asarray(values, np.float32).reshape(size, self.widths[1])
         except ValueError as error:
             raise UsageError(f'The network does not give the shapes of its signature: {error}.') from error
-        if not self._has_priors:
+        if not self._needs_no_softmax:
             policy = self._probabilities(policy, np.broadcast_to(_allowed(legal), policy.shape))
         return policy, values
 

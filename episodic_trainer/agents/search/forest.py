@@ -1,7 +1,7 @@
 """Running many tree searches side by side, round by round. Importing this module imports Numba."""
 
 import functools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from episodic_trainer.agents.search.kernels.records import (
     TREES,
     Forest,
 )
-from episodic_trainer.agents.search.kernels.reuse import find_again, graft
+from episodic_trainer.agents.search.kernels.reuse import child_of, graft
 from episodic_trainer.agents.search.kernels.roots import add_noise, conclude, plant
 from episodic_trainer.agents.simulators.steppers import Game, Oracle, Stepper, unknown_player
 from episodic_trainer.core.errors import UsageError
@@ -33,12 +33,21 @@ _MOST_EDGES = 12  # For each node: one to it and one untried, each with room for
 _NO_FLAGS, _NO_NUMBERS, _NO_ROWS = np.empty(0, bool), np.empty(0, np.int64), np.empty((0, 0), bool)
 
 
-class Kept(NamedTuple):
-    """A finished search, of which the next may reuse a subtree."""
+class Subtree(NamedTuple):
+    """A node of a finished search, from which a later one may go on."""
 
-    search: 'Search'
-    root: int
-    action: int
+    forest: Forest
+    states: np.ndarray
+    settings: dict[str, Any]
+    node: int
+
+    def after(self, actions: Iterable[int]) -> 'Subtree | None':
+        """Returns the subtree that some actions lead to, if the search has been there."""
+        node = self.node
+        for action in actions:
+            if (node := child_of(self.forest, node, int(action) - self.settings['first_action'])) < 0:
+                return None
+        return None if node == self.node else self._replace(node=node)
 
 
 class Search:
@@ -62,12 +71,13 @@ class Search:
         oracle: Oracle,
         estimates: Estimates | None,
     ) -> None:
-        self.settings, self.game = settings, game
+        self.settings = settings | {'n_actions': game.n_actions, 'first_action': game.first_action}
+        self.game = game
         self._stepper, self._oracle, self._estimates = stepper, oracle, estimates
         self._no_estimates = np.zeros((1, 0), np.float32), np.zeros((1, game.n_values), np.float32)
 
     def run(
-        self, roots: Steps, seeds: np.ndarray, limits: np.ndarray, kept: Sequence[Kept | None] | None
+        self, roots: Steps, seeds: np.ndarray, limits: np.ndarray, kept: Sequence[Subtree | None] | None
     ) -> Generator[Request, PyTree, tuple[np.ndarray, dict[str, np.ndarray]]]:
         """Returns `[B]` actions, and the `[B, ...]` entries of `agent_info`.
 
@@ -75,12 +85,16 @@ class Search:
             roots: The present states, with their observations, legal moves and players.
             seeds: `[B]`, of the searches' random numbers.
             limits: `[B]`: the steps until a time limit.
-            kept: Each episode's last search, if subtrees are reused.
+            kept: If subtrees are reused, what each episode's last search knew of its present state.
         """
         size, stepper, game = len(seeds), self._stepper, self.game
         keys = _NO_NUMBERS if kept is None else stepper.keys(roots)
-        subtrees = [*self._subtrees(kept or (), keys)]
-        self._allocate(roots.states, sum(len(queue) for _, _, queue in subtrees))
+        subtrees = [
+            (root, old)
+            for root, old in enumerate(kept or ())
+            if old and old.settings == self.settings and old.forest.nodes['key'][old.node] == keys[root]
+        ]
+        self._allocate(roots.states, sum(int(old.forest.nodes['visits'][old.node]) for _, old in subtrees))
         plant(self.forest, seeds, roots.players, keys, limits)  # type: ignore[arg-type]
         n_at_once = min(game.n_actions, self.settings['n_simulations']) if self.settings['is_gumbel'] else 1
         walks, leaves = np.empty((6, size * n_at_once), np.int64), np.empty((3, size * n_at_once), np.int64)
@@ -105,6 +119,10 @@ class Search:
             steps = yield from stepper.step(
                 walks[TREES, :n_walks], states, walks[ACTIONS, :n_walks], walks[SEEDS, :n_walks]
             )
+            if kept is not None:
+                keys = stepper.keys(steps)
+            else:  # Only the outcomes of random steps need telling apart.
+                keys = _NO_NUMBERS if steps.random is None else stepper.keys(steps) * steps.random
             n_leaves, n_walks = attach(
                 self.forest,
                 walks,
@@ -113,7 +131,7 @@ class Search:
                 _NO_FLAGS if steps.truncated is None else steps.truncated,
                 _NO_FLAGS if steps.random is None else steps.random,
                 _NO_NUMBERS if steps.players is None else steps.players,
-                _NO_NUMBERS if kept is None and steps.random is None else stepper.keys(steps),
+                keys,
                 leaves,
             )
             if n_leaves < 0:
@@ -130,7 +148,7 @@ class Search:
         self.states = np.empty((n_nodes, *states.shape[1:]), states.dtype)
         rewards, values, totals = np.empty((3, n_nodes, game.n_players))
         self.forest = Forest(
-            _tree(game, *self.settings.items()).repeat(size),
+            _tree(*self.settings.items()).repeat(size),
             np.empty(n_nodes, NODE),
             np.empty(n_nodes * min(game.n_actions, 16), MOVE),
             np.empty(n_nodes * _MOST_EDGES + size * game.n_actions, EDGE),
@@ -171,21 +189,12 @@ class Search:
         self.states[first : self._n_states] = states.take(rows, 0)
         return first
 
-    def _subtrees(self, kept: Sequence[Kept | None], keys: np.ndarray) -> Any:
-        """Yields each root that was a node of the last search, that search, and a queue with room for it."""
-        for root, last in enumerate(kept):
-            if last is not None and (last.search.settings, last.search.game) == (self.settings, self.game):
-                old = last.search.forest
-                queue = np.empty(old.nodes['visits'][last.root], np.int64)
-                queue[0] = node = find_again(old, last.root, last.action, keys[root], queue)
-                if node >= 0:
-                    yield root, last.search, queue[: old.nodes['visits'][node]]
-
-    def _graft(self, root: int, old: 'Search', queue: np.ndarray) -> None:
-        self._reserve(min(len(queue) * self.game.n_actions, int(old.forest.used[1])))
+    def _graft(self, root: int, old: Subtree) -> None:
+        order = np.full(old.forest.nodes['visits'][old.node], old.node, np.int64)  # No node is unvisited.
+        self._reserve(min(len(order) * self.game.n_actions, int(old.forest.used[1])))
         start = self.forest.used[0]
-        count = graft(self.forest, root, old.forest, queue)
-        first = self._add_states(old.states, old.forest.nodes['state'][queue[1:count]])
+        count = graft(self.forest, root, old.forest, order)
+        first = self._add_states(old.states, old.forest.nodes['state'][order[1:count]])
         self.forest.nodes['state'][start : start + count - 1] = np.arange(first, self._n_states)
 
     def _conclude(self, size: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -204,15 +213,15 @@ class Search:
             info['full_search'] = ~self.forest.trees['is_quick']
         return actions + first_action, info
 
-    def keep(self, actions: np.ndarray) -> list[Kept]:
-        """Returns what each episode's next search needs, to reuse this one."""
-        return [Kept(self, *pair) for pair in enumerate((actions - self.game.first_action).tolist())]
+    def subtree(self, root: int) -> Subtree:
+        """Returns one of the finished trees."""
+        return Subtree(self.forest, self.states, self.settings, root)
 
 
 @functools.lru_cache(64)
-def _tree(game: Game, *settings: tuple[str, Any]) -> np.ndarray:
+def _tree(*settings: tuple[str, Any]) -> np.ndarray:
     tree = np.zeros(1, TREE)
-    for name, value in (('n_actions', game.n_actions), ('first_action', game.first_action), *settings):
+    for name, value in settings:
         tree[name] = value
     return tree
 

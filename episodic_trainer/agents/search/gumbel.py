@@ -54,8 +54,17 @@ class GumbelAgent(TreeSearch):
         quick_share: float = 0.75,
         cache_size: int = CACHE_SIZE,
     ) -> None:
-        options = value_range, winning_reward, reuse_subtree, n_quick_simulations, quick_share, cache_size
-        super().__init__(n_simulations, discount, model, *options)
+        super().__init__(
+            n_simulations,
+            discount,
+            model,
+            value_range=value_range,
+            winning_reward=winning_reward,
+            reuse_subtree=reuse_subtree,
+            n_quick_simulations=n_quick_simulations,
+            quick_share=quick_share,
+            cache_size=cache_size,
+        )
         self._n_candidates = check_count('n_candidates', n_candidates)
         self._value_scale = check_range('value_scale', value_scale)
         self._root_noise = check_range('root_noise', root_noise)

@@ -40,8 +40,8 @@ class PUCTAgent(TreeSearch):
             so that small differences stay small, and an untried action has the node's value.
         winning_reward: A last reward from which a player has won, and can do no better: 1 in most games.
             With it, proven wins, losses and draws are backed up, and a search ends once its root is proven.
-        reuse_subtree: Whether a search goes on from what the last one found, where it recognises the
-            observation. Its simulations come on top of those.
+        reuse_subtree: Whether a search goes on from what the last one found below the moves that were
+            then played. Its simulations come on top of those.
         n_quick_simulations: If set, a random `quick_share` of the moves get only so many. It then records
             'full_search', by which `weight_full_search` keeps their policies out of training.
         quick_share: That share.
@@ -65,8 +65,17 @@ class PUCTAgent(TreeSearch):
         quick_share: float = 0.75,
         cache_size: int = CACHE_SIZE,
     ) -> None:
-        options = value_range, winning_reward, reuse_subtree, n_quick_simulations, quick_share, cache_size
-        super().__init__(n_simulations, discount, model, *options)
+        super().__init__(
+            n_simulations,
+            discount,
+            model,
+            value_range=value_range,
+            winning_reward=winning_reward,
+            reuse_subtree=reuse_subtree,
+            n_quick_simulations=n_quick_simulations,
+            quick_share=quick_share,
+            cache_size=cache_size,
+        )
         self._exploration = check_range('exploration', exploration)
         self._root_noise = check_range('root_noise', root_noise, high=1)
         self._root_noise_alpha = check_range('root_noise_alpha', root_noise_alpha, low=1e-6)

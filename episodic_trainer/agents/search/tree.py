@@ -46,6 +46,7 @@ class TreeSearch:
         n_simulations: int,
         discount: float,
         model: Model | None,
+        *,
         value_range: Sequence[float] | None,
         winning_reward: float | None,
         reuse_subtree: bool,
@@ -82,33 +83,37 @@ class TreeSearch:
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
         """Searches alone, asking about one state at a time. `play` has searches grow side by side instead."""
-        (decision,), _ = yield from self.search([situation], _OneAtATime())
+        (decision,), _ = yield from self.search_together([situation], _OneAtATime())
         return decision
 
-    def search(
+    def search_together(
         self, situations: Sequence[Situation], oracle: Oracle
     ) -> Generator[Request, PyTree, tuple[list[Decision], Any]]:
         """Returns a decision for each of some situations with one network, and the last `Search` that ran."""
         groups: dict[tuple[Game, ArrayStep | None], list[int]] = {}
         memories = [*map(self._memory, situations)]
         for index, (situation, memory) in enumerate(zip(situations, memories, strict=True)):
-            groups.setdefault((memory.game, self.array_step(situation.env)), []).append(index)
+            groups.setdefault((memory.game, self.planning_step(situation.env)), []).append(index)
         decisions: list[Any] = [None] * len(situations)
         for (game, step), indices in groups.items():
             own = [memories[index] for index in indices]
             members = [situations[index] for index in indices]
             stepper, roots, limits = self._roots(game, step, oracle, members, own)
             search = self.new_search(game, stepper, oracle, members[0].signature)
-            kept = [memory.kept.get(step) for memory in own] if self.reuses_subtree else None
+            kept = [*map(self._kept, own, members)] if self.reuses_subtree else None
             seeds = np.array([memory.next_seed() for memory in own])
             actions, info = yield from search.run(roots, seeds, np.array(limits), kept)
             for row, (index, action) in enumerate(zip(indices, actions.tolist(), strict=True)):
                 decisions[index] = action, {key: rows[row] for key, rows in info.items()}
-            for memory, last in zip(own, search.keep(actions) if kept else (), strict=False):
-                memory.kept = {step: last}
+                if kept:
+                    own[row].kept = self, len(members[row].actions), search.subtree(row)
         return decisions, search
 
-    def array_step(self, env: Any) -> ArrayStep | None:
+    def _kept(self, memory: '_Memory', situation: Situation) -> Any:
+        agent, n_played, subtree = memory.kept
+        return subtree.after(situation.actions[n_played:]) if agent is self else None
+
+    def planning_step(self, env: Any) -> ArrayStep | None:
         """Returns the function by which it would step many states of an environment, if there is one."""
         return array_steps.array_step_of(env) if type(self._model) is EnvModel else None
 
@@ -127,7 +132,7 @@ class TreeSearch:
         estimates = signature and _estimates(_Same(signature), game, type(self).__name__)
         return _forest.Search(settings, game, stepper, oracle, estimates)
 
-    def game(self, action_space: Any, seats: Seats) -> Game:
+    def describe_game(self, action_space: Any, seats: Seats) -> Game:
         """Describes an environment, which must be one that it can search."""
         n_actions = choices.count_actions(action_space, type(self).__name__)
         return Game(n_actions, int(action_space.start), seats.n_players, seats.n_values)
@@ -135,7 +140,7 @@ class TreeSearch:
     def _memory(self, situation: Situation) -> '_Memory':
         if 'tree_search' not in situation.memory:
             seats = Seats(situation.info)
-            game = self.game(situation.env.action_space, seats)
+            game = self.describe_game(situation.env.action_space, seats)
             situation.memory['tree_search'] = _Memory(game, seats, first_seed(situation.rng))
         return situation.memory['tree_search']
 
@@ -199,12 +204,12 @@ def _stack_legal(masks: list[np.ndarray | None], n_actions: int) -> np.ndarray |
 
 @dataclasses.dataclass
 class _Memory:
-    """What an episode keeps between searches. `kept` holds the last search, by its way of stepping."""
+    """What an episode keeps between searches. `kept` is the last one's agent, time and tree."""
 
     game: Game
     seats: Seats
     seed: int
-    kept: dict[ArrayStep | None, Any] = dataclasses.field(default_factory=dict)
+    kept: tuple[Any, int, Any] = (None, 0, None)
 
     def next_seed(self) -> int:
         self.seed += 1

@@ -65,7 +65,7 @@ class Simulator:
         rewinds: Whether states come from `clone_state()`, so that one copy serves for all. That misses
             a wrapper's own state, so with any wrapper but a time limit each state is a copy.
         root: The present state.
-        luck: The state of `rng`, for the caller to keep if nothing else draws from it.
+        luck: A place for the caller to keep the state of `rng`, if nothing else draws from it.
         steps_left: The steps until a time limit that `step` does not report.
     """
 
@@ -86,7 +86,7 @@ class Simulator:
         self._asks_mask = mask_owner(env) is not None
         self._decoy = decoy if self.rewinds and isinstance(bare, gym.Env) else None
         self._habits = habits = _habits(variables.env_kind(real))
-        self.luck: Any = None
+        self.luck: list[Any] = [None]
         self._first_step: Any = None
         self._generators: list[Any] = []
         if habits.n_checked < _CHECKED_STEPS or habits.has_other_generators:

@@ -67,6 +67,9 @@ class EnvModel:
         if 'model_rngs' not in memory and can_rewind(situation.env):
             memory['model_rngs'] = [np.random.default_rng(seed) for seed in rng.integers(2**63, size=2)]
         simulator = Simulator(situation.env, *memory.get('model_rngs', [rng]))
+        if simulator.rewinds:  # A reused subtree has older simulators, which draw from the same generator.
+            simulator.luck = memory.setdefault('model_luck', [None])
+            simulator.luck[0] = None
         return simulator, simulator.root, simulator.steps_left
 
     def step(
@@ -85,11 +88,11 @@ def imagine(state: tuple[Simulator, Any, float], action: PyTree) -> tuple[Any, .
     """Returns the fields of an `EnvModel`'s `Outcome`, whose arrays the next step may write over."""
     simulator, saved, steps_left = state
     bits = simulator.rng.bit_generator
-    before = simulator.luck or bits.state  # Reading it is slow, and one that rewinds has `rng` to itself.
+    before = simulator.luck[0] or bits.state  # Reading it is slow, and those that rewind have their own.
     saved, (observation, reward, terminated, truncated, info) = simulator.step(saved, action)
     after = bits.state
     if simulator.rewinds:
-        simulator.luck = after
+        simulator.luck[0] = after
     reward = reward if type(reward) is float else as_reward(reward)
     truncated = truncated or steps_left <= 1
     return (

@@ -139,8 +139,8 @@ class Seats(dict[Any, int]):
                     f"With {self.n_players} {PLAYER_REWARDS}, info['player'] must count from 0 to "
                     f'{self.n_players - 1}, but it is {player!r}.'
                 )
-            player, taken = mover(info, set(self)), set(self.values())
-            self[player] = int(0 in taken or (player == 1 and not taken))
+            player = mover(info, set(self))  # It refuses a third.
+            self[player] = 1 - next(iter(self.values())) if self else int(player == 1)
         return self[player]
 
 
@@ -210,5 +210,7 @@ class ModelStepper:
         legal = np.ones((size, self._game.n_actions), bool) if steps.legal is None else steps.legal
         for seen, mask, player in zip(steps.observations, legal, steps.players.tolist(), strict=True):  # type: ignore[union-attr]
             is_plain = type(seen) is np.ndarray and not seen.dtype.hasobject
-            keys.append(hash((seen.tobytes() if is_plain else pickle.dumps(seen), mask.tobytes(), player)))
+            keys.append(
+                hash((seen.tobytes() if is_plain else pickle.dumps(detached(seen)), mask.tobytes(), player))
+            )
         return np.array(keys, np.int64)

@@ -20,8 +20,8 @@ def play(
 ) -> None:
     """Makes a move on each of `[B, rows, columns, 2]` boards, and fills in the last six arrays."""
     size, rows, columns, _ = boards.shape
-    if len(actions) != size:
-        raise ValueError('There must be one action for each state.')
+    if len(actions) != size or boards.shape[3] != 2:
+        raise ValueError('The states must be [B, rows, columns, 2], with one action for each.')
     for game in range(size):
         before, after = boards[game].flat, following[game].flat
         n_stones = 1

@@ -165,7 +165,8 @@ def _add_episode(file: h5py.File, number: int, members: dict[str, PyTree], episo
     with np.errstate(all='ignore'):
         summary = {f'rewards_{name}': getattr(rewards, name)() for name in _REWARD_STATISTICS}
     group.attrs.update({'id': number, 'total_steps': len(rewards), **summary})
-    if isinstance(seed := episode.info.get('seed'), int | np.integer) and 0 <= seed < 2**64:
+    seed = None if 'random_opening' in episode.info else episode.info.get('seed')  # It must give the start.
+    if isinstance(seed, int | np.integer) and 0 <= seed < 2**64:
         group.attrs['seed'] = seed
     if isinstance(options := episode.info.get('options'), dict):  # Those of the reset.
         for path, value in pytree.named_leaves({'options': options}).items():

@@ -121,19 +121,42 @@ def test_a_reused_subtree_is_not_searched_again_and_its_returns_still_count(agen
         assert episode.transition_batch.agent_info['qualities'][-1].tolist() == [0, 1]
 
 
-def test_a_subtree_is_not_reused_after_a_move_that_it_does_not_hold(agent):
-    def qualities(reuse):
-        searcher = agent(n_simulations=9, reuse_subtree=reuse)
+def test_a_reused_subtree_is_that_of_the_move_played_even_if_another_looks_the_same(agent):
+    class Blind(Graph):
+        def step(self, action):
+            return np.ones(1, np.float32), *super().step(action)[1:]
 
-        class Contrary:
-            def act(self, situation):
-                action, info = yield from searcher.act(situation)
-                return 1 - action, info
+    searcher = agent(n_simulations=20, reuse_subtree=True)
 
-        network = constant_network({'value': [0.25], 'policy': [0.4, 0.6]})
-        return et.play(Chain, Contrary(), network)[0].transition_batch.agent_info['qualities']
+    class Contrary:
+        def act(self, situation):
+            action, info = yield from searcher.act(situation)
+            return action if situation.actions else 1 - action, info
 
-    np.testing.assert_array_equal(qualities(True), qualities(False))
+    moves = {0: [[(1, 0)], [(2, 0)]], 1: [[(9, 1)], [(9, 0)]], 2: [[(9, 0)], [(9, 0.5)]]}
+    (episode,) = et.play(lambda: Blind(moves), Contrary())
+    assert episode.transition_batch.action.tolist() == [1, 1]
+    assert episode.transition_batch.agent_info['qualities'][1].tolist() == [0, 0.5]
+
+
+def test_a_move_is_still_found_when_noise_leaves_priors_only_on_lost_ones():
+    agent = et.PUCTAgent(
+        n_simulations=1, root_noise=1, root_noise_alpha=1e-4, temperature=1, winning_reward=1
+    )
+
+    class Trap(Counter):
+        def step(self, action):
+            return self.time, -1.0, True, False, {}
+
+    env = Trap(info=lambda time: {'player': 0})
+    for seed in range(20):
+        action, info = et.decide(agent, env, *env.reset(), seed=seed)
+        assert info['action_histogram'][action] > 0 and info['action_histogram'].sum() == pytest.approx(1)
+
+
+def test_a_policy_under_another_name_is_not_ignored(agent):
+    with pytest.raises(et.UsageError, match="needs a head named 'policy'.*Did you mean 'polcy'"):
+        et.play(Counter, agent(), constant_network({'value': [0], 'polcy': [0, 0, 1]}))
 
 
 def test_some_searches_are_quick_and_their_policies_are_not_trained_on(agent):

@@ -12,6 +12,7 @@ from episodic_trainer.agents.search.kernels.puct_rule import select_by_puct
 from episodic_trainer.agents.search.kernels.records import (
     ACTIONS,
     EDGES,
+    LEAST_PRIOR,
     NODES,
     SEEDS,
     STATES,
@@ -22,8 +23,6 @@ from episodic_trainer.agents.search.kernels.records import (
     open_edge,
 )
 from episodic_trainer.support.compiled import compiled, inner
-
-_LEAST_PRIOR = 1e-30  # A softmax can round to 0, which has no logarithm.
 
 
 @compiled
@@ -125,7 +124,7 @@ def expand(
                 return leaf
             if node.steps_left > 0 and (not len(legal) or legal[row, action]):
                 move = forest.moves[end]
-                move.action, move.prior = action, prior + _LEAST_PRIOR
+                move.action, move.prior = action, prior + LEAST_PRIOR
                 end, total = end + 1, total + move.prior
         is_finite = _spread(values[entry], node.player, node.player, forest.values[index])
         if not is_finite or (node.steps_left > 0 and not total):
@@ -187,12 +186,8 @@ def _open_likeliest(forest: Forest, tree: Any, index: int) -> None:
         elif is_better:
             n_ties = 1
         if is_better:
-            best.prior, best.action, move.prior, move.action = (
-                move.prior,
-                move.action,
-                best.prior,
-                best.action,
-            )
+            best.prior, move.prior = move.prior, best.prior
+            best.action, move.action = move.action, best.action
         closed += move.prior
     node.closed_mass = closed / node.mass
     if n_open != 1 and not n_open & (n_open - 1):  # Its room doubles: for 2 edges, for 4, and so on.
@@ -238,7 +233,7 @@ def _spread(given: np.ndarray, mover: int, first: int, by_player: np.ndarray) ->
         if len(given) < len(by_player):
             by_player[turn] = given[0] if turn == mover else -given[0]
         else:
-            by_player[first + turn - len(by_player)] = given[turn]  # A negative index counts from the end.
+            by_player[(first + turn) % len(by_player)] = given[turn]
         total += given[min(turn, len(given) - 1)]
     return math.isfinite(total)
 

@@ -53,8 +53,11 @@ def most_visited(forest: Forest, index: int) -> tuple[int, float]:
     """Scores a root's edges with their shares of the visits. Returns PUCT's move, and the mean quality."""
     tree, root, edges = forest.trees[index], forest.nodes[index], edges_of(forest, index)
     total = top = value = 0.0
-    for edge in edges:  # The priors count only if every edge that was tried is lost.
-        edge.score = 0 if edge.is_lost else edge.visits or edge.prior * 1e-100
+    n_visits = 0
+    for edge in edges:
+        n_visits += 0 if edge.is_lost else edge.visits
+    for edge in edges:  # The priors stand in if every edge that was tried is lost.
+        edge.score = 0 if edge.is_lost else edge.visits if n_visits else edge.prior
         total, top = total + edge.score, max(top, edge.score)
     move, mass, best = -1, 0.0, -math.inf
     for place in range(root.first_edge, root.end_edge):

@@ -51,6 +51,9 @@ EDGE = _record(
 """An action. `quality` is the mover's mean return. At a root, `trials` counts this search's visits as they
 begin, it `is_waiting` until they end, and `noise` is Gumbel's plus the log prior. `score` is scratch."""
 
+LEAST_PRIOR = 1e-30
+"""A softmax can round to 0, which has no logarithm."""
+
 TREES, NODES, EDGES, STATES, ACTIONS, SEEDS = range(6)
 """The rows of `walks`, in which each column is a simulation that waits for a step."""
 

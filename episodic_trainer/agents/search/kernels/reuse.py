@@ -7,24 +7,12 @@ from episodic_trainer.support.compiled import compiled
 
 
 @compiled
-def find_again(forest: Forest, root: int, action: int, key: int, queue: np.ndarray) -> int:
-    """Returns the one node with this key that can follow a root's action and other players' moves, or -1."""
-    found, done, end = -1, 0, 0
-    for edge in edges_of(forest, root):
+def child_of(forest: Forest, index: int, action: int) -> int:
+    """Returns the node to which an action surely leads, if the episode goes on there; or else -1."""
+    for edge in edges_of(forest, index):
         if edge.action == action and edge.child >= 0 and not edge.is_random:
-            queue[0], end = edge.child, 1
-    while done < end:
-        index, done = queue[done], done + 1
-        node = forest.nodes[index]
-        if node.key == key and node.steps_left > 0:
-            if found >= 0:
-                return -1
-            found = index
-        elif node.player != forest.nodes[root].player:
-            for edge in edges_of(forest, index):
-                if edge.child >= 0 and not edge.is_random:
-                    queue[end], end = edge.child, end + 1
-    return found
+            return edge.child if forest.nodes[edge.child].steps_left > 0 else -1
+    return -1
 
 
 @compiled

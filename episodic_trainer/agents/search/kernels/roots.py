@@ -9,6 +9,7 @@ from episodic_trainer.agents.search.kernels.luck import log_gamma_variate, rando
 from episodic_trainer.agents.search.kernels.proofs import keep_best, return_through
 from episodic_trainer.agents.search.kernels.puct_rule import most_visited
 from episodic_trainer.agents.search.kernels.records import (
+    LEAST_PRIOR,
     Forest,
     edges_of,
     move_edges,
@@ -56,7 +57,8 @@ def add_noise(forest: Forest) -> None:
             for edge in edges:
                 total += math.exp(edge.noise - top)
             for edge in edges:
-                edge.prior += tree.root_noise * (math.exp(edge.noise - top) / total - edge.prior)
+                share = max(math.exp(edge.noise - top) / total, LEAST_PRIOR)
+                edge.prior = (1 - tree.root_noise) * edge.prior + tree.root_noise * share
 
 
 @compiled
