@@ -65,7 +65,7 @@ def test_a_wheel_holds_every_file_and_trains_a_shipped_config_on_a_worker(source
     assert {'py.typed', *(f'configs/{name}.gin' for name in shipped_configs())} <= files(package)
     assert run(command, '--version', cwd=tmp_path) == f'episodic-trainer {et.__version__}\n'
     assert (package.parent / f'episodic_trainer-{et.__version__}.dist-info').is_dir()
-    assert 'Finished after epoch 1' in run(command, 'train', 'cartpole', '--workers=1', *QUICK, cwd=tmp_path)
+    assert 'Finished after epoch 1' in run(command, 'train', 'awr', '--workers=1', *QUICK, cwd=tmp_path)
 
 
 @pytest.mark.skipif(not shutil.which('git'), reason='needs git')

@@ -1,14 +1,13 @@
 """What the contenders of benchmarks/search.py share, in whichever environment they run."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
 
 import numpy as np
 
-N_SIMULATIONS, N_ENVS = 32, int(os.environ.get('SEARCH_N_ENVS', '64'))
+N_SIMULATIONS, N_ENVS = 32, 64
 BOARD, N_ACTIONS = (6, 7, 2), 7
 
 # The shapes of the hidden layers' kernels. 'conv' is the network of configs/connect_four.gin.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.agents.search.tree import TreeSearch, first_seed
+from episodic_trainer.agents.search.tree import TreeSearch, first_seed, root_steps
 from episodic_trainer.agents.simulators.steppers import ArrayStepper, Seats
 from episodic_trainer.collection.requests import Answerer
 from episodic_trainer.collection.rollout import STEP_LIMIT, Job, Recorder
@@ -19,7 +19,6 @@ from episodic_trainer.core.episodes import Episode, Transition
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.envs import array_steps, spaces
-from episodic_trainer.envs.array_steps import Steps
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.legal_moves import LegalMoves
 from episodic_trainer.envs.variables import env_name, layers
@@ -118,16 +117,10 @@ class ArrayPlay:
         self._times[slot], self._is_playing[slot], self._is_cut_off[slot] = 0, True, False
 
     def _search(self, slots: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        agent, answerer, times, players = (
-            self._agent,
-            self._answerer,
-            self._times[slots],
-            self._players[slots],
-        )
+        agent, answerer = self._agent, self._answerer
+        times, players = self._times[slots], self._players[slots]
         observations = self._structure.unflatten([rows[slots, times] for rows in self._seen.values()])
-        roots = Steps(
-            self._states[slots], observations, np.zeros(0), np.zeros(0), self._legal[slots], players
-        )
+        roots = root_steps(self._states[slots], observations, self._legal[slots], players)
         search = agent.new_search(self._game, self._stepper, answerer.oracle(agent), answerer.signature)
         kept = [self._kept[slot] for slot in slots.tolist()] if agent.reuses_subtree else None
         limits = np.maximum(1, self._limits[slots] - times)
@@ -144,10 +137,8 @@ class ArrayPlay:
             raise UsageError(f'{env_name(self._env)}.array_step must give Steps.random always, or never.')
         rewards = steps.rewards[:, 0]
         if self._gives_all_rewards:
-            info[PLAYER_REWARDS], rewards = (
-                steps.rewards,
-                steps.rewards[np.arange(len(slots)), info['player']],
-            )
+            info[PLAYER_REWARDS] = steps.rewards
+            rewards = steps.rewards[np.arange(len(slots)), info['player']]
         longest = int(times.max()) + 1
         for columns in (self._seen, self._done, self._recorded):
             columns.make_room(longest)
@@ -186,6 +177,5 @@ class ArrayPlay:
             info=self._recorder.info(self._jobs[slot][1]),
             **self._facts,
         )
-        return self._recorder.judged(
-            episode, self._solved[slot], final_info is not None and length == STEP_LIMIT
-        )
+        is_at_limit = final_info is not None and length == STEP_LIMIT
+        return self._recorder.judged(episode, self._solved[slot], is_at_limit)

@@ -10,9 +10,13 @@ import numba
 
 Function = TypeVar('Function', bound=Callable[..., Any])
 
-# Counting references to arrays would take a third of a search's time.
+# Without Numba's runtime, passing arrays around costs no counting of references.
 _OPTIONS: dict[str, Any] = {'error_model': 'numpy', '_nrt': False}
-_INNER = {'no_cpython_wrapper': True, 'no_cfunc_wrapper': True, 'forceinline': True}
+_INNER: dict[str, Any] = _OPTIONS | {
+    'no_cpython_wrapper': True,
+    'no_cfunc_wrapper': True,
+    'forceinline': True,
+}
 
 
 @functools.cache
@@ -37,7 +41,7 @@ def compiled(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """Marks a function that only compiled ones call, which is quicker to compile."""
-    return numba.njit(**_OPTIONS | _INNER)(function)
+    return numba.njit(**_INNER)(function)
 
 
 def inlined(function: Function) -> Function:

@@ -27,6 +27,9 @@ def test_self_play_learns_tic_tac_toe(command, capfd, tmp_path):
     assert json.loads(command('evaluate', tmp_path, '--json').out)['return_mean'] > 0.5
     lines = benchmark('tic_tac_toe', capfd, tmp_path, '--n_simulations', 0)
     assert lines['first']['won'] > 3 * lines['first']['lost']
+    importlib.import_module('benchmarks.simulations').main([str(tmp_path), '--n_simulations', '0', '64'])
+    alone, searching = (float(cell.split()[0]) for cell in capfd.readouterr().out.split('|')[-3:-1])
+    assert 0.5 < alone < searching
 
 
 def test_the_benchmark_finds_every_line_that_a_weak_player_loses():
@@ -54,6 +57,12 @@ def test_connect_four_with_reanalysis_resumes_exactly_and_meets_the_bot(command,
     np.testing.assert_equal(*(et.load_network(tmp_path / each).params for each in ('whole', 'parts')))
     rows = [json.loads(line)['replay/rows'] for line in (tmp_path / 'whole/metrics.jsonl').open()]
     assert rows[1] - rows[0] >= rows[0] + 4 * 7  # The first four games again, and four new ones.
+    # The mover wins in column 1. The second line is scored falsely, so that this move is a mistake there.
+    (tmp_path / 'positions').write_text(
+        '121212 9 -1 -1 -1 -1 -1 -1\n\n131313 0 0 1 -1 -1 -1 -1\n' + 2 * '333333171717 1 0 x 0 0 0 1\n'
+    )
+    result = benchmark('perfect_play', capfd, tmp_path / 'whole', '--positions', tmp_path / 'positions')
+    assert (result['mistake_rate'], result['n_positions']) == (0.25, 4)
     pytest.importorskip('pyspiel')
     result = benchmark('connect_four', capfd, tmp_path / 'whole', '--n_games=4', '--opponent_simulations=2')
     assert result['won'] + result['drawn'] + result['lost'] == 4 and result['score'] > 0.5

@@ -100,6 +100,7 @@ class Search:
         walks, leaves = np.empty((6, size * n_at_once), np.int64), np.empty((3, size * n_at_once), np.int64)
         leaves[:, :size] = np.arange(size)
         steps, n_leaves, n_walks, is_at_roots = roots, size, 0, True
+        answer: tuple[Sequence[np.ndarray], np.ndarray]
         while True:
             if n_leaves:
                 rows = leaves[0, :n_leaves]

@@ -1,14 +1,14 @@
 """The graph of states that a best-first search has found."""
 
 import math
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.simulators.env_copies import Simulator, can_rewind, detached
-from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome
+from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome, quick_outcomes
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request, Situation
@@ -40,7 +40,8 @@ class StateNode:
     def __init__(
         self, state: Any, observation: PyTree, legal: np.ndarray | None, is_goal: bool = False
     ) -> None:
-        self.state, self.observation, self.legal, self.is_goal = state, observation, legal, is_goal
+        self.state, self.observation, self.is_goal = state, detached(observation), is_goal
+        self.legal = None if legal is None else legal.copy()
         self.edges: list[Edge] | None = None
         self.estimate: Any = None
         self.cost = math.inf
@@ -67,11 +68,10 @@ class StateGraph:
             situation.rng.bit_generator.state = luck
         self._key = _key_function(state, situation.env)
         key = self._key(state, situation.observation)
-        self.root = StateNode(state, *detached((situation.observation, choices.legal_actions(situation))))
+        self.root = StateNode(state, situation.observation, choices.legal_actions(situation))
         self.root.cost = 0.0
         self.goals: list[StateNode] = []
         self.expanded: list[StateNode] = []
-        self._samples: dict[tuple[StateNode, int], Hashable] = {}  # What each random step gave.
         self.has_unmarked_ending = self.has_gains = False
         try:
             self._nodes = {key: self.root}
@@ -87,29 +87,31 @@ class StateGraph:
         nodes, is_goal, first = self._nodes, self._is_goal, self._moves.start
         allowed = choices.allowed_actions(node.legal, self._n_actions)
         actions = [first + action for action in allowed]
-        outcomes = yield from self._model.step(self._situation, [node.state] * len(actions), actions)
+        outcomes: Iterable[tuple[Any, ...]]  # Naming the fields of every step would cost a tenth of the time.
+        if type(self._model) is EnvModel:
+            outcomes = quick_outcomes(node.state, actions)
+        else:
+            outcomes = yield from self._model.step(self._situation, [node.state] * len(actions), actions)
         node.edges = []
         for action, outcome in zip(allowed, outcomes, strict=True):
-            state, observation = outcome.state, outcome.observation
+            state, observation, reward, terminated, _, info, _ = outcome
             # Goals and endings are not merged, because they may look like other states.
-            if is_goal(outcome) if is_goal else outcome.terminated and self._solves(outcome):
+            if is_goal(Outcome(*outcome)) if is_goal else terminated and self._solves(reward, info):
                 child = StateNode(None, observation, None, is_goal=True)
                 self.goals.append(child)
-            elif outcome.terminated:
+            elif terminated:
                 child = StateNode(None, observation, None)
             elif (child := nodes.get(key := self._key(state, observation))) is None:  # type: ignore[assignment]
-                legal = self._moves.read(observation, outcome.info)
+                legal = self._moves.read(observation, info)
                 child = nodes[key] = StateNode(state, observation, legal)
-            node.edges.append((node, action, outcome.reward, child))
-            if outcome.random:
-                self._samples[node, action] = _digest(outcome)
+            node.edges.append((node, action, reward, child))
         self.expanded.append(node)
 
-    def _solves(self, ending: Outcome) -> bool:
-        solved = ending.info.get('solved', ending.info.get('is_success'))
+    def _solves(self, reward: float, info: dict[str, Any]) -> bool:
+        solved = info.get('solved', info.get('is_success'))
         if solved is None:
             self.has_unmarked_ending = True
-            return ending.reward > 0
+            return reward > 0
         return solved
 
     def relax(self, edge: Edge) -> bool:
@@ -142,12 +144,18 @@ class StateGraph:
 
     def varies(self, path: list[Edge]) -> Generator[Request, PyTree, bool]:
         """Says whether a step turns out otherwise when repeated. Many draw numbers to no effect."""
-        steps = [edge[:2] for edge in path if edge[:2] in self._samples] * _N_REPEATS
-        if not steps:
-            return False
-        states, actions = [node.state for node, _ in steps], [self._moves.start + index for _, index in steps]
-        outcomes = yield from self._model.step(self._situation, states, actions)
-        return [self._samples[step] for step in steps] != [*map(_digest, outcomes)]
+        for _ in range(_N_REPEATS):
+            states, actions = [edge[0].state for edge in path], [self._moves.start + edge[1] for edge in path]
+            outcomes = (yield from self._model.step(self._situation, states, actions)) if path else []
+            drawn = [(edge, outcome) for edge, outcome in zip(path, outcomes, strict=True) if outcome.random]
+            for (_, _, reward, child), outcome in drawn:
+                if (reward, fingerprint(child.observation)) != (
+                    outcome.reward,
+                    fingerprint(outcome.observation),
+                ):
+                    return True
+            path = [edge for edge, _ in drawn]
+        return False
 
     def _farthest(self, nodes: list[StateNode]) -> Any:
         """Returns the last of the nodes whose observations differ from the root's in the most elements."""
@@ -206,10 +214,6 @@ def _closes_loop(edge: Edge) -> bool:
             f"{sum(rewards):g} each time round. Use cost='steps' or PUCTAgent, or lower the rewards."
         )
     return True
-
-
-def _digest(outcome: Outcome) -> tuple[bytes, float, bool]:
-    return fingerprint(outcome.observation), outcome.reward, outcome.terminated
 
 
 def fingerprint(observation: PyTree) -> bytes:

@@ -31,6 +31,7 @@ from episodic_trainer.envs.variables import layers
 from episodic_trainer.support.imports import LazyModule
 
 CACHE_SIZE = 1 << 25
+_HEADS = ('value', 'policy', 'qualities')
 _forest: Any = LazyModule('episodic_trainer.agents.search.forest')
 
 
@@ -171,11 +172,7 @@ class TreeSearch:
             observations = pytree.stack([*map(pytree.without_lists, observations)])
             stepper = ArrayStepper(step, game)
             limits = [max(1, array_steps.steps_left(each.env)) for each in situations]
-        return (
-            stepper,
-            Steps(states, observations, np.zeros(0), np.zeros(0), legal, np.array(players)),
-            limits,
-        )
+        return stepper, root_steps(states, observations, legal, np.array(players)), limits
 
 
 class SearchOrder(NamedTuple):
@@ -189,6 +186,13 @@ class SearchOrder(NamedTuple):
 def tree_search_of(agent: Any) -> TreeSearch | None:
     """Returns the tree search that makes an agent's moves, unless its `act` is anything more than that."""
     return agent.act.__self__ if getattr(agent.act, '__func__', None) is TreeSearch.act else None
+
+
+def root_steps(
+    states: np.ndarray, observations: PyTree, legal: np.ndarray | None, players: np.ndarray
+) -> Steps:
+    """Returns the present states as a search takes them: as `Steps` that earned nothing and go on."""
+    return Steps(states, observations, np.zeros(len(states)), np.zeros(len(states), bool), legal, players)
 
 
 def first_seed(rng: np.random.Generator) -> int:
@@ -243,9 +247,8 @@ class _OneAtATime:
         given, answers = steps.observations, []
         for row in rows.tolist():
             masks = estimates.masks(None if steps.legal is None else steps.legal[row])
-            answers.append(
-                (yield Request(given[row] if type(given) is list else pytree.take(given, row), masks))
-            )
+            observation = given[row] if type(given) is list else pytree.take(given, row)
+            answers.append((yield Request(observation, masks)))
         outputs = {head: np.array([each[head] for each in answers]) for head in _HEADS if head in answers[0]}
         legal = None if steps.legal is None else steps.legal[rows]
         return estimates.read(outputs, legal, len(rows)), np.arange(len(rows))
@@ -257,6 +260,3 @@ class _OneAtATime:
         for thought in thoughts:
             results.append((yield from thought))
         return results
-
-
-_HEADS = ('value', 'policy', 'qualities')

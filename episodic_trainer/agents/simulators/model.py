@@ -1,6 +1,7 @@
 """What planners imagine the future with, and the first such model: the environment itself."""
 
-from collections.abc import Generator, Sequence
+import math
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -104,3 +105,14 @@ def imagine(state: tuple[Simulator, Any, float], action: PyTree) -> tuple[Any, .
         info,
         after != before,
     )
+
+
+def quick_outcomes(
+    state: tuple[Simulator, Any, float], actions: Sequence[PyTree]
+) -> Iterator[tuple[Any, ...]]:
+    """Is `imagine` for many actions, but quicker, by looking out for neither luck nor a time limit."""
+    simulator, saved, _ = state
+    for action in actions:
+        after, (observation, reward, terminated, truncated, info) = simulator.step(saved, action)
+        reward = reward if type(reward) is float else as_reward(reward)
+        yield (simulator, after, math.inf), observation, reward, terminated, truncated, info, False

@@ -363,4 +363,4 @@ def test_it_plans_in_a_learned_model():
     signature = et.NetworkSignature(inputs, dict.fromkeys(['next_observation', 'reward', 'done'], one))
     networks = {'agent': Table(value={}), 'model': FunctionNetwork(signature, world)}
     assert cheapest(DETOUR, networks, model=et.LearnedModel(), is_goal=goal_terminated)[0] == [0, 1, 9]
-    assert len(networks['model'].calls) == 2  # One for each expansion.
+    assert len(networks['model'].calls) == 3  # One for each expansion, and one to check the plan.
