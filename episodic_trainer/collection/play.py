@@ -161,6 +161,7 @@ def decide(
     )
 
 
+@configurable
 def search_tree(
     agent: Agent,
     env: Any,
