@@ -43,7 +43,9 @@ def main(argv=None):
     try:
         agent, opponent = et.PolicyAgent(), RolloutBot(args.opponent_simulations)
         if args.n_simulations:
-            agent = et.PUCTAgent(n_simulations=args.n_simulations, discount=1.0, exploration=0.5)
+            agent = et.PUCTAgent(
+                n_simulations=args.n_simulations, discount=1.0, exploration=0.5, value_range=(-1, 1)
+            )
         predictor = et.load_network(args.run).predictor()
         games = et.play_match(
             env_fn, agent, opponent, predictor, seed=args.seed, n_episodes=args.n_games, n_envs=100

@@ -194,11 +194,12 @@ def _describe(result: dict[str, Any]) -> str:
     n_games, worth = (sum(each[key] for each in matches) for key in ('games', 'independent_games'))
     moves = result['random_opening']
     opening = f'after up to {counted(moves, "random move")}' if moves else 'with no random opening'
+    caution = f'\nSince games repeat or share an opening, the {n_games:,} count as {worth:,.0f}.'
+    caution = caution if round(worth) < n_games else ''
     return '\n\n'.join(
         [
             table(('Player', 'Elo', '95% interval', 'Over the next', 'Score'), ratings),
             table(('Won-drawn-lost against', *(str(rank + 1) for rank in range(len(players)))), cross),
-            f'The anchor has 0. Each pair played {counted(matches[0]["games"], "game")}, {opening}.\nSince '
-            f'games repeat or share an opening, the {n_games:,} count as {worth:,.0f} independent ones.',
+            f'The anchor has 0. Each pair played {counted(matches[0]["games"], "game")}, {opening}.{caution}',
         ]
     )
