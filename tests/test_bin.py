@@ -90,7 +90,7 @@ def test_test_runs_each_tool_in_the_checkout_and_stops_at_a_failure(tmp_path):
     output, _ = start(checkout / 'bin/test', 'mine::case', '-k', 'mine', cwd=tmp_path).communicate()
     _, folders, arguments = zip(*map(json.loads, output.splitlines()), strict=True)
     assert set(folders) == {str(checkout)}
-    for_pytest = ['-n', '2', '--dist', 'loadgroup', f'{tmp_path}/mine::case', '-k', 'mine']
+    for_pytest = ['-n', '3', '--dist', 'loadgroup', f'{tmp_path}/mine::case', '-k', 'mine']
     assert arguments == (['check'], ['format', '--check'], [], [], for_pytest)
 
     write(checkout / 'mypy.py', 'raise SystemExit(3)')

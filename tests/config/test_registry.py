@@ -71,4 +71,8 @@ def test_what_may_change_on_resume():
     in_sweep = {f'Run.{name}' for name in [*names.split(), 'worker_timeout']}
     stopping = {f'EarlyStopping.{name}' for name in inspect.signature(et.EarlyStopping).parameters}
     assert changeable_keys(in_sweep=True) == in_sweep
-    assert changeable_keys() == in_sweep | stopping | {'Run.callbacks', 'Run.directions'}
+    rating = {
+        'Run.rating',
+        *(f'SelfRating.{name}' for name in ('n_games', 'n_selves', 'agent', 'random_opening')),
+    }
+    assert changeable_keys() == in_sweep | stopping | rating | {'Run.callbacks', 'Run.directions'}
