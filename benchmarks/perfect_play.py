@@ -48,7 +48,7 @@ def mistakes(agent, predictor, positions, outcomes, seed):
     """Returns whether each move played is a mistake."""
     answerer, moves = Answerer(predictor), []
     situations = [
-        et.Situation(*position, np.random.default_rng([seed, index]), answerer.signature)
+        answerer.situation(*position, np.random.default_rng([seed, index]), {})
         for index, position in enumerate(positions)
     ]
     for start in range(0, len(situations), AT_ONCE):

@@ -10,8 +10,8 @@ from episodic_trainer.collection.arena import count_seats
 from episodic_trainer.collection.requests import Answerer
 from episodic_trainer.collection.rollout import ask
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.core.players import PLAYER_REWARDS
-from episodic_trainer.core.protocols import Agent, Decision, Situation
+from episodic_trainer.core.players import PLAYER_REWARDS, signed_discount
+from episodic_trainer.core.protocols import Agent, Decision
 from episodic_trainer.envs.legal_moves import LegalMoves
 from episodic_trainer.runs.experiment import Predictors
 from episodic_trainer.support.imports import gym
@@ -79,7 +79,7 @@ class LiveGame:
             self._decide()
         seat = self.seat
         self.observation, reward, terminated, truncated, self._info = self.env.step(action)
-        self._returns += self._info.get(PLAYER_REWARDS, float(reward) * (1 - 2 * (np.arange(2) != seat)))
+        self._returns += self._info.get(PLAYER_REWARDS, signed_discount(float(reward), seat, np.arange(2)))
         self.moves.append(action)
         self.is_over, self._decision = bool(terminated or truncated), None
 
@@ -119,7 +119,5 @@ class LiveGame:
 
     def _ask(self, agent: Agent, memory: dict[str, Any]) -> Decision:
         answerer, rng = self._answerer, np.random.default_rng([self.seed, len(self.moves)])
-        situation = Situation(
-            self.env, self.observation, self._info, rng, answerer.signature, memory, answerer.signatures
-        )
+        situation = answerer.situation(self.env, self.observation, self._info, rng, memory)
         return answerer.finish(ask(agent, situation))

@@ -16,7 +16,7 @@ from episodic_trainer.collection.rollout import Job, Recorder, ask
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, check_range
-from episodic_trainer.core.protocols import Agent, Decision, Metrics, Predicts, Request, Situation
+from episodic_trainer.core.protocols import Agent, Decision, Metrics, Predicts, Request
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs.make import make_env
 
@@ -155,10 +155,9 @@ def decide(
         observation, info: What its latest `reset` or `step` returned.
         seed: Of the agent's randomness.
     """
-    answerer = Answerer(predictor)
-    return answerer.finish(
-        ask(check_agent(agent, 'agent'), _situation(env, observation, info, answerer, seed))
-    )
+    answerer, rng = Answerer(predictor), np.random.default_rng(check_count('seed', seed, 0))
+    situation = answerer.situation(env, observation, info, rng, {})
+    return answerer.finish(ask(check_agent(agent, 'agent'), situation))
 
 
 @configurable
@@ -175,16 +174,10 @@ def search_tree(
     search, answerer = tree_search_of(check_agent(agent, 'agent')), Answerer(predictor)
     if search is None:
         raise UsageError(f'search_tree needs a PUCTAgent or a GumbelAgent, but it was given {agent!r:.80}.')
-    situation = _situation(env, observation, info, answerer, seed)
+    rng = np.random.default_rng(check_count('seed', seed, 0))
+    situation = answerer.situation(env, observation, info, rng, {})
     (decision,), finished = answerer.finish(search.search_together([situation], answerer.oracle(search)))
     return tree_of(finished, decision)
-
-
-def _situation(
-    env: Any, observation: PyTree, info: dict[str, Any], answerer: Answerer, seed: int
-) -> Situation:
-    rng = np.random.default_rng(check_count('seed', seed, 0))
-    return Situation(env, observation, info, rng, answerer.signature, {}, answerer.signatures)
 
 
 def check_env_fn(env_fn: EnvFn | str) -> EnvFn:

@@ -11,7 +11,7 @@ from episodic_trainer.agents.search.estimates import Estimates
 from episodic_trainer.agents.search.tree import SearchOrder, TreeSearch
 from episodic_trainer.agents.simulators.steppers import Oracle
 from episodic_trainer.core.errors import UsageError, suggestion
-from episodic_trainer.core.protocols import AGENT, Predicts, Request
+from episodic_trainer.core.protocols import AGENT, Predicts, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, flatten_numbers
 from episodic_trainer.envs.array_steps import Steps
@@ -31,13 +31,10 @@ def on_behalf(thinking: Generator[Any, Any, Result], side: str) -> Generator[Any
             request = thinking.send(answer)
         except StopIteration as stop:
             return stop.value
-        answer = yield _addressed(request, side)
-
-
-def _addressed(request: Any, side: str | None) -> Any:
-    if side is None or not hasattr(request, 'network'):
-        return request
-    return request._replace(network=side if request.network in (None, AGENT) else f'{side}/{request.network}')
+        if hasattr(request, 'network'):  # Anything else is for the `Answerer` to refuse.
+            is_own = request.network in (None, AGENT)
+            request = request._replace(network=side if is_own else f'{side}/{request.network}')
+        answer = yield request
 
 
 class Answerer:
@@ -66,6 +63,17 @@ class Answerer:
         self.signature = None if default is None else default.signature
         self.signatures = {name: each.signature for name, each in named.items()}
 
+    def situation(
+        self,
+        env: Any,
+        observation: PyTree,
+        info: dict[str, Any],
+        rng: np.random.Generator,
+        memory: dict[str, Any],
+    ) -> Situation:
+        """Returns the situation of an agent that has these networks."""
+        return Situation(env, observation, info, rng, self.signature, memory, self.signatures)
+
     def answer(self, requests: Sequence[Request | SearchOrder]) -> Iterable[Any]:
         """Returns the outputs for each request, and the decision for each order."""
         groups: dict[tuple[str | None, int], list[Any]] = {}
@@ -82,9 +90,9 @@ class Answerer:
         if type(first) is not SearchOrder:
             return self._batcher(first.network).answer(requests)
         situations = [order.situation for order in requests]
-        return self.finish(first.agent.search_together(situations, self.oracle(first.agent, first.network)))[
-            0
-        ]
+        oracle = self.oracle(first.agent, first.network)
+        decisions, _ = self.finish(first.agent.search_together(situations, oracle))
+        return decisions
 
     def finish(self, thinking: Generator[Any, Any, Result]) -> Result:
         """Answers all that a generator asks, and returns its result."""

@@ -20,6 +20,7 @@ from episodic_trainer.core.protocols import Agent, Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs import gym_internals, spaces
 from episodic_trainer.envs.legal_moves import LegalMoves
+from episodic_trainer.envs.make import says_solved
 from episodic_trainer.support.imports import gym
 
 STEP_LIMIT = 100_000
@@ -143,7 +144,7 @@ class Recorder:
         seed = int(job.rng.integers(2**31)) if job.seed is None else job.seed
         stepped, (observation, info) = self.begin(agent, seed, watch)
         track = Track(self._copy_observation(observation))
-        situation = Situation(env, observation, info, job.rng, answerer.signature, {}, answerer.signatures)
+        situation = answerer.situation(env, observation, info, job.rng, {})
         terminated = truncated = False
         while not (terminated or truncated or len(track.steps) == (limit or STEP_LIMIT)):
             action, agent_info = yield from ask(agent, situation)
@@ -159,7 +160,7 @@ class Recorder:
                 agent_info[PLAYER_REWARDS] = np.array(situation.info[PLAYER_REWARDS], np.float64)
             reward = reward if type(reward) is float else spaces.as_reward(reward)
             track.add(decision, reward, self._copy_observation(situation.observation), terminated)
-        solved = situation.info.get('solved', situation.info.get('is_success'))
+        solved = says_solved(situation.info)
         final_agent_info = None if terminated else (yield from ask(agent, situation))[1]
         if track.legal and not terminated:
             track.legal.append(_copy_legal(situation))

@@ -16,7 +16,7 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs import gym_internals
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.legal_moves import LegalMoves
-from episodic_trainer.envs.make import check_step
+from episodic_trainer.envs.make import check_step, says_solved
 from episodic_trainer.envs.variables import env_name, layers
 from episodic_trainer.support.imports import gym
 
@@ -167,7 +167,7 @@ def _walks(env: Any, first: np.ndarray | None, rng: np.random.Generator) -> Iter
             result = {'terminated': terminated, 'truncated': truncated, 'observations': observation}
             result['rewards'] = info.get(PLAYER_REWARDS, reward)
             if is_over:
-                result['solved'] = info.get('solved', info.get('is_success'))
+                result['solved'] = says_solved(info)
             if not terminated:
                 result['legal'] = moves.everything if legal is None else legal
                 result |= {'players': info.get('player'), 'states': copy.array_state()}

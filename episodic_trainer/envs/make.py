@@ -111,3 +111,8 @@ def sokoban_from_files(
         )
     options = {'levels': levels, 'shape': shape}
     return make_env('episodic_trainer/Sokoban-v0', max_episode_steps=max_episode_steps, kwargs=options)
+
+
+def says_solved(info: dict[str, Any]) -> Any:
+    """Returns a last step's own word on whether the task is solved; `None` if it gives none."""
+    return info.get('solved', info.get('is_success'))

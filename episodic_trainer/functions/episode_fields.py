@@ -75,6 +75,11 @@ def player_rewards(episode: Episode) -> np.ndarray:
     return table.astype(np.float64)
 
 
+def reward_rows(episode: Episode) -> np.ndarray:
+    """Returns `rewards`; or `[P, T]`, a row for each player, if the episode gives every player's."""
+    return player_rewards(episode).T if has_player_rewards(episode) else rewards(episode)
+
+
 def seats(episode: Episode, n_players: int) -> np.ndarray:
     """Returns `[T + 1]` integers: who moves at each observation. The last needs `knows_final_mover`."""
     return player_indices(_movers(episode), n_players, 'agent_info')

@@ -110,8 +110,7 @@ class RewardNormalizer:
         return deviation if deviation > 1e-6 * size else size or 1.0
 
     def __call__(self, episode: Episode) -> Episode:
-        for_each = episode_fields.has_player_rewards(episode)
-        rewards = episode_fields.player_rewards(episode).T if for_each else episode_fields.rewards(episode)
+        rewards = episode_fields.reward_rows(episode)
         if not np.isfinite(rewards).all():
             raise UsageError('The episode has a reward that is NaN or infinite, so it cannot be normalised.')
         self._moments.update(multistep.scan(rewards[..., ::-1], np.full(rewards.shape[-1], self._discount)))

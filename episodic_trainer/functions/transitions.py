@@ -92,8 +92,7 @@ def bootstrap_extras(
 
 def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyTree]) -> dict[str, PyTree]:
     """Returns `bootstrap_extras`. `wanted` holds `[T, ...]` entries that `final_agent_info` may continue."""
-    for_each = episode_fields.has_player_rewards(episode)
-    rewards = episode_fields.player_rewards(episode).T if for_each else episode_fields.rewards(episode)
+    rewards = episode_fields.reward_rows(episode)
     discounts = episode_fields.discounts(episode, discount)
     terminated, has_final = episode_fields.terminated(episode), episode_fields.has_final_observation(episode)
     finals = {key: episode_fields.final_info(episode, key) for key in wanted}
@@ -119,7 +118,7 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
         'next_observation': _take(episode_fields.field(episode, source), index, source),
         'known': np.arange(length) < reach,
     }
-    if for_each:
+    if episode_fields.has_player_rewards(episode):
         seats = episode_fields.seats(episode, len(rewards))
         rows['return'] = from_seat(rows['return'].T, seats[:-1])
         rows['next_seat'] = (seats[np.minimum(ends, reach)] - seats[:-1]) % len(rewards)

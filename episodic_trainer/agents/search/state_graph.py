@@ -13,6 +13,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs.make import says_solved
 
 GoalFn: TypeAlias = Callable[[Outcome], bool]
 """Says whether an imagined step reaches a goal."""
@@ -108,7 +109,7 @@ class StateGraph:
         self.expanded.append(node)
 
     def _solves(self, reward: float, info: dict[str, Any]) -> bool:
-        solved = info.get('solved', info.get('is_success'))
+        solved = says_solved(info)
         if solved is None:
             self.has_unmarked_ending = True
             return reward > 0

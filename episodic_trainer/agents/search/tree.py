@@ -1,5 +1,6 @@
 """What `PUCTAgent` and `GumbelAgent` share: their options, and turning situations into compiled searches."""
 
+import abc
 import copy
 import dataclasses
 import functools
@@ -35,7 +36,7 @@ _HEADS = ('value', 'policy', 'qualities')
 _forest: Any = LazyModule('episodic_trainer.agents.search.forest')
 
 
-class TreeSearch:
+class TreeSearch(abc.ABC):
     """A tree search, but for its rule. `PUCTAgent` describes the arguments."""
 
     # An agent that an earlier release pickled has none of these.
@@ -70,9 +71,9 @@ class TreeSearch:
             self._quick_share = float(quick_share)
         self.reuses_subtree, self.cache_size = bool(reuse_subtree), check_count('cache_size', cache_size, 0)
 
+    @abc.abstractmethod
     def _rule(self) -> dict[str, Any]:
         """Returns the fields of `records.TREE` that say how actions are chosen."""
-        raise NotImplementedError
 
     def for_play(self, n_simulations: int | None = None) -> Self:
         """Returns a copy that plays as well as it can: with no noise, random moves or quick searches."""
