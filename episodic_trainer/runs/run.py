@@ -2,10 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
-
-import numpy as np
 
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.config.active import unread_bindings
@@ -23,6 +21,7 @@ from episodic_trainer.core.errors import (
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpointer import Checkpointer
+from episodic_trainer.runs.collected import Collected
 from episodic_trainer.runs.directions import Direction, in_words
 from episodic_trainer.runs.folder.change_log import Change, describe
 from episodic_trainer.runs.folder.config_record import ConfigRecord
@@ -319,19 +318,15 @@ class Run:
         return self._player.evaluate(derived_seed(self._seed, epoch, _EVALUATION), meets_goal)
 
     def _store(self, episodes: Iterable[Any]) -> Metrics:
-        facts: dict[str, list[Any]] = {'return_mean': [], 'solved_rate': []}
-        n_steps = 0
+        collected = Collected()
         for episode in episodes:
             with self._timed('store'):
                 for trainer in self._trainers.values():
                     trainer.add_episode(episode)
             if self._rating:
                 self._rating.observe(episode)
-            facts['return_mean'].append(getattr(episode, 'return_', None))
-            facts['solved_rate'].append(getattr(episode, 'solved', None))
-            n_steps += len(episode) if isinstance(episode, Sized) else 0
-        means = {name: float(np.mean(each)) for name, each in facts.items() if each and None not in each}
-        return {'episodes': len(facts['return_mean']), 'steps': n_steps} | means
+            collected.add(episode)
+        return collected.metrics()
 
     def _train(self, trainer: Trainer, name: str) -> Metrics:
         try:
