@@ -8,14 +8,14 @@ import venv
 HERE = pathlib.Path(__file__).parent
 
 
-def jax_python() -> str:
-    """Returns the interpreter of JAX's environment, setting that up if it is missing or out of date."""
-    if given := os.environ.get('JAX_PYTHON'):
+def peer_python(name: str) -> str:
+    """Returns the interpreter for 'jax' or 'sb3', setting up its environment if missing or out of date."""
+    if given := os.environ.get(f'{name.upper()}_PYTHON'):
         return given
-    folder, requirements = HERE / '.peers' / 'jax', HERE / 'peers' / 'jax_requirements.txt'
+    folder, requirements = HERE / '.peers' / name, HERE / 'peers' / f'{name}_requirements.txt'
     python, installed = folder / 'bin' / 'python', folder / requirements.name
     if not installed.exists() or installed.read_bytes() != requirements.read_bytes():
-        print(f'Installing JAX in {folder}.', flush=True)
+        print(f'Installing {requirements.name} in {folder}.', flush=True)
         venv.create(folder, clear=True, with_pip=True)
         subprocess.run([python, '-m', 'pip', 'install', '--quiet', '-r', requirements], check=True)
         installed.write_bytes(requirements.read_bytes())

@@ -24,7 +24,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from peer_setup import jax_python
+from peer_setup import peer_python
 from peers.search_task import N_ENVS
 
 HERE = pathlib.Path(__file__).resolve().parent
@@ -62,7 +62,9 @@ def unpack_release(folder: str) -> bool:
 
 
 def start(name: str, network: str, release_folder: str) -> subprocess.Popen:
-    python, script = (jax_python(), 'jax_search.py') if name == 'mctx' else (sys.executable, 'our_search.py')
+    python, script = (
+        (peer_python('jax'), 'jax_search.py') if name == 'mctx' else (sys.executable, 'our_search.py')
+    )
     code = release_folder if name == 'release' else str(HERE.parent)
     return subprocess.Popen(
         [python, HERE / 'peers' / script, network, *CONTENDERS[name].flags],

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from peer_setup import jax_python
+from peer_setup import peer_python
 from timing import Work, race
 
 import episodic_trainer as et
@@ -66,7 +66,13 @@ def jax_epochs(case: Case, rows: dict[str, np.ndarray], n_weights: int) -> Itera
     """Starts the JAX process, and yields a function that has it train for an epoch."""
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := pathlib.Path(folder, 'rows.npz'), **rows)
-        command = [jax_python(), HERE / 'peers' / 'jax_training.py', path, case.batch_size, case.n_steps]
+        command = [
+            peer_python('jax'),
+            HERE / 'peers' / 'jax_training.py',
+            path,
+            case.batch_size,
+            case.n_steps,
+        ]
         pipes = {'stdin': subprocess.PIPE, 'stdout': subprocess.PIPE}
         with subprocess.Popen([*map(str, command)], **pipes, text=True) as process:
 
