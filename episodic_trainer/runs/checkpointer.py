@@ -78,14 +78,19 @@ class Checkpointer:
         self._seconds_per_save = time.perf_counter() - start
         self._seconds_spent += self._seconds_per_save
 
-    def _is_affordable(self) -> bool:
+    @property
+    def seconds_per_save(self) -> float:
+        """How long the latest save took, or before any, a guess from the size of the states."""
         if self._seconds_per_save is None:
             leaves = pytree.leaves([self._states(kind) for kind in self._parts])
             n_bytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
             self._seconds_per_save = n_bytes / _ASSUMED_BYTES_PER_SECOND
+        return self._seconds_per_save
+
+    def _is_affordable(self) -> bool:
         allowance = max(_FREE_SECONDS, self._share * (time.perf_counter() - self._started))
         # Time for the last checkpoint, which is always written, is set aside from the start.
-        return self._share == 1 or self._seconds_spent + 2 * self._seconds_per_save <= allowance
+        return self._share == 1 or self._seconds_spent + 2 * self.seconds_per_save <= allowance
 
     def _states(self, kind: str) -> dict[str, Any]:
         return {name: part.get_state() for name, part in self._parts[kind].items()}

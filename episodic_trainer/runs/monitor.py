@@ -1,15 +1,19 @@
-"""Judging a run's epochs: which is the best, and whether the goal is met."""
+"""Judging a run's epochs: which is the best, whether the goal is met, and whether they still improve."""
 
+import math
 import numbers
 import pathlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError, wrong_value
 from episodic_trainer.core.protocols import provides
 from episodic_trainer.runs.directions import DeclaresDirections, Direction, Directions, usual_metric
 from episodic_trainer.runs.metrics import check_metric
+from episodic_trainer.runs.plateau import LONG_PATIENCE, is_plateau
+
+_ELO = 'rating/elo'
 
 
 class Monitor:
@@ -30,7 +34,7 @@ class Monitor:
             isinstance(name, str) and isinstance(value, numbers.Real) for name, value in self.goal.items()
         ):
             raise wrong_value('goal', "a dict of numbers, such as {'eval/return_mean': 495}", goal)
-        self.best_metric = check_metric('best_metric', best_metric)
+        self.best_metric = self._stated_metric = check_metric('best_metric', best_metric)
         self._watched = [name for name in (best_metric, *watched) if name]
         self.directions = self._stated = Directions.stated(directions, self._watched, self.goal)
         self._best_score: float | None = None
@@ -62,6 +66,18 @@ class Monitor:
         self._best_score = score
         return True
 
+    def has_stalled(self, evaluated: Sequence[dict[str, Any]]) -> bool:
+        """Says whether the run no longer improves, given the metrics of its evaluated epochs."""
+        # The returns of self-play say nothing, and those against a fixed opponent soon reach their top.
+        is_rated = bool(evaluated) and _ELO in evaluated[-1]
+        metric = self._stated_metric or (_ELO if is_rated else self.best_metric)
+        scores, errors = [], []
+        for metrics in evaluated:
+            if (score := self.directions.score(metric, metrics)) is not None:
+                scores.append(score)
+                errors.append(_standard_error(str(metric), metrics))
+        return is_plateau(scores, errors) or (not scores and len(evaluated) >= LONG_PATIENCE)
+
     def get_state(self) -> dict[str, Any]:
         direction = self.best_metric and self.directions.of(self.best_metric)
         return {'metric': self.best_metric, 'score': self._best_score, 'direction': direction}
@@ -78,3 +94,11 @@ class Monitor:
         assumed = 'min' if re.fullmatch('-.*|.*loss', metric or '') else 'max'
         self.has_turned = score is not None and state.get('direction', assumed) != self.directions.of(metric)
         self._best_score = None if self.has_turned else score
+
+
+def _standard_error(metric: str, metrics: dict[str, Any]) -> float:
+    """Returns that of an evaluation's mean, such as 'eval/return_mean', if it has a deviation; or else 0."""
+    mean = re.fullmatch('-?(eval/.*)_mean', metric)
+    deviation = (mean and metrics.get(f'{mean[1]}_std')) or 0.0
+    n_episodes = metrics.get('eval/n_episodes') or math.inf
+    return deviation / math.sqrt(n_episodes)

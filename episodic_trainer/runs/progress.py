@@ -33,15 +33,24 @@ class ProgressDisplay(Callback):
 
     def on_start(self, run: Any) -> None:
         self._bar = None
-        if run.epoch < run.n_epochs and _has_room_for_a_bar():
+        if run.ending == 'no improvement':
+            print(
+                f'The run has stopped after epoch {run.epoch}, as it no longer improved. To go on, give it '
+                '--minutes or --epochs (in Python, minutes or n_epochs).',
+                flush=True,
+            )
+        if run.ending is None and _has_room_for_a_bar():
             layout = 'epoch {n}/{total} {bar:12} {elapsed}<{remaining}  {desc}'
+            if run.n_epochs is None or run.minutes is not None:  # The epochs do not tell how long is left.
+                layout = 'epoch {n}  {elapsed}  {desc}'
             self._bar = tqdm.tqdm(
                 total=run.n_epochs, initial=run.epoch, bar_format=layout, dynamic_ncols=True
             )
 
     def on_epoch(self, run: Any, metrics: dict[str, Any]) -> None:
         if self._bar is None:
-            print(f'epoch {run.epoch}/{run.n_epochs}  {_headline(metrics)}', flush=True)
+            total = '' if run.n_epochs is None else f'/{run.n_epochs}'
+            print(f'epoch {run.epoch}{total}  {_headline(metrics)}', flush=True)
         else:
             self._bar.set_description_str(_headline(metrics), refresh=False)
             self._bar.update()

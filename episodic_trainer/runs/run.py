@@ -3,10 +3,9 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from episodic_trainer.collection.collector import Collector, InGroups
-from episodic_trainer.config.active import unread_bindings
 from episodic_trainer.config.inheritance import naming_inherited
 from episodic_trainer.config.ownership import calls_unnoted, note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
@@ -22,13 +21,15 @@ from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpointer import Checkpointer
 from episodic_trainer.runs.collected import Collected
+from episodic_trainer.runs.deadline import Deadline
 from episodic_trainer.runs.directions import Direction, in_words
 from episodic_trainer.runs.folder.change_log import Change, describe
 from episodic_trainer.runs.folder.config_record import ConfigRecord
 from episodic_trainer.runs.folder.data_intake import DataIntake
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.interruption import Interruption
-from episodic_trainer.runs.metrics import Stopwatch, prefixed, warn_if_missing
+from episodic_trainer.runs.metrics import Stopwatch, prefixed
+from episodic_trainer.runs.mistakes import point_out_mistakes
 from episodic_trainer.runs.monitor import Monitor
 from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import ProgressDisplay
@@ -62,10 +63,12 @@ class Run:
         collect_fn: `(predictor, seed) -> episodes`, called before each epoch's training; or `None`.
         output_dir: Where the config, the metrics and the checkpoints go.
         evaluate_fn: `(predictor, seed) -> dict`, called after training. Its numbers are logged as 'eval/...'.
-        n_epochs: The total, including those done before a resume.
+        n_epochs: The total, including those done before a resume. With `None` the run goes on for its
+            `minutes`, or without those until it no longer improves.
+        minutes: The time by which each call of `run` ends, with its last epoch evaluated and saved.
         seed: From which each call's seed is derived, and those of `random` and `np.random`.
         fill_fn: `(trainer) -> None`, called once before the first epoch to add stored episodes.
-        evaluate_every: Epochs between evaluations. Epochs 1 and `n_epochs` are always evaluated.
+        evaluate_every: Epochs between evaluations. The first and the last are always evaluated.
         rating: In self-play, rates the network against its earlier selves in those epochs.
         goal: Ends the run once all these metrics reach these values: `{'eval/return_mean': 495}`. One
             that is better when lower, such as a loss, must fall to its value.
@@ -102,7 +105,8 @@ class Run:
         output_dir: Path,
         *,
         evaluate_fn: Callable[[Any, int], Metrics] | InGroups | None = None,
-        n_epochs: MayChange[int] = 10,
+        n_epochs: MayChange[int | None] = 10,
+        minutes: MayChange[float | None] = None,
         seed: int = 0,
         fill_fn: Callable[[Any], None] | None = None,
         evaluate_every: int = 1,
@@ -138,7 +142,9 @@ class Run:
         self._timed = Stopwatch()
         self._player = Player(network, collector, evaluate_fn, self._timed)
         self._fill_fn = fill_fn
-        self.n_epochs = check_count('n_epochs', n_epochs)
+        self.n_epochs = None if n_epochs is None else check_count('n_epochs', n_epochs)
+        self.minutes = None if minutes is None else check_range('minutes', minutes)
+        self._deadline = Deadline()
         self._seed = check_count('seed', seed, 0)
         self._evaluate_every = check_count('evaluate_every', evaluate_every)
         if not isinstance(rating, SelfRating | None):
@@ -165,10 +171,15 @@ class Run:
         note_given(trainer, network, collect_fn, evaluate_fn, fill_fn, rating)
         self.epoch = 0
         self.history: list[dict[str, Any]] = []
-        self.is_stopped = self._has_begun = False
+        self.is_stopped = self._has_begun = self._has_stalled = False
 
-    def run(self) -> dict[str, Any]:
-        """Runs the epochs that remain, and returns the last one's metrics."""
+    def run(self, *, started: float | None = None) -> dict[str, Any]:
+        """Runs the epochs that remain, and returns the last one's metrics.
+
+        Args:
+            started: The `time.monotonic()` from which `minutes` count. By default it is now.
+        """
+        self._deadline = Deadline(self.minutes, started)
         interruption = Interruption(self._has_unsaved_epochs)
         with naming_inherited(), interruption, self.folder.locked(), contextlib.ExitStack() as stack:
             self._start()
@@ -180,6 +191,7 @@ class Run:
                 _notify(callback.on_start, self)
                 stack.callback(_notify, callback.on_end, self)
             first = self.epoch + 1
+            self._deadline.begin(self.history)
             while self._has_unsaved_epochs() or not (self._is_over() or interruption.signal):
                 with seeded_globals(derived_seed(self._seed, self.epoch + 1, _GLOBALS)):
                     self._record(self._run_epoch())
@@ -187,12 +199,25 @@ class Run:
                     self._config.update(self._player.reads)
                     self._checkpointer.save(self._progress(), self._is_over() or bool(interruption.signal))
                 if self.epoch == first:
-                    self._point_out_mistakes(self.history[0])
+                    point_out_mistakes(self.history, self._monitor, self._player, self._config)
         return self.history[-1] if self.history else {}
 
     def stop(self) -> None:
         """Makes this epoch the last. The run stays stopped until it is given more `n_epochs`."""
         self.is_stopped = True
+
+    @property
+    def ending(self) -> Literal['goal', 'stopped', 'epochs', 'time', 'no improvement'] | None:
+        """Why the run is over; `None` while it is not."""
+        if self.reached_goal:
+            return 'goal'
+        if self.is_stopped:
+            return 'stopped'
+        if self.n_epochs is not None and self.epoch >= self.n_epochs:
+            return 'epochs'
+        if self._deadline.is_near:
+            return 'time'
+        return 'no improvement' if self._has_stalled else None
 
     @property
     def reached_goal(self) -> bool:
@@ -212,13 +237,19 @@ class Run:
         return self.epoch > self._checkpointer.saved_epoch
 
     def _is_over(self) -> bool:
-        return self.epoch >= self.n_epochs or self.reached_goal or self.is_stopped
+        return self.ending is not None
 
     def _is_evaluated(self, epoch: int) -> bool:
         return epoch == self.n_epochs or self._is_always_evaluated(epoch)
 
     def _is_always_evaluated(self, epoch: int) -> bool:
         return epoch == 1 or epoch % self._evaluate_every == 0
+
+    def _check_for_plateau(self) -> None:
+        is_open_ended = self.n_epochs is None and self.minutes is None
+        self._has_stalled = is_open_ended and self._monitor.has_stalled(
+            [metrics for metrics in self.history if self._is_always_evaluated(metrics['epoch'])]
+        )
 
     def _start(self) -> None:
         for network in self._networks.values():
@@ -241,6 +272,7 @@ class Run:
         if 'best' not in state:
             for metrics in self.history:
                 self._monitor.offer(metrics)
+        self._check_for_plateau()
         if self.history and not (self._is_over() or self._is_evaluated(self.history[-1]['epoch'])):
             # That epoch is no longer the last, so an unbroken run would not have evaluated it.
             last = self.history[-1].items()
@@ -286,14 +318,13 @@ class Run:
         epoch = self.epoch + 1
         metrics: dict[str, Any] = {'epoch': epoch}
         if self._player.collects:
-            epochs = [epoch, epoch + 1] if self._is_asynchronous and epoch < self.n_epochs else [epoch]
+            epochs = [epoch, epoch + 1] if self._is_asynchronous and epoch != self.n_epochs else [epoch]
             seeds = [derived_seed(self._seed, each, _COLLECTION) for each in epochs]
             with self._timed('collect'):
                 metrics |= prefixed(self._store(self._player.collect(*seeds)), 'collect')
-        rating = self._rating if self._rating and self._rating.is_on else None
-        if rating:
+        if self._rating and self._rating.is_on:
             with self._timed('rate'):
-                rating.begin(self.epoch, self._networks, self._player.current_predictor())
+                self._rating.begin(self.epoch, self._networks, self._player.current_predictor())
         self._player.forget_predictor()
         for name, trainer in self._trainers.items():
             with self._timed('train'):
@@ -301,21 +332,37 @@ class Run:
             with self._timed('validate'):
                 metrics |= prefixed(trainer.validate(self._networks[name]), 'valid', name)
             metrics |= prefixed(trainer.statistics(), 'replay', name)
-        if self._player.evaluates and self._is_evaluated(epoch):
-            with self._timed('evaluate'):
-                metrics |= prefixed(self._evaluate(epoch, metrics), 'eval')
-        if rating and self._is_evaluated(epoch):
-            with self._timed('rate'):
-                predictor, seed = self._player.current_predictor(), derived_seed(self._seed, epoch, _RATING)
-                keep = self._is_always_evaluated(epoch)  # More epochs later must equal more from the start.
-                metrics |= prefixed(rating.rate(epoch, self._networks, predictor, seed, keep), 'rating')
+        if is_evaluated := self._is_evaluated(epoch):
+            metrics |= self._evaluate(epoch, metrics)
+        if self.minutes is not None:
+            self._deadline.end_epoch(self._checkpointer.seconds_per_save)
+        if self._deadline.is_near and not is_evaluated:
+            metrics |= self._evaluate(epoch, metrics)
         return metrics | prefixed(self._timed.read(), 'time')
 
-    def _evaluate(self, epoch: int, metrics: dict[str, Any]) -> Metrics:
+    def _evaluate(self, epoch: int, metrics: dict[str, Any]) -> dict[str, Any]:
         def meets_goal(result: Metrics) -> bool:
             return self._monitor.meets_goal(metrics | prefixed(result, 'eval'))
 
-        return self._player.evaluate(derived_seed(self._seed, epoch, _EVALUATION), meets_goal)
+        results = {}
+        with self._deadline.evaluating():
+            if self._player.evaluates:
+                with self._timed('evaluate'):
+                    seed = derived_seed(self._seed, epoch, _EVALUATION)
+                    results |= prefixed(self._player.evaluate(seed, meets_goal), 'eval')
+            if self._rating and self._rating.is_on:
+                with self._timed('rate'):
+                    predictor, seed = (
+                        self._player.current_predictor(),
+                        derived_seed(self._seed, epoch, _RATING),
+                    )
+                    keep = self._is_always_evaluated(
+                        epoch
+                    )  # More epochs later must equal more from the start.
+                    results |= prefixed(
+                        self._rating.rate(epoch, self._networks, predictor, seed, keep), 'rating'
+                    )
+        return results
 
     def _store(self, episodes: Iterable[Any]) -> Metrics:
         collected = Collected()
@@ -346,6 +393,8 @@ class Run:
         if self._monitor.offer(metrics):
             with self._timed('save'):
                 self._checkpointer.note_best(self.epoch)
+        if self._is_always_evaluated(self.epoch):
+            self._check_for_plateau()
         for callback in (*self._callbacks, *self._displays):
             _notify(callback.on_epoch, self, dict(metrics))
         if self._callbacks:  # They may have changed the network.
@@ -358,7 +407,8 @@ class Run:
             **self._config.get_state(),
             **(self._fill_fn.record() if isinstance(self._fill_fn, DataIntake) else {}),
             'best': self._monitor.get_state(),
-            'stopped_short_of': self.n_epochs if self.is_stopped else 0,
+            'stopped_short_of': (self.n_epochs or self.epoch) if self.is_stopped else 0,
+            'stopped_open_ended': self.is_stopped and self.n_epochs is None,
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
@@ -371,7 +421,10 @@ class Run:
             self._monitor.set_state(state['best'])
         self._checkpointer.restore(state)
         self.epoch = state['epoch']
-        self.is_stopped = self.n_epochs <= state.get('stopped_short_of', 0)
+        if self.n_epochs is None:
+            self.is_stopped = state.get('stopped_open_ended', False)
+        else:
+            self.is_stopped = self.n_epochs <= state.get('stopped_short_of', 0)
         if isinstance(self._fill_fn, DataIntake):
             self._take_in_new_data(self._fill_fn, state)
 
@@ -384,26 +437,6 @@ class Run:
         if before != after:
             change = Change(epoch=self.epoch + 1, what='the stored data', before=before, after=after)
             self._config.changes.append(change)
-
-    def _point_out_mistakes(self, metrics: dict[str, Any]) -> None:
-        """Warns of what shows in the first epoch's `metrics`. Only the goal may be new at a resume."""
-        for name in self._monitor.goal if metrics['epoch'] == 1 else ():
-            warn_if_missing(name, metrics, 'The goal')
-        reads = self._player.reads
-        if unread := self._config.unread_changes(reads) if self.epoch > 1 else unread_bindings(reads):
-            warnings.warn(
-                f'Nothing has read these bindings, so they had no effect: {", ".join(unread)}.', stacklevel=3
-            )
-        if self.epoch > 1:
-            return
-        warn_if_missing(self.best_metric, metrics, 'best_metric')
-        for name, value in metrics.items():  # Without new episodes, this will never change.
-            if name.startswith('train/') and name.endswith('/loss') and not (value or self._player.collects):
-                warnings.warn(
-                    f'{name} is exactly 0: either every row is masked out, as by mask_solved when no episode '
-                    'is solved, or the targets are what the head began with.',
-                    stacklevel=3,
-                )
 
 
 def _notify(method: Callable[..., object], *arguments: object) -> None:

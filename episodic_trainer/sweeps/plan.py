@@ -14,7 +14,7 @@ from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.run import Run
 from episodic_trainer.sweeps.grid import Grid, Point
 
-SEED, N_EPOCHS, GOAL = 'Experiment.seed', 'Run.n_epochs', 'Run.goal'
+SEED, N_EPOCHS, MINUTES, GOAL = 'Experiment.seed', 'Run.n_epochs', 'Run.minutes', 'Run.goal'
 
 
 def point_of(entry: Entry | Setting) -> Point:
@@ -52,6 +52,10 @@ class Plan:
         default = inspect.signature(Run).parameters['n_epochs'].default
         return config.expand(config.values.get(N_EPOCHS, default))
 
+    def minutes(self, point: Point) -> Any:
+        config = self.config(point)
+        return config.expand(config.values.get(MINUTES))
+
     @property
     def base_texts(self) -> dict[str, str]:
         return {key: canonical(value) for key, value in self.base.without_unused_macros().values.items()}
@@ -59,7 +63,8 @@ class Plan:
     @property
     def length(self) -> dict[str, str]:
         texts = self.base_texts
-        return {key: texts[key] for key in (N_EPOCHS, GOAL) if texts.get(key, 'None') != 'None'}
+        limits = {key: texts[key] for key in (MINUTES, GOAL) if texts.get(key, 'None') != 'None'}
+        return {N_EPOCHS: texts[N_EPOCHS]} | limits if N_EPOCHS in texts else limits
 
     def conflict(self, folder: SweepFolder, entries: Iterable[Entry]) -> str:
         """Says why the folder's results cannot be ranked with this plan's; '' if they can."""
@@ -70,6 +75,10 @@ class Plan:
         free = {*changeable_keys(in_sweep=True), *self.grid.keys, *saved.varied}
         if GOAL in self.length and GOAL not in self.grid.keys:  # A goal may be dropped, but not set or moved.
             free.remove(GOAL)
+        if MINUTES in self.length and MINUTES not in self.grid.keys:  # They may be dropped or raised.
+            before, now = (parse_value(each.get(MINUTES, 'None')) for each in (saved.base, self.length))
+            if not (isinstance(before, int | float) and isinstance(now, int | float) and before <= now):
+                free.remove(MINUTES)
         if changed := changes(saved.base, self.base_texts, free):
             return f'a sweep of another base config: {changed}'
         for entry in entries:

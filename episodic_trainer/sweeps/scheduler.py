@@ -14,7 +14,7 @@ from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.sweeps.launchers import LOST, Job, Launcher
 from episodic_trainer.sweeps.optuna_search import MedianRule, Search
-from episodic_trainer.sweeps.plan import Plan, point_of
+from episodic_trainer.sweeps.plan import MINUTES, Plan, point_of
 from episodic_trainer.sweeps.processes import Command, failure_cause
 
 _POLL_SECONDS = 0.2
@@ -142,11 +142,20 @@ class Scheduler:
         TrialOutcome('running').write(task.path)
         config = str(self.folder.setting_config(task.entry).absolute())
         arguments = ['episodic_trainer', 'train', config, f'--output_dir={task.path}', f'--seed={task.seed}']
+        arguments += self._time_left(task)
         task.judged = max(self._curve(task), default=0)
         try:
             self._running[task] = self.launcher.start(Command(arguments, task.path / LOG, self.plan.path))
         except OSError as error:
             self._end(task, TrialOutcome('failed', error=f'It could not start: {error}'))
+
+    def _time_left(self, task: _Task) -> list[str]:
+        """Returns the flag that keeps a resumed trial from having more time than the others, if any."""
+        minutes = self.plan.minutes(point_of(task.entry))
+        spent = sum(each.get('time/epoch', 0) for each in RunFolder(task.path).read_metrics()) / 60
+        if not (spent and isinstance(minutes, int | float)):
+            return []
+        return [f'--gin_param={MINUTES}={max(minutes - spent, 0):.4f}']
 
     def _curve(self, task: _Task) -> dict[int, float]:
         return self.manifest.scoring.curve(RunFolder(task.path).read_metrics())

@@ -64,6 +64,14 @@ def test_more_seeds_and_epochs_carry_on_but_another_base_is_refused():
     assert sorted(map(len, starts('out').values())) == [1, 2]
 
 
+def test_minutes_are_each_trials_total_and_may_only_be_raised():
+    for minutes in (2, 5, 5):
+        assert means(sweep('Run.n_epochs = None', f'Run.minutes = {minutes}')) == [('base', minutes)]
+    assert list(map(len, starts('out').values())) == [2]
+    with pytest.raises(et.UsageError, match='minutes is 4, not 5'):
+        sweep('Run.n_epochs = None', 'Run.minutes = 4')
+
+
 def test_a_sweep_follows_the_direction_of_its_runs_and_then_keeps_its_own():
     lines = ["Sweep.grid = {'toy.height': [1, 2]}", "Run.directions = {'score': 'min'}"]
     assert means(sweep(*lines)) == [('height=1', 3), ('height=2', 6)]
