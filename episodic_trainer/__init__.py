@@ -58,6 +58,7 @@ from episodic_trainer.envs.array_steps import Steps, StepsArrays
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.games.factories import in_a_row_env, open_spiel_env, pettingzoo_env
 from episodic_trainer.envs.make import make_env, sokoban_from_files
+from episodic_trainer.envs.python_env import python_env
 from episodic_trainer.envs.sokoban.generator import generate_sokoban_level
 from episodic_trainer.envs.sokoban.level_files import read_sokoban_levels
 from episodic_trainer.envs.spaces import space_signature
@@ -329,6 +330,7 @@ __all__ = [
     'play_arena',
     'play_match',
     'play_vector',
+    'python_env',
     'read_episodes',
     'read_records',
     'read_signature',

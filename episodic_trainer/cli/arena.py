@@ -11,7 +11,8 @@ from typing import Any
 
 from episodic_trainer.agents.baselines import RandomAgent
 from episodic_trainer.agents.search.puct import PUCTAgent
-from episodic_trainer.cli.flags import add_number, given_flags
+from episodic_trainer.cli.env_flag import in_named_env
+from episodic_trainer.cli.flags import add_env, add_number, given_flags
 from episodic_trainer.cli.tables import table
 from episodic_trainer.collection.arena import play_arena
 from episodic_trainer.collection.matches import Contestant
@@ -32,6 +33,7 @@ _FORMS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('players', nargs='+', metavar='PLAYER', help=_FORMS)
+    add_env(parser, "the game, in place of the runs' own")
     add_number(parser, '--n_games', 'for each pair (default: 100)')
     add_number(parser, '--n_simulations', "for each player without @N (default: its config's)")
     add_number(parser, '--random_opening', 'the most random moves before a game (default: 4)')
@@ -106,7 +108,8 @@ class _Entry:
         bindings = self._args.gin_param
         if self.is_run:
             saved = saved_run_agent(self.source, self._n_simulations, best=self._best, bindings=bindings)
-            return Contestant(saved.agent, saved.predictor), saved.experiment
+            experiment = in_named_env(self._args, saved.experiment, saved.predictor)
+            return Contestant(saved.agent, saved.predictor), experiment
         if self.source.startswith('@'):
             reference = self.source.removesuffix('()') + '()'
             load_config(self._args.gin_file, [*bindings, f'Experiment.agent = {reference}'], inherit=False)
@@ -138,9 +141,11 @@ def _load(entries: dict[str, _Entry], args: argparse.Namespace) -> tuple[dict[st
             games[name] = _describe_game(experiment)
     if experiment is None:
         load_config(args.gin_file, args.gin_param, inherit=False)
-        experiment = Experiment()
+        experiment = in_named_env(args, Experiment(), None)
         if experiment.env is None:
-            raise UsageError('No player is a run, so name a config for the game: --gin_file tic_tac_toe.')
+            raise UsageError(
+                'No player is a run, so name the game with --env, or a config for it: --gin_file tic_tac_toe.'
+            )
     else:
         _check_same_game(dict(reversed(games.items())))
     return {name: players[name] for name in entries}, experiment

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from episodic_trainer.cli.convert import add_output_arguments, write_output
-from episodic_trainer.cli.flags import add_number, given_flags
+from episodic_trainer.cli.env_flag import in_named_env
+from episodic_trainer.cli.flags import add_env, add_number, given_flags
 from episodic_trainer.config.files import load_config
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='a run or a checkpoint, to play its network; or a config, to play its agent',
     )
     parser.add_argument('--output', required=True, metavar='PATH', help='where to save the episodes')
+    add_env(parser, "where to play, in place of the config's environment")
     amount = parser.add_mutually_exclusive_group()
     add_number(amount, '--n_episodes', 'episodes in all (default: 10 for each seed)')
     add_number(amount, '--n_steps', 'steps in all; the last episode is played to its end')
@@ -46,6 +48,7 @@ def main(args: argparse.Namespace) -> None:
     else:
         load_config([args.source], args.gin_param)
         experiment = Experiment()
+    experiment = in_named_env(args, experiment, predictor)
     agent = experiment.agent if predictor is None or args.training_agent else experiment.evaluation_agent
     if agent is None and predictor is None:
         raise UsageError("The config has no Experiment.agent to play. Bind one, or give a run's folder.")

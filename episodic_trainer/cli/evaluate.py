@@ -3,13 +3,15 @@
 import argparse
 import json
 
-from episodic_trainer.cli.flags import add_number
-from episodic_trainer.core.errors import check_count
+from episodic_trainer.cli.env_flag import in_named_env
+from episodic_trainer.cli.flags import add_env, add_number
+from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.runs.saved_run import reopen_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint")
+    add_env(parser, "where to play, in place of the run's environment")
     add_number(parser, '--n_episodes', 'how many to play', 100)
     add_number(parser, '--seed', 'of the episodes', 0)
     parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')
@@ -22,6 +24,9 @@ def main(args: argparse.Namespace) -> None:
     n_episodes = check_count('--n_episodes', args.n_episodes)
     n_filmed = check_count('--gif_episodes', args.gif_episodes)
     experiment, predictor = reopen_run(args.run, args.gin_param, best=args.best)
+    experiment = in_named_env(args, experiment, predictor)
+    if experiment.env is None:
+        raise UsageError(f'{args.run} has no environment to play in. Name one, as in --env CartPole-v1.')
     if args.gif is not None:
         from episodic_trainer.cli.gif import save_gif  # It imports Gymnasium, which --help can do without.
 

@@ -2,11 +2,15 @@
 
 import argparse
 import glob
+import math
 import os
 from typing import Any
 
-from episodic_trainer.core.errors import check_count
+from episodic_trainer.core.errors import check_count, wrong_value
+from episodic_trainer.envs.names import FORMS
 from episodic_trainer.parallel.cluster import import_ray
+
+N_EPOCHS = 'Run.n_epochs'
 
 
 def add_number(parser: Any, flag: str, help: str, default: int | None = None) -> None:
@@ -15,14 +19,19 @@ def add_number(parser: Any, flag: str, help: str, default: int | None = None) ->
     parser.add_argument(flag, type=int, default=default, metavar='N', help=help + ending)
 
 
-def add_run_arguments(parser: argparse.ArgumentParser, *, workers: str) -> None:
-    """Declares the configs and the flags. `workers` is the help for `--workers`."""
+def add_env(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument('--env', metavar='ENV', help=f'{purpose}. It is {FORMS}')
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, *, minutes: str, workers: str) -> None:
+    """Declares the configs and the flags. `minutes` and `workers` are the help for those two."""
     parser.add_argument(
         'configs', nargs='*', metavar='CONFIG', help='a .gin file, or the name of a shipped config'
     )
     parser.add_argument(
         '--gin_file', action='append', default=[], metavar='CONFIG', help='the same as CONFIG'
     )
+    add_env(parser, "the environment to learn, in place of any config's; with --data, where to evaluate")
     parser.add_argument(
         '--data',
         action='extend',
@@ -31,6 +40,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, *, workers: str) -> None:
         help='episode files: a file, folder, glob or Minari id',
     )
     parser.add_argument('--output_dir', metavar='DIR', help='where results are kept (default: under runs/)')
+    parser.add_argument('--minutes', type=float, metavar='M', help=minutes)
     add_number(parser, '--epochs', "train to N epochs in all, whatever the config's goal")
     add_number(parser, '--seed', 'of the whole run (default: 0)')
     add_number(parser, '--workers', workers)
@@ -54,7 +64,7 @@ def worker_flags(args: argparse.Namespace, min_workers: int) -> dict[str, Any]:
 
 
 def flag_bindings(args: argparse.Namespace) -> list[str]:
-    """Returns `--gin_param`, followed by the bindings for `--data`, `--seed` and `--epochs`."""
+    """Returns `--gin_param`, followed by the bindings for `--data`, `--seed`, `--minutes` and `--epochs`."""
     bindings = list(args.gin_param)
     if args.data:  # Absolute, so that the saved config works from any folder. A Minari id stays as it is.
         paths = [os.path.expanduser(path) for path in args.data]
@@ -62,6 +72,10 @@ def flag_bindings(args: argparse.Namespace) -> list[str]:
         bindings.append(f'Experiment.data = {paths!r}')
     if args.seed is not None:
         bindings.append(f'Experiment.seed = {check_count("--seed", args.seed, 0)}')
+    if args.minutes is not None:
+        if not 0 < args.minutes < math.inf:
+            raise wrong_value('--minutes', 'a finite number above 0, such as 2 or 0.5', args.minutes)
+        bindings.append(f'Run.minutes = {args.minutes!r}')
     if args.epochs is not None:
-        bindings += [f'Run.n_epochs = {check_count("--epochs", args.epochs)}', 'Run.goal = None']
+        bindings += [f'{N_EPOCHS} = {check_count("--epochs", args.epochs)}', 'Run.goal = None']
     return bindings

@@ -6,6 +6,7 @@ import gc
 import re
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 
@@ -28,7 +29,7 @@ from episodic_trainer.config.files import load_config
 from episodic_trainer.core.errors import UsageError, suggestion
 
 _COMMANDS = {
-    'train': (train, 'Train from a config, from episode files, or from both.'),
+    'train': (train, 'Train in an environment, from a config, or from episode files.'),
     'sweep': (sweep, 'Train many settings and seeds, and rank them.'),
     'report': (report, 'Write one HTML page about a run or a sweep.'),
     'export': (export, "Write a run's network as a Keras, SavedModel, LiteRT or ONNX file."),
@@ -75,15 +76,19 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def program() -> int:
     """Is `main` for a process that ends with it."""
-    status = main()
+    status = main(started=time.monotonic() - time.thread_time())  # So far it has only been importing.
     gc.collect()
     gc.freeze()  # Otherwise Python spends over a second on its way out, taking TensorFlow's modules apart.
     return status
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs the command, and returns its exit status: 2 after a user's mistake, and 130 if interrupted."""
+def main(arguments: Sequence[str] | None = None, *, started: float | None = None) -> int:
+    """Runs the command, and returns its exit status: 2 after a user's mistake, and 130 if interrupted.
+
+    `--minutes` count from `started`, which is a `time.monotonic()`, or else from now.
+    """
     args = _parse(sys.argv[1:] if arguments is None else arguments)
+    args.started = time.monotonic() if started is None else started
     module = _COMMANDS[args.command][0]
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

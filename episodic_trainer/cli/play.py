@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.cli.boards import board_text, move_name
-from episodic_trainer.cli.flags import add_number
+from episodic_trainer.cli.env_flag import in_named_env
+from episodic_trainer.cli.flags import add_env, add_number
 from episodic_trainer.cli.live_game import LiveGame
 from episodic_trainer.cli.tables import table
 from episodic_trainer.core.errors import UsageError, check_count, suggestion
@@ -31,6 +32,7 @@ _MAX_ROWS = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint")
+    add_env(parser, "the game, in place of the run's")
     parser.add_argument(
         '--side',
         type=_side,
@@ -56,7 +58,7 @@ def main(args: argparse.Namespace) -> None:
     if args.n_simulations is not None:
         check_count('--n_simulations', args.n_simulations, 0)
     saved = saved_run_agent(args.run, args.n_simulations, best=args.best, bindings=args.gin_param)
-    env = saved.experiment.make_env()
+    env = in_named_env(args, saved.experiment, saved.predictor).make_env()
     try:
         game = LiveGame(env, saved.agent, saved.predictor, seed)
         if args.side >= game.n_seats:

@@ -1,10 +1,17 @@
 """`sweep`: trains many settings and seeds, and ranks them."""
 
 import argparse
+import inspect
+import re
+from typing import Any
 
-from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, given_flags, worker_flags
+from episodic_trainer.cli.env_flag import env_changes, given_keys
+from episodic_trainer.cli.flags import N_EPOCHS, add_run_arguments, flag_bindings, given_flags, worker_flags
+from episodic_trainer.config.bindings import Config, short_key
 from episodic_trainer.config.files import shipped_configs, written_bindings
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.envs.names import ENV, find_env
+from episodic_trainer.sweeps.arguments import read_options
 from episodic_trainer.sweeps.sweep import Sweep
 
 
@@ -14,19 +21,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f'command on the same folder resumes. Shipped sweeps: {_shipped()}.'
     )
     add_run_arguments(
-        parser, workers='trials at once (default: one a core, or as many as fit on the cluster)'
+        parser,
+        minutes='the time for each trial',
+        workers='trials at once (default: one a core, or as many as fit on the cluster)',
     )
 
 
 def main(args: argparse.Namespace) -> None:
     configs, bindings = [*args.configs, *args.gin_file], flag_bindings(args)
     if not configs and not args.gin_param:
-        raise UsageError(f'Name a sweep: a .gin file, or one of: {_shipped()}.')
+        raise UsageError(
+            f'Name a sweep: a .gin file, or one of: {_shipped()}. Or say what to vary, as in '
+            '--gin_param "Sweep.grid={\'Adam.learning_rate\': [0.001, 0.0003]}".'
+        )
     if args.seed is not None:
         seeds = {key: value for key, value, _ in written_bindings(configs, bindings)}.get('Sweep.seeds')
         if isinstance(seeds, list | tuple):
             raise UsageError(f'--seed is the first of a count of seeds, but Sweep.seeds lists them: {seeds}.')
+    bindings += _bindings_over_the_base(args, configs, bindings)
     Sweep.from_config(configs, bindings, **given_flags(args, 'output_dir'), **worker_flags(args, 1)).run()
+
+
+def _bindings_over_the_base(args: argparse.Namespace, configs: list[str], bindings: list[str]) -> list[str]:
+    """Returns what `--env` and an open-ended length stand for, which depends on what the base sets."""
+    options = read_options(configs, bindings, inspect.signature(Sweep).parameters)
+    written = written_bindings([*map(str, options.get('base', ())), *configs], bindings)
+    base = Config(values={short_key(key): value for key, value, _ in written})
+    varied = set(re.findall(r'\w+\.\w+', repr(options.get('grid'))))
+    values: dict[str, Any] = {}
+    if args.env is not None:
+        values, dropped = env_changes(find_env(args.env), base, given_keys(bindings) | varied)
+        values = dict.fromkeys(dropped) | values  # A later binding cannot undo an earlier one, only reset it.
+    keys = {*base.values, *values, *varied}
+    has_recipe = 'Experiment.data' in keys or keys >= {'Experiment.agent', 'SupervisedTrainer.target'}
+    if N_EPOCHS not in keys and (args.minutes is not None or (ENV in keys and not has_recipe)):
+        values[N_EPOCHS] = None
+    return [f'{key} = {value!r}' for key, value in values.items()]
 
 
 def _shipped() -> str:

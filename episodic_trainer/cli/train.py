@@ -2,22 +2,28 @@
 
 import argparse
 import contextlib
+import glob
 import itertools
 import os
 import pathlib
+import re
 import shlex
-import shutil
-import sys
 import textwrap
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_flags
+from episodic_trainer.cli.closing import closing_lines, command_name
+from episodic_trainer.cli.env_fit import data_misfit
+from episodic_trainer.cli.env_flag import given_keys, try_a_step, use_env
+from episodic_trainer.cli.flags import N_EPOCHS, add_run_arguments, flag_bindings, worker_flags
 from episodic_trainer.config.active import active_config, bind, is_bound, written_values
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config, shipped_configs
 from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.envs.make import is_registered
+from episodic_trainer.envs.names import ENV, short_name
 from episodic_trainer.formats.inventory import inventory, inventory_lines
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
@@ -27,6 +33,7 @@ from episodic_trainer.runs.folder.data_intake import changed_files
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.folder.saved_states import home_of
 from episodic_trainer.runs.run import Run
+from episodic_trainer.support.imports import gym
 from episodic_trainer.support.text import printable
 
 
@@ -37,11 +44,16 @@ def train_configs() -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        'With neither a config nor --data, it trains cartpole. With --data alone, it clones the behaviour in '
-        'the data. The same command on the same folder resumes. Shipped configs: '
+        'With --env alone, it tries the environment, chooses how to learn it, and goes on for --minutes or '
+        'until it no longer improves. With --data alone, it clones the behaviour in the data. With neither, '
+        'and no config, it trains cartpole. The same command on the same folder resumes. Shipped configs: '
         f'{", ".join(train_configs())}.'
     )
-    add_run_arguments(parser, workers='processes that play episodes (default: none, so this one does)')
+    add_run_arguments(
+        parser,
+        minutes='end by M minutes from the start, with the run saved and ready to resume',
+        workers='processes that play episodes (default: none, so this one does)',
+    )
     parser.add_argument(
         '--init_from',
         metavar='RUN',
@@ -56,31 +68,82 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    started = time.perf_counter()
-    configs = [*args.configs, *args.gin_file] or ([] if args.data else [_default_config(args.init_from)])
-    load_config(configs, [*flag_bindings(args), *_warm_start_bindings(args)])
+    configs = _load_configs(args)
     if is_bound('Sweep.base') or is_bound('Sweep.grid'):
         raise UsageError(
-            f'The config describes a sweep. Run it with: {_command_name()} sweep {shlex.join(configs)}'
+            f'The config describes a sweep. Run it with: {command_name()} sweep {shlex.join(configs)}'
         )
     options = worker_flags(args, 0)  # These stay out of config.gin, which must repeat the run on any machine.
-    bind({'Experiment.seed': Experiment().seed})
+    if args.minutes is not None and not is_bound(N_EPOCHS):
+        bind({N_EPOCHS: None})
     with _explaining_new_data(args.output_dir):
+        if args.env is not None:
+            _use_env(args)
+        elif not (configs or args.data):
+            try_a_step()
+        bind({'Experiment.seed': Experiment().seed})
         run = _build_run(args, configs, options)
-    run.run()
-    print(_closing_lines(run, time.perf_counter() - started))
+    run.run(started=args.started)
+    print(closing_lines(run, time.monotonic() - args.started))
+
+
+def _load_configs(args: argparse.Namespace) -> list[str]:
+    """Loads the configs that were given, or else the default one if nothing says what to learn from."""
+    configs, bindings = [*args.configs, *args.gin_file], [*flag_bindings(args), *_warm_start_bindings(args)]
+    for name in configs:
+        if name.endswith('.py') or (re.search(r'[-_]v\d+$|\.py:', name) and not glob.glob(f'{name}*')):
+            raise UsageError(f"'{name}' is no config. For an environment, give: --env {shlex.quote(name)}")
+    if not (configs or args.data):
+        if args.init_from is not None:
+            configs = [_source_config(args.init_from)]
+        elif args.env is None and (ENV not in given_keys(bindings) or _began_as_cartpole(args, bindings)):
+            configs = ['cartpole']
+    load_config(configs, bindings)
+    return configs
+
+
+def _began_as_cartpole(args: argparse.Namespace, bindings: list[str]) -> bool:
+    """Says whether the command resumes a run of version 0.1, which bound the environment over cartpole."""
+    paths = [args.output_dir] if args.output_dir else pathlib.Path('runs').glob('cartpole*')
+    if not (folders := [each for each in map(RunFolder, paths) if each.config.is_file()]):
+        return False
+    load_config(['cartpole'], ['Experiment.seed = 0', *bindings])
+    config = active_config()
+    load_config(inherit=False)
+    return any(each.has_results() and not each.config_changes(config) for each in folders)
+
+
+def _use_env(args: argparse.Namespace) -> None:
+    experiment = Experiment()
+    dropped = use_env(args, data_misfit) if experiment.data is not None else use_env(args)
+    if dropped:
+        print(printable(f"Left out, as they describe the config's environment: {', '.join(dropped)}."))
+    dataset = experiment.dataset
+    if dataset is None or dataset.env_id != args.env or is_bound('make_env.kwargs'):
+        return
+    own = gym.spec(args.env).kwargs if is_registered(args.env) else {}
+    stated = dataset.env_kwargs.items()
+    if kwargs := {key: x for key, x in stated if key != 'render_mode' and repr(x) != repr(own.get(key))}:
+        warnings.warn(
+            f'The data was recorded with the arguments {kwargs!r:.200}, which --env does not take from it. '
+            'To evaluate with them, leave out --env or bind make_env.kwargs.',
+            stacklevel=1,
+        )
 
 
 def _build_run(args: argparse.Namespace, configs: list[str], options: dict[str, Any]) -> Run:
     given = list(written_values())
     with following_source(args.output_dir):
         bind_data_defaults(args.output_dir or 'runs/.surveys')
-    folder = RunFolder(args.output_dir or _default_folder(configs, args.data or []))
-    keep_saved_defaults(folder, given)
+    choices: list[str] = []
+    folder = RunFolder(args.output_dir or _default_folder(_run_name(args, configs)))
+    keep_saved_defaults(folder, [*given, N_EPOCHS])  # An earlier --epochs is no default to keep.
     # Said first, because building the run imports TensorFlow, which takes seconds.
     is_resumed = bool(folder.checkpoints.files())
     print(f'{"Resuming" if is_resumed else "Training in"} {folder.path}', flush=True)
     experiment = Experiment()
+    if not is_resumed and choices:
+        print(*map(printable, choices), sep='\n', flush=True)
     if not is_resumed and experiment.dataset is not None:
         next(iter(experiment.dataset), None)  # Settles a table's columns, which the run then relies on.
         print(*map(printable, inventory_lines(inventory(experiment.dataset))), sep='\n', flush=True)
@@ -102,12 +165,12 @@ def _changed_files(folder: RunFolder) -> str:
     return changed_files(folder.checkpoints, lambda: Experiment().dataset)
 
 
-def _default_config(init_from: str | None) -> str:
-    if init_from is None:
-        return 'cartpole'
+def _source_config(init_from: str) -> str:
     config = RunFolder(home_of(pathlib.Path(init_from).expanduser())).config
     if not config.is_file():
-        raise UsageError(f'There is no {config} to go by. Say what to train on, with a config or --data.')
+        raise UsageError(
+            f'There is no {config} to go by. Say what to train on, with a config, --env or --data.'
+        )
     return str(config)
 
 
@@ -117,14 +180,22 @@ def _warm_start_bindings(args: argparse.Namespace) -> list[str]:
     return [f'Experiment.{name} = {value!r}' for name, value in values.items() if value is not None]
 
 
-def _default_folder(configs: list[str], data: list[str]) -> pathlib.Path:
-    """Returns runs/NAME, or the first of NAME-2, NAME-3... that is free or holds this same run."""
-    sources = [pathlib.Path(os.path.abspath(each)) for each in (*configs, *data[:1])]
+def _run_name(args: argparse.Namespace, configs: list[str]) -> str:
+    """Joins the names of the configs, and of the data or else the environment."""
+    sources = [pathlib.Path(os.path.abspath(each)) for each in (*configs, *(args.data or ())[:1])]
     stems = [
         (path.parent if path.stem in ('data', 'config') or '*' in path.stem else path).stem
         for path in sources
     ]
-    name, config, passed_over = '-'.join(stems), active_config(), None
+    if not args.data and (args.env or not configs):
+        bound = Config(values=written_values())
+        stems.append(short_name(args.env or bound.referent(ENV) or str(bound.expand(bound.values[ENV]))))
+    return '-'.join(stems)
+
+
+def _default_folder(name: str) -> pathlib.Path:
+    """Returns runs/NAME, or the first of NAME-2, NAME-3... that is free or holds this same run."""
+    config, passed_over = active_config(), None
     for number in itertools.count(1):
         folder = RunFolder(pathlib.Path('runs', name if number == 1 else f'{name}-{number}'))
         if not folder.config_changes(config):
@@ -145,35 +216,3 @@ def _why_not(folder: RunFolder, config: Config) -> list[str]:
         f'--output_dir {path}',
         f'  To start from its weights: --init_from {path}',
     ]
-
-
-def _closing_lines(run: Run, seconds: float) -> str:
-    last = run.history[-1] if run.history else {}
-    folder, program = shlex.quote(str(run.folder.path)), _command_name()
-    reached, steps = [], []
-    if 'eval/return_mean' in last:
-        reached.append(f'mean return {last["eval/return_mean"]:.4g} over {last["eval/n_episodes"]} episodes')
-        steps.append(f'{program} evaluate {folder} --n_episodes 100')
-    losses = {'train/loss': 'training loss', 'valid/loss': 'validation loss'}
-    reached += [f'{words} {last[name]:.4g}' for name, words in losses.items() if name in last]
-    steps += [
-        f'{program} report {folder}',
-        f'{program} train {folder}/config.gin --output_dir {folder} --epochs {2 * run.epoch}',
-        f'In Python: et.load_network({str(run.folder.path)!r}).predictor().predict(observations)',
-    ]
-    ending = 'Reached the goal' if run.reached_goal else 'Stopped early' if run.is_stopped else 'Finished'
-    return (
-        f'\n{ending} after epoch {run.epoch} ({seconds:.0f} s): {", ".join(reached)}.\n'
-        f'The network, config.gin and metrics.jsonl are in {run.folder.path}. To try next:\n  '
-        + '\n  '.join(steps)
-    )
-
-
-def _command_name() -> str:
-    """Returns how the user can run this program again."""
-    launcher = pathlib.Path(__file__).parents[2] / 'bin/episodic-trainer'
-    if shutil.which('episodic-trainer'):
-        return 'episodic-trainer'
-    if (launcher.parent / 'environment.sh').is_file():  # This is a checkout.
-        return shlex.quote(min(str(launcher), os.path.relpath(launcher), key=len))
-    return f'{shlex.quote(sys.executable)} -m episodic_trainer'

@@ -29,6 +29,10 @@ def _registry() -> dict[str, Any]:
     return gym.registry
 
 
+def registered_ids() -> list[str]:
+    return list(_registry())
+
+
 def is_registered(id: Any) -> bool:
     """Says whether `id` is in Gymnasium's registry. It imports nothing that `id` names."""
     return isinstance(id, str) and id in _registry()

@@ -1,4 +1,4 @@
-"""Giving a worker the user's own modules and environments, which its machine may not have."""
+"""Importing the user's own modules, and giving them to a worker, whose machine may not have them."""
 
 import contextlib
 import dataclasses
@@ -8,15 +8,93 @@ import importlib.machinery
 import importlib.util
 import os
 import pathlib
+import re
 import sys
 import types
+import zlib
 from typing import Any
 
 from episodic_trainer.config.gin_internals import imported_by_configs
+from episodic_trainer.config.module_folders import add_module_folder, path_entry
+from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.parallel.transfer import Deferred
 from episodic_trainer.support.imports import gym, is_users_code
 
 _TENSORFLOW = ('tensorflow', 'keras')
+
+
+def module_name(file: pathlib.Path) -> str:
+    """Returns the name by which to import a file. In a package, it begins with the package's."""
+    parts = [re.sub(r'\W', '_', file.stem)]
+    for folder in file.parents if parts == [file.stem] else ():
+        if not (folder.name.isidentifier() and (folder / '__init__.py').is_file()):
+            break
+        parts.insert(0, folder.name)
+    return '.'.join(parts).removesuffix('.__init__')
+
+
+def import_users_module(name: str, file: str | None = None) -> types.ModuleType:
+    """Imports a module that the user has named; with a `file`, from there, whatever else has that name."""
+    try:
+        return importlib.import_module(name) if file is None else _import_file(name, file)
+    except ModuleNotFoundError as error:
+        if not f'{name}.'.startswith(f'{error.name}.'):
+            raise UsageError(f'{file or name} needs a package that is missing: {error}.') from error
+        hint = suggestion(name, [each.stem for each in pathlib.Path().glob('*.py')])
+        raise UsageError(
+            f"There is no module '{name}', installed or in this folder.{hint} For a file elsewhere, give its "
+            'path, as in path/to/my_env.py:make.'
+        ) from error
+
+
+def _import_file(name: str, file: str) -> types.ModuleType:
+    path = pathlib.Path(os.path.abspath(os.path.expanduser(file)))
+    names = name, f'{name.replace(".", "_")}_{zlib.crc32(bytes(path)):08x}'
+    for module in filter(None, map(sys.modules.get, names)):
+        if _is_file(getattr(module, '__file__', None), path):
+            return module
+    root = path.parents[min(name.count('.') + (path.stem == '__init__'), len(path.parents) - 1)]
+    add_module_folder(root)
+    top = name.partition('.')[0]
+    if top != name and _is_inside(_find(top), root / top):
+        return importlib.import_module(name)
+    for each in names[top != name :]:
+        spec = _find(each)  # In a worker, `UserCode` answers.
+        if spec is None or _is_file(spec.origin, path):
+            break
+    if spec is None or not _is_file(spec.origin, path):
+        if not path.is_file():
+            raise UsageError(f'There is no file {path}. If it has moved, say where it is with --env.')
+        importlib.machinery.PathFinder.find_spec(path.stem, [path_entry(path.parent)])  # Names one in a run.
+        spec = importlib.util.spec_from_file_location(each, path)
+    return _execute(spec)
+
+
+def _find(name: str) -> Any:
+    try:
+        return importlib.util.find_spec(name)
+    except ValueError:  # The module has been made by hand, as `__main__` is.
+        return importlib.machinery.ModuleSpec(name, None)
+
+
+def _is_file(origin: str | None, path: pathlib.Path) -> bool:
+    return origin is not None and (origin == str(path) or os.path.realpath(origin) == os.path.realpath(path))
+
+
+def _is_inside(package: Any, folder: pathlib.Path) -> bool:
+    """Says whether the package is that folder's. A worker's stand-in for a namespace names none."""
+    places = getattr(package, 'submodule_search_locations', None)
+    return places is not None and (not places or any(_is_file(each, folder) for each in places))
+
+
+def _execute(spec: Any) -> types.ModuleType:
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[spec.name]
+        raise
+    return module
 
 
 class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]

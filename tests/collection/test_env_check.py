@@ -174,11 +174,11 @@ def test_the_command_takes_an_id_or_a_file_and_its_status_is_the_verdict(tmp_pat
         'import gymnasium as gym\ndef make():\n'
         "    return gym.wrappers.NormalizeReward(gym.make('CartPole-v1'))\n"
     )
-    assert [main(['check', env]) for env in ('CartPole-v1', f'{file}:make', str(file))] == [0, 1, 2]
+    assert [main(['check', env]) for env in ('CartPole-v1', str(file), f'{file}:mak')] == [0, 1, 2]
     out, err = capsys.readouterr()
     assert 'CartPole-v1: no problems' in out
     assert 'Problem: The wrapper NormalizeReward' in out
-    assert 'The file defines make' in err
+    assert 'It defines make' in err
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ def in_a_row_env(
 
 
 @configurable
-def open_spiel_env(game: Any, *, board: bool = False, render_mode: str | None = None) -> Any:
+def open_spiel_env(
+    game: Any, *, board: bool = False, egocentric: bool = False, render_mode: str | None = None
+) -> Any:
     """Returns an OpenSpiel game of turns and perfect information.
 
     The observation is the game's tensor for the mover: `[H, W, C]` if it has three axes, and otherwise flat.
@@ -39,11 +41,13 @@ def open_spiel_env(game: Any, *, board: bool = False, render_mode: str | None = 
         game: A name with any parameters, such as 'go(board_size=5)', or a `pyspiel.Game`.
         board: Makes the observation `[rows, columns, C]` in games whose tensor hides the board, such as
             'gomoku', 'catch' and '2048'. A game with no such board is refused.
+        egocentric: Shows the board with the mover's stones always in the same plane, and adds no plane for
+            who moves. It is for games of placed stones, such as 'connect_four' and 'go'; others are refused.
         render_mode: 'ansi'.
     """
     from episodic_trainer.envs.games.open_spiel import OpenSpielEnv
 
-    return OpenSpielEnv(game, render_mode, board)
+    return OpenSpielEnv(game, render_mode, board, egocentric)
 
 
 @configurable

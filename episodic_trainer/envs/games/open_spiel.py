@@ -9,7 +9,7 @@ import numpy as np
 from episodic_trainer.core.errors import UsageError, check_choice, suggestion
 from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.envs.games import illegal_move
-from episodic_trainer.envs.games.open_spiel_boards import observation_order
+from episodic_trainer.envs.games.open_spiel_boards import from_second_side, observation_order
 from episodic_trainer.support.imports import import_extra
 
 
@@ -22,11 +22,13 @@ class OpenSpielEnv(gymnasium.Env):
     """
 
     metadata = {'render_modes': ['ansi'], 'render_fps': 2}  # noqa: RUF012
+    _second_order: np.ndarray | None = None  # In place of `_order`, for the second player.
 
-    def __init__(self, game: Any, render_mode: str | None, board: bool = False) -> None:
-        pyspiel = import_extra('pyspiel', 'open_spiel', 'Playing an OpenSpiel game')
-        self.game = game if isinstance(game, pyspiel.Game) else _load(pyspiel, game)
-        _check_supported(pyspiel.GameType, self.game)
+    def __init__(
+        self, game: Any, render_mode: str | None, board: bool = False, egocentric: bool = False
+    ) -> None:
+        pyspiel = _import_pyspiel()
+        self.game = load_game(game)
         self.render_mode = render_mode and check_choice('render_mode', render_mode, ('ansi',))
         self._n_players = n_players = self.game.num_players()
         is_zero_sum = self.game.get_type().utility == pyspiel.GameType.Utility.ZERO_SUM
@@ -35,9 +37,11 @@ class OpenSpielEnv(gymnasium.Env):
         self._marks = np.eye(n_players, dtype=np.float32)[:, 1 if n_players <= 2 else 0 :]
         self._n_actions = self.game.num_distinct_actions()
         planes_first = self.game.observation_tensor_layout() == pyspiel.TensorLayout.CHW
-        order = observation_order(self.game, planes_first, board)
+        order = observation_order(self.game, planes_first, board or egocentric)
         marks = self.game.observation_tensor_size() + np.arange(self._marks.shape[1])
         self._order = np.concatenate([order, np.broadcast_to(marks, order.shape[:-1] + marks.shape)], -1)
+        if egocentric:
+            self._order, self._second_order = order, from_second_side(self.game, order)
         self.action_space = gymnasium.spaces.Discrete(self._n_actions)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self._order.shape, np.float32)
         self.state = self.game.new_initial_state()
@@ -98,7 +102,21 @@ class OpenSpielEnv(gymnasium.Env):
 
     def _tensor(self, state: Any, player: int) -> np.ndarray:
         tensor = np.array(state.observation_tensor(player), np.float32)
+        if player and self._second_order is not None:
+            return tensor.take(self._second_order)
         return np.concatenate([tensor, self._marks[player]]).take(self._order)
+
+
+def load_game(game: Any) -> Any:
+    """Returns the `pyspiel.Game` of a name, or the one given. It refuses a game that cannot be played."""
+    pyspiel = _import_pyspiel()
+    game = game if isinstance(game, pyspiel.Game) else _load(pyspiel, game)
+    _check_supported(pyspiel.GameType, game)
+    return game
+
+
+def _import_pyspiel() -> Any:
+    return import_extra('pyspiel', 'open_spiel', 'Playing an OpenSpiel game')
 
 
 def _load(pyspiel: Any, game: Any) -> Any:

@@ -41,6 +41,42 @@ _BOARDS: dict[str, Callable[[np.ndarray, dict[str, Any]], np.ndarray]] = {
 }
 """From the indices of a tensor's elements, in its own shape, and the game's parameters to `[H, W, C]`."""
 
+_STONES = {
+    'connect_four': [0, 1],
+    'go': [0, 1],
+    'gomoku': [0, 1],
+    'mnk': [1, 2],
+    'tic_tac_toe': [1, 2],
+    'ultimate_tic_tac_toe': [1, 2],
+}
+"""The planes of the two players' stones, in games where the colours alone tell the sides apart."""
+
+
+def best_view(game: Any) -> dict[str, bool]:
+    """Returns the options of `open_spiel_env` that show a game as a board and from the mover's side."""
+    kind = game.get_type()
+    has_planes = kind.provides_observation_tensor and len(game.observation_tensor_shape()) == 3
+    options = {'board': has_planes or kind.short_name in _BOARDS, 'egocentric': bool(_stone_planes(game))}
+    return {name: True for name, holds in options.items() if holds}
+
+
+def _stone_planes(game: Any) -> list[int]:
+    options = game.get_parameters()
+    is_usual = options.get('dims', 2) == 2 and not options.get('egocentric_obs_tensor')
+    return _STONES.get(game.get_type().short_name, []) if is_usual else []
+
+
+def from_second_side(game: Any, order: np.ndarray) -> np.ndarray:
+    """Returns a board's `observation_order` with the players' stones exchanged."""
+    if not (planes := _stone_planes(game)):
+        raise UsageError(
+            f"No view from the mover's side is known for '{game}', only for the usual forms of "
+            f'{", ".join(_STONES)}. Leave out egocentric=True.'
+        )
+    exchanged = order.copy()
+    exchanged[..., planes] = order[..., planes[::-1]]
+    return exchanged
+
 
 def observation_order(game: Any, planes_first: bool, board: bool) -> np.ndarray:
     """Returns an array shaped like an observation, of the indices of its elements in the flat tensor.

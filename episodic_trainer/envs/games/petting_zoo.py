@@ -141,8 +141,12 @@ def _without_mask(parts: dict[str, Any]) -> Any:
     return rest['observation'] if list(rest) == ['observation'] else rest
 
 
+def _import_pettingzoo() -> Any:
+    return import_extra('pettingzoo', 'pettingzoo', 'Playing a PettingZoo game')
+
+
 def _make(game: Any, options: dict[str, Any]) -> Any:
-    pettingzoo = import_extra('pettingzoo', 'pettingzoo', 'Playing a PettingZoo game')
+    pettingzoo = _import_pettingzoo()
     if isinstance(game, str):
         made = _make_registered(pettingzoo, game, options)
     elif callable(game):
@@ -159,21 +163,27 @@ def _make(game: Any, options: dict[str, Any]) -> Any:
     return made
 
 
-def _make_registered(pettingzoo: Any, name: str, options: dict[str, Any]) -> Any:
-    ids = _ids(pettingzoo.aec_registry)
+def registered_id(name: str) -> str:
+    """Returns PettingZoo's own id for a game of turns."""
+    pettingzoo = _import_pettingzoo()
+    ids = game_ids(pettingzoo.aec_registry)
     if name not in ids:
-        if name in _ids(pettingzoo.parallel_registry):
+        if name in game_ids(pettingzoo.parallel_registry):
             raise UsageError(f"The game '{name}' is a ParallelEnv: {_SIMULTANEOUS}")
         raise UsageError(f"PettingZoo has no game '{name}'.{suggestion(name, ids)}")
+    return ids[name]
+
+
+def _make_registered(pettingzoo: Any, name: str, options: dict[str, Any]) -> Any:
     try:
-        return pettingzoo.make('aec', ids[name], **options)
+        return pettingzoo.make('aec', registered_id(name), **options)
     except pettingzoo.env_registry.exceptions.FailedToImport as error:
         raise UsageError(f'{error} The cause: {error.__cause__}.') from error
     except TypeError as error:
         raise UsageError(f"PettingZoo cannot make '{name}' with {options}: {error}") from error
 
 
-def _ids(registry: dict[str, Any]) -> dict[str, str]:
+def game_ids(registry: dict[str, Any]) -> dict[str, str]:
     """Returns the id for each way to write a game: with its family or without, and with '_v' or '-v'."""
     short = {id.rpartition('/')[2]: id for id in registry} | {id: id for id in registry}
     return {'_v'.join(name.rsplit('-v', 1)): id for name, id in short.items()} | short

@@ -1,0 +1,95 @@
+"""`--env`: putting the environment that it names in the place of the config's."""
+
+import argparse
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from episodic_trainer.agents.baselines import RandomAgent
+from episodic_trainer.cli.env_fit import network_misfit
+from episodic_trainer.config.active import unbind, written_values
+from episodic_trainer.config.adjustments import owner
+from episodic_trainer.config.bindings import Config, short_key
+from episodic_trainer.config.files import load_config, written_bindings
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.envs.names import ENV, NamedEnv, find_env
+from episodic_trainer.runs.experiment import Experiment, Predictors
+
+_MAKERS = ('make_env', 'python_env', 'open_spiel_env', 'pettingzoo_env')
+
+
+def given_keys(bindings: Iterable[str]) -> set[str]:
+    """Returns what these values of `--gin_param` set."""
+    return {short_key(key) for key, _, _ in written_bindings((), bindings)}
+
+
+def env_changes(env: NamedEnv, old: Config, given: set[str]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the values to bind, and the keys to drop because they describe the environment of `old`.
+
+    Those `given` on the command line stay. Nothing changes if `old` names the same environment.
+    """
+    plain = Config(values={key: old.expand(value) for key, value in old.values.items()}).plain_values()
+    if Config(values=env.bindings).plain_values().items() <= plain.items():
+        return {}, []
+    dropped = [] if plain.get(ENV) is None else sorted(_about_the_env(old) - given - env.bindings.keys())
+    view = {key: value for key, value in env.view.items() if key not in old or key in dropped}
+    return env.bindings | view, dropped
+
+
+def _about_the_env(config: Config) -> set[str]:
+    """Returns the keys of its arguments, of the returns to expect in it, and of its symmetries."""
+    owners, keys = {*_MAKERS, config.referent(ENV)}, {'Experiment.solved_threshold'}
+    if any(kind in repr(config.expand(config.values.get('Run.goal'))) for kind in ('eval/', 'collect/')):
+        keys.add('Run.goal')
+    if config.referent('SupervisedTrainer.transform') == 'add_symmetries':
+        keys.add('SupervisedTrainer.transform')
+        owners |= {'add_symmetries', 'Symmetry'}
+    return {key for key in config.values if key in keys or owner(key) in owners}
+
+
+def use_env(args: argparse.Namespace, misfit: Callable[[Any], str] = lambda env: '') -> list[str]:
+    """Binds `--env` over the loaded config, and tries a step in it. Returns the keys that it has dropped.
+
+    Args:
+        args: With `env` and `gin_param`.
+        misfit: Says why an environment will not do, or returns ''. A game's plainer views are then tried.
+    """
+    env = find_env(args.env)
+    values, dropped = env_changes(env, Config(values=written_values()), given_keys(args.gin_param))
+    unbind(dropped)
+    bind_env(values)
+    view = [key for key in env.view if key in values]
+    problem = _try(misfit)
+    while problem and view:
+        unbind([view.pop()])
+        problem = _try(misfit) and problem
+    if problem:
+        raise UsageError(f"The environment '{args.env}' does not fit {problem}")
+    return [key for key in dropped if key not in values]
+
+
+def bind_env(values: Mapping[str, Any]) -> None:
+    """Binds them as a part of the loaded config, so that they go when another takes its place."""
+    load_config((), [str(Config(values=values))])
+
+
+def try_a_step() -> None:
+    """Refuses the config's environment if it cannot be made, or does not keep to Gymnasium's API."""
+    list(Experiment().play(RandomAgent(), None, 0, n_episodes=1, max_steps=1, observers=()))
+
+
+def _try(misfit: Callable[[Any], str]) -> str:
+    try_a_step()
+    env = Experiment().make_env()
+    getattr(env, 'close', lambda: None)()
+    return misfit(env)
+
+
+def in_named_env(args: argparse.Namespace, experiment: Experiment, predictor: Predictors) -> Experiment:
+    """Returns the loaded config's experiment, or with `--env` one in that environment, if it fits."""
+    if args.env is None:
+        return experiment
+    agents = experiment.agent, experiment.evaluation_agent
+    # An agent of the user's may show the network anything.
+    is_direct = all(x is None or type(x).__module__.startswith('episodic_trainer.') for x in agents)
+    use_env(args, lambda env: network_misfit(env, predictor) if is_direct else '')
+    return Experiment()
