@@ -6,15 +6,18 @@ from typing import Any
 
 from episodic_trainer.agents.baselines import RandomAgent
 from episodic_trainer.cli.env_fit import network_misfit
-from episodic_trainer.config.active import unbind, written_values
+from episodic_trainer.config.active import is_bound, unbind, written_values
 from episodic_trainer.config.adjustments import owner
 from episodic_trainer.config.bindings import Config, short_key
 from episodic_trainer.config.files import load_config, written_bindings
+from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.names import ENV, NamedEnv, find_env
+from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.runs.experiment import Experiment, Predictors
 
 _MAKERS = ('make_env', 'python_env', 'open_spiel_env', 'pettingzoo_env')
+_N_VALUES = 'infer_signature.n_values'
 
 
 def given_keys(bindings: Iterable[str]) -> set[str]:
@@ -54,7 +57,8 @@ def use_env(args: argparse.Namespace, misfit: Callable[[Any], str] = lambda env:
         misfit: Says why an environment will not do, or returns ''. A game's plainer views are then tried.
     """
     env = find_env(args.env)
-    values, dropped = env_changes(env, Config(values=written_values()), given_keys(args.gin_param))
+    given = given_keys(args.gin_param)
+    values, dropped = env_changes(env, Config(values=written_values()), given)
     unbind(dropped)
     bind_env(values)
     view = [key for key in env.view if key in values]
@@ -64,7 +68,18 @@ def use_env(args: argparse.Namespace, misfit: Callable[[Any], str] = lambda env:
         problem = _try(misfit) and problem
     if problem:
         raise UsageError(f"The environment '{args.env}' does not fit {problem}")
+    if values and is_bound(_N_VALUES) and _N_VALUES not in given and not is_bound('SupervisedTrainer.input'):
+        bind_env(_one_hot_ranges(_closed_env().observation_space))
     return [key for key in dropped if key not in values]
+
+
+def _one_hot_ranges(space: Any) -> dict[str, Any]:
+    """Returns the bindings that encode discrete observations, for a config that has the old environment's."""
+    signature = space_signature(space)
+    return {
+        _N_VALUES: pytree.tree_map(lambda leaf: leaf.n_values, signature),
+        'infer_signature.start': pytree.tree_map(lambda leaf: leaf.start, signature),
+    }
 
 
 def bind_env(values: Mapping[str, Any]) -> None:
@@ -79,9 +94,13 @@ def try_a_step() -> None:
 
 def _try(misfit: Callable[[Any], str]) -> str:
     try_a_step()
+    return misfit(_closed_env())
+
+
+def _closed_env() -> Any:
     env = Experiment().make_env()
     getattr(env, 'close', lambda: None)()
-    return misfit(env)
+    return env
 
 
 def in_named_env(args: argparse.Namespace, experiment: Experiment, predictor: Predictors) -> Experiment:

@@ -137,6 +137,15 @@ def test_what_described_the_replaced_environment_goes_but_flags_stay():
     assert name == 'cartpole-Acrobot-v1'
 
 
+@pytest.mark.parametrize(
+    ('env', 'sizes'), [('Taxi-v4', [500]), ('CartPole-v1', [None]), ('Blackjack-v1', [32, 11, 2])]
+)
+def test_a_configs_one_hot_encoding_follows_the_environment(env, sizes):
+    bound('frozen_lake', '--env', env)
+    signature = et.infer_signature(et.play(env, et.RandomAgent(), max_steps=2)[0], target=et.target_action)
+    assert [leaf.n_values for leaf in signature.inputs] == sizes
+
+
 def test_naming_the_configs_own_environment_changes_nothing():
     assert bound('frozen_lake', '--env', 'FrozenLake-v1')[0]['make_env.kwargs']['map_name'] == '8x8'
 
