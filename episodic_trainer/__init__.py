@@ -164,6 +164,8 @@ from episodic_trainer.runs.directions import DeclaresDirections
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.run import Run, Trainer
 from episodic_trainer.runs.saved_run import SavedAgent, load_network, saved_run_agent
+from episodic_trainer.runs.schedules.agents import scheduled_agent
+from episodic_trainer.runs.schedules.values import from_curriculum, from_schedule
 from episodic_trainer.runs.self_rating import SelfRating
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.runs.warm_start import warm_start
@@ -288,6 +290,8 @@ __all__ = [
     'flatten_sequences',
     'flip',
     'floor_rewards',
+    'from_curriculum',
+    'from_schedule',
     'generalized_advantages',
     'generate_sokoban_level',
     'goal_terminated',
@@ -346,6 +350,7 @@ __all__ = [
     'rotate',
     'sarsa_transitions',
     'saved_run_agent',
+    'scheduled_agent',
     'search_tree',
     'snap_actions',
     'sokoban_from_files',

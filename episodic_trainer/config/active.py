@@ -1,6 +1,7 @@
 """The bindings that gin holds in this process."""
 
 import copy
+import functools
 import inspect
 import tokenize
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -68,7 +69,11 @@ class Arguments:
     def __getattr__(self, name: str) -> Any:
         if name in self._given:
             return self._given[name]
-        return copy.deepcopy(self._bound.get(name, self._parameters[name].default))
+        return self.maker(name)()
+
+    def maker(self, name: str) -> Callable[[], Any]:
+        """Returns a function that makes the bound value, or the default, anew. It can be sent to workers."""
+        return functools.partial(copy.deepcopy, self._bound.get(name, self._parameters[name].default))
 
     def sets_any(self, *names: str) -> bool:
         """Says whether the config sets any of these parameters, even to its default."""

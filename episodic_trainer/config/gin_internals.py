@@ -42,7 +42,7 @@ def bound_references() -> Iterator[Any]:
     return references_in(bindings())
 
 
-def references_in(some: Bindings) -> Iterator[Any]:
+def references_in(some: Any) -> Iterator[Any]:
     return gin.config.iterate_references(some)
 
 

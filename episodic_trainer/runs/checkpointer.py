@@ -13,6 +13,7 @@ from episodic_trainer.core.hooks import HookGroup, state_holder, state_holders
 from episodic_trainer.core.protocols import Stateful
 from episodic_trainer.runs.folder.run_folder import RunFolder
 
+_BEST_KEEPS = ('settings', 'position')  # What playing its networks needs of the run's progress.
 _FREE_SECONDS = 0.25
 _ASSUMED_BYTES_PER_SECOND = 2.5e8  # Until a save has been timed.
 
@@ -72,7 +73,7 @@ class Checkpointer:
         start = time.perf_counter()
         self._folder.sync_metrics()
         state = progress | {kind: self._states(kind) for kind in self._parts}
-        best = self._unsaved_best and self._unsaved_best | {'settings': progress['settings']}
+        best = self._unsaved_best and self._unsaved_best | {key: progress[key] for key in _BEST_KEEPS}
         self._folder.checkpoints.write(state, best, self._keep)
         self.saved_epoch, self._unsaved_best = progress['epoch'], None
         self._seconds_per_save = time.perf_counter() - start

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.matches import play_match
-from episodic_trainer.collection.play import iter_episodes, summarize
+from episodic_trainer.collection.play import check_env_fn, iter_episodes, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.config.active import Arguments
 from episodic_trainer.config.inheritance import naming_inherited
@@ -22,7 +22,6 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, wrong_value
 from episodic_trainer.core.protocols import AGENT, Agent, Metrics, Predicts, Stateful
 from episodic_trainer.core.signatures import STATE, NetworkSignature
-from episodic_trainer.envs.make import make_env
 from episodic_trainer.envs.spaces import action_facts
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
@@ -32,6 +31,9 @@ from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.runs.folder.data_intake import DataIntake
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.run import Run
+from episodic_trainer.runs.schedules.agents import with_scheduled_agents
+from episodic_trainer.runs.schedules.position import Position
+from episodic_trainer.runs.schedules.stages import at_present_stage, check_stages
 from episodic_trainer.runs.self_rating import SelfRating
 from episodic_trainer.runs.symmetry_check import check_symmetries
 from episodic_trainer.runs.warm_start import warm_start
@@ -48,6 +50,7 @@ Predictors: TypeAlias = Predicts | dict[str, Predicts] | None
 _BUFFER_CHOICES = ('replay_buffer', 'replay_buffer_directory', 'replay_buffer_compression')
 
 
+@with_scheduled_agents
 @configurable
 @dataclasses.dataclass(kw_only=True)
 class Experiment:
@@ -103,6 +106,7 @@ class Experiment:
     init_from: str | dict[str, str] | None = None
     freeze: str | Sequence[str] = ()
     seed: int = 0
+    _position = Position()  # That of schedules outside a run, where a curriculum is at its last stage.
 
     def __post_init__(self) -> None:
         self.seed = check_count('seed', self.seed, 0)
@@ -156,7 +160,7 @@ class Experiment:
                 f'There is no environment to play in: Experiment.env is {self.env!r:.60}, and not an id or a '
                 'function. Name one, as in --gin_param "Experiment.env=\'CartPole-v1\'".'
             )
-        return make_env(self.env) if isinstance(self.env, str) else self.env()
+        return at_present_stage(check_env_fn(self.env), self._position)
 
     def play(
         self, agent: Agent | None, predictor: Predictors, seed: int, **options: Any
@@ -209,6 +213,8 @@ class Experiment:
                 'iter_episodes.observers would run in every worker at once, and again for work that is '
                 'redone. Use no workers, or watch the episodes from SupervisedTrainer.prepare.'
             )
+        if self.agent is not None:
+            check_stages(self.make_env, is_reanalysed=self.reanalysis_fn is not None)
         player = copy.copy(self)  # For the workers, which have no use for the stored episodes.
         vars(player).update(data=None, dataset=None, demonstrations_fn=None)
         collect_fn = evaluate_fn = None

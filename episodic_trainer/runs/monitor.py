@@ -12,6 +12,7 @@ from episodic_trainer.core.protocols import provides
 from episodic_trainer.runs.directions import DeclaresDirections, Direction, Directions, usual_metric
 from episodic_trainer.runs.metrics import check_metric
 from episodic_trainer.runs.plateau import LONG_PATIENCE, is_plateau
+from episodic_trainer.runs.schedules.timeline import STAGE
 
 _ELO = 'rating/elo'
 
@@ -38,11 +39,12 @@ class Monitor:
         self._watched = [name for name in (best_metric, *watched) if name]
         self.directions = self._stated = Directions.stated(directions, self._watched, self.goal)
         self._best_score: float | None = None
+        self._best_stage = 1
         self.has_turned = False
 
     def find_directions(self, networks: Mapping[str, object], resumed_dir: pathlib.Path | None) -> None:
         """Adds to the stated directions those of earlier starts, and those that the networks declare."""
-        declared: dict[str, Direction] = {}
+        declared: dict[str, Direction] = {STAGE: 'max'} if STAGE in self.goal else {}
         for name, network in networks.items():
             own = network.metric_directions() if provides(network, DeclaresDirections) else {}
             for group in ('train', 'valid'):
@@ -61,9 +63,13 @@ class Monitor:
         """Takes the next epoch's metrics, and says whether it is now the best."""
         self.best_metric = self.best_metric or usual_metric(metrics)
         score = self.directions.score(self.best_metric, metrics)
-        if score is None or (self._best_score is not None and score < self._best_score):
+        # Evaluations and ratings are always of the last stage. Any other metric starts anew in each.
+        stage = 1 if re.match('-?(eval|rating)/', self.best_metric or '') else metrics.get(STAGE, 1)
+        if score is None:
             return False
-        self._best_score = score
+        if self._best_score is not None and (stage, score) < (self._best_stage, self._best_score):
+            return False
+        self._best_stage, self._best_score = stage, score
         return True
 
     def has_stalled(self, evaluated: Sequence[dict[str, Any]]) -> bool:
@@ -80,7 +86,8 @@ class Monitor:
 
     def get_state(self) -> dict[str, Any]:
         direction = self.best_metric and self.directions.of(self.best_metric)
-        return {'metric': self.best_metric, 'score': self._best_score, 'direction': direction}
+        best = {'score': self._best_score, 'stage': self._best_stage}
+        return {'metric': self.best_metric, 'direction': direction, **best}
 
     def set_state(self, state: dict[str, Any]) -> None:
         metric, score = state['metric'], state['score']
@@ -94,6 +101,7 @@ class Monitor:
         assumed = 'min' if re.fullmatch('-.*|.*loss', metric or '') else 'max'
         self.has_turned = score is not None and state.get('direction', assumed) != self.directions.of(metric)
         self._best_score = None if self.has_turned else score
+        self._best_stage = state.get('stage', 1)
 
 
 def _standard_error(metric: str, metrics: dict[str, Any]) -> float:

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from episodic_trainer.collection.collector import Collector, InGroups
@@ -11,6 +11,7 @@ from episodic_trainer.config.gin_internals import Reads
 from episodic_trainer.core.protocols import MakesPredictors, Metrics, require
 from episodic_trainer.parallel.pool import WorkerPool
 from episodic_trainer.runs.metrics import Stopwatch
+from episodic_trainer.runs.schedules.position import Moment, Position, Relay, at_last_stage, now
 
 
 class Player:
@@ -26,7 +27,7 @@ class Player:
         self.collects, self.evaluates = collector is not None, evaluate_fn is not None
         self._predictor: Any = None
         self._pool: WorkerPool | None = None
-        self._ahead: concurrent.futures.Future[list[Any]] | None = None
+        self._ahead: tuple[concurrent.futures.Future[list[Any]], Moment] | None = None
 
     @contextlib.contextmanager
     def on_workers(self, n_workers: int, ray_address: str | None, timeout: float | None) -> Iterator[None]:
@@ -66,25 +67,43 @@ class Player:
 
     def collect(self, seed: int, next_seed: int | None = None) -> Iterable[Any]:
         """Returns an epoch's episodes. Given `next_seed`, it starts on those that the next call returns."""
-        predictor = self.current_predictor()
+        predictor, moment = self.current_predictor(), now()
         ahead, self._ahead = self._ahead, None
-        episodes = self._collector.collect(predictor, seed, self._pool) if ahead is None else ahead.result()
+        if ahead is None:
+            episodes = self._collector.collect(predictor, seed, Relay(self._pool, moment))
+        else:
+            episodes = ahead[0].result()
+            moment.readings |= ahead[1].readings
         if next_seed is not None:
             episodes = list(episodes)
-            following = self._collector.collect(predictor, next_seed, self._pool)
-            self._ahead = self._background.submit(list, following)
+            epoch, steps, stage = moment.position
+            steps += sum(len(episode) for episode in episodes if isinstance(episode, Sized))
+            later = Moment(Position(epoch + 1, steps, stage))
+            following = self._collector.collect(predictor, next_seed, Relay(self._pool, later))
+            self._ahead = self._background.submit(list, following), later
         return episodes
 
     def evaluate(self, seed: int, meets_goal: Callable[[Metrics], bool]) -> Metrics:
-        """Returns an evaluation, or the longer one that checks it if it `meets_goal`."""
-        predictor = self.current_predictor()
-        if not isinstance(self._evaluate_fn, InGroups):
-            return self._evaluate_fn(predictor, seed)
-        result = summarize(self._evaluator.collect(predictor, seed, self._pool))
-        if self._evaluate_fn.n_to_confirm and meets_goal(result):
-            longer = InGroups(self._evaluate_fn.play, self._evaluate_fn.n_to_confirm, None)
-            result = summarize(Collector(longer, 'evaluate_fn').collect(predictor, seed, self._pool))
+        """Returns an evaluation at the last stage, or the longer one that checks it if it `meets_goal`."""
+        with at_last_stage():
+            result = self.evaluate_stage(seed)
+            if (
+                isinstance(self._evaluate_fn, InGroups)
+                and self._evaluate_fn.n_to_confirm
+                and meets_goal(result)
+            ):
+                longer = InGroups(self._evaluate_fn.play, self._evaluate_fn.n_to_confirm, None)
+                result = self._summary(Collector(longer, 'evaluate_fn'), seed)
         return result
+
+    def evaluate_stage(self, seed: int) -> Metrics:
+        """Returns an evaluation at the present stage of the curriculum."""
+        if isinstance(self._evaluate_fn, InGroups):
+            return self._summary(self._evaluator, seed)
+        return self._evaluate_fn(self.current_predictor(), seed)
+
+    def _summary(self, evaluator: Any, seed: int) -> Metrics:
+        return summarize(evaluator.collect(self.current_predictor(), seed, Relay(self._pool, now())))
 
 
 def _snapshot(network: object) -> Any:

@@ -1,7 +1,6 @@
 """The epoch loop."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
@@ -9,21 +8,13 @@ from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.config.inheritance import naming_inherited
 from episodic_trainer.config.ownership import calls_unnoted, note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
-from episodic_trainer.core.errors import (
-    DivergenceError,
-    UsageError,
-    check_count,
-    check_range,
-    counted,
-    wrong_value,
-)
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, wrong_value
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpointer import Checkpointer
 from episodic_trainer.runs.collected import Collected
 from episodic_trainer.runs.deadline import Deadline
-from episodic_trainer.runs.directions import Direction, in_words
-from episodic_trainer.runs.folder.change_log import Change, describe
+from episodic_trainer.runs.directions import Direction
 from episodic_trainer.runs.folder.config_record import ConfigRecord
 from episodic_trainer.runs.folder.data_intake import DataIntake
 from episodic_trainer.runs.folder.run_folder import RunFolder
@@ -33,6 +24,9 @@ from episodic_trainer.runs.mistakes import point_out_mistakes
 from episodic_trainer.runs.monitor import Monitor
 from episodic_trainer.runs.player import Player
 from episodic_trainer.runs.progress import ProgressDisplay
+from episodic_trainer.runs.resumes import choose_best_again, show_changes, take_in_new_data
+from episodic_trainer.runs.schedules.position import at_last_stage
+from episodic_trainer.runs.schedules.timeline import Timeline
 from episodic_trainer.runs.self_rating import SelfRating
 from episodic_trainer.runs.tensorboard import TensorBoard
 from episodic_trainer.support.archive import Path
@@ -194,7 +188,9 @@ class Run:
             self._deadline.begin(self.history)
             while self._has_unsaved_epochs() or not (self._is_over() or interruption.signal):
                 with seeded_globals(derived_seed(self._seed, self.epoch + 1, _GLOBALS)):
-                    self._record(self._run_epoch())
+                    with self._timeline.next_epoch():
+                        metrics = self._run_epoch()
+                    self._record(metrics)
                 with self._timed('save'):
                     self._config.update(self._player.reads)
                     self._checkpointer.save(self._progress(), self._is_over() or bool(interruption.signal))
@@ -246,16 +242,16 @@ class Run:
         return epoch == 1 or epoch % self._evaluate_every == 0
 
     def _check_for_plateau(self) -> None:
-        is_open_ended = self.n_epochs is None and self.minutes is None
-        self._has_stalled = is_open_ended and self._monitor.has_stalled(
-            [metrics for metrics in self.history if self._is_always_evaluated(metrics['epoch'])]
-        )
+        if self.n_epochs is None and self.minutes is None:
+            evaluated = [metrics for metrics in self.history if self._is_always_evaluated(metrics['epoch'])]
+            self._has_stalled = self._monitor.has_stalled(self._timeline.of_present_stage(evaluated))
 
     def _start(self) -> None:
         for network in self._networks.values():
             require(network, Stateful, "Saving a run's network")
         self._timed.read()
         self._player.forget_predictor()
+        self._has_stalled = False
         state = self._checkpointer.start()
         self._config = ConfigRecord(self.folder, state, self._networks)
         self._monitor.find_directions(self._networks, self.folder.path if state else None)
@@ -269,6 +265,7 @@ class Run:
         self._config.write()
         self._monitor.directions.write(self.folder.path)
         self.history = self.folder.roll_back(self.epoch)
+        self._timeline = Timeline(state, self.history, self._is_asynchronous)
         if 'best' not in state:
             for metrics in self.history:
                 self._monitor.offer(metrics)
@@ -279,40 +276,13 @@ class Run:
             self.history[-1] = {k: v for k, v in last if not k.startswith(('eval/', 'rating/'))}
             self.folder.write_metrics(self.history)
         self._has_begun = True
-        self._show_changes()
+        show_changes(self._config.changes, self.epoch, self._is_over(), self._shows_progress)
         if self._monitor.has_turned:
-            self._choose_best_again()
+            choose_best_again(self.folder, self.history, self._monitor, self._checkpointer)
+            self._checkpointer.save(self._progress(), is_required=True)
         if not self.epoch and self._fill_fn is not None:
             with self._timed('fill'), seeded_globals(derived_seed(self._seed, 0, _GLOBALS)):
                 self._fill_fn(self.trainer)
-
-    def _show_changes(self) -> None:
-        new = [change for change in self._config.changes if change['epoch'] > self.epoch]
-        if new and self._shows_progress:
-            print('\n'.join(map(describe, new)), flush=True)
-        if new and self._is_over():
-            warnings.warn(
-                f'The run is over after epoch {self.epoch}, so nothing has trained with what has changed. '
-                'Give it more epochs.',
-                stacklevel=4,
-            )
-
-    def _choose_best_again(self) -> None:
-        """Replaces a best epoch that was chosen in the other direction, by the best that is still on disk."""
-        kept = self.folder.checkpoints.kept_networks(until=self.epoch)
-        best = 0
-        for metrics in self.history:
-            if metrics['epoch'] in kept and self._monitor.offer(metrics):
-                best = metrics['epoch']
-                self._checkpointer.note_best(best, kept[best])
-        self.folder.checkpoints.roll_back(best)
-        self._checkpointer.save(self._progress(), is_required=True)
-        direction = self._monitor.get_state()['direction']
-        warnings.warn(
-            f"For '{self.best_metric}' {in_words(direction)}, but the run had kept its best network the "
-            f'other way round. It is chosen again from the epochs that are still saved: {sorted(kept)}.',
-            stacklevel=4,
-        )
 
     def _run_epoch(self) -> dict[str, Any]:
         epoch = self.epoch + 1
@@ -332,11 +302,12 @@ class Run:
             with self._timed('validate'):
                 metrics |= prefixed(trainer.validate(self._networks[name]), 'valid', name)
             metrics |= prefixed(trainer.statistics(), 'replay', name)
-        if is_evaluated := self._is_evaluated(epoch):
+        if is_evaluated := self._is_always_evaluated(epoch):
             metrics |= self._evaluate(epoch, metrics)
+        metrics |= self._timeline.metrics()
         if self.minutes is not None:
             self._deadline.end_epoch(self._checkpointer.seconds_per_save)
-        if self._deadline.is_near and not is_evaluated:
+        if not is_evaluated and (epoch == self.n_epochs or self._deadline.is_near):
             metrics |= self._evaluate(epoch, metrics)
         return metrics | prefixed(self._timed.read(), 'time')
 
@@ -344,24 +315,23 @@ class Run:
         def meets_goal(result: Metrics) -> bool:
             return self._monitor.meets_goal(metrics | prefixed(result, 'eval'))
 
-        results = {}
+        results: dict[str, Any] = {}
+        is_kept = self._is_always_evaluated(epoch)  # More epochs later must equal more from the start.
         with self._deadline.evaluating():
             if self._player.evaluates:
                 with self._timed('evaluate'):
                     seed = derived_seed(self._seed, epoch, _EVALUATION)
-                    results |= prefixed(self._player.evaluate(seed, meets_goal), 'eval')
+                    results |= prefixed(result := self._player.evaluate(seed, meets_goal), 'eval')
+                    if is_kept and (n_left := self._timeline.n_stages_left) is not None:
+                        results |= prefixed(self._player.evaluate_stage(seed) if n_left else result, 'stage')
             if self._rating and self._rating.is_on:
-                with self._timed('rate'):
-                    predictor, seed = (
-                        self._player.current_predictor(),
+                with self._timed('rate'), at_last_stage():
+                    seed, predictor = (
                         derived_seed(self._seed, epoch, _RATING),
+                        self._player.current_predictor(),
                     )
-                    keep = self._is_always_evaluated(
-                        epoch
-                    )  # More epochs later must equal more from the start.
-                    results |= prefixed(
-                        self._rating.rate(epoch, self._networks, predictor, seed, keep), 'rating'
-                    )
+                    rating = self._rating.rate(epoch, self._networks, predictor, seed, is_kept)
+                    results |= prefixed(rating, 'rating')
         return results
 
     def _store(self, episodes: Iterable[Any]) -> Metrics:
@@ -390,6 +360,7 @@ class Run:
         self.epoch += 1
         self.history.append(metrics)
         self.folder.append_metrics(metrics)
+        self._timeline.advance(metrics, self._monitor.directions)
         if self._monitor.offer(metrics):
             with self._timed('save'):
                 self._checkpointer.note_best(self.epoch)
@@ -405,6 +376,7 @@ class Run:
             'epoch': self.epoch,
             'seed': self._seed,
             **self._config.get_state(),
+            **self._timeline.get_state(),
             **(self._fill_fn.record() if isinstance(self._fill_fn, DataIntake) else {}),
             'best': self._monitor.get_state(),
             'stopped_short_of': (self.n_epochs or self.epoch) if self.is_stopped else 0,
@@ -426,17 +398,8 @@ class Run:
         else:
             self.is_stopped = self.n_epochs <= state.get('stopped_short_of', 0)
         if isinstance(self._fill_fn, DataIntake):
-            self._take_in_new_data(self._fill_fn, state)
-
-    def _take_in_new_data(self, intake: DataIntake, state: dict[str, Any]) -> None:
-        lines = [line for line in self.folder.read_metrics() if line['epoch'] <= self.epoch]
-        n_played = sum(line.get('collect/episodes', 0) for line in lines)
-        with seeded_globals(derived_seed(self._seed, self.epoch, _NEW_DATA)):
-            counts = intake.resume(self.trainer, state, n_played, self.folder.fresh_start_on_data)
-        before, after = (counted(count, 'episode') for count in counts)
-        if before != after:
-            change = Change(epoch=self.epoch + 1, what='the stored data', before=before, after=after)
-            self._config.changes.append(change)
+            with seeded_globals(derived_seed(self._seed, self.epoch, _NEW_DATA)):
+                self._config.changes += take_in_new_data(self._fill_fn, self.trainer, self.folder, state)
 
 
 def _notify(method: Callable[..., object], *arguments: object) -> None:

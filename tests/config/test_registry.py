@@ -75,4 +75,8 @@ def test_what_may_change_on_resume():
         'Run.rating',
         *(f'SelfRating.{name}' for name in ('n_games', 'n_selves', 'agent', 'random_opening')),
     }
-    assert changeable_keys() == in_sweep | stopping | rating | {'Run.callbacks', 'Run.directions'}
+    assert changeable_keys() == in_sweep | stopping | rating | {
+        'Run.callbacks',
+        'Run.directions',
+        'from_curriculum.advance_at',
+    }
