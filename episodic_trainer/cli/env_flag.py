@@ -7,7 +7,7 @@ from typing import Any
 from episodic_trainer.agents.baselines import RandomAgent
 from episodic_trainer.cli.env_fit import network_misfit
 from episodic_trainer.config.active import is_bound, unbind, written_values
-from episodic_trainer.config.adjustments import owner
+from episodic_trainer.config.adjustments import names_in, owner
 from episodic_trainer.config.bindings import Config, short_key
 from episodic_trainer.config.files import load_config, written_bindings
 from episodic_trainer.core import pytree
@@ -33,20 +33,26 @@ def env_changes(env: NamedEnv, old: Config, given: set[str]) -> tuple[dict[str, 
     plain = Config(values={key: old.expand(value) for key, value in old.values.items()}).plain_values()
     if Config(values=env.bindings).plain_values().items() <= plain.items():
         return {}, []
-    dropped = [] if plain.get(ENV) is None else sorted(_about_the_env(old) - given - env.bindings.keys())
+    stale = set() if plain.get(ENV) is None else _about_the_env(old, given)
+    dropped = sorted(stale - env.bindings.keys())
     view = {key: value for key, value in env.view.items() if key not in old or key in dropped}
     return env.bindings | view, dropped
 
 
-def _about_the_env(config: Config) -> set[str]:
-    """Returns the keys of its arguments, of the returns to expect in it, and of its symmetries."""
+def _about_the_env(config: Config, given: set[str]) -> set[str]:
+    """Returns the keys of its arguments, its returns and its symmetries, and of what only those refer to."""
     owners, keys = {*_MAKERS, config.referent(ENV)}, {'Experiment.solved_threshold'}
     if any(kind in repr(config.expand(config.values.get('Run.goal'))) for kind in ('eval/', 'collect/')):
         keys.add('Run.goal')
     if config.referent('SupervisedTrainer.transform') == 'add_symmetries':
         keys.add('SupervisedTrainer.transform')
-        owners |= {'add_symmetries', 'Symmetry'}
-    return {key for key in config.values if key in keys or owner(key) in owners}
+    used = {key: names_in(repr(value)) for key, value in config.plain_values().items()}
+    while True:
+        stale = {key for key in used if key in keys or owner(key) in owners} - given
+        kept = {name for key in used.keys() - stale for name in used[key]}
+        if not (orphans := {name for key in stale for name in used[key]} - kept - owners):
+            return stale
+        owners |= orphans
 
 
 def use_env(args: argparse.Namespace, misfit: Callable[[Any], str] = lambda env: '') -> list[str]:

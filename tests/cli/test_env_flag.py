@@ -146,6 +146,15 @@ def test_a_configs_one_hot_encoding_follows_the_environment(env, sizes):
     assert [leaf.n_values for leaf in signature.inputs] == sizes
 
 
+def test_a_curriculum_goes_with_its_environment_but_a_shared_macro_stays(tmp_path):
+    (tmp_path / 'a.gin').write_text(
+        "Experiment.env = 'Pendulum-v1'\nmake_env.kwargs = {'g': @from_curriculum()}\ntop = 9\n"
+        'from_curriculum.stages = [2, %top]\nExperiment.max_steps = %top\n'
+    )
+    values, _ = bound(str(tmp_path / 'a.gin'), '--env', 'Taxi-v4')
+    assert values.keys() == {'Experiment.env', 'Experiment.max_steps', 'top'}
+
+
 def test_naming_the_configs_own_environment_changes_nothing():
     assert bound('frozen_lake', '--env', 'FrozenLake-v1')[0]['make_env.kwargs']['map_name'] == '8x8'
 
