@@ -25,6 +25,7 @@ SECTIONS = {
     'sweeps': 'Sweeps',
     'rankings': 'Results of sweeps',
     'reports': 'Reports',
+    'findings': 'Diagnosis',
     'collection': 'Collection',
     'parallel': 'Workers',
     'agents': 'Agents',

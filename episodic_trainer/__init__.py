@@ -62,6 +62,7 @@ from episodic_trainer.envs.python_env import python_env
 from episodic_trainer.envs.sokoban.generator import generate_sokoban_level
 from episodic_trainer.envs.sokoban.level_files import read_sokoban_levels
 from episodic_trainer.envs.spaces import space_signature
+from episodic_trainer.findings import diagnose
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset, read_episodes
 from episodic_trainer.formats.summary import summarize_dataset
@@ -284,6 +285,7 @@ __all__ = [
     'convnet',
     'copy_env',
     'decide',
+    'diagnose',
     'discounted_returns',
     'ensemble',
     'ensemble_statistics',

@@ -43,7 +43,7 @@ def test_gin_knows_every_public_function_and_class_that_takes_options():
         for name in unknown
         if inspect.isabstract(getattr(et, name)) or getattr(getattr(et, name), '_is_protocol', False)
     }
-    assert unknown - bases - {'read_sweep', 'report_facts', 'write_report'} == {
+    assert unknown - bases - {'diagnose', 'read_sweep', 'report_facts', 'write_report'} == {
         'Callback',
         'CompressedEpisode',
         'HeadActivation',

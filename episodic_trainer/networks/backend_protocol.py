@@ -14,7 +14,7 @@ class Steps(NamedTuple):
     """What the steps on one chunk came to."""
 
     n_steps: Any
-    sums: Any  # Of the summaries that `Objective.training_loss` gave.
+    sums: Any  # Of the summaries that `Objective.training_loss` gave, each with the gradient's norm last.
     last: Any  # The latest summary alone.
     is_finite: Any  # Whether the latest loss and the weights are.
     row_losses: Any  # `[capacity, B]`, when asked for.

@@ -56,7 +56,7 @@ def line_chart(title: str, series: Sequence[Series], key: Html | None, notes: It
         return card(title, notes=notes)
     x = epoch_axis(epoch for each in series for epoch in each.curve['epoch'])
     values = (v for each in series for name in _HEIGHTS for v in each.curve.get(name, ()))
-    y = value_axis(values, may_be_log=title.endswith('loss'))
+    y = value_axis(values, may_be_log=title.endswith(('loss', 'gradient_norm')))
     back_to_front = series[::-1]
     drawing = tag(
         'svg',

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.findings.facts import LARGEST
+
 MAX_POINTS = 240
-_LARGEST = 1e150  # Beyond it, sums and the ranges of axes could overflow.
 _NUMERIC = {float, int, bool, type(None)}
 
 Curve = dict[str, Any]
@@ -28,11 +29,6 @@ class MetricValues:
     missing: int = 0
 
 
-def is_number(value: Any) -> bool:
-    """Says whether `value` is a number that can be drawn."""
-    return isinstance(value, float | int) and abs(value) < _LARGEST
-
-
 def columns(
     lines: Iterable[dict[str, Any]], keep: Callable[[str], bool] | None = None
 ) -> dict[str, MetricValues]:
@@ -43,7 +39,7 @@ def columns(
         held = [line for line in lines if type(line.get(name, '')) in _NUMERIC]
         if held and name != 'epoch':
             epochs, values = (np.array([line[key] for line in held], float) for key in ('epoch', name))
-            known = np.abs(values) < _LARGEST  # `None` has become NaN.
+            known = np.abs(values) < LARGEST  # `None` has become NaN.
             result[name] = MetricValues(epochs[known], values[known], int((~known).sum()))
     return result
 

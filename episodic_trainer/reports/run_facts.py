@@ -1,30 +1,27 @@
 """What a report says about one run."""
 
-import tokenize
 from typing import Any
 
-from episodic_trainer.config.bindings import Config
 from episodic_trainer.core.errors import counted
+from episodic_trainer.findings.diagnosis import diagnosis
+from episodic_trainer.findings.facts import Facts, is_number
 from episodic_trainer.reports import totals
-from episodic_trainer.reports.curves import MetricValues, columns, is_number, run_curve
+from episodic_trainer.reports.curves import MetricValues, columns, run_curve
 from episodic_trainer.reports.words import metric_name, number, shortened
 from episodic_trainer.runs.directions import Directions, headline_metric
 from episodic_trainer.runs.folder.change_log import read_changes
 from episodic_trainer.runs.folder.run_folder import RunFolder
-from episodic_trainer.support.text import read_text
 
 
 def run_facts(folder: RunFolder) -> dict[str, Any]:
     """Returns the facts that docs/reports.md lists for a run."""
-    lines = folder.read_metrics()
+    known = Facts.read(folder)
+    lines, bound, directions = known.lines, known.bindings, known.directions
     last = max(lines, key=lambda line: line['epoch'], default={'epoch': 0})
     metrics = columns(lines)
-    config = read_text(folder.config) if folder.config.is_file() else ''
-    bound = _bindings(config)
     goal = bound['Run.goal'] if isinstance(bound.get('Run.goal'), dict) else {}
     goal = {str(name): value for name, value in goal.items() if is_number(value)}
     best_metric = str(bound.get('Run.best_metric') or '')
-    directions = Directions.read(folder.path).over(Directions.configured(bound).known)
     is_reached = directions.meets(goal, {name: value for name, value in last.items() if is_number(value)})
     facts: dict[str, Any] = {
         'epochs': last['epoch'],
@@ -37,19 +34,11 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
         'buckets': totals.buckets(last),
         'hierarchies': {network: _hierarchy(bound, network) for network in totals.buckets(last)},
         'changes': [each for each in read_changes(folder.path) if each['epoch'] <= last['epoch']],
-        'config': config,
+        'diagnosis': diagnosis(known),
+        'config': known.config,
         'curves': {name: run_curve(each) for name, each in metrics.items()},
     }
     return {'kind': 'run', 'summary': _summary(facts), 'remark': _remark(facts['result'])} | facts
-
-
-def _bindings(text: str) -> dict[str, Any]:
-    """Returns the config's values, with macros filled in. A damaged config is still shown, as text."""
-    try:
-        config = Config.parse(text)
-        return Config(values={key: config.expand(each) for key, each in config.values.items()}).plain_values()
-    except (SyntaxError, ValueError, TypeError, tokenize.TokenError):
-        return {}
 
 
 def _hierarchy(bound: dict[str, Any], network: str) -> list[str]:

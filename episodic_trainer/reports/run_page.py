@@ -12,6 +12,14 @@ from episodic_trainer.reports.words import RATING, duration, metric_name, number
 from episodic_trainer.runs.folder.change_log import Change
 
 _COLOURS = {'collection': 1, 'validation': 1}
+_NOTES = {
+    split_metric(RATING)[1]: 'Against its earlier selves. The network that it began with has 0.',
+    'explained_variance': "1 is a perfect fit, and 0 is no better than the targets' mean.",
+    'policy/entropy': 'In nats. At 0 the policy is sure of every move.',
+    'action_entropy': 'Of how often each action was played, in nats.',
+    'search_kl': "How far the search's policy is from the network's, in nats.",
+    'search_changes': 'The share of steps in which the search prefers another move.',
+}
 
 
 def run_tiles(facts: dict[str, Any]) -> Html:
@@ -31,12 +39,31 @@ def run_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
     curves = facts['curves']
     metrics = sections.by_section(curves, (facts['result'] or {}).get('metric'))
     parts = [
+        _diagnosis(facts['diagnosis']),
         sections.section('Results', _charts(curves, metrics['results'])),
         _changes(facts['changes']),
         sections.section('Losses', _charts(curves, metrics['losses'])),
+        sections.section('Vital signs', _charts(curves, metrics['signs'])),
         sections.section('Buckets', list(_bucket_cards(facts, metrics['buckets']))),
     ]
     return parts, _charts(curves, metrics['more'])
+
+
+def _diagnosis(diagnosis: dict[str, Any]) -> Html:
+    """Shows each finding with its remedy, and whether the search helps."""
+    cards = [
+        tag(
+            'div.card.failure',
+            tag('h3', each['title']),
+            tag('p', each['evidence']),
+            tag('p', tag('b', 'Remedy: '), each['remedy']),
+        )
+        for each in diagnosis['findings']
+    ]
+    if search := diagnosis['search']:
+        cards.append(tag('div.card', tag('h3', search['title']), tag('p', search['evidence'])))
+    about = f'{diagnosis["summary"]} {diagnosis["not_known"]}'.rstrip()
+    return sections.titled('Diagnosis', tag('div.cards', cards) if cards else None, about=about)
 
 
 def _changes(changes: list[Change]) -> Html | None:
@@ -61,13 +88,14 @@ def _charts(curves: dict[str, Curve], metrics: list[str]) -> list[Html]:
         taken = {each.colour for each in series}
         colour = next(each for each in range(_COLOURS.get(group, 0), 9) if each not in taken)
         series.append(Series(group or 'latest', colour, _with_spread(curves, metric)))
-    notes = {split_metric(RATING)[1]: ['Against its earlier selves. The network that it began with has 0.']}
     return [
-        charts.line_chart(
-            quantity, series, charts.legend(series), notes.get(quantity, []) + _band_note(series)
-        )
+        charts.line_chart(quantity, series, charts.legend(series), _meaning(quantity) + _band_note(series))
         for quantity, series in quantities.items()
     ]
+
+
+def _meaning(quantity: str) -> list[str]:
+    return [note for ending, note in _NOTES.items() if f'/{quantity}'.endswith(f'/{ending}')]
 
 
 def _with_spread(curves: dict[str, Curve], metric: str) -> Curve:

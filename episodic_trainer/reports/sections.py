@@ -12,17 +12,25 @@ from episodic_trainer.reports.words import split_metric
 _GROUPS = ('eval', 'collect', 'train', 'valid')
 _FIRST = ('return', 'Elo rating', 'solved rate')
 _MINOR = re.compile(
-    r'(eval|collect)/(return_(std|min|max)|length_mean|n_episodes|episodes|steps)|(replay|time)/.*', re.DOTALL
+    r'(eval|collect)/(return_(std|min|max)|length_mean|n_episodes|episodes|steps|reward_(min|max)|terminated_rate)'
+    r'|(replay|time)/.*',
+    re.DOTALL,
+)
+_SIGNS = re.compile(
+    r'collect/(action_entropy|search_(kl|changes))|(train|valid)/(.*/)?(entropy|explained_variance|gradient_norm)',
+    re.DOTALL,
 )
 _MAX_OPEN = 12
 
 
 def section_of(metric: str) -> str:
-    """Returns 'results', 'losses', 'buckets' or 'more'. Metrics that a user added are results."""
+    """Returns 'results', 'losses', 'signs', 'buckets' or 'more'. Metrics that a user added are results."""
     if BUCKET.fullmatch(metric):
         return 'buckets'
     if _MINOR.fullmatch(metric):
         return 'more'
+    if _SIGNS.fullmatch(metric):
+        return 'signs'
     return 'losses' if metric.startswith(('train/', 'valid/')) else 'results'
 
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from episodic_trainer.core.errors import counted
+from episodic_trainer.findings.facts import is_number
 from episodic_trainer.rankings.results import short_names
 from episodic_trainer.reports import charts, sections
 from episodic_trainer.reports.axes import Scale, value_axis
 from episodic_trainer.reports.charts import Series
-from episodic_trainer.reports.curves import is_number
 from episodic_trainer.reports.markup import Content, Html, tag
 from episodic_trainer.reports.words import duration, metric_name, number, shortened
 
 _STATUSES = {'failed': 'failed', 'stopped': 'stopped early', 'running': 'running', 'waiting': 'waiting'}
-_CHARTED = ('results', 'losses', 'more')
+_CHARTED = ('results', 'losses', 'signs', 'more')
 _MAX_LISTED = 5
 
 SettingFacts = dict[str, Any]
@@ -52,6 +52,7 @@ def sweep_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
         tag('ul.key', key) if key else None,
         sections.section('Results', cards['results'], about=about),
         sections.section('Losses', cards['losses']),
+        sections.section('Vital signs', cards['signs']),
         sections.section(
             'Buckets', list(_bucket_cards(coloured)), about='Rows at the last epoch, as a mean over seeds.'
         ),

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from episodic_trainer.reports.curves import MetricValues, is_number
+from episodic_trainer.findings.facts import is_number
+from episodic_trainer.reports.curves import MetricValues
 
 BUCKET = re.compile(r'replay/(?:(?P<network>.*?)/)??bucket/(?P<key>.*)', re.DOTALL)
 

@@ -20,7 +20,8 @@ _RECORD = JsonRecord('directions', version=1, if_damaged='are not used')
 _USUAL = ('eval/return_mean', 'valid/loss', f'valid/{AGENT}/loss', 'collect/return_mean', 'train/loss')
 _OWN: dict[Direction, str] = {
     'min': 'time/.*',
-    'max': 'rating/elo|epoch|replay/.*|collect/(episodes|steps)|eval/n_episodes',  # Counts rise to goals.
+    'max': 'rating/elo|epoch|replay/.*|collect/(episodes|steps)|eval/n_episodes'  # Counts rise to goals.
+    '|(train|valid)/(.*/)?explained_variance',
 }
 _WORDS: dict[Direction, str] = {
     'min': r'.*(loss|error|entropy|divergence|mse|mae)(e?s)?|err|msle|mape|nll|kld?|hinge|huber|poisson'

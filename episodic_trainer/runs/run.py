@@ -29,6 +29,7 @@ from episodic_trainer.runs.schedules.position import at_last_stage
 from episodic_trainer.runs.schedules.timeline import Timeline
 from episodic_trainer.runs.self_rating import SelfRating
 from episodic_trainer.runs.tensorboard import TensorBoard
+from episodic_trainer.runs.vitals.watch import Vitals
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
 
@@ -161,6 +162,7 @@ class Run:
         self._checkpointer = Checkpointer(
             self.folder, self._networks, self._trainers, hooks, keep_checkpoints, checkpoint_share
         )
+        self._vitals = Vitals(self.folder.path, self._trainers, self._networks, collect_fn)
         self._shows_progress = progress
         note_given(trainer, network, collect_fn, evaluate_fn, fill_fn, rating)
         self.epoch = 0
@@ -196,6 +198,8 @@ class Run:
                     self._checkpointer.save(self._progress(), self._is_over() or bool(interruption.signal))
                 if self.epoch == first:
                     point_out_mistakes(self.history, self._monitor, self._player, self._config)
+            if self._is_over() and self.history and not interruption.signal:
+                self._vitals.conclude(self.history[-1], self._player.current_predictor, self.minutes)
         return self.history[-1] if self.history else {}
 
     def stop(self) -> None:
@@ -290,7 +294,7 @@ class Run:
         if self._player.collects:
             epochs = [epoch, epoch + 1] if self._is_asynchronous and epoch != self.n_epochs else [epoch]
             seeds = [derived_seed(self._seed, each, _COLLECTION) for each in epochs]
-            with self._timed('collect'):
+            with self._timed('collect'), self._vitals.collecting(self._player.current_predictor()):
                 metrics |= prefixed(self._store(self._player.collect(*seeds)), 'collect')
         if self._rating and self._rating.is_on:
             with self._timed('rate'):
@@ -302,6 +306,8 @@ class Run:
             with self._timed('validate'):
                 metrics |= prefixed(trainer.validate(self._networks[name]), 'valid', name)
             metrics |= prefixed(trainer.statistics(), 'replay', name)
+        with self._timed('vitals'):
+            metrics |= self._vitals.read(metrics)
         if is_evaluated := self._is_always_evaluated(epoch):
             metrics |= self._evaluate(epoch, metrics)
         metrics |= self._timeline.metrics()
@@ -343,6 +349,7 @@ class Run:
             if self._rating:
                 self._rating.observe(episode)
             collected.add(episode)
+            self._vitals.add(episode)
         return collected.metrics()
 
     def _train(self, trainer: Trainer, name: str) -> Metrics:

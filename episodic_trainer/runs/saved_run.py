@@ -19,6 +19,7 @@ from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_s
 from episodic_trainer.runs.experiment import Experiment, Predictors
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.folder.saved_states import home_of, saved_part, saved_state, saved_states
+from episodic_trainer.runs.vitals.search import try_search
 from episodic_trainer.support.archive import Path
 
 
@@ -82,6 +83,12 @@ def saved_run_agent(
     if agent is None or n_simulations == 0 or type(agent) is PolicyAgent:
         agent = PolicyAgent(temperature=0.0, epsilon=0.0)
     return SavedAgent(agent, predictor, experiment)
+
+
+def play_search_trial(run_dir: pathlib.Path, n_episodes: int, seed: int, bindings: Iterable[str]) -> None:
+    """Plays a run's latest network with and without its search, and keeps the result in its folder."""
+    experiment, predictor = reopen_run(run_dir, bindings)
+    try_search(experiment, predictor, saved_part(run_dir, 'epoch'), n_episodes, seed).write(run_dir)
 
 
 def reopen_network(

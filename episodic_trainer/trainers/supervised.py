@@ -46,6 +46,7 @@ from episodic_trainer.support.versions import check_version
 from episodic_trainer.trainers.buffers import check_given_buffer
 from episodic_trainer.trainers.demonstrations import Demonstrations
 from episodic_trainer.trainers.ingest import Ingest, Level, check_levels
+from episodic_trainer.trainers.probe import Probe
 from episodic_trainer.trainers.row_maker import RowMaker
 from episodic_trainer.trainers.sampler import Sampler, counted_inputs, cut, scan
 
@@ -94,6 +95,7 @@ class SupervisedTrainer(Saveable):
         replay_buffer: The training rows, each a dict of the fields of `Batch`.
         validation_buffer: The held-out rows.
         source: What batches are drawn from: the replay buffer, or a `Mixer` of it and the demonstrations.
+        probe: What a `Run` looks into, to tell how the training goes.
     """
 
     _archive_kind = 'trainer'
@@ -190,6 +192,17 @@ class SupervisedTrainer(Saveable):
         functions = [*rows.functions, *hooks.values(), demonstrations and demonstrations.prepare_others]
         self._hooks = HookGroup([*functions, *self._levels, importance_exponent])
         self._hooks_of_version_1 = HookGroup(functions)
+        heads = network_signature.output_structure
+        self.probe = Probe(
+            input,
+            dict(zip(heads.paths, heads.broadcast(target, 'target'), strict=True)),
+            extras,
+            prepare,
+            transform,
+            batch_transform,
+            demonstrations is not None,
+            self._own_scope,
+        )
 
     def _new_buffer(self, options: BufferOptions, **changes: Any) -> HierarchicalReplayBuffer:
         arguments = vars(options) | changes
@@ -245,6 +258,7 @@ class SupervisedTrainer(Saveable):
             allowed = int(self._max_draws * self.replay_buffer.n_added) // self.batch_size
             n_steps = max(0, min(n_steps, allowed - self._counts['steps']))
         keys: list[np.ndarray] = []
+        self.probe.trained = None
         epoch = self._counts['epochs']
         self._counts['epochs'] += 1  # Even if it is cut short, or the next would sample the same rows.
 
@@ -256,7 +270,10 @@ class SupervisedTrainer(Saveable):
                 chunk = sampler.sample(self.source, (n_batches, self.batch_size), self._counts['steps'], rng)
                 keys[:] = [] if chunk.info is None else [chunk.info.key]
                 self._counts['steps'] += n_batches
-                yield sampler.transformed(chunk, network)
+                chunk = sampler.transformed(chunk, network)
+                if start + n_batches == n_steps:
+                    self.probe.keep_trained(chunk, n_steps * self.batch_size)
+                yield chunk
 
         def update_priorities(losses: np.ndarray) -> None:
             priorities = np.abs(losses) + 1e-6 if self._priority_fn is None else self._priority_fn(losses)
@@ -312,7 +329,10 @@ class SupervisedTrainer(Saveable):
         if not len(self.validation_buffer):
             return {}
         require(network, Evaluates, 'Validation')
-        batches = (self._sampler.transformed(batch, network) for batch in scan(self.validation_buffer)[1])
+        batches = self.probe.keeping_held_out(
+            (self._sampler.transformed(batch, network) for batch in scan(self.validation_buffer)[1]),
+            len(self.validation_buffer),
+        )
         if getattr(network, 'needs_whole_batches', False):
             batches = (batch for chunk in batches for batch in cut(chunk, self.batch_size))
         with self._own_scope():

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.agents import choices
+from episodic_trainer.agents.search.witness import note_search
 from episodic_trainer.agents.simulators.model import Model, check_model
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import check_choice, check_count, check_range
@@ -57,6 +58,7 @@ class ShootingAgent:
         self._model = check_model(model)
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
+        note_search(self)
         space, rng = situation.env.action_space, situation.rng
         legal = choices.legal_actions(situation)
         if not isinstance(space, gym.spaces.Discrete):

@@ -12,6 +12,7 @@ import numpy as np
 
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.search.estimates import Estimates
+from episodic_trainer.agents.search.witness import note_search
 from episodic_trainer.agents.simulators.model import EnvModel, Model, check_model
 from episodic_trainer.agents.simulators.steppers import (
     ArrayStepper,
@@ -123,6 +124,7 @@ class TreeSearch(abc.ABC):
         self, game: Game, stepper: Stepper, oracle: Oracle, signature: NetworkSignature | None
     ) -> Any:
         """Returns a `Search` with this agent's settings."""
+        note_search(self)
         settings = self._rule() | {
             'n_simulations': self._n_simulations,
             'discount': self._discount,

@@ -24,11 +24,13 @@ class Means:
             metric.reset(training)
         self._sums: Metrics = collections.defaultdict(float)
         self._counts: Metrics = collections.defaultdict(float)
+        self._sum_of_norms = 0.0
 
     def add_steps(self, rows: Rows, sums: list[float], n_steps: int) -> None:
-        """Adds the sum of the summaries that `training_loss` gave in `n_steps` steps on such `rows`."""
+        """Adds the `Steps.sums` of `n_steps` steps on such `rows`."""
         terms = self._objective.terms(rows)
-        values, (penalty, *counts) = sums[: len(terms)], sums[len(terms) :]
+        values, (penalty, *counts, norm) = sums[: len(terms)], sums[len(terms) :]
+        self._sum_of_norms += norm
         self._sums['loss'] += weighted_sum(terms, values) + penalty
         self._counts['loss'] += n_steps
         for term, value, count in zip(terms, values, counts, strict=True):
@@ -48,10 +50,13 @@ class Means:
         if pieces := [measure(pytree.take(rows, slice(i, i + step))) for i in range(0, size, step)]:
             sums, counts, penalty = (np.sum(each, axis=0, dtype=float) for each in zip(*pieces, strict=True))
             summary = np.hstack([sums / np.where(counts > 0, counts, 1), penalty / len(pieces), counts > 0])
-            self.add_steps(rows, (summary * size).tolist(), size)
+            self.add_steps(rows, [*(summary * size).tolist(), 0.0], size)
 
     def result(self) -> Metrics:
         metrics = {name: value / (self._counts[name] or 1) for name, value in self._sums.items()}
         for metric in self._updated:
             metrics |= metric.result(self._training)
+        if self._training:
+            n_steps = self._counts.get('loss')
+            self._objective.gradient_norm = self._sum_of_norms / n_steps if n_steps else None
         return metrics

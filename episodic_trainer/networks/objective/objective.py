@@ -45,7 +45,10 @@ class Objective:
         own_code: The argument whose code replaces the heads' losses: 'loss_fn', 'model_fn' or `None`.
         named_weights: With a `loss_fn`, its `loss_weights`.
         needs_whole_batches: Whether a batch cannot be measured in pieces.
+        gradient_norm: Its mean over the steps of the latest training, if that took any.
     """
+
+    gradient_norm: float | None = None
 
     def __init__(
         self,

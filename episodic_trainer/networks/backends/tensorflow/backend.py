@@ -89,7 +89,7 @@ class TensorFlowBackend(Backend):
                 table = tf.tensor_scatter_nd_update(table, [[done.n_steps]], [row_losses])
             return [Steps(done.n_steps + 1, done.sums + summary, summary, tf.math.is_finite(loss), table)]
 
-        zeros = tf.zeros(2 * len(self._objective.terms(chunk)) + 1)
+        zeros = tf.zeros(2 * len(self._objective.terms(chunk)) + 2)
         row_losses = tf.zeros(chunk.inputs[0].shape[:2] if with_row_losses else ())
         start = Steps(tf.constant(0), zeros, zeros, tf.constant(True), row_losses)
         [steps] = tf.while_loop(
@@ -115,8 +115,12 @@ class TensorFlowBackend(Backend):
         inner = getattr(self._optimizer, 'inner_optimizer', self._optimizer)
         if isinstance(inner, keras.optimizers.MultiOptimizer):  # It needs them all.
             pairs = [(tf.zeros_like(v) if g is None else g, v) for g, v in pairs]
-        self._optimizer.apply_gradients([(tf.convert_to_tensor(g), v) for g, v in pairs if g is not None])
-        return loss, summary, row_losses
+        pairs = [(tf.convert_to_tensor(g), v) for g, v in pairs if g is not None]
+        norm = tf.linalg.global_norm([tf.cast(g, tf.float32) for g, _ in pairs])
+        norm /= self._optimizer.scale_loss(tf.constant(1.0))
+        self._optimizer.apply_gradients(pairs)
+        norm = tf.where(tf.math.is_finite(norm), norm, 0.0)  # Loss scaling overflows on purpose, and skips.
+        return loss, tf.concat([summary, [norm]], 0), row_losses
 
     def measure(self, rows: Rows) -> list[np.ndarray]:
         def measure(batch: Rows) -> tuple[Tensor, ...]:
