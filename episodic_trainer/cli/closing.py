@@ -20,6 +20,7 @@ def closing_lines(run: Run, seconds: float) -> str:
     losses = {'train/loss': 'training loss', 'valid/loss': 'validation loss'}
     reached += [f'{words} {last[name]:.4g}' for name, words in losses.items() if name in last]
     steps += [
+        f'{program} diagnose {folder}',
         f'{program} report {folder}',
         f'{program} train {folder}/config.gin --output_dir {folder} {_more(run, seconds)}',
         f'In Python: et.load_network({str(run.folder.path)!r}).predictor().predict(observations)',
