@@ -5,6 +5,10 @@ from typing import Any
 
 from episodic_trainer.agents.baselines import BalancingAgent, RandomAgent
 from episodic_trainer.agents.choices import legal_actions
+from episodic_trainer.agents.exploring import ExploringAgent
+from episodic_trainer.networks.heads.action_values import ActionValues
+from episodic_trainer.core.head_kinds import ActionValueKind
+from episodic_trainer.functions.returns import target_return_and_action
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.agents.search.best_first import BestFirstAgent, goal_terminated
 from episodic_trainer.agents.search.gumbel import GumbelAgent
@@ -258,6 +262,10 @@ __all__ = [
     'Situation',
     'Source',
     'Standardized',
+    'ActionValues',
+    'ActionValueKind',
+    'ExploringAgent',
+    'target_return_and_action',
     'Stateful',
     'Steps',
     'StepsArrays',

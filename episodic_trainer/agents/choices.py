@@ -8,6 +8,7 @@ import numpy as np
 
 from episodic_trainer.core.errors import DivergenceError, UsageError, suggestion
 from episodic_trainer.core.head_kinds import (
+    ActionValueKind,
     BernoulliKind,
     CategoricalKind,
     HeadKind,
@@ -121,6 +122,8 @@ def guess_kind(head: HeadSignature, action_shape: tuple[int, ...] | None) -> Hea
         if kind is not None and not is_open:
             return kind
         return ValueKind() if head.path == 'qualities' else CategoricalKind()
+    if isinstance(kind, ActionValueKind):
+        return kind
     if kind is not None and not isinstance(kind, ValueKind | CategoricalKind | BernoulliKind):
         return kind
     # Plain numbers that are trained on one action, but hold two, get their meaning from the user's loss.

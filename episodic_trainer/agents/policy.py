@@ -47,6 +47,7 @@ class PolicyAgent:
     | `Discrete(A)`    | `[A]`                 | Sampled from p^(1/T); for action values, softmax(q/T)    |
     | `MultiDiscrete`  | `[*shape, most]`      | The same for each element                                |
     | `MultiBinary`    | `[*shape]`            | The same, from each element's probability of 1           |
+    |                  | `[*shape, 2]`         | As for `MultiDiscrete`                                   |
     | `Box`            | Of any kind           | The kind's `sample`, or at T = 0 its `mode`, clipped     |
 
     A `Gaussian` head gives N(mean, (T · deviation)²), and a head that takes noise gets N(0, T²).
@@ -126,6 +127,8 @@ class PolicyAgent:
             return _Setup(space, name, 'policy', NormalKind() if name == 'Box' else CategoricalKind())
         head = choices.find_head(signature, self._head_path(signature), 'PolicyAgent')
         kind = choices.guess_kind(head, needed if name == 'Box' else None)
+        if name == 'MultiBinary' and head.output.shape == (*needed, 2):
+            name, needed = 'MultiDiscrete', head.output.shape
         given = np.shape(kind.mode(np.ones(head.output.shape))) if name == 'Box' else head.output.shape
         if given != needed:
             raise UsageError(

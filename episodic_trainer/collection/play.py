@@ -1,6 +1,7 @@
 """Playing many episodes at once, so that their questions to the network share one call."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -62,6 +63,7 @@ def play(
         predictor,
         seed=seed,
         n_episodes=check_count('n_episodes', n_episodes),
+        n_steps=None,
         first_episode=0,
         n_envs=n_envs,
         solved_threshold=solved_threshold,
@@ -80,6 +82,7 @@ def iter_episodes(
     *,
     seed: int = 0,
     n_episodes: int | None = None,
+    n_steps: int | None = None,
     first_episode: int = 0,
     n_envs: int = 16,
     solved_threshold: float | None = None,
@@ -92,7 +95,8 @@ def iter_episodes(
 
     They come in the order in which they began, so stopping early does not favour short ones. Closing
     the generator closes the environments. With `first_episode`, it begins that far into the seed's episodes.
-    `default_max_steps` stands in for `max_steps` in an environment that has no time limit.
+    `default_max_steps` stands in for `max_steps` in an environment that has no time limit. Once the yielded
+    episodes have `n_steps` steps, no more begin, and those that have begun are played to their end.
     """
     # This is no generator itself, so that mistakes show at once and not at the first episode.
     env_fn, agent = check_env_fn(env_fn), check_agent(agent, 'agent')
@@ -105,14 +109,27 @@ def iter_episodes(
     if default_max_steps is not None:
         default_max_steps = check_count('default_max_steps', default_max_steps)
     seed = check_count('seed', seed, minimum=0)
-    indices = itertools.islice(
+    indices: Iterable[int] = itertools.islice(
         itertools.count(check_count('first_episode', first_episode, 0)),
         None if n_episodes is None else check_count('n_episodes', n_episodes),
     )
+    if n_steps is not None:
+        budget = _Budget(check_count('n_steps', n_steps))
+        indices, observers = itertools.takewhile(lambda _: budget.n_steps > 0, indices), [*observers, budget]
     jobs = (Job(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))) for index in indices)
     random_opening = check_count('random_opening', random_opening, minimum=0)
     recorders = new_recorders(env_fn, solved_threshold, max_steps, default_max_steps, random_opening)
     return interleave(recorders, agent, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
+
+
+@dataclasses.dataclass
+class _Budget:
+    """An observer that counts steps down."""
+
+    n_steps: int
+
+    def __call__(self, episode: Episode) -> None:
+        self.n_steps -= len(episode)
 
 
 @configurable

@@ -9,6 +9,9 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import PyTree
 
+EXPLORED = 'explored'
+"""In `agent_info`: whether a step's action was taken to explore, in place of the best one."""
+
 
 class Transition(NamedTuple):
     """Steps stacked on axis 0. Step t's action, reward and discount follow its observation.

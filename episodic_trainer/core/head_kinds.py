@@ -112,6 +112,34 @@ class LinearKind(ValueKind):
     """The numbers of a head without an activation."""
 
 
+class ActionValueKind(ValueKind):
+    """`[*shape, most]`: for each element of an action, the value of each of its choices.
+
+    An element has `sizes` choices, evenly spaced from `low` to `high`, and its last one fills any spare
+    places. An action's value is the mean over its elements. `ActionValues` describes the arguments.
+    """
+
+    def __init__(self, sizes: Any, low: Any, high: Any, is_ordered: bool) -> None:
+        self.sizes, self.low, self.high, self.is_ordered = sizes, low, high, is_ordered
+
+    def action(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the action that has these choices."""
+        last = np.subtract(self.sizes, 1)
+        return self.low + np.subtract(self.high, self.low) * np.minimum(indices, last) / np.maximum(last, 1)
+
+    def indices(self, actions: np.ndarray) -> np.ndarray:
+        """Returns the choices that are nearest to actions, which may have leading axes."""
+        last, width = np.subtract(self.sizes, 1), np.subtract(self.high, self.low)
+        return np.rint((actions - self.low) * last / np.where(width, width, 1)).clip(0, last).astype(int)
+
+    def mode(self, output: np.ndarray) -> np.ndarray:
+        return self.action(output.argmax(-1))
+
+    def sample(self, output: np.ndarray, rng: np.random.Generator, temperature: float = 1.0) -> np.ndarray:
+        is_choice = np.arange(output.shape[-1]) < np.expand_dims(self.sizes, -1)
+        return self.mode(np.where(is_choice, output + temperature * rng.gumbel(size=output.shape), -np.inf))
+
+
 class CategoricalKind(HeadKind):
     """Probabilities p over the last axis. An index is sampled in proportion to p ** (1 / T)."""
 

@@ -69,3 +69,19 @@ def unroll(a: np.ndarray, b: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray
         sums[..., : 1 - n] += factors[..., : 1 - n] * a[..., n - 1 :]
         factors[..., : 1 - n] *= b[..., n - 1 :]
     return sums, factors, ends
+
+
+def unroll_until(
+    a: np.ndarray, b: np.ndarray, n: int, stops: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Like `unroll`, but a window ends before any later step that `[T]` `stops` marks. It takes n passes."""
+    length = a.shape[-1]
+    sums, factors, ends = a.astype(np.float64), b.astype(np.float64), np.arange(1, length + 1)
+    is_open = np.append(np.logical_not(stops), False)
+    for _ in range(min(n, length) - 1):
+        rows = is_open[ends].nonzero()[0]
+        steps = ends[rows]
+        sums[..., rows] += factors[..., rows] * a[..., steps]
+        factors[..., rows] *= b[..., steps]
+        ends[rows] += 1
+    return sums, factors, ends

@@ -78,6 +78,17 @@ def target_action_return(
 
 
 @configurable
+def target_return_and_action(
+    episode: Episode, return_fn: Callable[[Episode], np.ndarray] = target_return
+) -> np.ndarray:
+    """Returns `[T, 1 + D]`, for an `ActionValues` head: each step's return, then its action's D elements."""
+    length = episode_fields.n_steps(episode)
+    returns = episode_fields.per_step(return_fn(episode), 'The result of return_fn', length)
+    actions = episode_fields.columns(episode_fields.field(episode, 'action'), 'action')
+    return np.concatenate([_column(returns), actions.reshape(length, -1)], 1)
+
+
+@configurable
 def weight_advantage(
     episode: Episode,
     discount: float = 1.0,

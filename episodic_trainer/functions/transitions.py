@@ -2,7 +2,8 @@
 
 A row's target is `return_ + discount * (the value of next_observation)`. Its window is shortened at
 the episode's end. Where a truncated episode lacks something that a row needs of the final
-observation, windows stop at the last recorded step, which has nothing to bootstrap from itself.
+observation, windows stop at the last recorded step, which has nothing to bootstrap from itself. A window
+also stops before a step that `agent_info['explored']` marks, since what follows is not the policy's doing.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.episodes import EXPLORED, Episode
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.players import from_seat
 from episodic_trainer.core.pytree import PyTree, tree_map
@@ -106,7 +107,11 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
     reach = length if terminated or continues else length - 1
     # A step beyond reach changes nothing, so the windows that include it stop before it.
     rewards[..., reach:], discounts[reach:] = 0, 1
-    sums, discounts, ends = multistep.unroll(rewards, discounts, check_count('n', n))
+    n, explored = check_count('n', n), episode_fields.agent_infos(episode).get(EXPLORED)
+    if explored is None:
+        sums, discounts, ends = multistep.unroll(rewards, discounts, n)
+    else:
+        sums, discounts, ends = multistep.unroll_until(rewards, discounts, n, explored)
     # After termination the discount is 0, and the last step stands in for what was not recorded.
     within = np.minimum(ends, length - 1)
     source, index = (

@@ -11,7 +11,7 @@ import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.batches import Batch
-from episodic_trainer.core.errors import DivergenceError, UsageError, check_count
+from episodic_trainer.core.errors import DivergenceError, UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.protocols import Metrics
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, misfits
@@ -168,6 +168,27 @@ class KerasNetwork(Saveable):
                 layout.rescale(index, *scales[index])
             self._freezer = Freezer()
             self._compile()
+
+    @property
+    def output_scales(self) -> dict[str, Any]:
+        """The `std` of each `Standardized` head, by its path."""
+        pairs = zip(self.signature.heads, self._graph.output_scales(), strict=True)
+        return {head.path: scale[1] for head, scale in pairs if scale}
+
+    def rescale_output(self, path: str, std: float) -> None:
+        """Gives a `Standardized` head another `std`, and its last layer weights that undo the change."""
+        index = self.signature.output_structure.paths.index(check_choice('path', path, self.output_scales))
+        scales = self._graph.output_scales()
+        (mean, before), parts = scales[index], Layout(self._graph, self.signature).parts
+        last = {id(each) for part in parts if part.is_last and path in part.heads for each in part.weights}
+        weights = self._graph.model.weights
+        pairs = [*zip(weights, weights, strict=True), *optimizers.moving_averages(self.optimizer, self._graph.model)]
+        scales[index] = [mean, check_range('std', std, 1e-30)]
+        with held_signals:
+            for weight, variable in pairs:
+                if id(weight) in last:
+                    variable.assign(variable.numpy() * np.ravel(before) / std)
+            self._set_output_scales(scales)
 
     @functools.cached_property
     def model(self) -> Any:

@@ -68,6 +68,7 @@ class Experiment:
         evaluation_episodes: How many in each; 0 for none.
         confirmation_episodes: If set, an evaluation that meets `Run.goal` is done again with this many.
         group_size: The episodes in one job for a worker. By default a quarter of them, and at most 16.
+        group_steps: If set, a group begins no more episodes to train on once it has so many steps.
         n_envs: The most episodes of a group that are played at once, sharing network calls.
         data: Stored episodes: paths, or a function that returns episodes. They go into the buffer first.
         max_data_episodes: If set, only the first so many are used.
@@ -95,6 +96,7 @@ class Experiment:
     evaluation_episodes: int = 20
     confirmation_episodes: int | None = None
     group_size: int | None = None
+    group_steps: int | None = None
     n_envs: int = 32
     data: str | Sequence[str] | Callable[[], Iterable[Episode]] | None = None
     max_data_episodes: int | None = None
@@ -174,7 +176,7 @@ class Experiment:
         """Plays one epoch's episodes, or those of them with these indices."""
         indices = indices or range(check_count('episodes_per_epoch', self.episodes_per_epoch))
         options = {'first_episode': indices.start, 'n_episodes': len(indices), 'max_steps': self.max_steps}
-        return self.play(self.agent, predictor, seed, **options | self._opening())
+        return self.play(self.agent, predictor, seed, n_steps=self.group_steps, **options | self._opening())
 
     def _opening(self) -> dict[str, Any]:
         return {'random_opening': self.random_opening} if self.random_opening else {}

@@ -1,0 +1,134 @@
+"""Exploring for Q-learning, in bouts that get further than single random actions do."""
+
+import dataclasses
+import math
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from episodic_trainer.agents import choices
+from episodic_trainer.agents.baselines import RandomAgent
+from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
+from episodic_trainer.core.episodes import EXPLORED
+from episodic_trainer.core.errors import UsageError, check_range
+from episodic_trainer.core.head_kinds import ActionValueKind
+from episodic_trainer.core.protocols import Decision, Request, Situation
+from episodic_trainer.core.pytree import PyTree
+
+_LONGEST_HOLD, _LONGEST_CURIOSITY = 100, 1000
+_NEAR = 0.1  # The share of a quantity's range within which an action still counts as the best one.
+
+
+@dataclasses.dataclass
+class _Mood:
+    """How one episode is explored.
+
+    Attributes:
+        curious_until, holds_until: The steps at which the present bouts end.
+        held: While actions are held, random scores for their choices; NaN for an element that is free.
+        visited: The hashes of the observations at which it has been curious.
+    """
+
+    kind: ActionValueKind
+    epsilon: float
+    noise: float
+    step: int = 0
+    curious_until: int = 0
+    holds_until: int = 0
+    held: Any = None
+    visited: set[int] = dataclasses.field(default_factory=set)
+
+
+@configurable
+class ExploringAgent:
+    """Takes the best action by an `ActionValues` head named 'qualities', except when it explores.
+
+    It explores in three ways. It holds a random action for a random time, mostly short and at times very
+    long. It follows the head 'novelty', if there is one, to states that it has rarely seen. And it adds
+    noise to quantities. Until the first reward has moved 'qualities' from 0, it only explores.
+
+    It records the best action's 'value', and as 'explored' whether it took another.
+
+    Args:
+        epsilon: The chance at each step of beginning to hold an action. Each episode draws its own, from
+            this down to a fiftieth of it, so that some are nearly faultless.
+        curiosity: The chance of beginning to follow 'novelty', divided by the step's number.
+        noise: Its deviation, as a share of the range. Each episode draws its own, down to a tenth of this.
+    """
+
+    def __init__(self, *, epsilon: float = 0.2, curiosity: float = 0.1, noise: float = 0.25) -> None:
+        self._epsilon = check_range('epsilon', epsilon, high=1)
+        self._curiosity = check_range('curiosity', curiosity, high=1)
+        self._noise = check_range('noise', noise)
+
+    def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
+        legal, rng = choices.legal_actions(situation), situation.rng
+        if situation.signature is None:
+            return RandomAgent().act(situation)[0], {'value': np.float32(0), EXPLORED: True}
+        if 'mood' not in situation.memory:
+            situation.memory['mood'] = self._new_mood(situation)
+        mood: _Mood = situation.memory['mood']
+        outputs = yield Request(situation.observation)
+        scores = outputs['qualities']
+        allowed = _allowed(scores, legal)
+        best, value = allowed.argmax(-1), allowed.max(-1).sum() * scores.shape[-1] / scores.size
+        if not math.isfinite(value):
+            if legal is not None and not legal.any(-1).all():
+                raise choices.no_action()
+            raise choices.diverged(f'ExploringAgent cannot act on the values {scores.tolist()}')
+
+        self._begin_bouts(mood, scores.shape, rng)
+        if mood.step <= mood.curious_until or not (value or scores.any()):
+            # Where it has been before, novelty would lead it round the same circle.
+            place = hash(tuple(np.asarray(leaf).tobytes() for leaf in pytree.leaves(situation.observation)))
+            is_led = 'novelty' in outputs and place not in mood.visited and outputs['novelty'].any()
+            scores = outputs['novelty'] if is_led else _random_scores(mood.kind, scores.shape, rng)
+            mood.visited.add(place)
+        if mood.step <= mood.holds_until:
+            scores = np.where(np.isnan(mood.held), scores, mood.held)
+        chosen = best if scores is outputs['qualities'] else _allowed(scores, legal).argmax(-1)
+        if mood.kind.is_ordered:
+            last = np.subtract(mood.kind.sizes, 1)
+            chosen = np.rint(chosen + mood.noise * last * rng.standard_normal(last.shape)).clip(0, last)
+            explored = np.mean(np.abs(chosen - best) - _NEAR * last) > 0
+        else:
+            explored = chosen is not best and (chosen != best).any()
+        return _action(chosen, mood.kind, situation.env.action_space), {'value': value, EXPLORED: explored}
+
+    def _new_mood(self, situation: Situation) -> _Mood:
+        signature, rng = situation.signature, situation.rng
+        head = choices.find_head(signature, 'qualities', 'ExploringAgent')  # type: ignore[arg-type]
+        if not isinstance(head.kind, ActionValueKind) or signature.is_recurrent:  # type: ignore[union-attr]
+            raise UsageError(
+                f'ExploringAgent needs {head} to be ActionValues, in a network that is not recurrent. For any '
+                'other, use PolicyAgent with an epsilon.'
+            )
+        return _Mood(head.kind, self._epsilon / 50 ** rng.random(), self._noise / 10 ** rng.random())
+
+    def _begin_bouts(self, mood: _Mood, shape: tuple[int, ...], rng: np.random.Generator) -> None:
+        mood.step += 1
+        if mood.step > mood.curious_until and rng.random() * mood.step < self._curiosity:
+            mood.curious_until = mood.step + int(_LONGEST_CURIOSITY ** rng.random()) - 1
+        if mood.step > mood.holds_until and rng.random() < mood.epsilon:
+            mood.holds_until = mood.step + min(rng.zipf(2), _LONGEST_HOLD) - 1
+            # Each element's part is easier to learn when only some of them change.
+            ranks = rng.random((*shape[:-1], 1))
+            scores = _random_scores(mood.kind, shape, rng)
+            mood.held = np.where(ranks <= rng.choice(ranks.ravel()), scores, np.nan)
+
+
+def _random_scores(kind: ActionValueKind, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    return rng.random(shape) * (np.arange(shape[-1]) < np.asarray(kind.sizes)[..., None])
+
+
+def _allowed(scores: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+    return scores if legal is None else np.where(legal, scores, -np.inf)
+
+
+def _action(indices: np.ndarray, kind: ActionValueKind, space: Any) -> Any:
+    if not (kind.is_ordered or indices.ndim):
+        return int(kind.low) + int(indices)
+    action = kind.action(indices)
+    return np.asarray(action if space.dtype.kind == 'f' else np.rint(action), space.dtype)
