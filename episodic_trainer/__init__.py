@@ -6,9 +6,6 @@ from typing import Any
 from episodic_trainer.agents.baselines import BalancingAgent, RandomAgent
 from episodic_trainer.agents.choices import legal_actions
 from episodic_trainer.agents.exploring import ExploringAgent
-from episodic_trainer.networks.heads.action_values import ActionValues
-from episodic_trainer.core.head_kinds import ActionValueKind
-from episodic_trainer.functions.returns import target_return_and_action
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.agents.search.best_first import BestFirstAgent, goal_terminated
 from episodic_trainer.agents.search.gumbel import GumbelAgent
@@ -29,6 +26,7 @@ from episodic_trainer.core.batches import Batch, ReplaySample, SampleInfo
 from episodic_trainer.core.episodes import Episode, Transition
 from episodic_trainer.core.errors import DataError, DivergenceError, UsageError
 from episodic_trainer.core.head_kinds import (
+    ActionValueKind,
     BernoulliKind,
     CandidateKind,
     CategoricalKind,
@@ -107,12 +105,14 @@ from episodic_trainer.functions.masks import (
     weight_full_search,
 )
 from episodic_trainer.functions.paths import target_occupancy, target_steps_to_go
+from episodic_trainer.functions.q_learning import QLearning, q_learning_extras
 from episodic_trainer.functions.returns import (
     target_action_return,
     target_advantage,
     target_lambda_return,
     target_n_step_return,
     target_return,
+    target_return_and_action,
     weight_advantage,
 )
 from episodic_trainer.functions.rewrites import RewardNormalizer, floor_rewards, replace_rewards, snap_actions
@@ -141,6 +141,7 @@ from episodic_trainer.functions.windows import flatten_sequences, windows
 from episodic_trainer.inference.predictor import Predictor
 from episodic_trainer.networks import gin_names as _keras_names
 from episodic_trainer.networks.export.export_files import load_predictor
+from episodic_trainer.networks.heads.action_values import ActionValues
 from episodic_trainer.networks.heads.activations import (
     ActionCandidates,
     CategoricalValue,
@@ -165,6 +166,7 @@ from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
 from episodic_trainer.reports import report_facts, write_report
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping
+from episodic_trainer.runs.defaults.env_defaults import bind_env_defaults
 from episodic_trainer.runs.directions import DeclaresDirections
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.run import Run, Trainer
@@ -185,6 +187,8 @@ __version__ = '0.1.0'
 
 __all__ = [
     'ActionCandidates',
+    'ActionValueKind',
+    'ActionValues',
     'AddMask',
     'AdversarialSample',
     'Agent',
@@ -211,6 +215,7 @@ __all__ = [
     'Episode',
     'Evaluates',
     'Experiment',
+    'ExploringAgent',
     'FeatureHead',
     'FixedRatio',
     'Gaussian',
@@ -239,6 +244,7 @@ __all__ = [
     'Predictor',
     'Predicts',
     'PrioritizedStore',
+    'QLearning',
     'RandomAgent',
     'RandomSymmetry',
     'Reanalysis',
@@ -262,10 +268,6 @@ __all__ = [
     'Situation',
     'Source',
     'Standardized',
-    'ActionValues',
-    'ActionValueKind',
-    'ExploringAgent',
-    'target_return_and_action',
     'Stateful',
     'Steps',
     'StepsArrays',
@@ -287,6 +289,7 @@ __all__ = [
     'WorkerError',
     'add_symmetries',
     'aquadem',
+    'bind_env_defaults',
     'bootstrap_extras',
     'chain',
     'check_env',
@@ -345,6 +348,7 @@ __all__ = [
     'play_match',
     'play_vector',
     'python_env',
+    'q_learning_extras',
     'read_episodes',
     'read_records',
     'read_signature',
@@ -384,6 +388,7 @@ __all__ = [
     'target_occupancy',
     'target_qualities',
     'target_return',
+    'target_return_and_action',
     'target_reward',
     'target_solved',
     'target_steps_to_go',

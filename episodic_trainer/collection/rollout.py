@@ -111,7 +111,7 @@ class Recorder:
         self._threshold = (
             getattr(spec, 'reward_threshold', None) if solved_threshold is None else solved_threshold
         )
-        self.limit = max_steps or _time_limit(env) or default_max_steps
+        self.limit = max_steps or time_limit(env) or default_max_steps
 
     def begin(self, agent: Agent, seed: int, watch: Watch | None = None) -> tuple[Any, tuple[PyTree, Any]]:
         """Starts an episode. Returns what to step, and the first observation and info."""
@@ -170,7 +170,7 @@ class Recorder:
         return self.judged(episode, solved, not (terminated or truncated or job.actions))
 
 
-def _time_limit(env: Any) -> int | None:
+def time_limit(env: Any) -> int | None:
     """Returns the limit that an environment's spec or a `TimeLimit` around it states."""
     while not (limit := getattr(getattr(env, 'spec', None), 'max_episode_steps', None)):
         if isinstance(env, gym.wrappers.TimeLimit):

@@ -127,10 +127,19 @@ class ActionValueKind(ValueKind):
         last = np.subtract(self.sizes, 1)
         return self.low + np.subtract(self.high, self.low) * np.minimum(indices, last) / np.maximum(last, 1)
 
-    def indices(self, actions: np.ndarray) -> np.ndarray:
-        """Returns the choices that are nearest to actions, which may have leading axes."""
-        last, width = np.subtract(self.sizes, 1), np.subtract(self.high, self.low)
-        return np.rint((actions - self.low) * last / np.where(width, width, 1)).clip(0, last).astype(int)
+    def value_of(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Returns `[N]` values, given N rows of outputs and of actions. Each counts as its nearest choice."""
+        last, width = np.ravel(self.sizes) - 1, np.ravel(self.high) - np.ravel(self.low)
+        places = (actions.reshape(len(actions), -1) - np.ravel(self.low)) * last / np.where(width, width, 1)
+        indices = np.rint(places).clip(0, last).astype(int)[..., None]
+        return np.take_along_axis(outputs.reshape(*indices.shape[:2], -1), indices, -1)[..., 0].mean(1)
+
+    def best_value(self, outputs: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
+        """Returns `[N]` values of the best actions, among those that are `legal` in a row that has any."""
+        if legal is not None and not legal.all():
+            outputs = np.where(np.logical_or(legal, ~legal.any(-1, keepdims=True)), outputs, -np.inf)
+        # NumPy finds a maximum many times sooner along the first axis than along a short last one.
+        return outputs.reshape(len(outputs), -1, outputs.shape[-1]).T.copy().max(0).mean(0)
 
     def mode(self, output: np.ndarray) -> np.ndarray:
         return self.action(output.argmax(-1))

@@ -136,6 +136,26 @@ class Cloneable(Predicts, Protocol):
         """Returns an independent network with the same weights."""
 
 
+class Rescalable(Predicts, Protocol):
+    """A network whose heads `QLearning` can keep in scale with their targets.
+
+    Attributes:
+        n_steps: The training steps taken so far.
+    """
+
+    n_steps: int
+
+    @property
+    def output_scales(self) -> dict[str, Any]:
+        """The unit in which each head learns, by its path."""
+
+    def rescale_output(self, path: str, std: float, /) -> None:
+        """Changes a head's unit, and keeps its outputs."""
+
+    def predictor(self) -> Predicts:
+        """Returns a frozen snapshot."""
+
+
 class ReplayStore(Stateful, Protocol):
     """What a trainer needs of its `replay_buffer`. A row is a dict of the fields of `Batch`.
 

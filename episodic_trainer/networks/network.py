@@ -182,7 +182,10 @@ class KerasNetwork(Saveable):
         (mean, before), parts = scales[index], Layout(self._graph, self.signature).parts
         last = {id(each) for part in parts if part.is_last and path in part.heads for each in part.weights}
         weights = self._graph.model.weights
-        pairs = [*zip(weights, weights, strict=True), *optimizers.moving_averages(self.optimizer, self._graph.model)]
+        pairs = [
+            *zip(weights, weights, strict=True),
+            *optimizers.moving_averages(self.optimizer, self._graph.model),
+        ]
         scales[index] = [mean, check_range('std', std, 1e-30)]
         with held_signals:
             for weight, variable in pairs:

@@ -96,7 +96,9 @@ class ActionValues(Standardized):
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
         ops = keras.ops
-        last, low, high = (np.ravel(x).astype(np.float32) for x in (np.subtract(self.sizes, 1), self.low, self.high))
+        last, low, high = (
+            np.ravel(x).astype(np.float32) for x in (np.subtract(self.sizes, 1), self.low, self.high)
+        )
         places = ops.clip((target[:, 1:] - low) * (last / np.where(high > low, high - low, 1)), 0, last)
         taken = ops.one_hot(ops.cast(ops.round(places), 'int32'), int(last.max()) + 1)
         values = ops.sum(taken * ops.reshape(self.activate(logits), (-1, *taken.shape[1:])), -1)

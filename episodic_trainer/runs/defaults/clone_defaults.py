@@ -15,9 +15,10 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import TensorSignature
-from episodic_trainer.envs.spaces import discrete_range, dtype_bounds, leaf_spaces
+from episodic_trainer.envs.spaces import dtype_bounds, leaf_spaces
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.networks.models.picture_inputs import is_picture
+from episodic_trainer.runs.defaults.encodings import literal, one_hot_range, with_encodings
 from episodic_trainer.runs.defaults.survey import MAX_CLASSES, Survey
 from episodic_trainer.support.imports import gym
 
@@ -56,13 +57,9 @@ def _with_model(config: Config, dataset: Dataset, survey: Survey) -> Config:
     leaves = structure.flatten(survey.observation) if is_known else []
     if leaves:
         spaces = leaf_spaces(dataset.observation_space)
-        starts, sizes = zip(*(_one_hot_range(spaces.get(path)) for path in structure.paths), strict=True)
-        if any(sizes):
-            config = config.with_default('infer_signature.n_values', _literal(structure.unflatten(sizes)))
-        if any(starts):
-            config = config.with_default('infer_signature.start', _literal(structure.unflatten(starts)))
+        one_hot = [one_hot_range(spaces.get(path)) for path in structure.paths]
         scaled = [not (leaf.dtype == np.uint8 and is_picture(leaf)) for leaf in leaves]
-        config = config.with_default('KerasNetwork.normalize_inputs', _literal(structure.unflatten(scaled)))
+        config = with_encodings(config, structure, one_hot, scaled)
     if any(is_picture(leaf) or (len(leaf.shape) == 3 and min(leaf.shape[:2]) > 2) for leaf in leaves):
         details = {'convnet.n_layers': 2, 'convnet.hidden_sizes': (256,)}
         return config.with_default('KerasNetwork.model_fn', Reference('@convnet'), details)
@@ -110,7 +107,7 @@ def _with_heads(config: Config, dataset: Dataset, survey: Survey) -> Config:
             config = _with_statistics(config, scope, survey.actions[path])
 
     def heads(policy: list[Any], value: str) -> PyTree:
-        return {'policy': _literal(structure.unflatten(policy)), 'value': Reference(value)}
+        return {'policy': literal(structure.unflatten(policy)), 'value': Reference(value)}
 
     config = config.with_default('SupervisedTrainer.target', heads(targets, '@target_return'), details)
     if (model := config.referent('KerasNetwork.model_fn')) in ('mlp', 'convnet', 'resnet'):
@@ -167,23 +164,8 @@ def _with_statistics(config: Config, scope: str, moments: RunningMoments) -> Con
     return config
 
 
-def _literal(tree: PyTree) -> PyTree:
-    """Returns a pytree in plain dicts and lists, as gin knows neither named tuples nor ordered dicts."""
-    if isinstance(tree, dict):
-        return {key: _literal(child) for key, child in tree.items()}
-    return [_literal(child) for child in tree] if pytree.is_container(tree) else tree
-
-
 def _n_choices(space: Any) -> int | None:
     """Returns the most values that an element of a discrete space takes; `None` for any other space."""
     if isinstance(space, gym.spaces.MultiDiscrete):
         return int(space.nvec.max())
     return int(space.n) if isinstance(space, gym.spaces.Discrete) else None
-
-
-def _one_hot_range(space: Any) -> tuple[int, int | None]:
-    """Returns the `start` and `n_values` of an observed space, counted from 0 unless it goes below."""
-    if space is None or _n_choices(space) is None:
-        return 0, None
-    start, n_values = discrete_range(space)
-    return min(start, 0), n_values + max(start, 0)

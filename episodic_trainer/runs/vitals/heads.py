@@ -9,7 +9,13 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch
-from episodic_trainer.core.head_kinds import BernoulliKind, CategoricalKind, NormalKind, ValueKind
+from episodic_trainer.core.head_kinds import (
+    ActionValueKind,
+    BernoulliKind,
+    CategoricalKind,
+    NormalKind,
+    ValueKind,
+)
 from episodic_trainer.core.protocols import Predicts
 from episodic_trainer.core.signatures import STATE, HeadSignature
 from episodic_trainer.networks.objective.forward_pass import are_windows
@@ -63,6 +69,9 @@ class HeadRows:
         return self.traits.fits_targets and is_plain and is_alike and bool(self.counted.any())
 
     def explained_variance(self) -> float | None:
+        if isinstance(self.head.kind, ActionValueKind):
+            values = self.head.kind.value_of(self.outputs, self.given[:, 1:])
+            return measures.explained_variance(self.given[:, 0], values, self.counted[:, 0])
         if isinstance(self.head.kind, NormalKind) and self.outputs[:, 0].shape == self.targets.shape:
             return measures.explained_variance(self.targets, self.outputs[:, 0], self.counted)
         if not self._is_comparable:

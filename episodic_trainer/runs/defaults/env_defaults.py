@@ -1,0 +1,101 @@
+"""What an environment adds to a config: how it is seen, how far to look ahead, and by which recipe to learn."""
+
+import dataclasses
+
+import numpy as np
+
+from episodic_trainer.agents.search.tree import tree_search_of
+from episodic_trainer.config.active import bind, written_values
+from episodic_trainer.config.bindings import Config
+from episodic_trainer.core.errors import UsageError, counted
+from episodic_trainer.envs.spaces import subspaces
+from episodic_trainer.runs.defaults.env_inputs import Input, inputs_of, with_inputs
+from episodic_trainer.runs.defaults.env_survey import EnvSurvey, survey_env
+from episodic_trainer.runs.defaults.recipes import Task, with_q_learning, with_search
+from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.support.imports import gym
+
+_TIME_LIMIT = 1000
+
+
+def bind_env_defaults() -> list[str]:
+    """Completes a config that has an environment but no data and no targets, changing nothing that it sets.
+
+    Returns:
+        A few lines that say what was chosen, and why.
+    """
+    given, experiment = Config(values=written_values()), Experiment()
+    has_targets = any(key.endswith('SupervisedTrainer.target') for key in given.values)
+    if experiment.env is None or experiment.data is not None or has_targets:
+        return []
+    config, reasons = with_env_defaults(given, survey_env(experiment))
+    bind(config.without(given.values).values)
+    return [f'  {topic + ":":14}{words}' for topic, words in reasons.items()]
+
+
+def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[str, str]]:
+    """Returns `config` with whatever it leaves open, and the reasons by topic."""
+    if subspaces(survey.action_space) is not None:
+        raise UsageError(
+            f'The actions are nested, {survey.action_space!r:.120}, and no recipe acts in such a space. Wrap '
+            'the environment to take one Discrete, MultiDiscrete, MultiBinary or Box action.'
+        )
+    inputs, reasons = inputs_of(survey), {'Trial': _trial(survey)}
+    reasons['Observations'] = '; '.join(map(str, inputs)) + '.'
+    config = with_inputs(config, survey, inputs)
+    if survey.time_limit is None:
+        limit = max(_TIME_LIMIT, 2 * int(survey.lengths.max()) * survey.always_ended)
+        config = config.with_default('Experiment.max_steps', limit)
+        reasons['Time limit'] = f'{limit:,} steps, as the environment states none.'
+    discount, why = _discount(survey)
+    if 'discount' in config:
+        discount, why = config.expand(config.values['discount']), 'as given'
+    task = Task(survey, inputs, discount)
+    plans, reason = _plans(task)
+    if not plans and discount == 1 and 'discount' not in config:  # Bootstrapping would never settle.
+        task, why = dataclasses.replace(task, discount=0.99), 'so that values settle'
+    reasons['Discount'] = f'{task.discount:g}, {why}.'
+    config, own = (with_search if plans else with_q_learning)(config, task)
+    config = config.with_default('discount', task.discount).with_default('Run.n_epochs', None)
+    return config, reasons | own | {'Recipe': f'{own["Recipe"]}, {reason}.'}
+
+
+def _trial(survey: EnvSurvey) -> str:
+    low, high = survey.rewards.min(), survey.rewards.max()
+    rewards = f'rewards from {low:.3g} to {high:.3g}' if low < high else f'every reward {low:.3g}'
+    size = f'{counted(len(survey.episodes), "random episode")} of {np.median(survey.lengths):,.0f} steps'
+    return f'{size} (median), with {rewards}{", and masks of legal moves" * survey.has_masks}.'
+
+
+def _discount(survey: EnvSurvey) -> tuple[float, str]:
+    if survey.n_players > 1:
+        return 1.0, 'as only the result of a game counts'
+    if (horizon := survey.horizon) is None:
+        return 0.99, 'as episodes have no set length'
+    reach = np.clip(2 * horizon, 20, 100) if horizon < 500 else np.clip(horizon / 5, 200, 500)
+    return round(float(1 - 1 / reach), 4), f'for episodes of up to {counted(horizon, "step")}'
+
+
+def _plans(task: Task) -> tuple[bool, str]:
+    """Says whether to learn from a search, and why."""
+    survey = task.survey
+    if survey.experiment.agent is not None:
+        return tree_search_of(survey.experiment.agent) is not None, 'to suit the given agent'
+    if not isinstance(survey.action_space, gym.spaces.Discrete):
+        return False, 'as a tree search needs one discrete action'
+    if survey.copy_obstacle():
+        return False, 'as the environment cannot be copied to plan in'
+    if survey.n_players > 1:
+        return True, f'as this is a game for {survey.n_players} that can be copied'
+    if not _are_puzzles(survey, task.inputs):
+        return False, 'as planning pays only where each episode is a new puzzle'
+    if (gain := survey.search_gain(task.discount)) is None:
+        return False, 'as a search did no better than random play'
+    return (
+        True,
+        f'as each episode is a new puzzle, in which a search raised the return from {gain[0]:.3g} to {gain[1]:.3g}',
+    )
+
+
+def _are_puzzles(survey: EnvSurvey, inputs: list[Input]) -> bool:
+    return any(each.is_board for each in inputs) and survey.begins_anew and not survey.is_slow
