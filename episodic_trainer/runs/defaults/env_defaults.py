@@ -44,7 +44,7 @@ def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[s
     reasons['Observations'] = '; '.join(map(str, inputs)) + '.'
     config = with_inputs(config, survey, inputs)
     if survey.time_limit is None:
-        limit = max(_TIME_LIMIT, 2 * int(survey.lengths.max()) * survey.always_ended)
+        limit = _time_limit(survey)
         config = config.with_default('Experiment.max_steps', limit)
         reasons['Time limit'] = f'{limit:,} steps, as the environment states none.'
     discount, why = _discount(survey)
@@ -65,6 +65,13 @@ def _trial(survey: EnvSurvey) -> str:
     rewards = f'rewards from {low:.3g} to {high:.3g}' if low < high else f'every reward {low:.3g}'
     size = f'{counted(len(survey.episodes), "random episode")} of {np.median(survey.lengths):,.0f} steps'
     return f'{size} (median), with {rewards}{", and masks of legal moves" * survey.has_masks}.'
+
+
+def _time_limit(survey: EnvSurvey) -> int:
+    """Leaves room for episodes that are long by nature, but not for a random walk to find its way out."""
+    longest = int(survey.lengths.max())
+    is_natural = survey.n_players > 1 or longest < 2 * survey.lengths.min() or survey.horizon
+    return max(_TIME_LIMIT, 2 * longest) if survey.always_ended and is_natural else _TIME_LIMIT
 
 
 def _discount(survey: EnvSurvey) -> tuple[float, str]:
