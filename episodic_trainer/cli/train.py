@@ -26,6 +26,7 @@ from episodic_trainer.envs.make import is_registered
 from episodic_trainer.envs.names import ENV, short_name
 from episodic_trainer.formats.inventory import inventory, inventory_lines
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
+from episodic_trainer.runs.defaults.env_defaults import bind_env_defaults
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
 from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.experiment import Experiment
@@ -135,7 +136,7 @@ def _build_run(args: argparse.Namespace, configs: list[str], options: dict[str, 
     given = list(written_values())
     with following_source(args.output_dir):
         bind_data_defaults(args.output_dir or 'runs/.surveys')
-    choices: list[str] = []
+    choices = bind_env_defaults()
     folder = RunFolder(args.output_dir or _default_folder(_run_name(args, configs)))
     keep_saved_defaults(folder, [*given, N_EPOCHS])  # An earlier --epochs is no default to keep.
     # Said first, because building the run imports TensorFlow, which takes seconds.

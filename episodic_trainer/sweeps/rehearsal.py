@@ -21,6 +21,7 @@ from episodic_trainer.config.gin_internals import shorten_references
 from episodic_trainer.config.module_folders import notices_to, path_entry
 from episodic_trainer.core.errors import DivergenceError, UsageError
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
+from episodic_trainer.runs.defaults.env_defaults import bind_env_defaults
 from episodic_trainer.runs.directions import Directions
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.imports import is_users_code
@@ -121,6 +122,7 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
         with notices_to(sys.stderr):  # `resolve` has shown these to the user.
             load_config((), [str(config)])
         bind_data_defaults()
+        bind_env_defaults()
         _shorten()
         run = Experiment().build_run(folder)
         if play:
