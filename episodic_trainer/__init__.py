@@ -115,7 +115,13 @@ from episodic_trainer.functions.returns import (
     target_return_and_action,
     weight_advantage,
 )
-from episodic_trainer.functions.rewrites import RewardNormalizer, floor_rewards, replace_rewards, snap_actions
+from episodic_trainer.functions.rewrites import (
+    RewardNormalizer,
+    drop_failures,
+    floor_rewards,
+    replace_rewards,
+    snap_actions,
+)
 from episodic_trainer.functions.symmetries import RandomSymmetry, Symmetry, add_symmetries, square_symmetries
 from episodic_trainer.functions.targets import (
     target_action,
@@ -298,6 +304,7 @@ __all__ = [
     'decide',
     'diagnose',
     'discounted_returns',
+    'drop_failures',
     'ensemble',
     'ensemble_statistics',
     'flatten_sequences',

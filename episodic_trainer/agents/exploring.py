@@ -16,6 +16,8 @@ from episodic_trainer.core.errors import UsageError, check_range
 from episodic_trainer.core.head_kinds import ActionValueKind
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.support.imports import gym
 
 _LONGEST_HOLD, _LONGEST_CURIOSITY = 100, 1000
 _NEAR = 0.1  # The share of a quantity's range within which an action still counts as the best one.
@@ -26,14 +28,16 @@ class _Mood:
     """How one episode is explored.
 
     Attributes:
+        is_restless: Whether coming back to an observation makes it curious.
         curious_until, holds_until: The steps at which the present bouts end.
         held: While actions are held, random scores for their choices; NaN for an element that is free.
-        visited: The hashes of the observations at which it has been curious.
+        visited: The hashes of its observations.
     """
 
     kind: ActionValueKind
     epsilon: float
     noise: float
+    is_restless: bool
     step: int = 0
     curious_until: int = 0
     holds_until: int = 0
@@ -54,7 +58,8 @@ class ExploringAgent:
     Args:
         epsilon: The chance at each step of beginning to hold an action. Each episode draws its own, from
             this down to a fiftieth of it, so that some are nearly faultless.
-        curiosity: The chance of beginning to follow 'novelty', divided by the step's number.
+        curiosity: The chance of beginning to follow 'novelty', divided by the step's number. Three times
+            this share of episodes also do so whenever they come back to an observation.
         noise: Its deviation, as a share of the range. Each episode draws its own, down to a tenth of this.
     """
 
@@ -68,7 +73,7 @@ class ExploringAgent:
         if situation.signature is None:
             return RandomAgent().act(situation)[0], {'value': np.float32(0), EXPLORED: True}
         if 'mood' not in situation.memory:
-            situation.memory['mood'] = self._new_mood(situation)
+            situation.memory['mood'] = self._new_mood(situation.signature, situation)
         mood: _Mood = situation.memory['mood']
         outputs = yield Request(situation.observation)
         scores = outputs['qualities']
@@ -79,13 +84,14 @@ class ExploringAgent:
                 raise choices.no_action()
             raise choices.diverged(f'ExploringAgent cannot act on the values {scores.tolist()}')
 
-        self._begin_bouts(mood, scores.shape, rng)
+        place = hash(tuple(np.asarray(leaf).tobytes() for leaf in pytree.leaves(situation.observation)))
+        is_back = place in mood.visited
+        mood.visited.add(place)
+        self._begin_bouts(mood, is_back, scores.shape, rng)
         if mood.step <= mood.curious_until or not (value or scores.any()):
             # Where it has been before, novelty would lead it round the same circle.
-            place = hash(tuple(np.asarray(leaf).tobytes() for leaf in pytree.leaves(situation.observation)))
-            is_led = 'novelty' in outputs and place not in mood.visited and outputs['novelty'].any()
+            is_led = 'novelty' in outputs and not is_back and outputs['novelty'].any()
             scores = outputs['novelty'] if is_led else _random_scores(mood.kind, scores.shape, rng)
-            mood.visited.add(place)
         if mood.step <= mood.holds_until:
             scores = np.where(np.isnan(mood.held), scores, mood.held)
         chosen = best if scores is outputs['qualities'] else _allowed(scores, legal).argmax(-1)
@@ -97,19 +103,30 @@ class ExploringAgent:
             explored = chosen is not best and (chosen != best).any()
         return _action(chosen, mood.kind, situation.env.action_space), {'value': value, EXPLORED: explored}
 
-    def _new_mood(self, situation: Situation) -> _Mood:
-        signature, rng = situation.signature, situation.rng
-        head = choices.find_head(signature, 'qualities', 'ExploringAgent')  # type: ignore[arg-type]
-        if not isinstance(head.kind, ActionValueKind) or signature.is_recurrent:  # type: ignore[union-attr]
+    def _new_mood(self, signature: NetworkSignature, situation: Situation) -> _Mood:
+        head, space = choices.find_head(signature, 'qualities', 'ExploringAgent'), situation.env.action_space
+        if not isinstance(head.kind, ActionValueKind) or signature.is_recurrent:
             raise UsageError(
-                f'ExploringAgent needs {head} to be ActionValues, in a network that is not recurrent. For any '
-                'other, use PolicyAgent with an epsilon.'
+                f'ExploringAgent needs {head} to be ActionValues, in a network that is not recurrent. For '
+                'any other, use PolicyAgent with an epsilon.'
             )
-        return _Mood(head.kind, self._epsilon / 50 ** rng.random(), self._noise / 10 ** rng.random())
+        everything = choices.legal_moves(situation).everything
+        sizes = head.kind.sizes if everything is None else everything.sum(-1).tolist()
+        if head.output.shape[:-1] != space.shape or head.kind.sizes != sizes:
+            raise UsageError(
+                f'ExploringAgent cannot act in {space} by ActionValues with sizes={head.kind.sizes}. Set its '
+                'sizes, low and high to fit, or let train --env choose them, without a config.'
+            )
+        rng = situation.rng
+        epsilon, noise = self._epsilon / 50 ** rng.random(), self._noise / 10 ** rng.random()
+        return _Mood(head.kind, epsilon, noise, rng.random() < 3 * self._curiosity)
 
-    def _begin_bouts(self, mood: _Mood, shape: tuple[int, ...], rng: np.random.Generator) -> None:
+    def _begin_bouts(
+        self, mood: _Mood, is_back: bool, shape: tuple[int, ...], rng: np.random.Generator
+    ) -> None:
         mood.step += 1
-        if mood.step > mood.curious_until and rng.random() * mood.step < self._curiosity:
+        is_bored = is_back and mood.is_restless
+        if mood.step > mood.curious_until and (is_bored or rng.random() * mood.step < self._curiosity):
             mood.curious_until = mood.step + int(_LONGEST_CURIOSITY ** rng.random()) - 1
         if mood.step > mood.holds_until and rng.random() < mood.epsilon:
             mood.holds_until = mood.step + min(rng.zipf(2), _LONGEST_HOLD) - 1
@@ -128,7 +145,9 @@ def _allowed(scores: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
 
 
 def _action(indices: np.ndarray, kind: ActionValueKind, space: Any) -> Any:
-    if not (kind.is_ordered or indices.ndim):
-        return int(kind.low) + int(indices)
+    if isinstance(space, gym.spaces.Discrete):
+        return int(space.start) + int(indices)
     action = kind.action(indices)
+    if isinstance(space, gym.spaces.Box):
+        action = np.clip(action, space.low, space.high)
     return np.asarray(action if space.dtype.kind == 'f' else np.rint(action), space.dtype)

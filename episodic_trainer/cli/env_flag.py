@@ -1,6 +1,7 @@
 """`--env`: putting the environment that it names in the place of the config's."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.names import ENV, NamedEnv, find_env
 from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.runs.experiment import Experiment, Predictors
+from episodic_trainer.runs.vitals.search import unwrapped
 
 _MAKERS = ('make_env', 'python_env', 'open_spiel_env', 'pettingzoo_env')
 _N_VALUES = 'infer_signature.n_values'
@@ -113,8 +115,9 @@ def in_named_env(args: argparse.Namespace, experiment: Experiment, predictor: Pr
     """Returns the loaded config's experiment, or with `--env` one in that environment, if it fits."""
     if args.env is None:
         return experiment
-    agents = experiment.agent, experiment.evaluation_agent
+    agents = map(unwrapped, (experiment.agent, experiment.evaluation_agent))
     # An agent of the user's may show the network anything.
     is_direct = all(x is None or type(x).__module__.startswith('episodic_trainer.') for x in agents)
     use_env(args, lambda env: network_misfit(env, predictor) if is_direct else '')
-    return Experiment()
+    named = Experiment()  # The agents stay, with the values that their schedules had reached.
+    return dataclasses.replace(experiment, env=named.env, solved_threshold=named.solved_threshold)

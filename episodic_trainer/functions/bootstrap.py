@@ -165,7 +165,8 @@ def _check_head_of_game(head: HeadSignature, kind: str, n_players: int) -> None:
 def _check_head(head: HeadSignature, kind: str, mask: np.ndarray) -> None:
     if head.mask_mode != 'loss' or head.target.shape != head.output.shape:
         raise UsageError(
-            f"To bootstrap {head}, give it mask_mode='loss' and a target shaped like its output."
+            f"To bootstrap {head}, give it mask_mode='loss' and a target shaped like its output. For "
+            'ActionValues, use QLearning.'
         )
     is_one_action = np.count_nonzero(mask, -1).max() <= 1
     if kind == 'value' and head.output.shape[-1:] > (1,) and is_one_action and mask.any():

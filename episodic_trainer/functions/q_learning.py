@@ -56,7 +56,7 @@ class QLearning:
         max_chunk_steps: The `period`.
     """
 
-    def __init__(self, *, action_gap: float = 0.5, period: int = 40) -> None:
+    def __init__(self, *, action_gap: float = 0.75, period: int = 40) -> None:
         self._action_gap = check_range('action_gap', action_gap, high=0.99)
         self.max_chunk_steps = check_count('period', period)
 

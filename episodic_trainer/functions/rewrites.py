@@ -152,3 +152,10 @@ def _replace(record: Any, **changes: Any) -> Any:
     for name, value in changes.items():
         assign(result, name, value)
     return result
+
+
+@configurable
+def drop_failures(episode: Episode) -> list[Episode]:
+    """A `prepare` that keeps only episodes that terminate, either solved or with a positive reward."""
+    is_success = episode.solved or episode_fields.rewards(episode)[-1] > 0
+    return [episode] if episode.terminated and is_success else []

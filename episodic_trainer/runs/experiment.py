@@ -160,7 +160,7 @@ class Experiment:
         if not (isinstance(self.env, str) or callable(self.env)):
             raise UsageError(
                 f'There is no environment to play in: Experiment.env is {self.env!r:.60}, and not an id or a '
-                'function. Name one, as in --gin_param "Experiment.env=\'CartPole-v1\'".'
+                'function. Name one, as in --env CartPole-v1.'
             )
         return at_present_stage(check_env_fn(self.env), self._position)
 
@@ -205,8 +205,8 @@ class Experiment:
         fills = self.data is not None and self.demonstrations_fn is None
         if self.agent is None and not fills:
             raise UsageError(
-                'The config has no source of episodes. Give --data PATH, or bind Experiment.env and '
-                'Experiment.agent as the config cartpole does.'
+                'The config has no source of episodes. Give --data PATH or --env ID. With targets of your '
+                'own, bind Experiment.agent too, as the config cartpole does.'
             )
         run = Arguments(Run, **options)
         has_workers = run.workers or run.ray_address or run.asynchronous

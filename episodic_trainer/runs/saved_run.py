@@ -11,6 +11,7 @@ from episodic_trainer.agents.search.puct import PUCTAgent
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config
 from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.core.protocols import Agent
 from episodic_trainer.core.signatures import NetworkSignature
@@ -19,6 +20,7 @@ from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_s
 from episodic_trainer.runs.experiment import Experiment, Predictors
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.folder.saved_states import home_of, saved_part, saved_state, saved_states
+from episodic_trainer.runs.schedules.saved import at_saved_position
 from episodic_trainer.runs.vitals.search import try_search
 from episodic_trainer.support.archive import Path
 
@@ -45,7 +47,8 @@ def reopen_run(
     states = saved_states(run_dir, best=best)
     _load_config_of(pathlib.Path(run_dir), list(bindings))
     predictors: dict[str, Any] = {name: _network(name, state).predictor() for name, state in states.items()}
-    return Experiment(), predictors.get('', predictors)
+    with at_saved_position(run_dir):
+        return Experiment(), predictors.get('', predictors)
 
 
 class SavedAgent(NamedTuple):
@@ -113,8 +116,7 @@ def _load_config_of(path: pathlib.Path, bindings: list[str]) -> bool:
     if folder.config.is_file() and not (settings and folder.config_changes(folder.read_config(), settings)):
         load_config([str(folder.config)], bindings, inherit=True)
         return True
-    # A checkpoint must not run code. It holds no imports, but Gymnasium would import from 'module:Env-v0'.
-    safe = {key: text for key, text in settings.items() if not re.search(r"""['"][\w.]+:[A-Za-z_]""", text)}
+    safe = {key: text for key, text in settings.items() if _names_no_code(key, text)}
     imports = [each for each in bindings if re.match(r'\s*(import|from)\s', each)]
     try:
         load_config((), [*imports, str(Config.from_plain_texts(safe)), *bindings])
@@ -125,6 +127,14 @@ def _load_config_of(path: pathlib.Path, bindings: list[str]) -> bool:
             "--gin_param 'import my_module'."
         ) from None
     return bool(safe)
+
+
+def _names_no_code(key: str, text: str) -> bool:
+    """A checkpoint holds no imports, but `python_env` would import, and Gymnasium from 'module:Env-v0'."""
+    if not re.fullmatch(r'[\w/.]+', key) or 'python_env' in key:
+        return False
+    values = pytree.leaves(Config.from_plain_texts({key: text}).values[key])
+    return not any(isinstance(value, str) and ':' in value for value in values)
 
 
 def _settings_in(path: pathlib.Path) -> dict[str, str]:

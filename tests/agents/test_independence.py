@@ -26,6 +26,7 @@ DISCRETE = [name for name in ENVS if name != 'pendulum']
 AGENTS = {
     'random': (et.RandomAgent, ENVS),
     'policy': (functools.partial(et.PolicyAgent, temperature=1.0, epsilon=0.3), ENVS),
+    'exploring': (et.ExploringAgent, ENVS),
     'shooting': (functools.partial(et.ShootingAgent, n_rollouts=3, horizon=2, epsilon=0.3), ENVS),
     'puct': (functools.partial(et.PUCTAgent, n_simulations=5, root_noise=0.3, temperature=1.0), DISCRETE),
     'gumbel': (functools.partial(et.GumbelAgent, n_simulations=5, epsilon=0.3), DISCRETE),

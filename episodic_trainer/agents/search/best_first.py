@@ -5,13 +5,13 @@ import itertools
 import math
 import warnings
 from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.search.state_graph import GoalFn, StateGraph, StateNode, fingerprint
-from episodic_trainer.agents.simulators.model import Model, Outcome, check_model
+from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome, check_model
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, wrong_value
 from episodic_trainer.core.head_kinds import HeadKind
@@ -95,6 +95,11 @@ class BestFirstAgent:
             has a true 'solved' or 'is_success' (without either, a positive reward).
         model: What to plan with; `EnvModel()` by default.
     """
+
+    # An agent that an earlier release pickled has none of these.
+    _by_reward, _heuristic = False, 'steps_to_go'
+    _is_goal: Any = None
+    _model: Model = EnvModel()
 
     def __init__(
         self,

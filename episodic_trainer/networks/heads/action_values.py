@@ -80,7 +80,7 @@ class ActionValues(Standardized):
         return ops.reshape(logits[:, :1] + ops.reshape(advantages, (-1, math.prod(shape))), (-1, *shape))
 
     def _basis(self) -> np.ndarray:
-        """Returns the matrix from the advantages' logits to the advantages, whose mean is 0 in each element."""
+        """Returns the matrix from logits to advantages, whose mean is 0 in each element."""
         sizes = np.ravel(self.sizes)
         most, width = sizes.max(), self.degree or sizes.max()
         basis = np.zeros((len(sizes), width, len(sizes), most), np.float32)

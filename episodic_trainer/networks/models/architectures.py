@@ -55,6 +55,7 @@ def convnet(
     hidden_sizes: Sequence[int] = (128,),
     activation: Any = 'relu',
     batch_norm: bool = False,
+    pooling: bool = False,
     downsample: bool | None = None,
     channels_first: bool | None = None,
     output_activation: PyTree = None,
@@ -68,12 +69,17 @@ def convnet(
 
     A shape that is plainly (C, H, W), or a stack of frames (N, H, W, C), is read as one grid with all of
     those channels; `channels_first` overrides that choice.
+
+    With `pooling`, each cell is told its row and column, and the dense layers see each filter's largest value
+    anywhere. What is learned in one place then holds in all, which takes far fewer examples.
     """
 
     def trunk(planes: Tensor) -> Tensor:
+        if pooling:
+            planes = _with_coordinates(planes)
         for _ in range(check_count('n_layers', n_layers) - 1):
             planes = _convolve(planes, n_filters, activation, batch_norm)
-        return planes
+        return keras.layers.GlobalMaxPooling2D(keepdims=True)(planes) if pooling else planes
 
     inputs = make_inputs(signature.input)
     hidden = _grid_hidden(
@@ -222,7 +228,8 @@ def _features(
         elif leaf.dtype != np.float32:
             tensor = keras.ops.cast(tensor, 'float32')
             if leaf.dtype == np.uint8 and is_picture(leaf, channels_first):
-                tensor = keras.layers.Rescaling(1 / 255)(tensor)
+                # The minimum changes no value, and is there for the same reason as in `Standardized`.
+                tensor = keras.ops.minimum(keras.layers.Rescaling(1 / 255)(tensor), 2.0)
         features[index] = with_channels_last(tensor, leaf.shape, channels_first)
     return features
 
@@ -260,6 +267,13 @@ def _convolve(planes: Tensor, n_filters: int, activation: Any, batch_norm: bool)
     if batch_norm:  # Keras's momentum of 0.99 would leave predictions stale for hundreds of steps.
         planes = keras.layers.Activation(activation)(keras.layers.BatchNormalization(momentum=0.9)(planes))
     return planes
+
+
+def _with_coordinates(planes: Tensor) -> Tensor:
+    """Adds two planes, which run from -1 to 1 along the rows and along the columns."""
+    axes = np.meshgrid(*(np.linspace(-1, 1, size) for size in planes.shape[1:3]), indexing='ij')
+    coordinates = keras.ops.zeros_like(planes[..., :1]) + np.stack(axes, -1).astype(np.float32)
+    return keras.layers.Concatenate()([planes, coordinates])
 
 
 def _grid_hidden(

@@ -81,7 +81,7 @@ def _with_environment(config: Config, dataset: Dataset) -> Config:
     if obstacle := _obstacle(dataset, kwargs):
         warnings.warn(
             f'The data comes from {dataset.env_id!r}, {obstacle}, so the run will not evaluate. To evaluate, '
-            'bind Experiment.env.',
+            'give --env or bind Experiment.env.',
             stacklevel=1,
         )
         return config

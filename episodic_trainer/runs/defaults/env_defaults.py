@@ -1,19 +1,16 @@
-"""What an environment adds to a config: how it is seen, how far to look ahead, and by which recipe to learn."""
-
-import dataclasses
+"""What an environment adds to a config: how it is seen, how far to look ahead, and how to learn it."""
 
 import numpy as np
 
-from episodic_trainer.agents.search.tree import tree_search_of
 from episodic_trainer.config.active import bind, written_values
-from episodic_trainer.config.bindings import Config
+from episodic_trainer.config.bindings import Config, references
 from episodic_trainer.core.errors import UsageError, counted
 from episodic_trainer.envs.spaces import subspaces
-from episodic_trainer.runs.defaults.env_inputs import Input, inputs_of, with_inputs
+from episodic_trainer.runs.defaults.env_inputs import inputs_of, with_inputs
 from episodic_trainer.runs.defaults.env_survey import EnvSurvey, survey_env
-from episodic_trainer.runs.defaults.recipes import Task, with_q_learning, with_search
+from episodic_trainer.runs.defaults.recipes.choice import choose_recipe
+from episodic_trainer.runs.defaults.recipes.recipe import Task
 from episodic_trainer.runs.experiment import Experiment
-from episodic_trainer.support.imports import gym
 
 _TIME_LIMIT = 1000
 
@@ -50,14 +47,11 @@ def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[s
     discount, why = _discount(survey)
     if 'discount' in config:
         discount, why = config.expand(config.values['discount']), 'as given'
-    task = Task(survey, inputs, discount)
-    plans, reason = _plans(task)
-    if not plans and discount == 1 and 'discount' not in config:  # Bootstrapping would never settle.
-        task, why = dataclasses.replace(task, discount=0.99), 'so that values settle'
-    reasons['Discount'] = f'{task.discount:g}, {why}.'
-    config, own = (with_search if plans else with_q_learning)(config, task)
-    config = config.with_default('discount', task.discount).with_default('Run.n_epochs', None)
-    return config, reasons | own | {'Recipe': f'{own["Recipe"]}, {reason}.'}
+    recipe, because = choose_recipe(Task(survey, inputs, discount, config))
+    config = recipe.beneath(config).with_default('Run.n_epochs', None)
+    if '%discount' in references(config.values):
+        config, reasons['Discount'] = config.with_default('discount', discount), f'{discount:g}, {why}.'
+    return config, reasons | recipe.reasons | {'Recipe': f'{recipe.name}, {because}.'}
 
 
 def _trial(survey: EnvSurvey) -> str:
@@ -75,34 +69,9 @@ def _time_limit(survey: EnvSurvey) -> int:
 
 
 def _discount(survey: EnvSurvey) -> tuple[float, str]:
-    if survey.n_players > 1:
+    if survey.n_players > 1 and survey.can_be_searched:
         return 1.0, 'as only the result of a game counts'
     if (horizon := survey.horizon) is None:
         return 0.99, 'as episodes have no set length'
     reach = np.clip(2 * horizon, 20, 100) if horizon < 500 else np.clip(horizon / 5, 200, 500)
     return round(float(1 - 1 / reach), 4), f'for episodes of up to {counted(horizon, "step")}'
-
-
-def _plans(task: Task) -> tuple[bool, str]:
-    """Says whether to learn from a search, and why."""
-    survey = task.survey
-    if survey.experiment.agent is not None:
-        return tree_search_of(survey.experiment.agent) is not None, 'to suit the given agent'
-    if not isinstance(survey.action_space, gym.spaces.Discrete):
-        return False, 'as a tree search needs one discrete action'
-    if survey.copy_obstacle():
-        return False, 'as the environment cannot be copied to plan in'
-    if survey.n_players > 1:
-        return True, f'as this is a game for {survey.n_players} that can be copied'
-    if not _are_puzzles(survey, task.inputs):
-        return False, 'as planning pays only where each episode is a new puzzle'
-    if (gain := survey.search_gain(task.discount)) is None:
-        return False, 'as a search did no better than random play'
-    return (
-        True,
-        f'as each episode is a new puzzle, in which a search raised the return from {gain[0]:.3g} to {gain[1]:.3g}',
-    )
-
-
-def _are_puzzles(survey: EnvSurvey, inputs: list[Input]) -> bool:
-    return any(each.is_board for each in inputs) and survey.begins_anew and not survey.is_slow

@@ -31,8 +31,10 @@ class Input:
     is_whole: bool = False
 
     @property
-    def is_board(self) -> bool:
-        return self.is_whole and min(grid_size(self.leaf.shape) or (0,)) > 2
+    def board_size(self) -> int:
+        """Its cells, if it is a grid of whole numbers, and otherwise 0."""
+        sides = grid_size(self.leaf.shape) or (0,)
+        return math.prod(sides) if self.is_whole and min(sides) > 2 else 0
 
     def __str__(self) -> str:
         size = '×'.join(map(str, self.leaf.shape))

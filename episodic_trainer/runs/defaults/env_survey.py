@@ -1,5 +1,7 @@
 """A short trial of an environment, which finds what the defaults for learning it depend on."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import time
@@ -10,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.agents.baselines import RandomAgent
-from episodic_trainer.agents.search.gumbel import GumbelAgent
 from episodic_trainer.collection.rollout import time_limit
 from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
@@ -21,11 +22,12 @@ from episodic_trainer.core.signatures import all_finite, without_text
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.functions.returns import target_return
 from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.support.imports import gym
 from episodic_trainer.support.seeds import seeded_globals
 
 _LONGEST_EPISODE = 5000
 _N_STEPS, _N_EPISODES, _SECONDS = 6000, 500, 6.0  # The trial ends with the first of these.
-_SEARCH_STEPS, _SEARCH_EPISODES = 50, 32
+_SEARCH_STEPS, _SEARCH_EPISODES, _SEARCH_SECONDS = 50, 48, 30.0
 
 
 @dataclasses.dataclass
@@ -88,41 +90,52 @@ class EnvSurvey:
         returns = (np.abs(target_return(episode, discount=discount)).max() for episode in self.episodes)
         return float(max(np.abs(self.rewards).max(), *returns))
 
-    @property
+    @functools.cached_property
     def begins_anew(self) -> bool:
-        """Whether episodes hardly ever begin alike, as with generated puzzles."""
-        starts = [pytree.take(without_text(each.transition_batch.observation), 0) for each in self.episodes]
-        distinct = {tuple(leaf.tobytes() for leaf in pytree.leaves(start)) for start in starts}
-        return len(starts) >= 10 and len(distinct) >= 0.9 * len(starts)
+        """Whether most episodes begin where no other has been, as with generated puzzles."""
+        rows = np.concatenate([x.reshape(len(x), -1) for x in pytree.leaves(self.observations)], 1)
+        keys = [row.tobytes() for row in rows]
+        visits = [keys[end - n : end] for end, n in zip(self.lengths.cumsum(), self.lengths, strict=True)]
+        n_episodes = collections.Counter(key for each in visits for key in set(each))
+        return bool(np.mean([n_episodes[each[0]] == 1 for each in visits]) > 0.5) and len(visits) > 2
 
-    def copy_obstacle(self) -> str:
-        """Says why the environment cannot be copied for planning; '' if it can."""
-        env = self.experiment.make_env()
-        try:
-            env.reset(seed=0)
-            copy_env(env, np.random.default_rng(0))
-        except UsageError as error:
-            return str(error).partition('\n')[0]
-        finally:
-            getattr(env, 'close', lambda: None)()
-        return ''
+    @functools.cached_property
+    def is_deterministic(self) -> bool | None:
+        """Whether copies with other luck repeat the trial's episodes. `None` if there can be no copies."""
+        with contextlib.closing(self.experiment.make_env()) as env, seeded_globals(1):
+            for episode in self.episodes[:8]:
+                env.reset(seed=episode.info['seed'])
+                try:
+                    twin = copy_env(env, np.random.default_rng(1))
+                except UsageError:
+                    return None
+                steps = episode.transition_batch
+                for t, action in enumerate(steps.action[:_SEARCH_STEPS].tolist()):
+                    observation, reward = twin.step(action)[:2]
+                    pairs = zip(
+                        *map(pytree.leaves, (observation, pytree.take(steps.next_observation, t))),
+                        strict=False,
+                    )
+                    if reward != steps.reward[t] or not all(np.array_equal(*pair) for pair in pairs):
+                        return False
+        return True
 
-    def search_gain(self, discount: float) -> tuple[float, float] | None:
-        """Returns the mean returns of random play and of a search without a network, if that is better."""
-        options = {'n_episodes': _SEARCH_EPISODES, 'max_steps': min(_SEARCH_STEPS, self.lengths.max())}
+    @property
+    def can_be_searched(self) -> bool:
+        return isinstance(self.action_space, gym.spaces.Discrete) and self.is_deterministic is not None
 
-        def returns(agent: Agent) -> np.ndarray:
-            return np.array([each.return_ for each in _play(self.experiment, agent, **options)])
-
+    def try_agent(self, agent: Agent) -> list[Episode]:
+        """Returns short episodes without a network, on the trial's seeds; none if that fails."""
+        options = {
+            'n_episodes': _SEARCH_EPISODES,
+            'n_envs': 8,
+            'max_steps': min(_SEARCH_STEPS, self.lengths.max()),
+        }
         try:
             with warnings.catch_warnings(action='error', category=UserWarning):  # As when plans may be wrong.
-                searched = returns(GumbelAgent(n_simulations=32, discount=discount, root_noise=0.0))
+                return [*_until(_SEARCH_SECONDS, _play(self.experiment, agent, **options))]
         except (UsageError, UserWarning):
-            return None
-        random = returns(RandomAgent())
-        gains = searched - random
-        is_sure = gains.mean() > 2 * gains.std() / np.sqrt(len(gains))
-        return (float(random.mean()), float(searched.mean())) if is_sure else None
+            return []
 
 
 def survey_env(experiment: Experiment) -> EnvSurvey:
@@ -130,13 +143,12 @@ def survey_env(experiment: Experiment) -> EnvSurvey:
     env = experiment.make_env()
     getattr(env, 'close', lambda: None)()
     limits = [each for each in (time_limit(env), experiment.max_steps) if each]
-    episodes, n_steps, deadline = [], 0, time.process_time() + _SECONDS
-    for episode in _play(experiment, RandomAgent(), n_envs=1, max_steps=min([*limits, _LONGEST_EPISODE])):
+    episodes, n_steps, longest = [], 0, min([*limits, _LONGEST_EPISODE])
+    for episode in _until(_SECONDS, _play(experiment, RandomAgent(), n_envs=1, max_steps=longest)):
         _check_finite(episode)
         episodes.append(episode)
         n_steps += len(episode)
-        done = max(n_steps / _N_STEPS, len(episodes) / _N_EPISODES)
-        if done >= 1 or time.process_time() > deadline:
+        if (done := max(n_steps / _N_STEPS, len(episodes) / _N_EPISODES)) >= 1:
             break
     spaces = env.observation_space, env.action_space
     return EnvSurvey(experiment, *spaces, min(limits, default=None), episodes, done < 0.5)
@@ -145,6 +157,15 @@ def survey_env(experiment: Experiment) -> EnvSurvey:
 def _play(experiment: Experiment, agent: Agent, **options: Any) -> Iterator[Episode]:
     with seeded_globals(0):
         yield from experiment.play(agent, None, 0, observers=(), **options)
+
+
+def _until(seconds: float, episodes: Iterator[Episode]) -> Iterator[Episode]:
+    """Yields at least one episode, and no more once so much CPU time has passed."""
+    deadline = time.process_time() + seconds
+    for episode in episodes:
+        yield episode
+        if time.process_time() > deadline:
+            return
 
 
 def _check_finite(episode: Episode) -> None:
