@@ -17,6 +17,7 @@ from episodic_trainer.functions.transitions import bootstrap_extras
 
 _NOVELTY_DISCOUNT = 0.97
 _NOVELTY_CHANCE = 0.25  # That the rarest observation counts as a discovery.
+_HOPEFUL_ROWS, _HOPE = 0.2, 0.5  # For each state in a chunk, and their target.
 # In units of a head's `std`:
 _WIDEST_GAP = 3
 _TOO_LARGE, _AFTER_RESCALING = 150, 20
@@ -45,7 +46,8 @@ class QLearning:
 
     It reads the trainer's `extras=q_learning_extras`, and bootstraps from the network's `predictor`, so
     give the optimizer `use_ema=True`. The head 'novelty' may be left out. It learns the discounted chance of
-    reaching an observation that is rare among the sampled rows. Targets that outgrow a head's `std` raise it.
+    reaching an observation that is rare among the sampled rows, or an action that is untried. Targets that
+    outgrow a head's `std` raise it.
 
     Args:
         action_gap: This share of an action's shortfall from the best is taken off its target (advantage
@@ -88,5 +90,18 @@ class QLearning:
                 shortfall = best - kind.value_of(outputs[name], actions)
                 fresh = fresh - np.minimum(self._action_gap * shortfall, _WIDEST_GAP * std)
             targets[name] = np.column_stack([fresh.astype(np.float32), actions])
+            if name == 'novelty':
+                _add_hope(targets[name], batch.input, kind, network.n_steps)
             masks[name] = masks[name] * extras['known'][:, None]
         return batch.replace(target=targets, mask=masks)
+
+
+def _add_hope(targets: np.ndarray, inputs: PyTree, kind: ActionValueKind, seed: int) -> None:
+    """Has a few rows say that a random action finds something new, so that untried ones look promising.
+
+    Every state gets about as many such rows, which therefore count only where real ones are scarce.
+    """
+    rng = np.random.default_rng([seed, 1])
+    [rows] = np.nonzero(rng.random(len(targets)) < _HOPEFUL_ROWS * rarity(inputs, seed + 1))
+    actions = kind.action(rng.integers(kind.sizes, size=(len(rows), *np.shape(kind.sizes))))
+    targets[rows, 0], targets[rows, 1:] = _HOPE, actions.reshape(len(rows), targets.shape[1] - 1)

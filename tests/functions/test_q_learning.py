@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.core import pytree
 from episodic_trainer.functions.novelty import rarity
 
 TABLE = np.array([[1, 5, 2], [7, 3, 0], [4, 9, 6], [8, 2, 30]], np.float32)
@@ -93,3 +94,17 @@ def test_rarity_follows_the_density_on_any_scale(scale):
     distance = np.linalg.norm(points, axis=1)
     assert mean[distance > 3].mean() > 2 * mean[(distance > 1.5) & (distance < 2)].mean()
     assert mean[(distance > 1.5) & (distance < 2)].mean() > 2 * mean[distance < 0.5].mean()
+
+
+def test_novelty_hopes_for_untried_actions_in_every_state_alike():
+    counts = [3000, 300, 30]
+    states = np.repeat(np.arange(3), counts)
+    extras = pytree.take(et.q_learning_extras(walk(), 1, 0.5), states)
+    network, hoped = TableNetwork(walk()), np.zeros((3, 3))
+    stored = dict.fromkeys(network.target, np.zeros((len(states), 2), np.float32))
+    for network.n_steps in range(100):
+        fresh = et.QLearning()(et.Batch(states, stored, stored, extras=extras), network).target
+        assert not fresh['qualities'][:, 1].any()
+        np.add.at(hoped, (states, fresh['novelty'][:, 1].astype(int)), 1)
+    assert hoped[:, 1:].all()
+    assert hoped[:, 1:].sum(1).max() < 3 * hoped[:, 1:].sum(1).min()

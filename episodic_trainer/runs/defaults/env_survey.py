@@ -1,7 +1,6 @@
 """A short trial of an environment, which finds what the defaults for learning it depend on."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import time
@@ -100,29 +99,37 @@ class EnvSurvey:
         return bool(np.mean([n_episodes[each[0]] == 1 for each in visits]) > 0.5) and len(visits) > 2
 
     @functools.cached_property
-    def is_deterministic(self) -> bool | None:
-        """Whether copies with other luck repeat the trial's episodes. `None` if there can be no copies."""
-        with contextlib.closing(self.experiment.make_env()) as env, seeded_globals(1):
-            for episode in self.episodes[:8]:
-                env.reset(seed=episode.info['seed'])
-                try:
-                    twin = copy_env(env, np.random.default_rng(1))
-                except UsageError:
-                    return None
-                steps = episode.transition_batch
+    def can_be_searched(self) -> bool:
+        """Whether its action is one discrete choice, and it can be copied."""
+        if not isinstance(self.action_space, gym.spaces.Discrete):
+            return False
+        try:
+            self._copy_at_start(self.episodes[0])
+        except Exception:  # Whatever the obstacle is, learning without copies does not meet it.
+            return False
+        return True
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether copies with other luck repeat the beginnings of the trial's episodes."""
+        for episode in self.episodes[:8]:
+            twin, steps = self._copy_at_start(episode), episode.transition_batch
+            with seeded_globals(1):
                 for t, action in enumerate(steps.action[:_SEARCH_STEPS].tolist()):
                     observation, reward = twin.step(action)[:2]
-                    pairs = zip(
-                        *map(pytree.leaves, (observation, pytree.take(steps.next_observation, t))),
-                        strict=False,
-                    )
+                    seen = pytree.take(without_text(steps.next_observation), t)
+                    pairs = zip(*map(pytree.leaves, (without_text(observation), seen)), strict=True)
                     if reward != steps.reward[t] or not all(np.array_equal(*pair) for pair in pairs):
                         return False
         return True
 
-    @property
-    def can_be_searched(self) -> bool:
-        return isinstance(self.action_space, gym.spaces.Discrete) and self.is_deterministic is not None
+    def _copy_at_start(self, episode: Episode) -> Any:
+        env = self.experiment.make_env()
+        try:
+            env.reset(seed=episode.info['seed'])
+            return copy_env(env, np.random.default_rng(1))
+        finally:
+            getattr(env, 'close', lambda: None)()
 
     def try_agent(self, agent: Agent) -> list[Episode]:
         """Returns short episodes without a network, on the trial's seeds; none if that fails."""

@@ -26,10 +26,10 @@ def choose_recipe(task: Task) -> tuple[Recipe, str]:
         return (tree_search if tree_search_of(agent) else q_learning)(task), 'to suit the given agent'
     if not isinstance(survey.action_space, gym.spaces.Discrete):
         return q_learning(task), 'as a search needs one discrete action'
-    if survey.n_players == 1 and not (all(each.is_whole for each in task.inputs) and survey.begins_anew):
-        return q_learning(task), 'as planning pays only where each episode is a new puzzle'
     if not survey.can_be_searched:
         return q_learning(task), 'as the environment cannot be copied to plan in'
+    if survey.n_players == 1 and not (all(each.is_whole for each in task.inputs) and survey.begins_anew):
+        return q_learning(task), 'as planning pays only where each episode is a new puzzle'
     if survey.n_players > 1:
         return tree_search(task), f'as this is a game for {survey.n_players} that can be copied'
     if survey.is_slow or not survey.is_deterministic:
