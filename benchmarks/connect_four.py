@@ -21,12 +21,16 @@ class RolloutBot:
         self._game = import_extra('pyspiel', 'open_spiel', 'This benchmark').load_game('connect_four')
         self._n_simulations = n_simulations
 
-    def act(self, situation):
-        state, random = self._game.new_initial_state(), np.random.RandomState(situation.rng.integers(2**31))
-        for move in situation.env.moves:
+    def state_of(self, env):
+        state = self._game.new_initial_state()
+        for move in env.moves:
             state.apply_action(move)
+        return state
+
+    def act(self, situation):
+        state, random = self.state_of(situation.env), np.random.RandomState(situation.rng.integers(2**31))
         evaluator = self._mcts.RandomRolloutEvaluator(1, random)
-        bot = self._mcts.MCTSBot(self._game, 2, self._n_simulations, evaluator, random_state=random)
+        bot = self._mcts.MCTSBot(state.get_game(), 2, self._n_simulations, evaluator, random_state=random)
         return bot.step(state), {}
 
 

@@ -53,7 +53,7 @@ class ExploringAgent:
     long. It follows the head 'novelty', if there is one, to states that it has rarely seen. And it adds
     noise to quantities. Until the first reward has moved 'qualities' from 0, it only explores.
 
-    It records the best action's 'value', and as 'explored' whether it took another.
+    It records the best action's 'value', any 'legal_actions', and as 'explored' whether it took another.
 
     Args:
         epsilon: The chance at each step of beginning to hold an action. Each episode draws its own, from
@@ -70,8 +70,11 @@ class ExploringAgent:
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
         legal, rng = choices.legal_actions(situation), situation.rng
+        everything = choices.legal_moves(situation).everything
+        # Every episode has this record, so that their rows mix even if only some have masks.
+        info = {} if everything is None else {'legal_actions': everything if legal is None else legal}
         if situation.signature is None:
-            return RandomAgent().act(situation)[0], {'value': np.float32(0), EXPLORED: True}
+            return RandomAgent().act(situation)[0], info | {'value': np.float32(0), EXPLORED: True}
         if 'mood' not in situation.memory:
             situation.memory['mood'] = self._new_mood(situation.signature, situation)
         mood: _Mood = situation.memory['mood']
@@ -101,7 +104,10 @@ class ExploringAgent:
             explored = np.mean(np.abs(chosen - best) - _NEAR * last) > 0
         else:
             explored = chosen is not best and (chosen != best).any()
-        return _action(chosen, mood.kind, situation.env.action_space), {'value': value, EXPLORED: explored}
+        return _action(chosen, mood.kind, situation.env.action_space), info | {
+            'value': value,
+            EXPLORED: explored,
+        }
 
     def _new_mood(self, signature: NetworkSignature, situation: Situation) -> _Mood:
         head, space = choices.find_head(signature, 'qualities', 'ExploringAgent'), situation.env.action_space
@@ -115,7 +121,7 @@ class ExploringAgent:
         if head.output.shape[:-1] != space.shape or head.kind.sizes != sizes:
             raise UsageError(
                 f'ExploringAgent cannot act in {space} by ActionValues with sizes={head.kind.sizes}. Set its '
-                'sizes, low and high to fit, or let train --env choose them, without a config.'
+                'sizes, low and high to fit, or let train --env choose them.'
             )
         rng = situation.rng
         epsilon, noise = self._epsilon / 50 ** rng.random(), self._noise / 10 ** rng.random()

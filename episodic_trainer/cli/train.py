@@ -18,15 +18,16 @@ from episodic_trainer.cli.closing import closing_lines, command_name
 from episodic_trainer.cli.env_fit import data_misfit
 from episodic_trainer.cli.env_flag import given_keys, try_a_step, use_env
 from episodic_trainer.cli.flags import N_EPOCHS, add_run_arguments, flag_bindings, worker_flags
-from episodic_trainer.config.active import active_config, bind, is_bound, written_values
+from episodic_trainer.config.active import active_config, bind, is_bound, unbind, written_values
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config, shipped_configs
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.envs.make import is_registered
 from episodic_trainer.envs.names import ENV, short_name
+from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.inventory import inventory, inventory_lines
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
-from episodic_trainer.runs.defaults.env_defaults import bind_env_defaults
+from episodic_trainer.runs.defaults.env_defaults import MEASURED, OF_THE_SPACES, bind_env_defaults
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
 from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.experiment import Experiment
@@ -78,12 +79,13 @@ def main(args: argparse.Namespace) -> None:
     if args.minutes is not None and not is_bound(N_EPOCHS):
         bind({N_EPOCHS: None})
     with _explaining_new_data(args.output_dir):
+        is_fresh = False
         if args.env is not None:
-            _use_env(args)
+            is_fresh = _use_env(args) or not (configs or args.data or is_bound('SupervisedTrainer.target'))
         elif not (configs or args.data):
             try_a_step()
         bind({'Experiment.seed': Experiment().seed})
-        run = _build_run(args, configs, options)
+        run = _build_run(args, configs, options, is_fresh)
     run.run(started=args.started)
     print(closing_lines(run, time.monotonic() - args.started))
 
@@ -114,12 +116,21 @@ def _began_as_cartpole(args: argparse.Namespace, bindings: list[str]) -> bool:
     return any(each.has_results() and not each.config_changes(config) for each in folders)
 
 
-def _use_env(args: argparse.Namespace) -> None:
-    experiment = Experiment()
+def _use_env(args: argparse.Namespace) -> bool:
+    """Binds `--env`, and says whether that has left a config of Q-learning to be fitted to it anew."""
+    experiment, before = Experiment(), written_values()
     dropped = use_env(args, data_misfit) if experiment.data is not None else use_env(args)
-    if dropped:
+    after, stale = Config(values=written_values()), []
+    if after.values != before and after.referent('SupervisedTrainer.batch_transform') == 'QLearning':
+        stale = sorted(set(filter(OF_THE_SPACES.fullmatch, after.values)) - given_keys(args.gin_param))
+        unbind(stale)
+    if dropped := dropped + stale:
         print(printable(f"Left out, as they describe the config's environment: {', '.join(dropped)}."))
-    dataset = experiment.dataset
+    _warn_of_other_arguments(args, experiment.dataset)
+    return bool(stale)
+
+
+def _warn_of_other_arguments(args: argparse.Namespace, dataset: Dataset | None) -> None:
     if dataset is None or dataset.env_id != args.env or is_bound('make_env.kwargs'):
         return
     own = gym.spec(args.env).kwargs if is_registered(args.env) else {}
@@ -132,12 +143,14 @@ def _use_env(args: argparse.Namespace) -> None:
         )
 
 
-def _build_run(args: argparse.Namespace, configs: list[str], options: dict[str, Any]) -> Run:
+def _build_run(args: argparse.Namespace, configs: list[str], options: dict[str, Any], is_fresh: bool) -> Run:
     given = list(written_values())
     with following_source(args.output_dir):
         bind_data_defaults(args.output_dir or 'runs/.surveys')
-    choices = bind_env_defaults()
-    folder = RunFolder(args.output_dir or _default_folder(_run_name(args, configs)))
+    choices = bind_env_defaults(always=is_fresh)
+    folder = RunFolder(
+        args.output_dir or _default_folder(_run_name(args, configs), given if choices else None)
+    )
     keep_saved_defaults(folder, [*given, N_EPOCHS])  # An earlier --epochs is no default to keep.
     # Said first, because building the run imports TensorFlow, which takes seconds.
     is_resumed = bool(folder.checkpoints.files())
@@ -194,12 +207,16 @@ def _run_name(args: argparse.Namespace, configs: list[str]) -> str:
     return '-'.join(stems)
 
 
-def _default_folder(name: str) -> pathlib.Path:
-    """Returns runs/NAME, or the first of NAME-2, NAME-3... that is free or holds this same run."""
+def _default_folder(name: str, given: list[str] | None) -> pathlib.Path:
+    """Returns runs/NAME, or the first of NAME-2, NAME-3... that is free or holds this same run.
+
+    If an environment's trial has completed the keys `given`, what it measured need not be the same.
+    """
     config, passed_over = active_config(), None
+    measured = [] if given is None else [*filter(MEASURED.fullmatch, written_values().keys() - set(given))]
     for number in itertools.count(1):
         folder = RunFolder(pathlib.Path('runs', name if number == 1 else f'{name}-{number}'))
-        if not folder.config_changes(config):
+        if not folder.config_changes(config, free=measured):
             break
         passed_over = folder
     if passed_over and not folder.has_results():

@@ -35,8 +35,8 @@ def q_learning_extras(episode: Episode, n: int = 3, discount: float = 0.99) -> d
     if legal is None and episode.action_space_size:
         legal = np.ones((len(episode), episode.action_space_size), bool)
     return {
-        'qualities': bootstrap_extras(episode, n, discount, next_action=False),
-        'novelty': bootstrap_extras(episode, 1, _NOVELTY_DISCOUNT, next_action=False),
+        'qualities': bootstrap_extras(episode, n, discount, next_action=False, until_explored=True),
+        'novelty': bootstrap_extras(episode, 1, _NOVELTY_DISCOUNT, next_action=False, until_explored=False),
     } | ({} if legal is None else {'legal_actions': legal})
 
 

@@ -2,8 +2,7 @@
 
 A row's target is `return_ + discount * (the value of next_observation)`. Its window is shortened at
 the episode's end. Where a truncated episode lacks something that a row needs of the final
-observation, windows stop at the last recorded step, which has nothing to bootstrap from itself. A window
-also stops before a step that `agent_info['explored']` marks, since what follows is not the policy's doing.
+observation, windows stop at the last recorded step, which has nothing to bootstrap from itself.
 """
 
 from typing import NamedTuple
@@ -64,9 +63,16 @@ def sarsa_transitions(episode: Episode, n: int = 1, discount: float = 1.0) -> Sa
 
 @configurable
 def bootstrap_extras(
-    episode: Episode, n: int = 1, discount: float = 1.0, next_action: bool = False
+    episode: Episode,
+    n: int = 1,
+    discount: float = 1.0,
+    next_action: bool = False,
+    until_explored: bool = False,
 ) -> dict[str, PyTree]:
     """Returns, for the trainer's `extras=`, T rows from which to make n-step targets when sampling.
+
+    With `until_explored`, a window stops before any step that `agent_info['explored']` marks, since what
+    follows is not the policy's doing.
 
     Returns:
         A dict of 'return', 'discount' and 'next_observation', as in `NStepTransition`, and `[T]` bool
@@ -82,7 +88,8 @@ def bootstrap_extras(
         wanted['legal_actions'] = legal
     if next_action:
         wanted['action'] = episode_fields.field(episode, 'action')
-    rows = _look_ahead(episode, n, discount, wanted)
+    explored = episode_fields.agent_infos(episode).get(EXPLORED) if until_explored else None
+    rows = _look_ahead(episode, n, discount, wanted, explored)
     if next_action:
         rows['next_action'] = episode_fields.action_indices(episode, rows['next_action'])
     if legal is None and (size := getattr(episode, 'action_space_size', None)):
@@ -91,7 +98,9 @@ def bootstrap_extras(
     return rows
 
 
-def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyTree]) -> dict[str, PyTree]:
+def _look_ahead(
+    episode: Episode, n: int, discount: float, wanted: dict[str, PyTree], explored: np.ndarray | None = None
+) -> dict[str, PyTree]:
     """Returns `bootstrap_extras`. `wanted` holds `[T, ...]` entries that `final_agent_info` may continue."""
     rewards = episode_fields.reward_rows(episode)
     discounts = episode_fields.discounts(episode, discount)
@@ -107,7 +116,7 @@ def _look_ahead(episode: Episode, n: int, discount: float, wanted: dict[str, PyT
     reach = length if terminated or continues else length - 1
     # A step beyond reach changes nothing, so the windows that include it stop before it.
     rewards[..., reach:], discounts[reach:] = 0, 1
-    n, explored = check_count('n', n), episode_fields.agent_infos(episode).get(EXPLORED)
+    n = check_count('n', n)
     if explored is None:
         sums, discounts, ends = multistep.unroll(rewards, discounts, n)
     else:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import re
 import sys
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -214,6 +215,16 @@ class Experiment:
             raise UsageError(
                 'iter_episodes.observers would run in every worker at once, and again for work that is '
                 'redone. Use no workers, or watch the episodes from SupervisedTrainer.prepare.'
+            )
+        if (
+            self.group_steps
+            and run.collect_steps
+            and (run.workers - 1) * self.group_steps >= run.collect_steps
+        ):
+            warnings.warn(
+                f'Groups of {self.group_steps:,} steps leave some of the {run.workers} workers idle. Raise '
+                'Run.collect_steps, or lower Experiment.group_steps.',
+                stacklevel=1,
             )
         if self.agent is not None:
             check_stages(self.make_env, is_reanalysed=self.reanalysis_fn is not None)

@@ -36,6 +36,7 @@ def resolve(configs: Sequence[str], bindings: Sequence[str], grid: Grid) -> Plan
     plan = Plan(base.without([SEED]), grid, first_seed, answer['path'], answer['modules'])
     used = {each[1:] for point in grid.diagonal() for each in references(plan.config(point).values)}
     used |= {each[1:] for each in references(grid.values)}
+    used |= {key for point in grid.diagonal() for key in plan.config(point).values}
     for key in grid.keys:
         if key == SEED or key.startswith('Sweep.'):
             raise UsageError(f'Sweep.grid cannot vary {key}. Seeds go in Sweep.seeds.')

@@ -10,6 +10,7 @@ from episodic_trainer.config.bindings import Config, canonical, changes, parse_v
 from episodic_trainer.config.registry import changeable_keys
 from episodic_trainer.rankings.results import Setting
 from episodic_trainer.rankings.sweep_folder import Entry, SweepFolder
+from episodic_trainer.runs.defaults.env_defaults import DISCOUNT, lacks_recipe
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.run import Run
 from episodic_trainer.sweeps.grid import Grid, Point
@@ -39,7 +40,7 @@ class Plan:
     modules: list[str] = dataclasses.field(default_factory=list)
 
     def config(self, point: Point) -> Config:
-        return (self.base | point).without_unused_macros()
+        return _without_unused_macros(self.base | point)
 
     def entry(self, point: Point) -> Entry:
         """The id is of the whole config, so a setting keeps it when its value moves from base to grid."""
@@ -58,7 +59,7 @@ class Plan:
 
     @property
     def base_texts(self) -> dict[str, str]:
-        return {key: canonical(value) for key, value in self.base.without_unused_macros().values.items()}
+        return {key: canonical(value) for key, value in _without_unused_macros(self.base).values.items()}
 
     @property
     def length(self) -> dict[str, str]:
@@ -88,3 +89,9 @@ class Plan:
                 if isinstance(wanted, int | float) and done > wanted:
                     return f'trials of {done} epochs, which cannot be ranked with trials of {wanted}'
         return ''
+
+
+def _without_unused_macros(config: Config) -> Config:
+    """Keeps the discount for a recipe that each trial has yet to choose."""
+    awaited = {DISCOUNT: config.values[DISCOUNT]} if DISCOUNT in config and lacks_recipe(config) else {}
+    return config.without_unused_macros() | awaited

@@ -85,3 +85,14 @@ def test_it_follows_novelty_until_there_is_a_reward_to_go_by():
 def test_a_head_for_another_space_is_refused():
     with pytest.raises(et.UsageError, match=r'cannot act in Discrete\(3\) .* sizes=4'):
         et.play(lambda: Clock(gym.spaces.Discrete(3)), et.ExploringAgent(), Fixed(et.ActionValues(4)))
+
+
+def test_a_budget_of_steps_lets_the_episodes_that_began_end():
+    def lengths(n_envs):
+        space, head, _ = SPACES['binary']
+        episodes = et.iter_episodes(
+            lambda: Clock(space), et.PolicyAgent(), Fixed(head), n_steps=50, n_envs=n_envs
+        )
+        return [*map(len, episodes)]
+
+    assert (lengths(1), lengths(2)) == ([20] * 3, [20] * 4)

@@ -60,6 +60,7 @@ def test_targets_bootstrap_from_the_best_action_until_termination():
 def test_a_window_ends_before_a_step_that_explored():
     episode = walk(explored=np.array([True, False, True]))
     assert targets(episode, n=3)['qualities'] == [10 + 20 / 2 + 9 / 4, 20 + 9 / 2, 40 + 30 / 2]
+    assert et.bootstrap_extras(episode, 3)['return'].tolist() == [70, 60, 40]  # Only if asked.
 
 
 def test_illegal_moves_count_neither_for_the_next_value_nor_for_the_gap():

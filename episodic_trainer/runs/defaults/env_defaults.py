@@ -1,31 +1,63 @@
 """What an environment adds to a config: how it is seen, how far to look ahead, and how to learn it."""
 
+import re
+
 import numpy as np
 
 from episodic_trainer.config.active import bind, written_values
 from episodic_trainer.config.bindings import Config, references
 from episodic_trainer.core.errors import UsageError, counted
+from episodic_trainer.envs.names import ENV
 from episodic_trainer.envs.spaces import subspaces
+from episodic_trainer.networks.gin_names import PARAMETERS
 from episodic_trainer.runs.defaults.env_inputs import inputs_of, with_inputs
 from episodic_trainer.runs.defaults.env_survey import EnvSurvey, survey_env
 from episodic_trainer.runs.defaults.recipes.choice import choose_recipe
 from episodic_trainer.runs.defaults.recipes.recipe import Task
 from episodic_trainer.runs.experiment import Experiment
 
+DISCOUNT = 'discount'
+"""The macro that every recipe's search and targets refer to."""
+
+MEASURED = re.compile(
+    r'(\w+/)?(ActionValues|Standardized)\.(mean|std)'
+    r'|Experiment\.(n_envs|evaluation_episodes|random_opening|episodes_per_epoch|group_size)'
+)
+"""The keys whose values may differ between two trials, of an environment that is slow or not seeded."""
+
+OF_THE_SPACES = re.compile(
+    r'(qualities/)?ActionValues\.\w+|infer_signature\.(n_values|start)'
+    r'|KerasNetwork\.normalize_inputs|Experiment\.max_steps'
+)
+"""The keys of Q-learning that hold for one environment only."""
+
 _TIME_LIMIT = 1000
 
 
-def bind_env_defaults() -> list[str]:
-    """Completes a config that has an environment but no data and no targets, changing nothing that it sets.
+def lacks_recipe(config: Config) -> bool:
+    """Says whether a config names an environment, but not what to learn from it.
+
+    One with an agent says so, by the trainer's default target, unless that agent is of no use without more.
+    """
+    values = {key.rpartition('/')[2]: config.expand(value) for key, value in config.values.items()}
+    if values.get(ENV) is None or values.get('Experiment.data') or 'SupervisedTrainer.target' in values:
+        return False
+    return values.get('Experiment.agent') is None or config.referent('Experiment.agent') == 'ExploringAgent'
+
+
+def bind_env_defaults(*, always: bool = False) -> list[str]:
+    """Completes a config that names an environment but no agent, data or targets. What it sets stays.
+
+    Args:
+        always: Completes it even if it has an agent or targets.
 
     Returns:
         A few lines that say what was chosen, and why.
     """
-    given, experiment = Config(values=written_values()), Experiment()
-    has_targets = any(key.endswith('SupervisedTrainer.target') for key in given.values)
-    if experiment.env is None or experiment.data is not None or has_targets:
+    given = Config(values=written_values())
+    if not (always or lacks_recipe(given)):
         return []
-    config, reasons = with_env_defaults(given, survey_env(experiment))
+    config, reasons = with_env_defaults(given, survey_env(Experiment()))
     bind(config.without(given.values).values)
     return [f'  {topic + ":":14}{words}' for topic, words in reasons.items()]
 
@@ -41,34 +73,41 @@ def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[s
     reasons['Observations'] = '; '.join(map(str, inputs)) + '.'
     config = with_inputs(config, survey, inputs)
     if survey.time_limit is None:
-        limit = _time_limit(survey)
+        limit, reasons['Time limit'] = _time_limit(survey)
         config = config.with_default('Experiment.max_steps', limit)
-        reasons['Time limit'] = f'{limit:,} steps, as the environment states none.'
-    discount, why = _discount(survey)
-    if 'discount' in config:
-        discount, why = config.expand(config.values['discount']), 'as given'
+    discount, why = _discount(config, survey)
     recipe, because = choose_recipe(Task(survey, inputs, discount, config))
     config = recipe.beneath(config).with_default('Run.n_epochs', None)
-    if '%discount' in references(config.values):
-        config, reasons['Discount'] = config.with_default('discount', discount), f'{discount:g}, {why}.'
+    if (optimizer := config.referent('KerasNetwork.optimizer')) in PARAMETERS['optimizers']:
+        config = config.with_default(f'{optimizer}.use_ema', True)  # Every recipe plays the averaged weights.
+    if f'%{DISCOUNT}' in references(config.values):
+        config, reasons['Discount'] = config.with_default(DISCOUNT, discount), f'{discount:g}, {why}.'
     return config, reasons | recipe.reasons | {'Recipe': f'{recipe.name}, {because}.'}
 
 
 def _trial(survey: EnvSurvey) -> str:
     low, high = survey.rewards.min(), survey.rewards.max()
     rewards = f'rewards from {low:.3g} to {high:.3g}' if low < high else f'every reward {low:.3g}'
-    size = f'{counted(len(survey.episodes), "random episode")} of {np.median(survey.lengths):,.0f} steps'
-    return f'{size} (median), with {rewards}{", and masks of legal moves" * survey.has_masks}.'
+    episodes, steps = (
+        counted(len(survey.episodes), 'random episode'),
+        counted(int(np.median(survey.lengths)), 'step'),
+    )
+    return f'{episodes} of {steps} (median), with {rewards}{", and masks of legal moves" * survey.has_masks}.'
 
 
-def _time_limit(survey: EnvSurvey) -> int:
+def _time_limit(survey: EnvSurvey) -> tuple[int, str]:
     """Leaves room for episodes that are long by nature, but not for a random walk to find its way out."""
     longest = int(survey.lengths.max())
     is_natural = survey.n_players > 1 or longest < 2 * survey.lengths.min() or survey.horizon
-    return max(_TIME_LIMIT, 2 * longest) if survey.always_ended and is_natural else _TIME_LIMIT
+    limit = max(_TIME_LIMIT, 2 * longest) if survey.always_ended and is_natural else _TIME_LIMIT
+    caution = ' Random episodes last longer: if good ones do too, raise Experiment.max_steps.'
+    return limit, f'{limit:,} steps, as the environment states none.{caution * (longest > limit)}'
 
 
-def _discount(survey: EnvSurvey) -> tuple[float, str]:
+def _discount(config: Config, survey: EnvSurvey) -> tuple[float, str]:
+    given = [config.expand(value) for key, value in config.values.items() if key.endswith(DISCOUNT)]
+    if numbers := [each for each in given if isinstance(each, int | float)]:
+        return numbers[0], 'as given'
     if survey.n_players > 1 and survey.can_be_searched:
         return 1.0, 'as only the result of a game counts'
     if (horizon := survey.horizon) is None:

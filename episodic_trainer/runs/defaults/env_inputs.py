@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.config.bindings import Config
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import Structure
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.envs.spaces import discrete_range, leaf_spaces, space_bounds
@@ -43,6 +44,11 @@ class Input:
 
 def inputs_of(survey: EnvSurvey) -> list[Input]:
     spaces, structure = leaf_spaces(survey.observation_space), Structure(survey.observations)
+    if not any(rows.dtype.kind in 'biuf' for rows in structure.flatten(survey.observations)):
+        raise UsageError(
+            f'The observations, {survey.observation_space!r:.80}, hold no numbers for a network to see. '
+            'Encode them with a wrapper, such as gymnasium.wrappers.TransformObservation.'
+        )
     leaves = zip(structure.paths, structure.flatten(survey.observations), strict=True)
     return [_input(path, rows, spaces.get(path)) for path, rows in leaves]
 
@@ -61,6 +67,9 @@ def _input(path: str, rows: np.ndarray, space: Any) -> Input:
     is_whole = rows.dtype.kind != 'f' or bool((rows == np.rint(rows)).all())
     if one_hot := _one_hot(rows, space):
         return Input(path, leaf, f'one-hot over {one_hot[1]}', one_hot, is_whole=True)
+    if isinstance(space, gym.spaces.Discrete):
+        words = 'normalised, which learns badly. It has too many values for one-hot: make it a MultiDiscrete'
+        return Input(path, leaf, words, is_scaled=True, is_whole=True)
     extremes = (rows,) if len(leaf.shape) > 1 else (rows, *(space_bounds(space) or ()))
     if is_whole and rows.any() and all(-1 <= np.min(each) <= np.max(each) <= 1 for each in extremes):
         return Input(path, leaf, 'flags, as they are', is_whole=True)

@@ -64,7 +64,13 @@ class EnvSurvey:
 
     @property
     def n_players(self) -> int:
-        return max(1, len({player for players in self._recorded('player') for player in players.tolist()}))
+        players = np.concatenate([*self._recorded('player')] or [np.zeros(1)])
+        if players.ndim > 1:
+            raise UsageError(
+                f"info['player'] is {players[0]}, but that key says which of a game's players moves, by a "
+                'number. Give it another name.'
+            )
+        return len(np.unique(players))
 
     def _recorded(self, key: str) -> Iterator[np.ndarray]:
         infos = (episode.transition_batch.agent_info for episode in self.episodes)

@@ -85,13 +85,15 @@ class RunFolder:
                 return f'{advice}, from the best weights with: --init_from {shlex.quote(str(path))}'
         return f'{advice}. There --init_from CHECKPOINT takes the weights of any whole checkpoint.'
 
-    def config_changes(self, config: Config, saved: dict[str, str] | None = None) -> str:
+    def config_changes(
+        self, config: Config, saved: dict[str, str] | None = None, free: Collection[str] = ()
+    ) -> str:
         """Says how a config's `settings` differ from `saved`, or else from `config.gin`; '' if they match."""
         if saved is None:
             if not self.config.is_file() or not self.has_results():
                 return ''
             saved = settings(self.read_config())
-        return changes(saved, settings(config), changeable_keys())
+        return changes(saved, settings(config), {*changeable_keys(), *free})
 
     def check_config(self, config: Config, saved: dict[str, str], free: Collection[str] = ()) -> None:
         """Refuses `config_changes`, apart from `adjustable_keys` and the keys that are `free`."""

@@ -9,6 +9,8 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.config.active import written_values
+from episodic_trainer.config.bindings import Config
+from episodic_trainer.sweeps.plan import Plan
 
 spaces = gym.spaces
 
@@ -141,7 +143,7 @@ def test_a_game_is_played_against_itself_with_one_discount():
 
 
 class Corner(gym.Env):
-    """A walk to the first cell, among random marks that do not matter. It may `slip`."""
+    """A walk to one of the `prizes`, among random marks that do not matter. It may `slip`."""
 
     observation_space, action_space = spaces.Box(0, 1, (4, 4, 2)), spaces.Discrete(4)
 
@@ -158,17 +160,25 @@ class Corner(gym.Env):
             action = self.np_random.integers(4)
         move = [(0, 1), (1, 0), (0, -1), (-1, 0)][action]
         self.place = tuple(min(max(x + change, 0), 3) for x, change in zip(self.place, move, strict=True))
-        return self.observe(), float(self.place == (0, 0)), self.place == (0, 0), False, {}
+        reward = self.prizes.get(self.place, 0.0)
+        return self.observe(), reward, bool(reward), False, {}
 
 
 gin.external_configurable(Corner)
 
 
 @pytest.mark.parametrize(
-    ('slip', 'agent', 'reason'), [(0, '@BestFirstAgent()', 'to 1.'), (0.3, '@ExploringAgent()', 'too random')]
+    ('slip', 'prizes', 'agent', 'reason'),
+    [
+        (0, {(0, 0): 1.0}, '@BestFirstAgent()', 'to 1.'),
+        (0, {(0, 3): 5.0, (3, 0): 3.0}, '@GumbelAgent()', 'raised the return'),
+        (0, {(0, 3): 5.0, (3, 1): 1.0}, '@ExploringAgent()', 'no better than random'),
+        (0.3, {(0, 0): 1.0}, '@ExploringAgent()', 'too random'),
+    ],
 )
-def test_new_puzzles_are_planned_unless_their_steps_are_random(monkeypatch, slip, agent, reason):
+def test_new_puzzles_are_planned_as_their_goals_and_steps_allow(monkeypatch, slip, prizes, agent, reason):
     monkeypatch.setattr(Corner, 'slip', slip, raising=False)
+    monkeypatch.setattr(Corner, 'prizes', prizes, raising=False)
     config, said = chosen('Experiment.env = @Corner', 'Experiment.max_steps = 20')
     assert (config['Experiment.agent'], config['convnet.pooling']) == (agent, True)
     assert reason in said
@@ -180,6 +190,23 @@ def test_what_the_config_sets_stays_and_leaves_no_binding_idle(monkeypatch):
     assert (config['Adam.learning_rate'], config['mlp.hidden_sizes'], config['discount']) == (0.1, (3,), 0.5)
     assert not [key for key in config if 'Decay' in key or key == 'Run.collect_steps']
     assert sampled(monkeypatch, 'SupervisedTrainer.target = @target_reward')[1] == ''
+
+
+def test_an_agent_alone_keeps_the_trainers_default_target(monkeypatch):
+    config, said = sampled(monkeypatch, 'Experiment.agent = @RandomAgent()')
+    assert (said, sorted(config)) == ('', ['Experiment.agent', 'Experiment.env'])
+
+
+def test_a_given_discount_or_optimizer_keeps_its_partners():
+    own = 'GumbelAgent.discount = 0.9', 'KerasNetwork.optimizer = @AdamW()'
+    config, _ = chosen('Experiment.env = @in_a_row_env', *own)
+    assert (config['discount'], config['AdamW.use_ema']) == (0.9, True)
+    assert not [key for key in config if key.startswith(('Adam.', 'CosineDecay.'))]
+
+
+def test_a_sweep_keeps_the_discount_for_the_recipe():
+    base = Config(values={'Experiment.env': 'CartPole-v1', 'discount': 0.5, 'idle': 1})
+    assert Plan(base, None).config({}).values == {'Experiment.env': 'CartPole-v1', 'discount': 0.5}
 
 
 def test_what_cannot_be_learned_is_refused(monkeypatch):

@@ -42,7 +42,11 @@ def _for_puzzles(task: Task) -> tuple[Recipe, str]:
     random = survey.try_agent(RandomAgent())
     searched = survey.try_agent(BestFirstAgent(max_expansions=MAX_EXPANSIONS, lazy=True))
     solved = [kept for episode in searched for kept in drop_failures(episode)]
-    if len(solved) > 2 and all(map(_goal_is_all, solved)) and (gain := _gain(searched, random)):
+    if (
+        len(solved) > 2
+        and _any_goal_will_do([*solved, *survey.episodes])
+        and (gain := _gain(searched, random))
+    ):
         return solutions(task, float(np.mean([*map(len, solved)]))), gain
     searched = survey.try_agent(GumbelAgent(n_simulations=32, discount=task.discount, root_noise=0.0))
     if gain := _gain(searched, random):
@@ -50,8 +54,15 @@ def _for_puzzles(task: Task) -> tuple[Recipe, str]:
     return q_learning(task), 'as a search did no better than random play'
 
 
-def _goal_is_all(episode: Episode) -> bool:
-    """Says whether the shortest way is the best: all steps cost alike, or little beside the goal."""
+def _any_goal_will_do(episodes: list[Episode]) -> bool:
+    """Says whether the shortest way to the nearest goal is the best, as far as these episodes show."""
+    solved = [kept for episode in episodes for kept in drop_failures(episode)]
+    prizes = [episode.transition_batch.reward[-1] for episode in solved]
+    return np.ptp(prizes) <= 0.2 * np.abs(prizes).max() and all(map(_steps_hardly_differ, solved))
+
+
+def _steps_hardly_differ(episode: Episode) -> bool:
+    """Says whether all steps before the goal cost alike, or little beside it."""
     *others, last = episode.transition_batch.reward
     is_even = len(set(others)) < 2 and max(others, default=0) <= 0
     return is_even or last >= _GOAL_WORTH * np.abs(others).max()

@@ -8,6 +8,7 @@ import numpy as np
 
 from episodic_trainer.config.adjustments import names_in, owner
 from episodic_trainer.config.bindings import Config, Reference
+from episodic_trainer.envs.legal_moves import LegalMoves
 from episodic_trainer.networks.models.picture_inputs import is_picture
 from episodic_trainer.runs.defaults.env_inputs import Input
 from episodic_trainer.runs.defaults.env_survey import EnvSurvey
@@ -26,12 +27,11 @@ class Recipe(NamedTuple):
     def beneath(self, given: Config) -> Config:
         """Returns `given` with these bindings, but for those that only served one that it replaces."""
         config = Config(given.imports, self.config.values) | given.values
-        while (
-            unused := {key for key in config.values if owner(key) in _named(self.config) - _named(config)}
-            - given.values.keys()
-        ):
-            config = config.without(unused)
-        return config
+        while True:
+            dropped = _named(self.config) - _named(config)
+            if not (idle := [key for key in config.values if owner(key) in dropped and key not in given]):
+                return config
+            config = config.without(idle)
 
 
 def _named(config: Config) -> set[str]:
@@ -63,11 +63,8 @@ class Task:
     def model(self, name: str, activation: Any = None, **options: Any) -> dict[str, Any]:
         """Returns the bindings of a model, unless one is given. Its heads begin with no preference."""
         values = {_MODEL_FN: Reference(f'@{name}')} | {f'{name}.{key}': x for key, x in options.items()}
-        if _MODEL_FN in self.given and (name := self.given.referent(_MODEL_FN)) not in (
-            'mlp',
-            'convnet',
-            'resnet',
-        ):
+        name = self.given.referent(_MODEL_FN) if _MODEL_FN in self.given else name
+        if name not in ('mlp', 'convnet', 'resnet'):  # A model of the user's makes its own heads.
             return {}
         heads = {f'{name}.output_activation': activation} if activation else {}
         return values | heads | {f'{name}.output_zero_init': True}
@@ -75,9 +72,12 @@ class Task:
     def training(self, batch_size: int, n_draws: int, most_rows: int, n_copies: int = 1) -> dict[str, Any]:
         """Returns the bindings by which each new row is drawn `n_draws` times, unless the steps are given.
 
-        The buffer's size allows for `n_copies` of an observation in each row.
+        The buffer's size allows for `n_copies` of an observation and of the legal moves in each row.
         """
         size = sum(each.leaf.dtype.itemsize * math.prod(each.leaf.shape) for each in self.inputs)
+        size += np.size(LegalMoves(self.survey.action_space).everything) * (
+            1 if n_copies > 1 else 8
+        )  # A policy is floats.
         values = {
             'batch_size': batch_size,
             'replay_buffer_capacity': int(rounded(min(most_rows, _BUFFER_BYTES / (n_copies * size)))),

@@ -15,7 +15,6 @@ MAX_EXPANSIONS = 300
 _OPTIMIZER = """
 KerasNetwork.optimizer = @Adam()
 KerasNetwork.weight_decay = 0.05
-Adam.use_ema = True
 Adam.learning_rate = @CosineDecay()
 CosineDecay.initial_learning_rate = 0.0
 CosineDecay.warmup_steps = 200

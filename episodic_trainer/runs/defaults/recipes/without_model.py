@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.config.bindings import Config, Reference
-from episodic_trainer.core.errors import counted
+from episodic_trainer.core.errors import UsageError, counted
+from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.envs.spaces import space_bounds
 from episodic_trainer.runs.defaults.recipes.recipe import Recipe, Task, rounded
 from episodic_trainer.support.imports import gym
@@ -20,9 +21,8 @@ SupervisedTrainer.batch_transform = @QLearning()
 SupervisedTrainer.extras = @q_learning_extras
 q_learning_extras.discount = %discount
 
-# The averaged weights play, and are the target network. The rate falls by steps, whenever the run may end.
+# The rate falls with the steps, and not towards a planned end, so the run may stop at any time.
 KerasNetwork.optimizer = @Adam()
-Adam.use_ema = True
 Adam.learning_rate = @InverseTimeDecay()
 InverseTimeDecay.initial_learning_rate = 0.002
 InverseTimeDecay.decay_steps = 10000
@@ -37,6 +37,11 @@ _UNSEEN_SCALE = 1e-12  # Any first reward outgrows it.
 
 def q_learning(task: Task) -> Recipe:
     survey = task.survey
+    if PLAYER_REWARDS in survey.episodes[0].transition_batch.agent_info:
+        raise UsageError(
+            "A game with 'player_rewards' can only be learned by search, which needs a Discrete action and "
+            'an environment that can be copied. The command check tells what stands in the way of copies.'
+        )
     if task.has_pictures or (task.board_size and survey.begins_anew):  # An MLP would learn each by heart.
         values = task.model('convnet', n_layers=3, n_filters=16, hidden_sizes=(64,), pooling=True)
         values |= task.training(32, 6, 500_000, n_copies=3)
@@ -55,7 +60,7 @@ def q_learning(task: Task) -> Recipe:
         values['Experiment.opponent'] = Reference('@RandomAgent()')
 
     space = survey.action_space
-    options, actions = _levels(space) if isinstance(space, gym.spaces.Box) else _choices(space)
+    options, actions = _levels(space, task.given) if isinstance(space, gym.spaces.Box) else _choices(space)
     values |= {f'ActionValues.{name}': value for name, value in options.items()}
     values['qualities/ActionValues.std'] = std = rounded(task.largest_value / 30) or _UNSEEN_SCALE
     units = (
@@ -73,9 +78,12 @@ def _choices(space: Any) -> tuple[dict[str, Any], str]:
     return {'sizes': sizes.tolist()} | ({'low': low.tolist()} if low.any() else {}), words
 
 
-def _levels(space: Any) -> tuple[dict[str, Any], str]:
+def _levels(space: Any, given: Config) -> tuple[dict[str, Any], str]:
     """Returns the options of `ActionValues` for a Box, and words for them."""
-    low, high = space.low.astype(float), space.high.astype(float)
+    bounds = (
+        given.expand(given.values.get(f'ActionValues.{end}', getattr(space, end))) for end in ('low', 'high')
+    )
+    low, high = (np.broadcast_to(each, space.shape).astype(float) for each in bounds)
     has_low, has_high = np.abs(low) < 1e15, np.abs(high) < 1e15
     low = np.where(has_low, low, np.where(has_high, high - _UNBOUNDED, -_UNBOUNDED))
     high = np.where(has_high, high, np.where(has_low, low + _UNBOUNDED, _UNBOUNDED))
