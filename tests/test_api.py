@@ -48,6 +48,7 @@ def test_gin_knows_every_public_function_and_class_that_takes_options():
         'CompressedEpisode',
         'HeadActivation',
         'Predictor',
+        'bind_env_defaults',
         'copy_env',
         'legal_actions',
         'load_config',

@@ -258,7 +258,10 @@ def test_a_terminal_gets_a_bar_with_the_return_and_the_losses(monkeypatch):
     termios.tcsetwinsize(writer, (24, 120))
     with open(writer, 'w') as terminal:
         monkeypatch.setattr(sys, 'stderr', terminal)
-        progress, run = ProgressDisplay(), types.SimpleNamespace(epoch=0, n_epochs=2, ending=None)
+        progress, run = (
+            ProgressDisplay(),
+            types.SimpleNamespace(epoch=0, n_epochs=2, ending=None, minutes=None),
+        )
         progress.on_start(run)
         progress.on_epoch(run, {'eval/return_mean': 12.5, 'train/loss': 3.0, 'train/value/loss': 0.25})
         progress.on_end(run)
