@@ -118,6 +118,7 @@ from episodic_trainer.functions.returns import (
 from episodic_trainer.functions.rewrites import (
     RewardNormalizer,
     drop_failures,
+    end_runaways,
     floor_rewards,
     replace_rewards,
     snap_actions,
@@ -305,6 +306,7 @@ __all__ = [
     'diagnose',
     'discounted_returns',
     'drop_failures',
+    'end_runaways',
     'ensemble',
     'ensemble_statistics',
     'flatten_sequences',

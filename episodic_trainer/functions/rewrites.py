@@ -159,3 +159,21 @@ def drop_failures(episode: Episode) -> list[Episode]:
     """A `prepare` that keeps only episodes that terminate, either solved or with a positive reward."""
     is_success = episode.solved or episode_fields.rewards(episode)[-1] > 0
     return [episode] if episode.terminated and is_success else []
+
+
+@configurable
+def end_runaways(episode: Episode, worst_reward: float, penalty: float) -> Episode:
+    """Terminates an episode at its first reward below `worst_reward`, which becomes minus `penalty`.
+
+    The costs of an unstable system can grow without bound, and would drown the states that matter.
+    """
+    rewards = episode_fields.rewards(episode)
+    [beyond] = np.nonzero(rewards < check_range('worst_reward', worst_reward, -np.inf))
+    if not len(beyond):
+        return episode
+    length = int(beyond[0]) + 1
+    steps = pytree.take(episode.transition_batch, slice(length))._replace(
+        reward=np.append(rewards[: length - 1], -check_range('penalty', penalty)),
+        done=np.arange(length) == length - 1,
+    )
+    return dataclasses.replace(episode, transition_batch=steps, return_=None, final_agent_info=None)

@@ -97,3 +97,11 @@ def test_the_normalizer_resumes_and_survives_a_bad_episode():
     with pytest.raises(UsageError, match='NaN'):
         second(numbered([1, np.nan]))
     assert rewards(first(numbered([2, 3]))) == rewards(second(numbered([2, 3])))
+
+
+def test_a_runaway_ends_at_its_first_reward_beyond_the_limit():
+    episode = et.Episode.from_arrays(np.arange(5), np.arange(4), [-1, -9, -2, -50], terminated=False)
+    ended = et.end_runaways(episode, worst_reward=-5, penalty=100)
+    assert (ended.transition_batch.reward.tolist(), ended.observations().tolist()) == ([-1, -100], [0, 1, 2])
+    assert (ended.return_, ended.terminated, ended.truncated) == (-101, True, False)
+    assert et.end_runaways(episode, worst_reward=-50, penalty=100) is episode

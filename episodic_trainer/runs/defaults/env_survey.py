@@ -95,6 +95,14 @@ class EnvSurvey:
         returns = (np.abs(target_return(episode, discount=discount)).max() for episode in self.episodes)
         return float(max(np.abs(self.rewards).max(), *returns))
 
+    def runaway_cost(self) -> float | None:
+        """If costs explode as episodes go on, returns one that is well above those of their beginnings."""
+        costs = [-each.transition_batch.reward for each in self.episodes if len(each) >= 12]
+        if 2 * len(costs) < len(self.episodes) or self.n_players > 1:
+            return None
+        first, early, last = np.median([(x[:3].mean(), x[len(x) // 4], x[-3:-1].min()) for x in costs], 0)
+        return float(max(3 * first, early)) if 0 < 100 * first < last and 0 < 10 * early < last else None
+
     @functools.cached_property
     def begins_anew(self) -> bool:
         """Whether most episodes begin where no other has been, as with generated puzzles."""

@@ -43,13 +43,13 @@ class Lock(gym.Env):
 
 @gin.configurable
 class Sampled(gym.Env):
-    """Shows samples of its space, pays `reward`, and ends after `length` steps."""
+    """Shows a sample of its space for `length` steps, and pays a `reward` that changes by `growth`."""
 
     observations = actions = None
 
-    def __init__(self, length=600, reward=1.0):
+    def __init__(self, length=600, reward=1.0, growth=1.0):
         self.observation_space, self.action_space = self.observations, self.actions
-        self.length, self.reward = length, reward
+        self.length, self.reward, self.growth = length, reward, growth
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -59,7 +59,7 @@ class Sampled(gym.Env):
 
     def step(self, action):
         self.time += 1
-        return self.shown, self.reward, self.time == self.length, False, {}
+        return self.shown, self.reward * self.growth**self.time, self.time == self.length, False, {}
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +121,14 @@ def test_values_follow_the_rewards_scale(monkeypatch):
 def test_the_time_limit_and_the_discount_follow_the_episodes(monkeypatch, length, limit, discount):
     config, _ = sampled(monkeypatch, f'Sampled.length = {length}')
     assert (config['Experiment.max_steps'], config['discount']) == (limit, discount)
+
+
+@pytest.mark.parametrize(('reward', 'growth', 'limit'), [(-1, 2, -16), (-1, 1.2, None), (1, 2, None)])
+def test_only_costs_that_explode_end_episodes(monkeypatch, reward, growth, limit):
+    config, _ = sampled(
+        monkeypatch, 'Sampled.length = 12', f'Sampled.reward = {reward}', f'Sampled.growth = {growth}'
+    )
+    assert config.get('end_runaways.worst_reward') == limit
 
 
 def test_a_name_changes_nothing():

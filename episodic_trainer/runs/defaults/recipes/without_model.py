@@ -62,12 +62,24 @@ def q_learning(task: Task) -> Recipe:
     space = survey.action_space
     options, actions = _levels(space, task.given) if isinstance(space, gym.spaces.Box) else _choices(space)
     values |= {f'ActionValues.{name}': value for name, value in options.items()}
-    values['qualities/ActionValues.std'] = std = rounded(task.largest_value / 30) or _UNSEEN_SCALE
-    units = (
-        f'of {std:g}, which grow with the returns' if task.largest_value else 'that the first reward will set'
-    )
+    scale, units = _scale(task)
+    values |= scale
     reasons = {'Actions': f'{actions}.', 'Values': f'in units {units}.'}
     return Recipe('Q-learning that seeks out rare states', Config.parse(_Q_LEARNING) | values, reasons)
+
+
+def _scale(task: Task) -> tuple[dict[str, Any], str]:
+    """Returns the bindings that bring values to a size which the network can learn, and words for them."""
+    key = 'qualities/ActionValues.std'
+    if cost := rounded(task.survey.runaway_cost() or 0):
+        values = {'end_runaways.worst_reward': -cost, 'end_runaways.penalty': 20 * cost, key: cost / 2}
+        words = (
+            f'of {cost / 2:g}. Costs explode, so one above {cost:g} counts as a failure that ends the episode'
+        )
+        return values | {'SupervisedTrainer.prepare': Reference('@end_runaways')}, words
+    if std := rounded(task.largest_value / 30):
+        return {key: std}, f'of {std:g}, which grow with the returns'
+    return {key: _UNSEEN_SCALE}, 'that the first reward will set'
 
 
 def _choices(space: Any) -> tuple[dict[str, Any], str]:
