@@ -72,7 +72,9 @@ class ExploringAgent:
         legal, rng = choices.legal_actions(situation), situation.rng
         everything = choices.legal_moves(situation).everything
         # Every episode has this record, so that their rows mix even if only some have masks.
-        info = {} if everything is None else {'legal_actions': everything if legal is None else legal}
+        info: dict[str, PyTree] = {}
+        if everything is not None:
+            info['legal_actions'] = everything if legal is None else legal
         if situation.signature is None:
             return RandomAgent().act(situation)[0], info | {'value': np.float32(0), EXPLORED: True}
         if 'mood' not in situation.memory:
@@ -104,10 +106,8 @@ class ExploringAgent:
             explored = np.mean(np.abs(chosen - best) - _NEAR * last) > 0
         else:
             explored = chosen is not best and (chosen != best).any()
-        return _action(chosen, mood.kind, situation.env.action_space), info | {
-            'value': value,
-            EXPLORED: explored,
-        }
+        info |= {'value': value, EXPLORED: explored}
+        return _action(chosen, mood.kind, situation.env.action_space), info
 
     def _new_mood(self, signature: NetworkSignature, situation: Situation) -> _Mood:
         head, space = choices.find_head(signature, 'qualities', 'ExploringAgent'), situation.env.action_space

@@ -18,6 +18,7 @@ from episodic_trainer.cli.flags import flag_bindings
 from episodic_trainer.cli.main import _parse, main
 from episodic_trainer.config.active import written_values
 from episodic_trainer.runs.folder.run_folder import RunFolder
+from episodic_trainer.runs.saved_run import _names_no_code
 
 ENDLESS = """
 import gymnasium as gym
@@ -77,6 +78,20 @@ def test_a_run_is_evaluated_in_its_own_endless_environment_or_in_another(command
     assert mean_return(command, project / 'run', '--env', f'{project}/endless.py:doubled') == 10
     command('collect', project / 'run', '--env', 'CartPole-v1', '--n_episodes', 1, '--output', 'poles')
     assert et.open_dataset('poles').env_id == 'CartPole-v1'
+
+
+@pytest.mark.parametrize(
+    ('key', 'text', 'is_kept'),
+    [
+        ('Experiment.env', "'Taxi-v4'", True),
+        ('Experiment.env', r"'mine\x3aMaze-v0'", False),
+        ('Experiment.env', "'my-module:1'", False),
+        ('python_env.file', "'mine.py'", False),
+        ('import mine\nExperiment.seed', '0', False),
+    ],
+)
+def test_a_checkpoints_bindings_that_would_import_are_left_out(key, text, is_kept):
+    assert _names_no_code(key, text) == is_kept
 
 
 def test_a_lone_checkpoint_runs_no_file_until_it_is_named(command, project):

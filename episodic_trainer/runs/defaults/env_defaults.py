@@ -72,12 +72,12 @@ def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[s
     inputs, reasons = inputs_of(survey), {'Trial': _trial(survey)}
     reasons['Observations'] = '; '.join(map(str, inputs)) + '.'
     config = with_inputs(config, survey, inputs)
-    if survey.time_limit is None:
-        limit, reasons['Time limit'] = _time_limit(survey)
-        config = config.with_default('Experiment.max_steps', limit)
     discount, why = _discount(config, survey)
     recipe, because = choose_recipe(Task(survey, inputs, discount, config))
     config = recipe.beneath(config).with_default('Run.n_epochs', None)
+    if survey.time_limit is None:
+        limit, reasons['Time limit'] = _time_limit(survey)
+        config = config.with_default('Experiment.max_steps', limit)
     if (optimizer := config.referent('KerasNetwork.optimizer')) in PARAMETERS['optimizers']:
         config = config.with_default(f'{optimizer}.use_ema', True)  # Every recipe plays the averaged weights.
     if f'%{DISCOUNT}' in references(config.values):

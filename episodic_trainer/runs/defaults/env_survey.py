@@ -24,7 +24,7 @@ from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.imports import gym
 from episodic_trainer.support.seeds import seeded_globals
 
-_LONGEST_EPISODE = 5000
+_LONGEST_EPISODE, _FEW_EPISODES = 5000, 10
 _N_STEPS, _N_EPISODES, _SECONDS = 6000, 500, 6.0  # The trial ends with the first of these.
 _SEARCH_STEPS, _SEARCH_EPISODES, _SEARCH_SECONDS = 50, 48, 30.0
 
@@ -106,11 +106,10 @@ class EnvSurvey:
     @functools.cached_property
     def begins_anew(self) -> bool:
         """Whether most episodes begin where no other has been, as with generated puzzles."""
-        rows = np.concatenate([x.reshape(len(x), -1) for x in pytree.leaves(self.observations)], 1)
-        keys = [row.tobytes() for row in rows]
-        visits = [keys[end - n : end] for end, n in zip(self.lengths.cumsum(), self.lengths, strict=True)]
+        episodes = self.episodes if len(self.episodes) >= _FEW_EPISODES else self.try_agent(RandomAgent())
+        visits = [_observation_keys(episode) for episode in episodes]
         n_episodes = collections.Counter(key for each in visits for key in set(each))
-        return bool(np.mean([n_episodes[each[0]] == 1 for each in visits]) > 0.5) and len(visits) > 2
+        return len(visits) > 2 and 2 * sum(n_episodes[each[0]] == 1 for each in visits) > len(visits)
 
     @functools.cached_property
     def can_be_searched(self) -> bool:
@@ -187,6 +186,11 @@ def _until(seconds: float, episodes: Iterator[Episode]) -> Iterator[Episode]:
         yield episode
         if time.process_time() > deadline:
             return
+
+
+def _observation_keys(episode: Episode) -> list[bytes]:
+    leaves = pytree.leaves(without_text(episode.transition_batch.observation))
+    return [row.tobytes() for row in np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])]
 
 
 def _check_finite(episode: Episode) -> None:

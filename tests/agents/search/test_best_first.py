@@ -364,3 +364,17 @@ def test_it_plans_in_a_learned_model():
     networks = {'agent': Table(value={}), 'model': FunctionNetwork(signature, world)}
     assert cheapest(DETOUR, networks, model=et.LearnedModel(), is_goal=goal_terminated)[0] == [0, 1, 9]
     assert len(networks['model'].calls) == 3  # One for each expansion, and one to check the plan.
+
+
+def test_an_agent_with_only_the_released_attributes_still_solves(tmp_path):
+    (tmp_path / 'level.xsb').write_text('######\n#@ $.#\n######\n')
+    agent = et.BestFirstAgent()
+    for name in (
+        '_by_reward',
+        '_heuristic',
+        '_is_goal',
+        '_model',
+    ):  # A pickle of version 0.1 has none of them.
+        del vars(agent)[name]
+    [episode] = et.play(lambda: et.sokoban_from_files(str(tmp_path / 'level.xsb')), agent)
+    assert (episode.solved, len(episode)) == (True, 2)

@@ -197,3 +197,24 @@ def test_an_activation_behind_a_reshape_is_not_masked_after_the_fact():
     model = keras.Sequential([keras.layers.Dense(3, 'softmax'), keras.layers.Reshape((3, 1))])
     with pytest.raises(et.UsageError, match='before its activation'):
         et.KerasNetwork(et.NetworkSignature(S((1,)), S((3, 1)), 'legal'), model_fn=model)
+
+
+def test_pooling_reads_a_picture_the_same_anywhere_but_for_its_coordinates(tmp_path):
+    model_fn = functools.partial(et.convnet, n_layers=2, n_filters=4, hidden_sizes=(), pooling=True)
+    network = et.KerasNetwork(
+        et.NetworkSignature(S((48, 48, 1), 'uint8'), S((3,))), model_fn=model_fn, seed=0
+    )
+    pictures = np.zeros((2, 48, 48, 1), np.uint8)
+    pictures[0, 16:20, 16:20] = pictures[1, 24:28, 28:32] = 255
+    placed = network.predict(pictures)
+    assert network.predict(0 * pictures).any()  # The coordinates are all that there is to see.
+    np.testing.assert_allclose(network.predictor().predict(pictures), placed, atol=1e-5)
+    assert network._freezer._template is not None  # Or Q-learning would convert the model at every draw.
+
+    network.params = [
+        x * (np.arange(6) < 4)[:, None] if x.shape[-2:] == (6, 4) else x for x in network.params
+    ]
+    network.save(tmp_path / 'network')
+    first, second = et.load_network(tmp_path / 'network').predict(pictures)
+    np.testing.assert_allclose(first, second, atol=1e-6)
+    assert first.any()

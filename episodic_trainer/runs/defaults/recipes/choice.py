@@ -21,7 +21,7 @@ def choose_recipe(task: Task) -> tuple[Recipe, str]:
     """Returns a recipe, and why it is the one."""
     survey, agent = task.survey, unwrapped(task.survey.experiment.agent)
     if isinstance(agent, BestFirstAgent):
-        return solutions(task, float(np.median(survey.lengths)) ** 0.5), 'to suit the given agent'
+        return solutions(task, survey.try_agent(agent)), 'to suit the given agent'
     if agent is not None:
         return (tree_search if tree_search_of(agent) else q_learning)(task), 'to suit the given agent'
     if not isinstance(survey.action_space, gym.spaces.Discrete):
@@ -41,13 +41,8 @@ def _for_puzzles(task: Task) -> tuple[Recipe, str]:
     survey = task.survey
     random = survey.try_agent(RandomAgent())
     searched = survey.try_agent(BestFirstAgent(max_expansions=MAX_EXPANSIONS, lazy=True))
-    solved = [kept for episode in searched for kept in drop_failures(episode)]
-    if (
-        len(solved) > 2
-        and _any_goal_will_do([*solved, *survey.episodes])
-        and (gain := _gain(searched, random))
-    ):
-        return solutions(task, float(np.mean([*map(len, solved)]))), gain
+    if (gain := _gain(searched, random)) and _any_goal_will_do([*searched, *survey.episodes]):
+        return solutions(task, searched), gain
     searched = survey.try_agent(GumbelAgent(n_simulations=32, discount=task.discount, root_noise=0.0))
     if gain := _gain(searched, random):
         return tree_search(task), gain
@@ -58,7 +53,8 @@ def _any_goal_will_do(episodes: list[Episode]) -> bool:
     """Says whether the shortest way to the nearest goal is the best, as far as these episodes show."""
     solved = [kept for episode in episodes for kept in drop_failures(episode)]
     prizes = [episode.transition_batch.reward[-1] for episode in solved]
-    return np.ptp(prizes) <= 0.2 * np.abs(prizes).max() and all(map(_steps_hardly_differ, solved))
+    are_alike = len(prizes) > 2 and np.ptp(prizes) <= 0.2 * np.abs(prizes).max()
+    return are_alike and all(map(_steps_hardly_differ, solved))
 
 
 def _steps_hardly_differ(episode: Episode) -> bool:
@@ -76,6 +72,4 @@ def _gain(searched: list[Episode], random: list[Episode]) -> str:
     gains, (after, before) = returns @ [1, -1], returns.mean(0)
     if gains.mean() <= 2 * gains.std() / np.sqrt(len(gains)):
         return ''
-    return (
-        f'as each episode is a new puzzle, and searching raised the return from {before:.3g} to {after:.3g}'
-    )
+    return f'as each episode is a new puzzle, and search raised the return from {before:.3g} to {after:.3g}'

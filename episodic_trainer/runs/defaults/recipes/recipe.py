@@ -60,6 +60,11 @@ class Task:
     def largest_value(self) -> float:
         return self.survey.largest_value(self.discount)
 
+    def setting(self, key: str, default: Any) -> Any:
+        """Returns the value that is given for a key, or else `default`."""
+        value = self.given.expand(self.given.values.get(key))
+        return default if value is None else value
+
     def model(self, name: str, activation: Any = None, **options: Any) -> dict[str, Any]:
         """Returns the bindings of a model, unless one is given. Its heads begin with no preference."""
         values = {_MODEL_FN: Reference(f'@{name}')} | {f'{name}.{key}': x for key, x in options.items()}

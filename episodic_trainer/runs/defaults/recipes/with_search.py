@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.config.bindings import Config, Reference
+from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.players import PLAYER_REWARDS
+from episodic_trainer.functions.rewrites import drop_failures
 from episodic_trainer.runs.defaults.env_survey import EnvSurvey
 from episodic_trainer.runs.defaults.recipes.recipe import Recipe, Task, rounded
 
 MAX_EXPANSIONS = 300
+_EXPANSIONS_PER_EPOCH, _LEAST_STEPS = 50_000, 50
 
 # Without the warm-up, the first steps can switch off nearly all of a dense layer's units for good.
 _OPTIMIZER = """
@@ -66,17 +69,22 @@ def tree_search(task: Task) -> Recipe:
     return Recipe(name, Config.parse(_TREE_SEARCH + _OPTIMIZER) | values, reasons)
 
 
-def solutions(task: Task, length: float) -> Recipe:
-    """`length` is that of a usual solution."""
+def solutions(task: Task, tried: list[Episode]) -> Recipe:
+    """`tried` are episodes of this search without a network."""
+    lengths = [len(kept) for episode in tried for kept in drop_failures(episode)] or [10]
+    usual, limit = rounded(np.mean(lengths)), max(_LEAST_STEPS, 3 * max(lengths))
+    # A failure may search many times. An epoch stays short, but must be likely to find a few solutions.
+    expansions = sum(episode.transition_batch.agent_info['expansions'].sum() for episode in tried)
+    n_episodes = len(tried) * max(_EXPANSIONS_PER_EPOCH / max(expansions, 1), 8 / len(lengths))
     heads = {'steps_to_go': Reference('@Standardized()'), 'policy': 'softmax'}
-    values = _model(task, heads, is_game=False) | _batches(200)
-    values |= {'Standardized.mean': rounded(length), 'Standardized.std': rounded(length)}
+    values = _model(task, heads, is_game=False) | _batches(int(np.clip(n_episodes, 16, 200)))
+    values |= {'Standardized.mean': usual, 'Standardized.std': usual, 'Experiment.max_steps': limit}
     if task.survey.has_masks:
         values['SupervisedTrainer.mask'] = {'policy': Reference('@mask_legal_actions')}
         values['infer_signature.mask_mode'] = {'policy': 'legal'}
-    return Recipe(
-        'learning the solutions of a best-first search', Config.parse(_SOLUTIONS + _OPTIMIZER) | values, {}
-    )
+    reasons = {'Time limit': f'{limit} steps while it learns, as solutions took up to {max(lengths)}.'}
+    config = Config.parse(_SOLUTIONS + _OPTIMIZER) | values
+    return Recipe('learning the solutions of a best-first search', config, reasons)
 
 
 def _model(task: Task, heads: dict[str, Any], is_game: bool) -> dict[str, Any]:

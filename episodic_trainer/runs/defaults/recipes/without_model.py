@@ -51,16 +51,14 @@ def q_learning(task: Task) -> Recipe:
     n_steps = 500 if survey.is_slow or task.has_pictures else 3000
     if not {'Experiment.episodes_per_epoch', 'Run.collect_episodes'} & task.given.values.keys():
         values |= {'Run.collect_steps': n_steps, 'Experiment.group_size': 1000}
-        values['Experiment.group_steps'] = min(
-            n_steps, task.given.expand(task.given.values.get('Run.collect_steps')) or n_steps
-        )
+        values['Experiment.group_steps'] = min(n_steps, task.setting('Run.collect_steps', n_steps))
     values['Experiment.n_envs'] = task.n_episodes(3 * n_steps, 1, 8)
     values['Experiment.evaluation_episodes'] = task.n_episodes(n_steps, 8, 200)
     if survey.n_players > 1:
         values['Experiment.opponent'] = Reference('@RandomAgent()')
 
     space = survey.action_space
-    options, actions = _levels(space, task.given) if isinstance(space, gym.spaces.Box) else _choices(space)
+    options, actions = _levels(space, task) if isinstance(space, gym.spaces.Box) else _choices(space)
     values |= {f'ActionValues.{name}': value for name, value in options.items()}
     scale, units = _scale(task)
     values |= scale
@@ -73,9 +71,7 @@ def _scale(task: Task) -> tuple[dict[str, Any], str]:
     key = 'qualities/ActionValues.std'
     if cost := rounded(task.survey.runaway_cost() or 0):
         values = {'end_runaways.worst_reward': -cost, 'end_runaways.penalty': 20 * cost, key: cost / 2}
-        words = (
-            f'of {cost / 2:g}. Costs explode, so one above {cost:g} counts as a failure that ends the episode'
-        )
+        words = f'of {cost / 2:g}. Costs explode, so one above {cost:g} is a failure that ends the episode'
         return values | {'SupervisedTrainer.prepare': Reference('@end_runaways')}, words
     if std := rounded(task.largest_value / 30):
         return {key: std}, f'of {std:g}, which grow with the returns'
@@ -90,11 +86,9 @@ def _choices(space: Any) -> tuple[dict[str, Any], str]:
     return {'sizes': sizes.tolist()} | ({'low': low.tolist()} if low.any() else {}), words
 
 
-def _levels(space: Any, given: Config) -> tuple[dict[str, Any], str]:
+def _levels(space: Any, task: Task) -> tuple[dict[str, Any], str]:
     """Returns the options of `ActionValues` for a Box, and words for them."""
-    bounds = (
-        given.expand(given.values.get(f'ActionValues.{end}', getattr(space, end))) for end in ('low', 'high')
-    )
+    bounds = task.setting('ActionValues.low', space.low), task.setting('ActionValues.high', space.high)
     low, high = (np.broadcast_to(each, space.shape).astype(float) for each in bounds)
     has_low, has_high = np.abs(low) < 1e15, np.abs(high) < 1e15
     low = np.where(has_low, low, np.where(has_high, high - _UNBOUNDED, -_UNBOUNDED))
