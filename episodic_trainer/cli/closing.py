@@ -47,6 +47,8 @@ def _more(run: Run, seconds: float) -> str:
         return f'--minutes {run.minutes:g}'
     if run.ending == 'no improvement':
         return f'--minutes {math.ceil(seconds / 60)}'
+    if run.ending == 'stopped' and run.n_epochs:  # It stays stopped until it has more than it had.
+        return f'--epochs {run.n_epochs + run.epoch}'
     return f'--epochs {2 * run.epoch}'
 
 

@@ -95,13 +95,9 @@ def bind_env(values: Mapping[str, Any]) -> None:
     load_config((), [str(Config(values=values))])
 
 
-def try_a_step() -> None:
+def _try(misfit: Callable[[Any], str]) -> str:
     """Refuses the config's environment if it cannot be made, or does not keep to Gymnasium's API."""
     list(Experiment().play(RandomAgent(), None, 0, n_episodes=1, max_steps=1, observers=()))
-
-
-def _try(misfit: Callable[[Any], str]) -> str:
-    try_a_step()
     return misfit(_closed_env())
 
 

@@ -10,7 +10,8 @@ from episodic_trainer.cli.flags import N_EPOCHS, add_run_arguments, flag_binding
 from episodic_trainer.config.bindings import Config, short_key
 from episodic_trainer.config.files import shipped_configs, written_bindings
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.envs.names import ENV, find_env
+from episodic_trainer.envs.names import find_env
+from episodic_trainer.runs.defaults.env_defaults import lacks_recipe
 from episodic_trainer.sweeps.arguments import read_options
 from episodic_trainer.sweeps.sweep import Sweep
 
@@ -52,11 +53,21 @@ def _bindings_over_the_base(args: argparse.Namespace, configs: list[str], bindin
     if args.env is not None:
         values, dropped = env_changes(find_env(args.env), base, given_keys(bindings) | varied)
         values = dict.fromkeys(dropped) | values  # A later binding cannot undo an earlier one, only reset it.
-    keys = {*base.values, *values, *varied}
-    has_recipe = 'Experiment.data' in keys or keys >= {'Experiment.agent', 'SupervisedTrainer.target'}
-    if N_EPOCHS not in keys and (args.minutes is not None or (ENV in keys and not has_recipe)):
+    config = base | values | dict.fromkeys(varied - {*values}, 'varied')
+    if args.env is not None and _is_half_a_recipe(config):
+        raise UsageError(
+            'A sweep cannot choose a recipe around an agent of your own. Give that agent to train --env '
+            "first, and sweep over that run's config.gin."
+        )
+    if N_EPOCHS not in config and (args.minutes is not None or lacks_recipe(config)):
         values[N_EPOCHS] = None
     return [f'{key} = {value!r}' for key, value in values.items()]
+
+
+def _is_half_a_recipe(config: Config) -> bool:
+    """Says whether a config has an agent of its own, and nothing to learn from what that plays."""
+    keys = {key.rpartition('/')[2] for key in config.values}
+    return not (keys & {'SupervisedTrainer.target', 'Experiment.data'} or lacks_recipe(config))
 
 
 def _shipped() -> str:

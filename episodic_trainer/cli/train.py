@@ -16,18 +16,18 @@ from typing import Any
 
 from episodic_trainer.cli.closing import closing_lines, command_name
 from episodic_trainer.cli.env_fit import data_misfit
-from episodic_trainer.cli.env_flag import given_keys, try_a_step, use_env
+from episodic_trainer.cli.env_flag import given_keys, use_env
 from episodic_trainer.cli.flags import N_EPOCHS, add_run_arguments, flag_bindings, worker_flags
 from episodic_trainer.config.active import active_config, bind, is_bound, unbind, written_values
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config, shipped_configs
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.envs.make import is_registered
-from episodic_trainer.envs.names import ENV, short_name
+from episodic_trainer.envs.names import short_name
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.inventory import inventory, inventory_lines
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
-from episodic_trainer.runs.defaults.env_defaults import MEASURED, OF_THE_SPACES, bind_env_defaults
+from episodic_trainer.runs.defaults.env_defaults import MEASURED, bind_env_defaults, keys_of_one_env
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
 from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.experiment import Experiment
@@ -82,8 +82,6 @@ def main(args: argparse.Namespace) -> None:
         is_fresh = False
         if args.env is not None:
             is_fresh = _use_env(args) or not (configs or args.data or is_bound('SupervisedTrainer.target'))
-        elif not (configs or args.data):
-            try_a_step()
         bind({'Experiment.seed': Experiment().seed})
         run = _build_run(args, configs, options, is_fresh)
     run.run(started=args.started)
@@ -99,21 +97,10 @@ def _load_configs(args: argparse.Namespace) -> list[str]:
     if not (configs or args.data):
         if args.init_from is not None:
             configs = [_source_config(args.init_from)]
-        elif args.env is None and (ENV not in given_keys(bindings) or _began_as_cartpole(args, bindings)):
+        elif args.env is None:
             configs = ['cartpole']
     load_config(configs, bindings)
     return configs
-
-
-def _began_as_cartpole(args: argparse.Namespace, bindings: list[str]) -> bool:
-    """Says whether the command resumes a run of version 0.1, which bound the environment over cartpole."""
-    paths = [args.output_dir] if args.output_dir else pathlib.Path('runs').glob('cartpole*')
-    if not (folders := [each for each in map(RunFolder, paths) if each.config.is_file()]):
-        return False
-    load_config(['cartpole'], ['Experiment.seed = 0', *bindings])
-    config = active_config()
-    load_config(inherit=False)
-    return any(each.has_results() and not each.config_changes(config) for each in folders)
 
 
 def _use_env(args: argparse.Namespace) -> bool:
@@ -122,7 +109,7 @@ def _use_env(args: argparse.Namespace) -> bool:
     dropped = use_env(args, data_misfit) if experiment.data is not None else use_env(args)
     after, stale = Config(values=written_values()), []
     if after.values != before and after.referent('SupervisedTrainer.batch_transform') == 'QLearning':
-        stale = sorted(set(filter(OF_THE_SPACES.fullmatch, after.values)) - given_keys(args.gin_param))
+        stale = sorted(keys_of_one_env(after) - given_keys(args.gin_param))
         unbind(stale)
     if dropped := dropped + stale:
         print(printable(f"Left out, as they describe the config's environment: {', '.join(dropped)}."))
@@ -201,9 +188,8 @@ def _run_name(args: argparse.Namespace, configs: list[str]) -> str:
         (path.parent if path.stem in ('data', 'config') or '*' in path.stem else path).stem
         for path in sources
     ]
-    if not args.data and (args.env or not configs):
-        bound = Config(values=written_values())
-        stems.append(short_name(args.env or bound.referent(ENV) or str(bound.expand(bound.values[ENV]))))
+    if args.env and not args.data:
+        stems.append(short_name(args.env))
     return '-'.join(stems)
 
 

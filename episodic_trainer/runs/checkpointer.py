@@ -62,9 +62,12 @@ class Checkpointer:
                     part.set_state(saved[kind][name])
         self.saved_epoch = state['epoch']
 
-    def note_best(self, epoch: int, states: dict[str, Any] | None = None) -> None:
-        """Takes the networks' `states`, by default those of now, to write as the best with the next save."""
-        self._unsaved_best = {'epoch': epoch, 'networks': states or self._states('networks')}
+    def note_best(self, epoch: int, states: dict[str, Any] | None = None, **progress: Any) -> None:
+        """Takes the networks' `states`, by default those of now, to write as the best with the next save.
+
+        `progress` is what will have moved on by then.
+        """
+        self._unsaved_best = {'epoch': epoch, 'networks': states or self._states('networks'), **progress}
 
     def save(self, progress: dict[str, Any], is_required: bool) -> None:
         """Writes the run's `progress` with the parts' states, if that is required or there is time."""
@@ -73,7 +76,7 @@ class Checkpointer:
         start = time.perf_counter()
         self._folder.sync_metrics()
         state = progress | {kind: self._states(kind) for kind in self._parts}
-        best = self._unsaved_best and self._unsaved_best | {key: progress[key] for key in _BEST_KEEPS}
+        best = self._unsaved_best and {key: progress[key] for key in _BEST_KEEPS} | self._unsaved_best
         self._folder.checkpoints.write(state, best, self._keep)
         self.saved_epoch, self._unsaved_best = progress['epoch'], None
         self._seconds_per_save = time.perf_counter() - start

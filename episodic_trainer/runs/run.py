@@ -370,7 +370,7 @@ class Run:
         self._timeline.advance(metrics, self._monitor.directions)
         if self._monitor.offer(metrics):
             with self._timed('save'):
-                self._checkpointer.note_best(self.epoch)
+                self._checkpointer.note_best(self.epoch, position=self._timeline.get_state()['position'])
         if self._is_always_evaluated(self.epoch):
             self._check_for_plateau()
         for callback in (*self._callbacks, *self._displays):

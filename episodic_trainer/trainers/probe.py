@@ -18,6 +18,7 @@ from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.functions.bootstrap import BootstrapTargets
 from episodic_trainer.functions.inputs import input_observation
+from episodic_trainer.functions.q_learning import QLearning
 from episodic_trainer.functions.symmetries import RandomSymmetry, Symmetry, add_symmetries, listed_symmetries
 
 MAX_ROWS = 512
@@ -68,7 +69,7 @@ class Probe:
         The function may be anything, so it is tried: on two steps like those of `episode`, of which only the
         last has a reward. Every kind of return is then smaller at the first by the discount.
         """
-        is_fresh = any(isinstance(hook, BootstrapTargets) for hook in walk(self.batch_transform))
+        is_fresh = any(isinstance(hook, BootstrapTargets | QLearning) for hook in walk(self.batch_transform))
         function = self.extras if is_fresh else self.targets.get(head)
         if not callable(function):
             return None
@@ -78,6 +79,7 @@ class Probe:
             with self.own_scope():
                 made = function(_two_steps(episode))
             if is_fresh:
+                made = made.get(head, made)
                 made = _column(made['return']) + _LAST_REWARD * _column(made['discount']) * [1, 0]
             first, last = _column(made[head] if isinstance(made, dict) else made).tolist()
         except Exception:  # A user's function may need more than such an episode has.

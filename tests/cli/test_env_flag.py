@@ -174,25 +174,22 @@ def test_naming_the_configs_own_environment_changes_nothing():
     assert bound('frozen_lake', '--env', 'FrozenLake-v1')[0]['make_env.kwargs']['map_name'] == '8x8'
 
 
-@pytest.mark.parametrize('flag', ['--env=Acrobot-v1', "--gin_param=Experiment.env='Acrobot-v1'"])
-def test_an_environment_alone_loads_no_config(flag, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert bound(flag) == ({'Experiment.env': 'Acrobot-v1'}, 'Acrobot-v1')
+def test_only_the_flag_takes_the_place_of_the_default_config():
+    assert bound('--env=Acrobot-v1') == ({'Experiment.env': 'Acrobot-v1'}, 'Acrobot-v1')
+    values, name = bound("--gin_param=Experiment.env='CartPole-v0'")
+    assert (values['PUCTAgent.n_simulations'], name) == (4, 'cartpole')
 
 
-def test_a_run_that_bound_its_environment_over_cartpole_still_resumes(project, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(project / 'run', 'runs/cartpole')
-    flag = "--gin_param=Experiment.env='CartPole-v0'"
-    bound('cartpole', flag, '--seed=0')
-    RunFolder('runs/cartpole').write_config(train.active_config())
-    gin.clear_config()
-    assert bound(flag)[1] == 'cartpole'
-    gin.clear_config()
-    assert bound("--gin_param=Experiment.env='Acrobot-v1'") == (
-        {'Experiment.env': 'Acrobot-v1'},
-        'Acrobot-v1',
-    )
+def test_a_sweep_is_open_ended_only_with_a_recipe_and_refuses_half_of_one():
+    def added(*arguments):
+        args = _parse(['sweep', '--gin_param=Sweep.grid={"Experiment.n_envs": [1]}', *arguments])
+        return sweep._bindings_over_the_base(args, [], flag_bindings(args))
+
+    agent = '--gin_param=Experiment.agent=@RandomAgent()'
+    assert 'Run.n_epochs = None' in added('--env=Taxi-v4')
+    assert not added("--gin_param=Experiment.env='Taxi-v4'", agent)
+    with pytest.raises(et.UsageError, match='train --env'):
+        added('--env=Taxi-v4', agent)
 
 
 def test_minutes_end_a_run_and_its_closing_command_goes_on(command, project):

@@ -151,6 +151,11 @@ def test_bootstrapped_targets_have_the_discount_of_their_extras():
             signature, target=target, extras=extras, batch_transform=et.BootstrapTargets()
         )
         assert trainer.probe.discount('value', episode) == ('bootstrap_extras', 0.8)
+        extras = functools.partial(et.q_learning_extras, n=n, discount=0.7)
+        trainer = et.SupervisedTrainer(
+            signature, target=target, extras=extras, batch_transform=et.QLearning()
+        )
+        assert trainer.probe.discount('qualities', episode) == ('q_learning_extras', 0.7)
 
 
 CONNECT = functools.partial(et.in_a_row_env, rows=3, columns=3, length=3, gravity=True)

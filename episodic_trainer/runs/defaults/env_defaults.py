@@ -20,17 +20,16 @@ DISCOUNT = 'discount'
 """The macro that every recipe's search and targets refer to."""
 
 MEASURED = re.compile(
-    r'(\w+/)?(ActionValues|Standardized)\.(mean|std)'
-    r'|Experiment\.(n_envs|evaluation_episodes|random_opening|episodes_per_epoch|group_size)'
+    r'(\w+/)?(ActionValues|Standardized)\.(mean|std)|end_runaways\.\w+|Run\.collect_steps'
+    r'|Experiment\.(n_envs|evaluation_episodes|random_opening|episodes_per_epoch|group_\w+|max_steps)'
+    r'|SupervisedTrainer\.max_draws_per_row'
 )
 """The keys whose values may differ between two trials, of an environment that is slow or not seeded."""
 
-OF_THE_SPACES = re.compile(
-    r'(qualities/)?ActionValues\.\w+|infer_signature\.(n_values|start)'
+_OF_ONE_ENV = re.compile(
+    r'(qualities/)?ActionValues\.\w+|end_runaways\.\w+|infer_signature\.(n_values|start)'
     r'|KerasNetwork\.normalize_inputs|Experiment\.max_steps'
 )
-"""The keys of Q-learning that hold for one environment only."""
-
 _TIME_LIMIT = 1000
 
 
@@ -43,6 +42,13 @@ def lacks_recipe(config: Config) -> bool:
     if values.get(ENV) is None or values.get('Experiment.data') or 'SupervisedTrainer.target' in values:
         return False
     return values.get('Experiment.agent') is None or config.referent('Experiment.agent') == 'ExploringAgent'
+
+
+def keys_of_one_env(config: Config) -> set[str]:
+    """Returns the keys in a config of Q-learning that do not hold for another environment."""
+    return {
+        key for key in config.values if _OF_ONE_ENV.fullmatch(key) or config.referent(key) == 'end_runaways'
+    }
 
 
 def bind_env_defaults(*, always: bool = False) -> list[str]:

@@ -16,8 +16,10 @@ def keep_saved_defaults(folder: RunFolder, given: Collection[str]) -> None:
         return
     saved = folder.read_config()
     texts = settings(saved)
-    chosen = {name for key in defaults & texts.keys() for name in names_in(texts[key])}
-    details = {key for key in texts if owner(key) in chosen and not is_learning_rate(key)}
-    kept = (defaults | details) - set(given)
+    kept, before = set(defaults), set[str]()
+    while kept != before:  # What they refer to goes with them, and what that refers to.
+        before, chosen = kept, {name for key in kept & texts.keys() for name in names_in(texts[key])}
+        details = {key for key in texts if owner(key) in chosen and not is_learning_rate(key)}
+        kept = (kept | details) - set(given)
     unbind(defaults)
     load_config((), [f'{key} = {value!r}' for key, value in saved.values.items() if short_key(key) in kept])

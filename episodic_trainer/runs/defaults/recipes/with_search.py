@@ -6,6 +6,7 @@ import numpy as np
 
 from episodic_trainer.config.bindings import Config, Reference
 from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.functions.rewrites import drop_failures
 from episodic_trainer.runs.defaults.env_survey import EnvSurvey
@@ -62,6 +63,7 @@ def tree_search(task: Task) -> Recipe:
     if is_game:
         values['Experiment.opponent'] = Reference('@rival/PUCTAgent()')
         values['rival/PUCTAgent.discount'] = Reference('%discount')
+        values['Run.best_metric'] = 'rating/elo'  # It soon wins every game against that opponent.
         # Good players alone would never show it how to answer a strange move.
         values['Experiment.random_opening'] = int(np.median(survey.lengths) // 2)
     reasons = {'Values': 'from a loss at -1 to a win at 1.' if win == 1 else f'in units of {std:g}.'}
@@ -71,7 +73,12 @@ def tree_search(task: Task) -> Recipe:
 
 def solutions(task: Task, tried: list[Episode]) -> Recipe:
     """`tried` are episodes of this search without a network."""
-    lengths = [len(kept) for episode in tried for kept in drop_failures(episode)] or [10]
+    lengths = [len(kept) for episode in tried for kept in drop_failures(episode)]
+    if not lengths:
+        raise UsageError(
+            "BestFirstAgent found no solution to learn from: an ending with info['solved'] or a positive "
+            'reward. Mark the goal so, raise BestFirstAgent.max_expansions, or bind no agent.'
+        )
     usual, limit = rounded(np.mean(lengths)), max(_LEAST_STEPS, 3 * max(lengths))
     # A failure may search many times. An epoch stays short, but must be likely to find a few solutions.
     expansions = sum(episode.transition_batch.agent_info['expansions'].sum() for episode in tried)
