@@ -1,4 +1,5 @@
 import json
+import pathlib
 
 import numpy as np
 import pytest
@@ -192,3 +193,15 @@ def test_mistakes_are_named(run_dir, command):
     assert 'does not exist' in command('diagnose', run_dir / 'missing', status=2).err
     assert '--play must be' in command('diagnose', run_dir, '--play', 1, status=2).err
     assert 'Add --play' in command('diagnose', run_dir, bind=['PUCTAgent.discount = 1'], status=2).err
+
+
+def test_records_of_version_1_keep_opening():
+    folder = pathlib.Path(__file__).parent / 'fixtures/version_1'
+    observed, trial = Observed.read(folder), SearchTrial.read(folder)
+    assert observed.discounts == [Discounts('GumbelAgent', 1.0, 'value', 'target_lambda_return', 1.0)]
+    assert (observed.is_game, trial.epoch, trial.with_search[:4], trial.alone) == (
+        True,
+        131,
+        [1, 1, 1, 0],
+        [],
+    )
