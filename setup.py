@@ -53,7 +53,16 @@ EXTRAS = {
     'optuna': OPTUNA,
     'pettingzoo': PETTINGZOO,
     'ray': RAY,
-    'bench': [*FORMATS, *OPEN_SPIEL, *RAY, 'cpprb>=11.0', 'matplotlib>=3.8', 'minari>=0.5.3', 'psutil>=6.0'],
+    'bench': [
+        *FORMATS,
+        *OPEN_SPIEL,
+        *RAY,
+        'box2d>=2.3.10',
+        'cpprb>=11.0',
+        'matplotlib>=3.8',
+        'minari>=0.5.3',
+        'psutil>=6.0',
+    ],
     'test': FORMATS + ONNX + OPEN_SPIEL + OPTUNA + PETTINGZOO + RAY + CHECKS,
 }
 
