@@ -79,7 +79,7 @@ def solutions(task: Task, tried: list[Episode]) -> Recipe:
             "BestFirstAgent found no solution to learn from: an ending with info['solved'] or a positive "
             'reward. Mark the goal so, raise BestFirstAgent.max_expansions, or bind no agent.'
         )
-    usual, limit = rounded(np.mean(lengths)), max(_LEAST_STEPS, 3 * max(lengths))
+    usual, limit = rounded(sum(lengths) / len(lengths)), max(_LEAST_STEPS, 3 * max(lengths))
     # A failure may search many times. An epoch stays short, but must be likely to find a few solutions.
     expansions = sum(episode.transition_batch.agent_info['expansions'].sum() for episode in tried)
     n_episodes = len(tried) * max(_EXPANSIONS_PER_EPOCH / max(expansions, 1), 8 / len(lengths))
