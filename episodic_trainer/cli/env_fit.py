@@ -6,7 +6,7 @@ import numpy as np
 
 from episodic_trainer.config.active import Arguments
 from episodic_trainer.core import pytree
-from episodic_trainer.core.head_kinds import CategoricalKind
+from episodic_trainer.core.head_kinds import ActionValueKind, CategoricalKind
 from episodic_trainer.core.protocols import AGENT
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import TensorSignature, without_text
@@ -34,7 +34,9 @@ def network_misfit(env: Any, predictor: Any) -> str:
     if head := heads.get('policy') or heads.get('qualities'):
         is_choice = head.path == 'qualities' or isinstance(head.kind, CategoricalKind)
         is_other_count = isinstance(space, gym.spaces.Discrete) and head.output.shape != (space.n,)
-        if is_other_count or (is_choice and isinstance(space, gym.spaces.Box)):
+        has_levels = isinstance(head.kind, ActionValueKind) and head.kind.is_ordered
+        fits_box = head.output.shape[:-1] == space.shape if has_levels else not is_choice
+        if is_other_count or (isinstance(space, gym.spaces.Box) and not fits_box):
             gives = f"its head '{head.path}' gives {head.output}"
             return _misfit('the network', 'actions', space, gives)
     return ''

@@ -5,6 +5,7 @@ import json
 import pathlib
 import shlex
 import shutil
+import types
 
 import gin
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.cli import sweep, train
-from episodic_trainer.cli.env_fit import data_misfit
+from episodic_trainer.cli.env_fit import data_misfit, network_misfit
 from episodic_trainer.cli.env_flag import use_env
 from episodic_trainer.cli.flags import flag_bindings
 from episodic_trainer.cli.main import _parse, main
@@ -228,3 +229,14 @@ def test_a_sweep_takes_the_environment_and_the_minutes_over_its_base(project):
 def test_the_arena_takes_its_game_from_the_flag(command):
     result = json.loads(command('arena', 'random', 'random', '--env', 'nim', '--n_games', 4, '--json').out)
     assert (result['matches'][0]['games'], result['matches'][0]['drawn']) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ('sizes', 'degree', 'fits'), [([33], 4, True), ([33, 33], 4, False), ([33], None, False)]
+)
+def test_the_levels_of_a_continuous_action_fit_a_box_of_their_shape(sizes, degree, fits):
+    head = et.ActionValues(sizes, degree=degree)
+    output = {'qualities': head.output_signature(None)}
+    signature = et.NetworkSignature(et.TensorSignature((3,)), output, kinds=head.output_kind())
+    misfit = network_misfit(et.make_env('Pendulum-v1'), types.SimpleNamespace(signature=signature))
+    assert (misfit == '') == fits
