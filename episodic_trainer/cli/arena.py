@@ -18,6 +18,7 @@ from episodic_trainer.collection.arena import play_arena
 from episodic_trainer.collection.matches import Contestant
 from episodic_trainer.config.files import load_config
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, counted, suggestion
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.envs.variables import digest, env_name, space_text
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.folder.checkpoints import Checkpoints, epoch_of
@@ -154,7 +155,7 @@ def _load(entries: dict[str, _Entry], args: argparse.Namespace) -> tuple[dict[st
 def _describe_game(experiment: Experiment) -> tuple[str, Any, Any]:
     """Returns a game in words, its spaces, and how some random games go, if a seed decides that."""
     env = experiment.make_env()
-    getattr(env, 'close', lambda: None)()
+    close_env(env)
     courses = []
     for _ in range(2):
         games = experiment.play(RandomAgent(), None, 0, n_episodes=32, max_steps=200, observers=())

@@ -13,6 +13,7 @@ from episodic_trainer.config.bindings import Config, short_key
 from episodic_trainer.config.files import load_config, written_bindings
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.envs.names import ENV, NamedEnv, find_env
 from episodic_trainer.envs.spaces import space_signature
 from episodic_trainer.runs.experiment import Experiment, Predictors
@@ -103,7 +104,7 @@ def _try(misfit: Callable[[Any], str]) -> str:
 
 def _closed_env() -> Any:
     env = Experiment().make_env()
-    getattr(env, 'close', lambda: None)()
+    close_env(env)
     return env
 
 

@@ -9,8 +9,7 @@ from typing import Any
 from episodic_trainer.core.errors import check_count, wrong_value
 from episodic_trainer.envs.names import FORMS
 from episodic_trainer.parallel.cluster import import_ray
-
-N_EPOCHS = 'Run.n_epochs'
+from episodic_trainer.sweeps.plan import N_EPOCHS
 
 
 def add_number(parser: Any, flag: str, help: str, default: int | None = None) -> None:

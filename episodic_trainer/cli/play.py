@@ -14,6 +14,7 @@ from episodic_trainer.cli.flags import add_env, add_number
 from episodic_trainer.cli.live_game import LiveGame
 from episodic_trainer.cli.tables import table
 from episodic_trainer.core.errors import UsageError, check_count, suggestion
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.runs.saved_run import saved_run_agent
 from episodic_trainer.support.text import printable
 
@@ -69,7 +70,7 @@ def main(args: argparse.Namespace) -> None:
         print('Expected results are for the player who moves: higher is better.')
         _Terminal(game, args.side, args.hints).run()
     finally:
-        getattr(env, 'close', lambda: None)()
+        close_env(env)
 
 
 class _Terminal:

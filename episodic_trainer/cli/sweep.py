@@ -6,13 +6,14 @@ import re
 from typing import Any
 
 from episodic_trainer.cli.env_flag import env_changes, given_keys
-from episodic_trainer.cli.flags import N_EPOCHS, add_run_arguments, flag_bindings, given_flags, worker_flags
+from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, given_flags, worker_flags
 from episodic_trainer.config.bindings import Config, short_key
 from episodic_trainer.config.files import shipped_configs, written_bindings
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.names import find_env
 from episodic_trainer.runs.defaults.env_defaults import lacks_recipe
 from episodic_trainer.sweeps.arguments import read_options
+from episodic_trainer.sweeps.plan import N_EPOCHS
 from episodic_trainer.sweeps.sweep import Sweep
 
 

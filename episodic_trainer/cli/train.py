@@ -17,7 +17,7 @@ from typing import Any
 from episodic_trainer.cli.closing import closing_lines, command_name
 from episodic_trainer.cli.env_fit import data_misfit
 from episodic_trainer.cli.env_flag import given_keys, use_env
-from episodic_trainer.cli.flags import N_EPOCHS, add_run_arguments, flag_bindings, worker_flags
+from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_flags
 from episodic_trainer.config.active import active_config, bind, is_bound, unbind, written_values
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config, shipped_configs
@@ -37,6 +37,7 @@ from episodic_trainer.runs.folder.saved_states import home_of
 from episodic_trainer.runs.run import Run
 from episodic_trainer.support.imports import gym
 from episodic_trainer.support.text import printable
+from episodic_trainer.sweeps.plan import N_EPOCHS
 
 
 def train_configs() -> list[str]:

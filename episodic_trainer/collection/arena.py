@@ -14,6 +14,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, wrong_value
 from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.core.protocols import Agent
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.envs.variables import digest, env_name
 from episodic_trainer.support.imports import gym
 from episodic_trainer.support.seeds import derived_seed, seeded_globals
@@ -56,7 +57,7 @@ def play_arena(
     )
     env = env_fn()
     n_seats = count_seats(env, env.reset(seed=0)[1])
-    getattr(env, 'close', lambda: None)()
+    close_env(env)
     if random_opening is None:
         random_opening = 4 if isinstance(env.action_space, gym.spaces.Discrete) else 0
     random_opening = check_count('random_opening', random_opening, 0)

@@ -22,6 +22,7 @@ from episodic_trainer.core.players import PLAYER_REWARDS, check_player_rewards, 
 from episodic_trainer.core.protocols import Decision, Situation
 from episodic_trainer.envs import spaces
 from episodic_trainer.envs.copies import copy_env
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.envs.variables import EnvSnapshot, digest, env_name, space_text
 from episodic_trainer.support.seeds import seeded_globals
 
@@ -70,7 +71,7 @@ def check_env(env: EnvFn | str | Any, *, max_steps: int = 100) -> EnvReport:
         name = env if isinstance(env, str) else None
         if isinstance(env, type) or not hasattr(env, 'step'):
             env = check_env_fn(env)()
-            stack.callback(getattr(env, 'close', lambda: None))
+            stack.callback(close_env, env)
         report = EnvReport(name or env_name(env))
         with _reporting(report):
             checker = _Checker(env, max_steps, report)

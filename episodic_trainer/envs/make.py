@@ -82,6 +82,11 @@ def make_env(
         raise UsageError(f"The environment '{id}' does not take {options}: {error}") from error
 
 
+def close_env(env: Any) -> None:
+    """Closes an environment. A user's own may have no `close`."""
+    getattr(env, 'close', lambda: None)()
+
+
 def old_api(env: Any, symptom: str) -> UsageError:
     """Returns the error for an environment that was written for the package `gym`."""
     return UsageError(

@@ -18,7 +18,6 @@ from episodic_trainer.parallel.user_code import import_users_module
 from episodic_trainer.support.imports import gym
 
 ENTRY_POINT = re.compile(r'([\w.]+):([A-Za-z_][\w./-]*)')
-"""What a checkpoint's bindings lose when they are loaded, so that they run no code. Accept nothing wider."""
 
 _MAKER_NAME = re.compile(r'(make|create|build|new|get|load)$|(.*_)?(env|environment|game)(_.*)?$|make_')
 

@@ -23,6 +23,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, wrong_value
 from episodic_trainer.core.protocols import AGENT, Agent, Metrics, Predicts, Stateful
 from episodic_trainer.core.signatures import STATE, NetworkSignature
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.envs.spaces import action_facts
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
@@ -132,7 +133,7 @@ class Experiment:
         if self.env is None or (self.agent is None and not self.evaluation_episodes):
             return None
         env = self.make_env()
-        getattr(env, 'close', lambda: None)()
+        close_env(env)
         return None if action_facts(env.action_space)['action_start'] is None else env.action_space
 
     def stored_episodes(self, description: str | None = None) -> Iterator[Episode]:

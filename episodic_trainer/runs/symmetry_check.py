@@ -15,6 +15,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.moments import feature_name
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs import spaces
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.envs.variables import env_name, space_text
 from episodic_trainer.functions.symmetries import Symmetry
 from episodic_trainer.support.seeds import seeded_globals
@@ -40,7 +41,7 @@ def leaves_space(symmetries: Sequence[Symmetry], make_env: Callable[[], Any]) ->
         return ''
     with seeded_globals(0):
         env = make_env()
-        getattr(env, 'close', lambda: None)()
+        close_env(env)
     leaves = spaces.leaf_spaces(env.observation_space)
     if not all(map(spaces.space_bounds, leaves.values())):
         return ''

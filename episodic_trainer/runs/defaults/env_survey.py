@@ -19,6 +19,7 @@ from episodic_trainer.core.protocols import Agent
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import all_finite, without_text
 from episodic_trainer.envs.copies import copy_env
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.functions.returns import target_return
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.imports import gym
@@ -142,7 +143,7 @@ class EnvSurvey:
             env.reset(seed=episode.info['seed'])
             return copy_env(env, np.random.default_rng(1))
         finally:
-            getattr(env, 'close', lambda: None)()
+            close_env(env)
 
     def try_agent(self, agent: Agent) -> list[Episode]:
         """Returns short episodes without a network, on the trial's seeds; none if that fails."""
@@ -161,7 +162,7 @@ class EnvSurvey:
 def survey_env(experiment: Experiment) -> EnvSurvey:
     """Plays the trial. It is the same for every seed of a run."""
     env = experiment.make_env()
-    getattr(env, 'close', lambda: None)()
+    close_env(env)
     limits = [each for each in (time_limit(env), experiment.max_steps) if each]
     episodes, n_steps, longest = [], 0, min([*limits, _LONGEST_EPISODE])
     for episode in _until(_SECONDS, _play(experiment, RandomAgent(), n_envs=1, max_steps=longest)):

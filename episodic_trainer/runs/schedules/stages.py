@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.envs.make import close_env
 from episodic_trainer.envs.variables import space_text
 from episodic_trainer.runs.schedules.position import Position, at, at_landmarks, present
 from episodic_trainer.support.seeds import seeded_globals
@@ -23,7 +24,7 @@ def check_stages(make_env: Callable[[], Any], is_reanalysed: bool) -> None:
     def spaces() -> dict[str, Any]:
         with seeded_globals(0):
             env = make_env()
-            getattr(env, 'close', lambda: None)()
+            close_env(env)
         return {kind: getattr(env, f'{kind}_space', None) for kind in ('observation', 'action')}
 
     with at(Position()) as moment:
