@@ -50,9 +50,7 @@ def test_a_killed_sweep_of_real_runs_finishes_and_its_winner_trains_from_anywher
     arguments = ['project/it.gin', '--workers', 1, '--seed', 4, '--epochs', 4]
     pathlib.Path('hold').touch()
     with start_sweep(*arguments) as process:
-        wait_until(
-            lambda: process.poll() is not None or list(pathlib.Path().glob('runs/**/checkpoints/*.ckpt'))
-        )
+        wait_until(lambda: process.poll() is not None or list(pathlib.Path().glob('runs/**/epoch-*.ckpt')))
         process.kill()
         assert 'Checking the settings.\n1 trial' in process.communicate()[0]
     os.remove('hold')
