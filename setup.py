@@ -26,7 +26,16 @@ REQUIREMENTS = [
     'tqdm>=4.66',
     'typing-extensions>=4.7',
 ]
-FORMATS = ['lz4>=4.3.2', 'msgpack>=1.0.5', 'openpyxl>=3.1,<3.2', 'pillow>=10.0', 'pyarrow>=16.0']
+PRETRAINED = ['huggingface-hub>=1.0', 'safetensors>=0.4']
+FORMATS = [
+    'av>=15',
+    'lz4>=4.3.2',
+    'msgpack>=1.0.5',
+    'numcodecs>=0.13',
+    'openpyxl>=3.1,<3.2',
+    'pillow>=10.0',
+    'pyarrow>=16.0',
+]
 CHECKS = [
     'hypothesis>=6.100',
     'import-linter>=2.18',
@@ -52,6 +61,7 @@ EXTRAS = {
     'open_spiel': OPEN_SPIEL,
     'optuna': OPTUNA,
     'pettingzoo': PETTINGZOO,
+    'pretrained': PRETRAINED,
     'ray': RAY,
     'bench': [
         *FORMATS,
@@ -63,7 +73,7 @@ EXTRAS = {
         'minari>=0.5.3',
         'psutil>=6.0',
     ],
-    'test': FORMATS + ONNX + OPEN_SPIEL + OPTUNA + PETTINGZOO + RAY + CHECKS,
+    'test': FORMATS + ONNX + OPEN_SPIEL + OPTUNA + PETTINGZOO + PRETRAINED + RAY + CHECKS,
 }
 
 if __name__ == '__main__':

@@ -35,6 +35,7 @@ from episodic_trainer.core.head_kinds import (
     SampledKind,
     ValueKind,
 )
+from episodic_trainer.core.horizons import Horizons
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.protocols import (
     Agent,
@@ -90,6 +91,7 @@ from episodic_trainer.functions.hindsight import hindsight
 from episodic_trainer.functions.inputs import (
     input_action,
     input_agent_info,
+    input_history,
     input_noise,
     input_numeric_observation,
     input_observation,
@@ -129,6 +131,7 @@ from episodic_trainer.functions.targets import (
     target_action_histogram,
     target_action_part,
     target_agent_info,
+    target_chunk,
     target_done,
     target_next_observation,
     target_observation_change,
@@ -230,6 +233,7 @@ __all__ = [
     'HeadActivation',
     'HeadKind',
     'HierarchicalReplayBuffer',
+    'Horizons',
     'InGroups',
     'Interleaved',
     'KerasNetwork',
@@ -323,6 +327,7 @@ __all__ = [
     'infer_signature',
     'input_action',
     'input_agent_info',
+    'input_history',
     'input_noise',
     'input_numeric_observation',
     'input_observation',
@@ -388,6 +393,7 @@ __all__ = [
     'target_action_return',
     'target_advantage',
     'target_agent_info',
+    'target_chunk',
     'target_done',
     'target_ensemble',
     'target_lambda_return',

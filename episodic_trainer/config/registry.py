@@ -9,6 +9,7 @@ import gin
 
 from episodic_trainer.config.gin_internals import install_shortcut
 from episodic_trainer.core import head_kinds
+from episodic_trainer.core.horizons import Horizons
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 
@@ -64,6 +65,7 @@ configurable(head_kinds.NormalKind)
 configurable(head_kinds.ActionValueKind)
 configurable(head_kinds.SampledKind)
 configurable(head_kinds.ValueKind)
+configurable(Horizons)
 configurable(NetworkSignature)
 configurable(RunningMoments)
 configurable(TensorSignature)

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.core import pytree
-from episodic_trainer.core.errors import UsageError, check_choice, check_count
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, wrong_value
 from episodic_trainer.core.head_kinds import (
     HeadDescription,
     HeadKind,
     description_from_json,
     description_to_json,
 )
+from episodic_trainer.core.horizons import Horizons
 from episodic_trainer.core.moments import LARGE_OFFSET, feature_name, needs_64_bits
 from episodic_trainer.core.pytree import PyTree, Structure
 
@@ -314,9 +315,12 @@ class NetworkSignature:
         kinds: For all heads or for each, an activation such as `Gaussian()`, which the built-in models then
             use, or a `HeadKind`, which only says what the output means. A network learns the other kinds
             from its model. They play no part in equality.
+        horizons: If the network sees a history and gives chunks of actions, how. Outside equality too.
         inputs: The leaves of `input`, in the order of `input_structure`.
         heads: A `HeadSignature` for each head, in the order of `output_structure`.
     """
+
+    horizons: Horizons | None = None
 
     def __init__(
         self,
@@ -325,8 +329,11 @@ class NetworkSignature:
         mask_mode: PyTree = 'loss',
         target: PyTree = None,
         kinds: PyTree = None,
+        horizons: Horizons | None = None,
     ) -> None:
-        self.input, self.output = input, output
+        if not isinstance(horizons, Horizons | None):
+            raise wrong_value('horizons', 'Horizons() or None', horizons)
+        self.input, self.output, self.horizons = input, output, horizons
         self.input_structure, self.inputs = signature_leaves(input, 'input')
         self.output_structure, outputs = signature_leaves(output, 'output')
         structure = self.output_structure
@@ -370,17 +377,20 @@ class NetworkSignature:
 
     def for_acting(self) -> 'NetworkSignature':
         """Returns a copy that has the heads' kinds, but nothing that belongs to Keras or to training."""
-        return NetworkSignature(*self._shapes, None).with_kinds([head.kind for head in self.heads])
+        bare = NetworkSignature(*self._shapes, None, self.horizons)
+        return bare.with_kinds([head.kind for head in self.heads])
 
     def get_state(self) -> dict[str, Any]:
         """Returns the entries under which a checkpoint or an export holds this signature."""
         kinds = [[description_to_json(head.kind), description_to_json(head.stated)] for head in self.heads]
-        return {'signature': self._shapes, 'kinds': kinds}
+        horizons = {'horizons': dataclasses.asdict(self.horizons)} if self.horizons else {}
+        return {'signature': self._shapes, 'kinds': kinds, **horizons}
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> 'NetworkSignature':
         """Returns the signature that `get_state` described. Older files name no kinds."""
-        signature = NetworkSignature(*state['signature'], kinds=None)  # type: ignore[misc]
+        horizons = Horizons(**state['horizons']) if 'horizons' in state else None
+        signature = NetworkSignature(*state['signature'], kinds=None, horizons=horizons)  # type: ignore[misc]
         for index, (kind, stated) in enumerate(state.get('kinds', ())):
             signature.heads[index] = dataclasses.replace(
                 signature.heads[index],
@@ -390,7 +400,11 @@ class NetworkSignature:
         return signature
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(NetworkSignature, kinds=None), self._shapes, {'heads': self.heads}
+        return (
+            functools.partial(NetworkSignature, kinds=None, horizons=self.horizons),
+            self._shapes,
+            {'heads': self.heads},
+        )
 
     def __repr__(self) -> str:
         return 'NetworkSignature(input={!r}, output={!r}, mask_mode={!r}, target={!r})'.format(*self._shapes)

@@ -7,6 +7,7 @@ import numpy as np
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
+from episodic_trainer.core.horizons import Horizons
 from episodic_trainer.core.pytree import PyTree, leaves, named_leaves
 from episodic_trainer.core.signatures import STATE, as_numbers
 from episodic_trainer.functions import episode_fields
@@ -23,6 +24,12 @@ def input_numeric_observation(episode: Episode) -> dict[str, np.ndarray]:
     """Returns the observation's numeric leaves in a flat dict by path, leaving out text."""
     by_path = named_leaves(episode_fields.field(episode, 'observation'))
     return {path: leaf for path, leaf in by_path.items() if np.asarray(leaf).dtype.kind in 'biuf'}
+
+
+@configurable
+def input_history(episode: Episode, horizons: Horizons) -> PyTree:
+    """Returns each step's observation together with those before it, as `Horizons.inputs` describes."""
+    return horizons.inputs(episode_fields.field(episode, 'observation'))
 
 
 @configurable

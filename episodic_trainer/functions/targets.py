@@ -1,13 +1,14 @@
 """What heads are trained on, read straight from an episode. Returns are in `returns.py`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import UsageError, check_choice
-from episodic_trainer.core.pytree import PyTree, named_leaves, tree_map
+from episodic_trainer.core.errors import UsageError, check_choice, check_count
+from episodic_trainer.core.pytree import PyTree, named_leaves, take, tree_map
 from episodic_trainer.core.signatures import without_text
 from episodic_trainer.functions import episode_fields
 
@@ -88,6 +89,16 @@ def target_action_part(
         start = named_leaves(getattr(episode, 'action_start', None)).get(path, 0)
     part = episode_fields.action_indices(episode, part, start=start)
     return episode_fields.one_hot(part.ravel(), n_values).reshape(*part.shape, n_values)
+
+
+@configurable
+def target_chunk(
+    episode: Episode, target: Callable[[Episode], PyTree] = target_action, length: int = 16
+) -> PyTree:
+    """Returns `[T, length, ...]`: a target at each step and those after it. The last step's is repeated."""
+    size = episode_fields.n_steps(episode)
+    steps = np.arange(size)[:, None] + np.arange(check_count('length', length))
+    return take(target(episode), np.minimum(steps, size - 1))
 
 
 @configurable

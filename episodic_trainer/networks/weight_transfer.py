@@ -8,12 +8,13 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.pictures import has_channels_first
 from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.heads.activations import HeadActivation, NoActivation, Standardized
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.layer_state import LayerState, holds_data
 from episodic_trainer.networks.models.parts import Layout, Pairing, Part
-from episodic_trainer.networks.models.picture_inputs import has_channels_first, moves_channels
+from episodic_trainer.networks.models.picture_inputs import moves_channels
 from episodic_trainer.networks.network import KerasNetwork
 
 

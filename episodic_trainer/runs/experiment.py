@@ -16,6 +16,7 @@ from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.play import check_env_fn, iter_episodes, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.config.active import Arguments
+from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.inheritance import naming_inherited
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.config.scopes import scope
@@ -74,6 +75,8 @@ class Experiment:
         n_envs: The most episodes of a group that are played at once, sharing network calls.
         data: Stored episodes: paths, or a function that returns episodes. They go into the buffer first.
         max_data_episodes: If set, only the first so many are used.
+        data_recipe: Says what to learn from the files of `data`, if the config binds no target: a function
+            `(config, dataset, survey) -> config`, such as `@robot_recipe`. By default they are cloned.
         demonstrations_fn: If set, the stored episodes are demonstrations instead, as this function of
             them (such as `sqil`) describes.
         solved_threshold: The return from which an episode counts as solved, in place of the registered one.
@@ -102,6 +105,7 @@ class Experiment:
     n_envs: int = 32
     data: str | Sequence[str] | Callable[[], Iterable[Episode]] | None = None
     max_data_episodes: int | None = None
+    data_recipe: Callable[..., Config] | None = None
     demonstrations_fn: Callable[[Iterable[Episode]], Demonstrations] | None = None
     solved_threshold: float | None = None
     reanalysis_fn: Callable[..., Callable[[Episode], list[Episode]]] | None = None

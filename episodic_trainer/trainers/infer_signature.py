@@ -7,6 +7,7 @@ import numpy as np
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.head_kinds import HeadDescription
+from episodic_trainer.core.horizons import Horizons
 from episodic_trainer.core.moments import needs_64_bits
 from episodic_trainer.core.pytree import PyTree, Structure, tree_map
 from episodic_trainer.core.signatures import STATE, NetworkSignature, TensorSignature
@@ -25,6 +26,7 @@ def infer_signature(
     output: PyTree = None,
     n_values: PyTree = None,
     start: PyTree = 0,
+    horizons: Horizons | None = None,
 ) -> NetworkSignature:
     """Returns the signature that fits what the functions make of `episode`.
 
@@ -40,6 +42,7 @@ def infer_signature(
             leave heads out.
         n_values: For each input that holds discrete values, how many there are.
         start: For each of those, its first value.
+        horizons: Those of `input_history`, if that makes the input.
     """
     results: dict[int, Any] = {}
     inputs = EpisodeFunctions('input', input).arrays(episode, results)
@@ -65,7 +68,9 @@ def infer_signature(
             outputs[index] = inputs[STATE]
         else:
             raise UsageError(f'{heads.label("target", index)} is None, so give its shape in output=.')
-    return NetworkSignature(inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets), kinds)
+    return NetworkSignature(
+        inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets), kinds, horizons
+    )
 
 
 def _input_signature(rows: np.ndarray, n_values: int | None, start: int) -> TensorSignature:

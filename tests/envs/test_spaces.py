@@ -8,7 +8,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.core import pytree
-from episodic_trainer.networks.models.picture_inputs import detecting_channels
+from episodic_trainer.core.pictures import detecting_channels
 from tests.agents.doubles import Counter
 
 spaces = gym.spaces

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.networks.models.picture_inputs import detecting_channels
+from episodic_trainer.core.pictures import detecting_channels
 
 RELEASED = pathlib.Path(__file__).parents[1] / 'released/files_f7bad19/runs'
 ROWS = np.random.default_rng(0).normal(5, 3, size=(16, 3)).astype('f')

@@ -75,7 +75,8 @@ class Label:
             raise ValueError('it has no label')
         fields = json.loads(found[0])
         check_version(path, fields['episodic_trainer_export'], VERSION)
-        signature = NetworkSignature.from_state(fields | {'signature': decode(fields['signature'], None)})
+        encoded = fields.keys() & {'signature', 'horizons'}
+        signature = NetworkSignature.from_state(fields | {key: decode(fields[key], None) for key in encoded})
         parts = decode(fields.get('examples'), lambda index: _array_from_text(fields['arrays'][index]))
         names = fields['inputs'], fields['outputs']
         return cls(fields['format'], signature, *names, fields.get('wide', []), parts and Examples(*parts))

@@ -9,6 +9,7 @@ import numpy as np
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.pictures import PICTURE_SIDE, grid_size, is_picture
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NOISE, STATE, NetworkSignature, TensorSignature
 from episodic_trainer.networks.heads.activations import get_activation
@@ -20,12 +21,7 @@ from episodic_trainer.networks.heads.output_heads import (
 )
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph, build_graph
-from episodic_trainer.networks.models.picture_inputs import (
-    PICTURE_SIDE,
-    grid_size,
-    is_picture,
-    with_channels_last,
-)
+from episodic_trainer.networks.models.picture_inputs import with_channels_last
 
 
 @configurable
@@ -227,7 +223,7 @@ def _features(
             tensor = keras.ops.one_hot(tensor - leaf.start if leaf.start else tensor, leaf.n_values)
         elif leaf.dtype != np.float32:
             tensor = keras.ops.cast(tensor, 'float32')
-            if leaf.dtype == np.uint8 and is_picture(leaf, channels_first):
+            if leaf.dtype == np.uint8 and is_picture(leaf.shape, channels_first):
                 # The minimum changes no value, and is there for the same reason as in `Standardized`.
                 tensor = keras.ops.minimum(keras.layers.Rescaling(1 / 255)(tensor), 2.0)
         features[index] = with_channels_last(tensor, leaf.shape, channels_first)

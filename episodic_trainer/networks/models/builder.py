@@ -11,6 +11,7 @@ import numpy as np
 
 from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.pictures import detecting_channels
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.networks.backend_protocol import backend_class
@@ -18,7 +19,6 @@ from episodic_trainer.networks.heads.output_heads import make_inputs, mask_input
 from episodic_trainer.networks.keras_private import seeding_layers
 from episodic_trainer.networks.lazy_keras import keras, own_layers
 from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides, to_json
-from episodic_trainer.networks.models.picture_inputs import detecting_channels
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
 
 _ORIGIN_DTYPES = {'float64': 'float64'} | dict.fromkeys(('int32', 'uint32', 'int64', 'uint64'), 'int64')

@@ -13,11 +13,11 @@ from episodic_trainer.config.bindings import Config, Reference
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.moments import RunningMoments
+from episodic_trainer.core.pictures import is_picture
 from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.envs.spaces import dtype_bounds, leaf_spaces
 from episodic_trainer.formats.dataset import Dataset
-from episodic_trainer.networks.models.picture_inputs import is_picture
 from episodic_trainer.runs.defaults.encodings import literal, one_hot_range, with_encodings
 from episodic_trainer.runs.defaults.survey import MAX_CLASSES, Survey
 from episodic_trainer.support.imports import gym
@@ -58,9 +58,9 @@ def _with_model(config: Config, dataset: Dataset, survey: Survey) -> Config:
     if leaves:
         spaces = leaf_spaces(dataset.observation_space)
         one_hot = [one_hot_range(spaces.get(path)) for path in structure.paths]
-        scaled = [not (leaf.dtype == np.uint8 and is_picture(leaf)) for leaf in leaves]
+        scaled = [not (leaf.dtype == np.uint8 and is_picture(leaf.shape)) for leaf in leaves]
         config = with_encodings(config, structure, one_hot, scaled)
-    if any(is_picture(leaf) or (len(leaf.shape) == 3 and min(leaf.shape[:2]) > 2) for leaf in leaves):
+    if any(is_picture(leaf.shape) or (len(leaf.shape) == 3 and min(leaf.shape[:2]) > 2) for leaf in leaves):
         details = {'convnet.n_layers': 2, 'convnet.hidden_sizes': (256,)}
         return config.with_default('KerasNetwork.model_fn', Reference('@convnet'), details)
     return config.with_default('KerasNetwork.model_fn', Reference('@mlp'), {'mlp.hidden_sizes': (256, 256)})

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import warnings
 
-from episodic_trainer.config.active import Arguments, bind, written_values
+from episodic_trainer.config.active import Arguments, bind, is_bound, written_values
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.make import is_registered, make_env
@@ -31,6 +31,8 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
     experiment = Experiment()
     dataset = experiment.dataset
     if dataset is None:
+        if experiment.data_recipe is not None and not is_bound('SupervisedTrainer.target'):
+            raise UsageError('This config learns from recorded episodes. Name their files with --data PATH.')
         return
     given = Config(values=written_values())
     config = given
@@ -46,7 +48,7 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
         config = config.with_default('target_return.discount', discount)
         if experiment.shifted_action_space is not None:
             dataset = dataclasses.replace(dataset, action_space=experiment.shifted_action_space)
-        config = with_cloning_defaults(config, dataset, survey)
+        config = (experiment.data_recipe or with_cloning_defaults)(config, dataset, survey)
         words = survey.action_words
     else:
         if dataset.columns:

@@ -8,10 +8,10 @@ import numpy as np
 
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.pictures import grid_size, is_picture
 from episodic_trainer.core.pytree import Structure
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.envs.spaces import discrete_range, leaf_spaces, space_bounds
-from episodic_trainer.networks.models.picture_inputs import grid_size, is_picture
 from episodic_trainer.runs.defaults.encodings import OneHot, with_encodings
 from episodic_trainer.runs.defaults.env_survey import EnvSurvey
 from episodic_trainer.support.imports import gym
@@ -62,7 +62,7 @@ def with_inputs(config: Config, survey: EnvSurvey, inputs: list[Input]) -> Confi
 
 def _input(path: str, rows: np.ndarray, space: Any) -> Input:
     leaf = TensorSignature.of_rows(rows)
-    if leaf.dtype == np.uint8 and is_picture(leaf):
+    if leaf.dtype == np.uint8 and is_picture(leaf.shape):
         return Input(path, leaf, 'a picture')
     is_whole = rows.dtype.kind != 'f' or bool((rows == np.rint(rows)).all())
     if one_hot := _one_hot(rows, space):

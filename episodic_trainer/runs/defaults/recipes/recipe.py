@@ -8,8 +8,8 @@ import numpy as np
 
 from episodic_trainer.config.adjustments import names_in, owner
 from episodic_trainer.config.bindings import Config, Reference
+from episodic_trainer.core.pictures import is_picture
 from episodic_trainer.envs.legal_moves import LegalMoves
-from episodic_trainer.networks.models.picture_inputs import is_picture
 from episodic_trainer.runs.defaults.env_inputs import Input
 from episodic_trainer.runs.defaults.env_survey import EnvSurvey
 
@@ -49,7 +49,7 @@ class Task:
 
     @property
     def has_pictures(self) -> bool:
-        return any(is_picture(each.leaf) for each in self.inputs)
+        return any(is_picture(each.leaf.shape) for each in self.inputs)
 
     @property
     def board_size(self) -> int:
