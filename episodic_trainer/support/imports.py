@@ -94,3 +94,7 @@ class LazyModule:
 
 gym: Any = LazyModule('gymnasium')
 tqdm: Any = LazyModule('tqdm')
+av: Any = LazyModule('av')
+huggingface_hub: Any = LazyModule('huggingface_hub')
+numcodecs: Any = LazyModule('numcodecs')
+safetensors: Any = LazyModule('safetensors')
