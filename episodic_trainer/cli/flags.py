@@ -22,6 +22,16 @@ def add_env(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument('--env', metavar='ENV', help=f'{purpose}. It is {FORMS}')
 
 
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--inputs',
+        action='extend',
+        nargs='+',
+        metavar='KEY',
+        help="keep only these keys of the data's dict observation, as in: img arm/joints 'state[:2]'",
+    )
+
+
 def add_run_arguments(parser: argparse.ArgumentParser, *, minutes: str, workers: str) -> None:
     """Declares the configs and the flags. `minutes` and `workers` are the help for those two."""
     parser.add_argument(
@@ -38,6 +48,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, *, minutes: str, workers:
         metavar='PATH',
         help='episode files: a file, folder, glob or Minari id',
     )
+    add_inputs(parser)
     parser.add_argument('--output_dir', metavar='DIR', help='where results are kept (default: under runs/)')
     parser.add_argument('--minutes', type=float, metavar='M', help=minutes)
     add_number(parser, '--epochs', "train to N epochs in all, whatever the config's goal")
@@ -63,12 +74,14 @@ def worker_flags(args: argparse.Namespace, min_workers: int) -> dict[str, Any]:
 
 
 def flag_bindings(args: argparse.Namespace) -> list[str]:
-    """Returns `--gin_param`, followed by the bindings for `--data`, `--seed`, `--minutes` and `--epochs`."""
+    """Returns `--gin_param`, followed by the bindings that the other flags stand for."""
     bindings = list(args.gin_param)
     if args.data:  # Absolute, so that the saved config works from any folder. A Minari id stays as it is.
         paths = [os.path.expanduser(path) for path in args.data]
         paths = [os.path.abspath(p) if os.path.exists(p) or glob.glob(p) else p for p in paths]
         bindings.append(f'Experiment.data = {paths!r}')
+    if args.inputs:
+        bindings.append(f'open_dataset.inputs = {args.inputs!r}')
     if args.seed is not None:
         bindings.append(f'Experiment.seed = {check_count("--seed", args.seed, 0)}')
     if args.minutes is not None:

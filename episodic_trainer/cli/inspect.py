@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from episodic_trainer.cli.flags import add_inputs, given_flags
 from episodic_trainer.formats.inventory import inventory_lines
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.formats.summary import reader_findings, summarize_dataset
@@ -21,13 +22,14 @@ _MAX_ACTION_ROWS = 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('path', metavar='PATH', help='a file, a folder, a glob or a Minari id')
+    add_inputs(parser)
     parser.add_argument('--json', action='store_true', help='print one JSON object')
 
 
 def main(args: argparse.Namespace) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter('always', UserWarning)
-        dataset = open_dataset(args.path)
+        dataset = open_dataset(args.path, **given_flags(args, 'inputs'))
     with tqdm.tqdm(total=dataset.n_episodes, unit=' episodes', leave=False, disable=None) as progress:
         summary = summarize_dataset(dataset, on_episode=lambda _: progress.update())
     summary['suspicious'] += reader_findings(caught)

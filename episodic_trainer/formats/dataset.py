@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,9 @@ class Dataset:
         discrete_actions: Whether actions are classes or quantities, if the user has said so.
         action_words: The number of each word that a table has for an action, once an episode has been read.
         members: For each zip among `files`, those in it that are read, as in 'steps.zip/a.csv'.
+        inputs: The keys of the observation that the user has chosen, if any.
+        left_out_inputs: The rest of the observation, once an episode has been read.
+        splits: The number of episodes in each split that the files name, whether it is read or not.
     """
 
     path: pathlib.Path
@@ -67,6 +70,14 @@ class Dataset:
     discrete_actions: bool | None = None
     action_words: Mapping[str, int] = dataclasses.field(default_factory=dict)
     members: Mapping[pathlib.Path, list[str]] = dataclasses.field(default_factory=dict)
+    inputs: tuple[str, ...] = ()
+    left_out_inputs: Sequence[str] = ()
+    splits: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def has_rewards(self) -> bool:
+        """False if `columns` shows that the files have no rewards, which are then read as 0."""
+        return not self.columns or 'reward' in self.columns
 
     def __iter__(self) -> Iterator[Episode]:
         return self.read()
@@ -129,6 +140,7 @@ def chain(datasets: list[Dataset]) -> Dataset:
         n_episodes=sum(counts) if len(counts) == len(datasets) else None,
         files=tuple(file for dataset in datasets for file in dataset.files),
         **merged('left_out_files', 'columns', 'left_out_columns', 'action_words', 'members'),
+        splits=sum((collections.Counter(dataset.splits) for dataset in datasets), collections.Counter()),
         **shared('discrete_actions'),
         **shared('observation_space'),
         **shared('action_space'),

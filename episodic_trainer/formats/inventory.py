@@ -1,11 +1,13 @@
 """Says which files and columns of a dataset are read, and which are left out."""
 
 import os
+import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.io.archives import as_packed
+from episodic_trainer.formats.io.folders import zarr_root
 from episodic_trainer.formats.io.remarks import warn
 
 _MAX_NAMES = 8
@@ -30,7 +32,8 @@ def warn_left_out(files: Mapping[Any, str]) -> None:
 def inventory(dataset: Dataset) -> dict[str, Any]:
     """Returns, as JSON, the 'files' and 'columns' that are read, and why others are left out."""
     left_out = {as_packed(file): reason for file, reason in dataset.left_out_files.items()}
-    files = [str(name) for file in dataset.files for name in dataset.members.get(file, [file])]
+    files = [name for file in dataset.files for name in dataset.members.get(file, [file])]
+    files = [str(zarr_root(pathlib.Path(name))) for name in files]
     return {
         # Minari's metadata stands for its whole folder.
         'files': [file.removesuffix(f'{os.sep}metadata.json') for file in files if file not in left_out],
@@ -38,6 +41,10 @@ def inventory(dataset: Dataset) -> dict[str, Any]:
         'columns': dict(dataset.columns),
         'left_out_columns': dict(dataset.left_out_columns),
         'action_words': list(dataset.action_words),
+        'inputs': list(dataset.inputs),
+        'left_out_inputs': list(dataset.left_out_inputs),
+        'has_rewards': dataset.has_rewards,
+        'splits': dict(dataset.splits),
     }
 
 
@@ -57,6 +64,14 @@ def inventory_lines(found: Mapping[str, Any]) -> list[str]:
     lines += [f'  {role}: {brief(names, _MAX_NAMES)}' for role, names in found['columns'].items()]
     reasons = _by_reason(found['left_out_columns'])
     lines += [f'  left out: {brief(names, _MAX_NAMES)} ({reason})' for reason, names in reasons.items()]
+    if found['inputs']:
+        lines.append(f'Inputs: {brief(found["inputs"], _MAX_WORDS)}')
+    if found['left_out_inputs']:
+        lines.append(f'  left out: {brief(found["left_out_inputs"], _MAX_WORDS)}')
+    if not found['has_rewards']:
+        lines.append('There are no rewards, so each is read as 0.')
+    if splits := [f'{name} ({count:,})' for name, count in found['splits'].items()]:
+        lines.append(f'Splits: {brief(splits, _MAX_WORDS)}')
     if words := [f'{number} = {word!r}' for number, word in enumerate(found['action_words'])]:
         lines.append(f'Actions: {brief(words, _MAX_WORDS)}')
     return lines

@@ -16,8 +16,10 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, check_choice, wrong_value
 from episodic_trainer.formats import discovery
 from episodic_trainer.formats.dataset import Dataset, chain, common_path
+from episodic_trainer.formats.inputs import Inputs
 from episodic_trainer.formats.io import archives
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.folders import zarr_root
 from episodic_trainer.formats.options import check_options, option_names
 
 
@@ -28,10 +30,13 @@ def open_dataset(path: discovery.Paths, *, format: str | None = None, **options:
     Args:
         path: A file, a shard or sidecar of a dataset, a folder above any of these, a glob, the id of
             a Minari dataset on this machine, or a list of such.
-        format: 'minari', 'rlds', 'tf_agents', 'example_episodes', 'rllib', 'd3rlpy', 'd4rl', 'npz'
-            or 'tables'. By default it is detected from the content.
+        format: 'minari', 'lerobot', 'zarr', 'robomimic', 'imitation', 'pickle', 'rlds', 'tf_agents',
+            'example_episodes', 'rllib', 'd3rlpy', 'd4rl', 'npz' or 'tables'. By default it is detected
+            from the content.
         **options: Those of the format's reader. Every format takes `discrete_actions`: `True` makes
             actions integers, which are cloned as classes, and `False` floats, which are quantities.
+            Every format takes `inputs`, the keys of a dict observation to keep: paths such as 'arm/joints',
+            whole subtrees, or slices of the last axis such as 'state[:2]'.
 
     Raises:
         DataError: A file is missing, damaged or of an unknown kind. Iterating may raise it too.
@@ -42,12 +47,14 @@ def open_dataset(path: discovery.Paths, *, format: str | None = None, **options:
     discrete_actions = options.get('discrete_actions')
     if not isinstance(discrete_actions, bool | None):
         raise wrong_value('discrete_actions', 'True, False or None', discrete_actions)
+    inputs = options['inputs'] = Inputs(options.get('inputs'))
     found, left_out = discovery.find_files(path, format)
     titles = ' and '.join(readers[name].TITLE for name in found)
     known = {option for name in found for option in option_names(readers[name].open_files)}
-    check_options(f'The reader for {titles}', options, sorted({*known, 'discrete_actions'}))
+    check_options(f'The reader for {titles}', options, sorted({*known, 'discrete_actions', 'inputs'}))
     dataset = chain([_open(name, files, options) for name, files in found.items()])
     dataset.left_out_files = collections.ChainMap({}, left_out, dataset.left_out_files)  # type: ignore[arg-type]
+    dataset.inputs, dataset.left_out_inputs = inputs.keys, inputs.left_out
     return dataset
 
 
@@ -62,8 +69,9 @@ def read_episodes(path: discovery.Paths, *, format: str | None = None, **options
 def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Dataset:
     open_files = discovery.readers()[format].open_files
     own = {name: options[name] for name in option_names(open_files) if name in options}
-    with blame(common_path(files)):
+    with blame(common_path([zarr_root(file) for file in files])):
         dataset = open_files(files, **own)
+        observation_space = options['inputs'].narrow(dataset.observation_space)
     if (discrete_actions := options.get('discrete_actions')) is not None:
         dataset.discrete_actions = discrete_actions
     if discrete_actions is False and not hasattr(dataset.action_space, 'low'):
@@ -76,13 +84,14 @@ def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Da
     return dataclasses.replace(
         dataset,
         path=archives.origin(dataset.path),
-        read=functools.partial(_read, dataset),
+        read=functools.partial(_read, dataset, options['inputs']),
+        observation_space=observation_space,
         files=tuple(dict.fromkeys(origins.values())),
         members=dict(members),
     )
 
 
-def _read(dataset: Dataset) -> Iterator[Episode]:
+def _read(dataset: Dataset, inputs: Inputs) -> Iterator[Episode]:
     with blame(dataset.path):
         episodes = iter(dataset)
     for index in itertools.count():
@@ -90,6 +99,10 @@ def _read(dataset: Dataset) -> Iterator[Episode]:
             episode = next(episodes, None)
             if episode is not None and dataset.discrete_actions is not None:
                 _declare_actions(episode, dataset.discrete_actions)
+            if episode is not None and inputs.keys:
+                steps = episode.transition_batch
+                now, following = map(inputs.select, (steps.observation, steps.next_observation))
+                episode.transition_batch = steps._replace(observation=now, next_observation=following)
         if episode is None:
             break
         yield episode

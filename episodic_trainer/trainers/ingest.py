@@ -12,6 +12,7 @@ from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, function_name, suggestion
 from episodic_trainer.core.hooks import HookGroup
 from episodic_trainer.core.protocols import ReplayStore
+from episodic_trainer.formats.splits import is_held_out
 from episodic_trainer.functions.episode_fields import solved
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
 from episodic_trainer.replay.hierarchy import PLAIN_KEYS, bucket_key
@@ -31,7 +32,7 @@ class Ingest:
         row_maker: Makes the rows.
         prepare: The hooks that rewrite an episode first, or `None`s.
         levels: They name its bucket.
-        validation_fraction: About this share of episodes is held out.
+        validation_fraction: About this share of episodes is held out, unless their files say which.
         demonstrations: The rows that these will share batches with.
     """
 
@@ -63,8 +64,10 @@ class Ingest:
         for each in prepared(episode, self.prepare):
             bucket = [_key(each, level) for level in self.levels] if self.levels else []
             rows = self.row_maker.read(each)
-            if self.validation_fraction and not additions and _is_held_out(rows, self.validation_fraction):
-                store = validation
+            if self.validation_fraction and not additions:
+                stated = is_held_out(episode)
+                if _is_held_out(rows, self.validation_fraction) if stated is None else stated:
+                    store = validation
             rows = self.row_maker.finish(rows)
             if rows.valid is not None and rows.valid.ndim == 2 and rows.valid.shape[1] > capacity:
                 raise UsageError(

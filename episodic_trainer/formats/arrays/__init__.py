@@ -1,1 +1,1 @@
-"""Named arrays over steps: .npz, D4RL and d3rlpy."""
+"""Named arrays over steps: .npz, D4RL, d3rlpy, zarr, robomimic, `imitation` and pickles."""

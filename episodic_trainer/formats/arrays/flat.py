@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import pathlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -11,10 +11,12 @@ import numpy as np
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.dataset import Dataset, common_path
+from episodic_trainer.formats.inputs import EVERYTHING, Inputs
 from episodic_trainer.formats.io import limits
 from episodic_trainer.formats.io.blame import blame
+from episodic_trainer.formats.io.folders import zarr_root
 from episodic_trainer.formats.io.remarks import warn
-from episodic_trainer.formats.rows import conventions, interleaved, leaks
+from episodic_trainer.formats.rows import conventions, demonstrations, interleaved, leaks
 from episodic_trainer.formats.rows.blocks import Rows
 from episodic_trainer.formats.rows.columns import (
     FLAG_ROLES,
@@ -25,7 +27,6 @@ from episodic_trainer.formats.rows.columns import (
     check_alike,
     has_borders,
     nest,
-    resolve,
     used_names,
 )
 from episodic_trainer.formats.rows.cutter import Alignment, Cutter
@@ -51,6 +52,11 @@ class Array:
     read: Callable[[int, int], np.ndarray]
     chunk_rows: int = 1
 
+    @classmethod
+    def of(cls, values: np.ndarray) -> 'Array':
+        """Stands for an array that is in memory."""
+        return cls(values.shape, values.dtype, lambda start, stop: np.atleast_1d(values)[start:stop].copy())
+
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 0
 
@@ -60,12 +66,29 @@ class Array:
         return self.read(start, stop).astype(self.dtype.newbyteorder('='), copy=False)
 
 
+class Arrays(dict[str, Array]):
+    """The arrays of one file by name, with what its format says about them.
+
+    Attributes:
+        borders: The first row of each episode, and then the number of rows, if the format stores that apart.
+        borders_name: Where it does, for messages.
+        observes_the_rest: Whether the observation is a dict of all the arrays that have no other role.
+        unread: Why each of the file's other entries is not among the arrays.
+    """
+
+    borders: np.ndarray | None = None
+    borders_name = 'the lengths of the episodes'
+    observes_the_rest = False
+    unread: Mapping[str, str] = {}
+
+
 def open_files(
     format: str,
     open_arrays: Callable[[pathlib.Path], AbstractContextManager[dict[str, Array]]],
     paths: list[pathlib.Path],
     *,
     expects_timeouts: bool,
+    inputs: Inputs = EVERYTHING,
     columns: Columns | None = None,
     action_offset: int = 0,
     reward_offset: int = 0,
@@ -79,12 +102,14 @@ def open_files(
         open_arrays: Gives the arrays of one file by name.
         paths: The files.
         expects_timeouts: Whether to warn if only termination shows where episodes end.
+        inputs: The keys of the observation to read.
         columns: Maps roles to the names of arrays, where those are not the usual ones.
     """
     alignment = Alignment(action_offset, reward_offset, closing_row, max_episode_steps)
+    paths = [zarr_root(path) for path in paths]
     root = common_path(paths)
     with blame(paths[0]), open_arrays(paths[0]) as arrays:
-        first = FlatFile(paths[0], arrays, columns, alignment)
+        first = FlatFile(paths[0], arrays, columns, alignment, inputs)
         if not first.has_borders():
             conventions.report_no_borders(root, is_alone=len(paths) == 1)
         elif expects_timeouts and not first.has_borders(without='terminated'):
@@ -94,13 +119,14 @@ def open_files(
             )
 
     usage = ColumnUsage()
-    usage.update(first.layout, first.names, dict.fromkeys(first.unread, 'not numbers for each step'))
+    usage.update(first.layout, first.names, first.unread)
     conventions.report_unread_rewards(first.unread, columns, root)
+    demonstrations.report_no_rewards(first.layout, columns, root)
 
     def episodes() -> Iterator[Episode]:
         for path in paths:
             with blame(path), open_arrays(path) as arrays:
-                file = FlatFile(path, arrays, columns, alignment)
+                file = FlatFile(path, arrays, columns, alignment, inputs)
                 check_alike(first.layout, file.layout, paths[0], path)
                 yield from file
 
@@ -118,17 +144,28 @@ class FlatFile:
     """The arrays of one file, each with its role. Nothing is read until it is iterated over.
 
     Attributes:
-        names: All the arrays.
+        names: All its entries, except for those that `inputs` leaves out.
         layout: The roles of those that are read.
-        unread: Those that have no numbers for each step.
+        unread: Why some of the others are not.
     """
 
     def __init__(
-        self, path: pathlib.Path, arrays: dict[str, Array], columns: Columns | None, alignment: Alignment
+        self,
+        path: pathlib.Path,
+        arrays: dict[str, Array],
+        columns: Columns | None,
+        alignment: Alignment,
+        inputs: Inputs = EVERYTHING,
     ) -> None:
+        arrays = arrays if isinstance(arrays, Arrays) else Arrays(arrays)
         self._path, self._arrays, self._columns, self._alignment = path, arrays, columns, alignment
         # A scalar describes the whole file, even if it is called 'discount' or 'episodes'.
-        layout = resolve([name for name, array in arrays.items() if array.shape], columns, is_table=False)
+        names = [name for name, array in arrays.items() if array.shape]
+        if arrays.observes_the_rest:
+            numbers = [name for name in names if arrays[name].dtype.kind in 'biuf']
+            columns = demonstrations.observing_the_rest(numbers, columns)
+        layout = demonstrations.resolve(names, columns, is_table=False)
+        skipped = demonstrations.skip_inputs(layout, inputs)
         actions = used_names(layout, 'action')[0]
         self._count = len(arrays[actions])
         resolved = dict(layout)
@@ -145,8 +182,15 @@ class FlatFile:
             for path in layout
             if path not in self._layout and path[0] not in self._per_episode
         }
-        self.names, self.layout = list(arrays), resolved
-        self.unread = used_names(unread) + [name for name, array in arrays.items() if not array.shape]
+        self.names, self.layout = (
+            [name for name in (*arrays, *arrays.unread) if name not in skipped],
+            resolved,
+        )
+        scalars = [name for name, array in arrays.items() if not array.shape]
+        self.unread = {
+            **dict.fromkeys(used_names(unread) + scalars, 'not numbers for each step'),
+            **arrays.unread,
+        }
 
     def has_borders(self, without: str | None = None) -> bool:
         """Says whether anything but the role `without` shows where its episodes end."""
@@ -259,6 +303,14 @@ class FlatFile:
     def _take_starts(self, layout: Layout) -> np.ndarray | None:
         """Takes arrays of indices or lengths out of `layout`, and returns the episodes' first rows."""
         found: dict[str, np.ndarray] = {}
+        if (borders := self._arrays.borders) is not None:
+            if borders[-1] != self._count or (np.diff(borders) <= 0).any():
+                raise DataError(
+                    f'{self._path}: {self._arrays.borders_name} puts the ends of episodes at '
+                    f'{np.array2string(borders[1:], threshold=8)}, which does not divide its {self._count} '
+                    'rows into episodes. It is damaged, or its recording was cut off.'
+                )
+            found[self._arrays.borders_name] = borders[:-1]
         for role in ('start', 'end', 'length'):
             name = layout.get((role,))
             if not isinstance(name, str) or self._arrays[name].dtype.kind not in 'iuf':

@@ -39,6 +39,13 @@ def array(group: Any, name: str) -> Array:
     return _as_array(node)
 
 
+def group(parent: Any, name: str) -> Any:
+    """Returns one group of `parent`."""
+    if name not in parent or not isinstance(node := _child(parent, name), h5py.Group):
+        raise DataError(f'the group {name!r} is missing. The file is incomplete; write it again.')
+    return node
+
+
 def _child(group: Any, name: str) -> Any:
     open_member(group.id, name.encode())
     return group[name]

@@ -28,14 +28,29 @@ def detect(path: pathlib.Path) -> bool:
 @contextlib.contextmanager
 def _open(path: pathlib.Path) -> Iterator[dict[str, flat.Array]]:
     with zipfile.ZipFile(path) as archive, contextlib.ExitStack() as members:
-        yield {
-            info.filename.removesuffix('.npy'): _member(archive, info, members)
+        arrays = flat.Arrays(
+            (info.filename.removesuffix('.npy'), _member(archive, info, members))
             for info in archive.infolist()
             if _is_array(archive, info)
-        }
+        )
+        if _is_from_imitation(arrays):
+            cuts = arrays.pop('indices')
+            cut_at = cuts.load(0, len(cuts), "'indices'").astype(np.int64)
+            arrays.borders = np.concatenate([[0], cut_at, [len(arrays['acts'])]])
+            arrays.borders_name = "'indices'"
+        yield arrays
 
 
 open_files = functools.partial(flat.open_files, 'NumPy (.npz)', _open, expects_timeouts=False)
+
+
+def _is_from_imitation(arrays: flat.Arrays) -> bool:
+    """Knows the `imitation` package's files, whose 'indices' are where to split the steps into episodes."""
+    if not arrays.keys() >= {'obs', 'acts', 'terminal', 'indices'}:
+        return False
+    cuts, n_episodes = arrays['indices'], len(arrays['terminal'])
+    is_numbers = cuts.dtype.kind in 'iuf' and cuts.shape == (n_episodes - 1,)
+    return is_numbers and len(arrays['obs']) == len(arrays['acts']) + n_episodes
 
 
 def _is_array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:

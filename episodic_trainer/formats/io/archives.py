@@ -29,6 +29,7 @@ _DOCUMENTS = {
     'an iWork document': r'Index/Document\.iwa',
     'a PyTorch file': r'[^/]+/data\.pkl',
     'a saved model': r'model\.weights\.h5|policy\.pth',
+    'a zarr store': r'meta/episode_ends/(\.zarray|zarr\.json)',
     'NumPy arrays': r'\A(.+\.npy\n)*.+\.npy\Z',
 }
 """Kinds of file that are zips inside, each with a member that shows it."""

@@ -4,6 +4,14 @@ import pathlib
 import re
 from collections.abc import Callable, Iterator
 
+ZARR_MARKS = ('meta/episode_ends/.zarray', 'meta/episode_ends/zarr.json')
+"""The files that stand for a whole zarr store, in its versions 2 and 3."""
+
+
+def zarr_root(path: pathlib.Path) -> pathlib.Path:
+    """Returns the zarr store that `path` stands for, or else `path`."""
+    return path.parents[2] if '/'.join(path.parts[-3:]) in ZARR_MARKS else path
+
 
 def natural_key(path: object) -> list[str | int]:
     """Sorts 'episode_2' before 'episode_10'."""

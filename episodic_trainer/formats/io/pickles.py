@@ -4,10 +4,13 @@ The opcodes are interpreted here, and only those that build plain data. Nothing 
 by name, and nothing is allocated beyond the bytes that the pickle really holds.
 """
 
+import contextlib
 import dataclasses
+import itertools
 import pickletools
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,11 +18,16 @@ from episodic_trainer.core.errors import DataError
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.io import limits
 
-_LITERAL = re.compile(r'(SHORT_)?BIN(UNICODE|BYTES)8?|BYTEARRAY8|BININT[12]?|LONG1|BINFLOAT')
+_LITERAL = re.compile(r'(SHORT_)?BIN(UNICODE|BYTES|STRING)8?|BYTEARRAY8|BININT[12]?|INT|LONG1|BINFLOAT')
 _LITERALS = {opcode.name for opcode in pickletools.opcodes if _LITERAL.fullmatch(opcode.name)}
 _CONSTANTS = {'NONE': None, 'NEWTRUE': True, 'NEWFALSE': False, 'EMPTY_TUPLE': ()}
 _NUMPY_MODULE = re.compile(r'numpy(\._?core\.(multiarray|numeric))?')
 _NUMPY_NAMES = ('dtype', 'ndarray', '_reconstruct', '_frombuffer', 'scalar')
+_OTHER_NAMES = {
+    ('collections', 'OrderedDict'),
+    ('_codecs', 'encode'),  # Protocol 2 has no bytes, and spells them as calls.
+    ('__builtin__', 'bytes'),
+}
 _MAX_NODES = 100_000
 
 
@@ -58,6 +66,48 @@ def load_arrays(pickled: bytes) -> PyTree:
         return _array(node)
 
     return build(_interpret(pickled), 0)
+
+
+def load_data(pickled: bytes) -> Any:
+    """Like `load_arrays`, for a whole file. An array of objects becomes a list, and text becomes `None`."""
+    n_nodes = n_bytes = 0
+
+    def build(node: Any, depth: int) -> Any:
+        nonlocal n_nodes, n_bytes
+        limits.check_nesting(depth, 'A pickled value')
+        n_nodes += 1
+        if n_nodes > max(_MAX_NODES, len(pickled)) or n_bytes > max(64 << 20, 16 * len(pickled)):
+            raise DataError('It repeats its parts so often that they far outgrow the file. Use np.savez.')
+        match node:
+            case dict():
+                return {key: build(child, depth + 1) for key, child in node.items()}
+            case list() | tuple():
+                return [build(child, depth + 1) for child in node]
+            case int() | float():
+                return node
+            case _Call('_reconstruct', _, (_, shape, _, _, list() as items)):
+                return build(items, depth + 1) if len(shape) == 1 else None
+            case _Call() if not _is_text(node):
+                array = _array(node)
+                n_bytes += array.nbytes
+                return array
+        return None
+
+    return build(_interpret(pickled), 0)
+
+
+def first_texts(file: BinaryIO) -> Iterator[str]:
+    """Yields the short strings near the start of a pickle, among which are its first keys."""
+    with contextlib.suppress(ValueError, MemoryError, OverflowError):
+        for _, argument, _ in itertools.islice(pickletools.genops(file), 20 * _MAX_NODES):
+            if isinstance(argument, str) and len(argument) < 80:
+                yield argument
+
+
+def _is_text(call: _Call) -> bool:
+    parts = (*call.arguments, *(call.state if isinstance(call.state, tuple) else ()))
+    dtypes = (part for part in parts if isinstance(part, _Call) and part.name == 'dtype')
+    return call.name in ('encode', 'bytes') or any(dtype.arguments[0][0] in 'SUM' for dtype in dtypes)
 
 
 def _interpret(pickled: bytes) -> Any:
@@ -111,7 +161,7 @@ def _interpret(pickled: bytes) -> Any:
 
 def _named(module: str, name: str) -> _Call:
     is_numpy = _NUMPY_MODULE.fullmatch(module) and name in _NUMPY_NAMES
-    if not is_numpy and (module, name) != ('collections', 'OrderedDict'):
+    if not is_numpy and (module, name) not in _OTHER_NAMES:
         raise _refusal(f'{f"{module}.{name}"!r:.80}')
     return _Call(name)
 
@@ -129,7 +179,16 @@ def _array(call: _Call) -> np.ndarray:
         case _:
             raise _refusal(f'numpy.{call.name}')
     dtype = plain_dtype(dtype.state[1] + dtype.arguments[0])
-    return np.frombuffer(data, dtype).reshape(shape, order=order)
+    return np.frombuffer(_bytes(data), dtype).reshape(shape, order=order)
+
+
+def _bytes(data: Any) -> Any:
+    match data:
+        case _Call('bytes', ()):
+            return b''
+        case _Call('encode', (str() as text, 'latin1')) | (str() as text):  # The latter is Python 2's.
+            return text.encode('latin1')
+    return data
 
 
 def _refusal(what: str) -> DataError:

@@ -1,0 +1,74 @@
+"""The columns of demonstrations, which may have no rewards, and of which only some may be wanted."""
+
+import difflib
+from collections.abc import Sequence
+
+from episodic_trainer.formats.inputs import Inputs
+from episodic_trainer.formats.inventory import brief
+from episodic_trainer.formats.io.remarks import warn
+from episodic_trainer.formats.rows import columns as roles
+from episodic_trainer.formats.rows.columns import Columns, Layout, given_roles, nest, roles_in, used_names
+from episodic_trainer.formats.rows.names import has_word, later_twins, normalise
+
+_LIKE_A_REWARD = (
+    r'rews?|rwds?|rets?|\w*reward\w*|returns?|scores?|payoffs?|costs?|profits?|gains?|utility|pnl'
+)
+_NOT_SEEN = r'actions?|acts?|next|future|infos?|values?|advantages?|done|dones|success|terminals?|rtg'
+"""Words for what a demonstrator cannot have seen before acting."""
+
+
+def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) -> Layout:
+    """Like `columns.resolve`, but rewards may be absent unless some name looks like theirs."""
+    given = given_roles(columns)
+    if 'reward' in given or any(map(_is_like_a_reward, names)):
+        return roles.resolve(names, columns, is_table=is_table)
+    return roles.resolve(names, given | {'reward': None}, is_table=is_table)
+
+
+def _is_like_a_reward(name: str) -> bool:
+    words = normalise(name).split('_')
+    if 'reward' in roles_in([name]) or difflib.get_close_matches('reward', words, 1, 0.7):
+        return not has_word(name, 'forward')
+    is_placed = roles_in([name]) or words[0] == 'next'  # As 'obs_r' and 'state/score' are.
+    return not is_placed and (words == ['r'] or has_word(name, _LIKE_A_REWARD))
+
+
+def report_no_rewards(layout: Layout, columns: Columns | None, what: object) -> None:
+    """Warns if there are no rewards, but there are columns of unknown meaning that could hold them."""
+    unknown = [leaf for (role, *keys), leaf in layout.items() if role == 'agent_info' and len(keys) == 1]
+    names = [repr(name) for name in unknown if isinstance(name, str)]
+    if names and ('reward',) not in layout and 'reward' not in given_roles(columns):
+        warn(
+            f'{what}: nothing is named as the reward, so rewards are 0. If they are in {brief(names)}, name '
+            "it with columns={'reward': ...}. If there are none, set columns={'reward': None}."
+        )
+
+
+def observing_the_rest(names: Sequence[str], columns: Columns | None) -> Columns:
+    """Returns `columns` with an observation: a dict of all the names that stand for nothing else."""
+    given = given_roles(columns)
+    if 'observation' in given:
+        return given
+    placeholder = {'observation': '(none)', 'next_observation': None}
+    layout = resolve([*names, '(none)'], given | placeholder, is_table=False)
+    rest = [] if 'agent_info' in given else used_names(layout, 'agent_info')
+    taken = set(used_names(layout)).difference(rest).union(later_twins(names))
+    seen = [n for n in names if n not in taken and not has_word(n, _NOT_SEEN) and not _is_like_a_reward(n)]
+    if not seen:
+        return given
+    twins = {twin: name for name, twin in later_twins(names).items()}
+    following = nest({tuple(n.split('/')): twins[n] for n in seen}) if twins.keys() >= set(seen) else None
+    return {
+        'observation': nest({tuple(n.split('/')): n for n in seen}),
+        'next_observation': following,
+    } | given
+
+
+def skip_inputs(layout: Layout, inputs: Inputs) -> set[str]:
+    """Takes the leaves that `inputs` does not want out of `layout`, and returns the names that they had."""
+    before = set(used_names(layout))
+    wanted = inputs.choose('/'.join(keys) for role, *keys in layout if role == 'observation')
+    for role, *keys in list(layout):
+        if role in ('observation', 'next_observation') and '/'.join(keys) not in wanted:
+            del layout[role, *keys]
+    return before.difference(used_names(layout))
