@@ -1,41 +1,50 @@
 """Acting on the network's word alone."""
 
+import dataclasses
 import math
-from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 import numpy as np
 
 from episodic_trainer.agents import choices
+from episodic_trainer.agents.action_heads import Part, acting_root, describe_space, find_part
+from episodic_trainer.agents.observing import Observer, is_wrapped
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
-from episodic_trainer.core.errors import UsageError, check_range
-from episodic_trainer.core.head_kinds import (
-    BernoulliKind,
-    CategoricalKind,
-    HeadKind,
-    NormalKind,
-    sample_index,
-)
+from episodic_trainer.core.errors import check_range
+from episodic_trainer.core.head_kinds import BernoulliKind, HeadKind, sample_index
 from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.core.protocols import Decision, Request, Situation
-from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import NOISE, STATE, NetworkSignature
-from episodic_trainer.support.imports import gym
+from episodic_trainer.core.pytree import PyTree, Structure
+from episodic_trainer.core.signatures import NOISE, STATE, TensorSignature
+from episodic_trainer.envs.spaces import leaf_spaces, space_tree, subspaces
 
 
-class _Setup(NamedTuple):
-    """What holds for a whole episode: the action space, and the head that chooses in it."""
+@dataclasses.dataclass(slots=True)
+class Playing:
+    """What a `PolicyAgent` keeps through one episode.
 
-    space: Any
-    space_name: str
-    head: str
-    kind: HeadKind
-    recurrent: bool = False
+    Attributes:
+        parts: One for each leaf of the action.
+        nesting: That of the action, if it has any.
+        observer: Makes the input, unless that is the observation as it comes.
+        convert: Is applied to each observation first.
+        n_played: How many steps one answer of the network serves for.
+        heads: Its latest outputs by path; for the heads that give chunks, those of the chunk being played.
+        n_planned: How many steps of that chunk are left.
+    """
+
+    parts: list[Part]
+    nesting: Structure | None
+    observer: Observer | None = None
+    convert: Callable[[Any], PyTree] | None = None
+    is_wrapped: bool = False
+    is_recurrent: bool = False
     takes_noise: bool = False
-
-    def diverged(self, output: Any) -> UsageError:
-        return choices.diverged(f"PolicyAgent cannot act on {output} from head '{self.head}'")
+    n_played: int = 1
+    heads: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    n_planned: int = 0
 
 
 @configurable
@@ -49,8 +58,11 @@ class PolicyAgent:
     | `MultiBinary`    | `[*shape]`            | The same, from each element's probability of 1           |
     |                  | `[*shape, 2]`         | As for `MultiDiscrete`                                   |
     | `Box`            | Of any kind           | The kind's `sample`, or at T = 0 its `mode`, clipped     |
+    | `Dict`, `Tuple`  | One for each leaf     | Each as above, from heads such as 'policy/arm'           |
 
     A `Gaussian` head gives N(mean, (T · deviation)²), and a head that takes noise gets N(0, T²).
+    A network with `Horizons` is shown its history, and its chunks are played out. Keys of the observation
+    that the network does not take are ignored.
 
     It records 'value' and 'qualities' if there are such heads, and for a recurrent network the 'state'
     that it held before the step. With `Discrete` actions it also records 'legal_actions', and as
@@ -58,43 +70,70 @@ class PolicyAgent:
 
     Args:
         head: The head's path. By default 'policy', else 'qualities', else the only head.
-        temperature: T above. At 0 the best action is taken, and ties are broken at random.
+        temperature: T above. At 0 the best action is taken, and ties are broken at random. `None`
+            is 1 for the noise, and 0 for all else.
         epsilon: The chance of a uniformly random legal action instead.
     """
 
-    def __init__(self, *, head: str | None = None, temperature: float = 0.0, epsilon: float = 0.0) -> None:
+    def __init__(
+        self, *, head: str | None = None, temperature: float | None = 0.0, epsilon: float = 0.0
+    ) -> None:
         self._head = head
-        self._temperature = check_range('temperature', temperature)
+        self._temperature = 0.0 if temperature is None else check_range('temperature', temperature)
+        self._noise = 1.0 if temperature is None else self._temperature
         self._epsilon = check_range('epsilon', epsilon, high=1)
 
+    def begin(
+        self, situation: Situation, convert: Callable[[Any], PyTree] | None = None, is_checked: bool = False
+    ) -> Playing:
+        """Sets an episode up, as its first `act` otherwise does, with options of `Playing` and `Observer`."""
+        signature, space = situation.signature, situation.env.action_space
+        root = 'policy' if signature is None else acting_root(signature) if self._head is None else self._head
+        nesting = None if subspaces(space) is None else Structure(space_tree(space))
+        leaves = {str(root): space} if nesting is None else leaf_spaces(space, root)
+        playing = Playing([find_part(signature, *pair) for pair in leaves.items()], nesting, convert=convert)
+        if signature is not None:
+            is_bare = type(signature.input) is TensorSignature and not isinstance(situation.observation, dict)
+            if is_checked or signature.horizons or not is_bare:
+                playing.observer, playing.is_wrapped = Observer(signature, is_checked), is_wrapped(signature)
+                playing.is_recurrent, playing.takes_noise = signature.is_recurrent, signature.takes_noise
+            if signature.horizons:
+                lengths = [part.n_steps or 1 for part in playing.parts]
+                playing.n_played = min(signature.horizons.n_played, *lengths)
+        situation.memory['playing'] = playing
+        return playing
+
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
-        signature, memory = situation.signature, situation.memory
-        if 'policy_setup' not in memory:
-            memory['policy_setup'] = self._set_up(situation.env.action_space, signature)
-        setup: _Setup = memory['policy_setup']
-        discrete = setup.space_name == 'Discrete'
+        signature, memory, rng = situation.signature, situation.memory, situation.rng
+        playing: Playing = memory.get('playing') or self.begin(situation)
+        input, observer, part = situation.observation, playing.observer, playing.parts[0]
         moves = choices.legal_moves(situation)
-        legal = moves.present(situation.observation, situation.info)
+        legal = moves.present(input, situation.info)
+        if observer:
+            observer.see(playing.convert(input) if playing.convert else input)
 
         agent_info: dict[str, PyTree] = {}
         if signature is None:
-            heads = _untrained_heads(setup, situation.info)
+            heads = _untrained_heads(playing.parts, situation.info)
+        elif playing.n_planned and not playing.is_recurrent:
+            heads = playing.heads
         else:
-            carried = {}
-            if setup.recurrent:
+            if observer:
+                input = {'observation': observer.input()} if playing.is_wrapped else observer.input()
+            if playing.is_recurrent:
                 if STATE not in memory:
                     zeros = pytree.tree_map(lambda x: np.zeros(x.shape, x.dtype), signature.input[STATE])
                     memory[STATE] = zeros
-                carried[STATE] = agent_info[STATE] = memory[STATE]
-            if setup.takes_noise:
-                noise = situation.rng.standard_normal(signature.input[NOISE].shape, np.float32)
-                carried[NOISE] = self._temperature * noise
-            input = {'observation': situation.observation, **carried} if carried else situation.observation
+                input[STATE] = agent_info[STATE] = memory[STATE]
+            if playing.takes_noise:
+                input[NOISE] = self._noise * rng.standard_normal(signature.input[NOISE].shape, np.float32)
             outputs = yield Request(input, choices.head_masks(signature, legal))
-            if setup.recurrent:
+            if playing.is_recurrent:
                 memory[STATE] = pytree.tree_map(np.array, outputs[STATE])
             structure = signature.output_structure
             heads = dict(zip(structure.paths, structure.flatten(outputs), strict=True))
+        if part.n_steps:
+            heads = self._next_step(playing, heads, rng)
         if 'value' in heads:
             value = heads['value']
             is_number = value.shape == (1,) and PLAYER_REWARDS not in situation.info
@@ -102,11 +141,11 @@ class PolicyAgent:
         if 'qualities' in heads:
             agent_info['qualities'] = heads['qualities']
 
-        output, rng = heads[setup.head], situation.rng
-        if discrete:
+        if part.space_name == 'Discrete' and playing.nesting is None:
+            output = heads[part.head]
             n_actions = len(output)
             allowed, scores = choices.allowed_actions(legal, n_actions), output.tolist()
-            chances = self._chances([scores[action] for action in allowed], setup)
+            chances = self._chances([scores[action] for action in allowed], part)
             if self._epsilon:
                 chances = [(1 - self._epsilon) * p + self._epsilon / len(allowed) for p in chances]
             agent_info['action_histogram'] = choices.per_action(chances, allowed, n_actions)
@@ -114,106 +153,87 @@ class PolicyAgent:
             return moves.start + allowed[sample_index(chances, rng)], agent_info
         if self._epsilon and rng.random() < self._epsilon:
             return choices.random_action(situation, legal), agent_info
-        if setup.space_name == 'MultiDiscrete':
-            options = [*map(range, moves.sizes)] if legal is None else choices.allowed_parts(legal)
-            return self._factored_action(output, options, setup, rng), agent_info
-        if setup.space_name == 'Box':
-            return self._continuous_action(output, setup, rng), agent_info
-        return self._binary_action(output, legal, setup, rng), agent_info
+        if playing.nesting is None:
+            return self._action(heads[part.head], legal, part, rng), agent_info
+        actions = [self._action(heads[each.head], None, each, rng) for each in playing.parts]
+        return playing.nesting.unflatten(actions), agent_info
 
-    def _set_up(self, space: Any, signature: NetworkSignature | None) -> _Setup:
-        name, needed = _describe_space(space)
-        if signature is None:
-            return _Setup(space, name, 'policy', NormalKind() if name == 'Box' else CategoricalKind())
-        head = choices.find_head(signature, self._head_path(signature), 'PolicyAgent')
-        kind = choices.guess_kind(head, needed if name == 'Box' else None)
-        if name == 'MultiBinary' and head.output.shape == (*needed, 2):
-            name, needed = 'MultiDiscrete', head.output.shape
-        given = np.shape(kind.mode(np.ones(head.output.shape))) if name == 'Box' else head.output.shape
-        if given != needed:
-            raise UsageError(
-                f'To act in {space}, PolicyAgent needs a head that gives shape {needed}, but {head}, of '
-                f'{type(kind).__name__}, gives {given}. Choose another with head=, or state its kind with '
-                "kinds= in the network's signature."
-            )
-        return _Setup(space, name, head.path, kind, signature.is_recurrent, signature.takes_noise)
+    def _next_step(
+        self, playing: Playing, heads: dict[str, np.ndarray], rng: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """Returns `heads` with the next step of each chunk. They replace chunks that are used up."""
+        if not playing.n_planned:
+            playing.heads, playing.n_planned = {path: x.copy() for path, x in heads.items()}, playing.n_played
+            for part in playing.parts:
+                if part.chunk_kind:
+                    playing.heads[part.head] = self._draw(part.chunk_kind, heads[part.head], rng)
+        step = playing.n_played - playing.n_planned
+        playing.n_planned -= 1
+        return heads | {part.head: playing.heads[part.head][step] for part in playing.parts}
 
-    def _head_path(self, signature: NetworkSignature) -> str:
-        if self._head is not None:
-            return str(self._head)
-        structure = signature.output_structure
-        paths = [
-            path
-            for path, keys in zip(structure.paths, structure.keys, strict=True)
-            if not (signature.is_recurrent and keys[0] == STATE)
-        ]
-        for path in ('policy', 'qualities'):
-            if path in paths:
-                return path
-        if len(paths) != 1:
-            raise UsageError(f'PolicyAgent cannot tell which of the heads {paths} to act on. Set its head=.')
-        return paths[0]
+    def _action(
+        self, output: np.ndarray, legal: np.ndarray | None, part: Part, rng: np.random.Generator
+    ) -> Any:
+        if part.space_name == 'Box':
+            return self._continuous_action(output, part, rng)
+        if part.space_name == 'MultiBinary':
+            return self._binary_action(output, legal, part, rng)
+        if part.space_name == 'Discrete':
+            return int(part.space.start) + sample_index(self._chances(output.tolist(), part), rng)
+        if legal is not None:
+            return self._factored_action(output, choices.allowed_parts(legal), part, rng)
+        sizes = part.space.nvec.ravel().tolist() if hasattr(part.space, 'nvec') else [2] * (output.size // 2)
+        return self._factored_action(output, [*map(range, sizes)], part, rng)
 
-    def _chances(self, scores: Sequence[float], setup: _Setup) -> list[float]:
+    def _draw(self, kind: HeadKind, output: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return kind.sample(output, rng, self._temperature) if self._temperature else kind.mode(output)
+
+    def _chances(self, scores: Sequence[float], part: Part) -> list[float]:
         """Turns one choice's outputs into the probabilities to sample it with."""
         if not math.isfinite(sum(scores)):
-            raise setup.diverged(scores)
-        return setup.kind.probabilities(scores, self._temperature)
+            raise part.diverged(scores)
+        return part.kind.probabilities(scores, self._temperature)
 
     def _binary_action(
-        self, output: np.ndarray, legal: np.ndarray | None, setup: _Setup, rng: np.random.Generator
+        self, output: np.ndarray, legal: np.ndarray | None, part: Part, rng: np.random.Generator
     ) -> np.ndarray:
         if np.isnan(output).any():
-            raise setup.diverged(output.tolist())
-        action = BernoulliKind().sample(output, rng, self._temperature).astype(setup.space.dtype)
+            raise part.diverged(output.tolist())
+        action = BernoulliKind().sample(output, rng, self._temperature).astype(part.space.dtype)
         if legal is None:
             return action
         pairs = zip(action.ravel().tolist(), choices.allowed_parts(legal), strict=True)
-        return choices.from_indices([bit if bit in each else each[0] for bit, each in pairs], setup.space)
+        return choices.from_indices([bit if bit in each else each[0] for bit, each in pairs], part.space)
 
     def _factored_action(
-        self, output: np.ndarray, options: Sequence[Sequence[int]], setup: _Setup, rng: np.random.Generator
+        self, output: np.ndarray, options: Sequence[Sequence[int]], part: Part, rng: np.random.Generator
     ) -> np.ndarray:
         rows, indices = output.reshape(-1, output.shape[-1]).tolist(), []
         for row, allowed in zip(rows, options, strict=True):
-            chances = self._chances([row[index] for index in allowed], setup)
+            chances = self._chances([row[index] for index in allowed], part)
             indices.append(allowed[sample_index(chances, rng)])
-        return choices.from_indices(indices, setup.space)
+        return choices.from_indices(indices, part.space)
 
-    def _continuous_action(self, output: np.ndarray, setup: _Setup, rng: np.random.Generator) -> np.ndarray:
-        space, kind = setup.space, setup.kind
+    def _continuous_action(self, output: np.ndarray, part: Part, rng: np.random.Generator) -> np.ndarray:
+        space = part.space
         if not np.isfinite(output).all():
-            raise setup.diverged(output.tolist())
-        action = kind.sample(output, rng, self._temperature) if self._temperature else kind.mode(output)
+            raise part.diverged(output.tolist())
+        action = self._draw(part.kind, output, rng)
+        if not space.shape:
+            action = np.reshape(action, ())
         if space.dtype.kind != 'f':
             action = np.rint(action)
         return np.asarray(np.minimum(np.maximum(action, space.low), space.high), space.dtype)
 
 
-def _describe_space(space: Any) -> tuple[str, tuple[int, ...]]:
-    """Returns the name of an action space, and the shape that a head must give to act in it."""
-    spaces = gym.spaces
-    if isinstance(space, spaces.Discrete):
-        return 'Discrete', (int(space.n),)
-    if isinstance(space, spaces.MultiDiscrete):
-        return 'MultiDiscrete', (*space.shape, int(space.nvec.max()))
-    if isinstance(space, spaces.MultiBinary):
-        return 'MultiBinary', space.shape
-    if isinstance(space, spaces.Box):
-        return 'Box', space.shape
-    raise UsageError(
-        f'PolicyAgent acts in Discrete, MultiDiscrete, MultiBinary and Box spaces, but not in {space}. '
-        'Wrap the environment to use one of those, or write an agent of your own.'
-    )
-
-
-def _untrained_heads(setup: _Setup, info: dict[str, Any]) -> dict[str, np.ndarray]:
+def _untrained_heads(parts: list[Part], info: dict[str, Any]) -> dict[str, np.ndarray]:
     """Returns what a zero-initialised network would: no value, and no preference among actions."""
-    shape = _describe_space(setup.space)[1]
-    n_values = len(info[PLAYER_REWARDS]) if PLAYER_REWARDS in info else 1
-    heads = {'value': np.zeros(n_values, np.float32), 'policy': np.full(shape, 0.5, np.float32)}
-    if setup.space_name == 'Discrete':
-        heads['qualities'] = np.zeros(shape, np.float32)
-    elif setup.space_name == 'Box':
-        heads['policy'] = np.stack([np.zeros(shape, np.float32), np.ones(shape, np.float32)])
+    heads = {'value': np.zeros(len(info[PLAYER_REWARDS]) if PLAYER_REWARDS in info else 1, np.float32)}
+    for part in parts:
+        shape = describe_space(part.space)[1]
+        heads[part.head] = np.full(shape, 0.5, np.float32)
+        if part.space_name == 'Box':
+            heads[part.head] = np.stack([np.zeros(shape, np.float32), np.ones(shape, np.float32)])
+        elif part.space_name == 'Discrete' and part.head == 'policy':
+            heads['qualities'] = np.zeros(shape, np.float32)
     return heads

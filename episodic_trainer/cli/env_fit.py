@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.agents.action_heads import one_step
+from episodic_trainer.agents.observing import Observer
 from episodic_trainer.config.active import Arguments
 from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.head_kinds import ActionValueKind, CategoricalKind
 from episodic_trainer.core.protocols import AGENT
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import TensorSignature, without_text
-from episodic_trainer.envs.spaces import leaf_spaces, space_signature
+from episodic_trainer.core.signatures import NetworkSignature, TensorSignature, without_text
+from episodic_trainer.envs.spaces import leaf_spaces, space_signature, space_tree
 from episodic_trainer.envs.variables import space_text
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.imports import gym
@@ -24,14 +27,11 @@ def network_misfit(env: Any, predictor: Any) -> str:
     if predictor is None:
         return ''
     signature = (predictor[AGENT] if isinstance(predictor, dict) else predictor).signature
-    is_wrapped = signature.is_recurrent or signature.takes_noise
-    taken = signature.input['observation'] if is_wrapped else signature.input
-    if not _are_alike(space_signature(env.observation_space), taken):
-        return _misfit(
-            'the network', 'observations', env.observation_space, f'the network takes {_text(taken)}'
-        )
+    if problem := _observation_misfit(env.observation_space, signature):
+        return problem
     heads, space = {head.path: head for head in signature.heads}, env.action_space
     if head := heads.get('policy') or heads.get('qualities'):
+        head = one_step(signature, head)[0]
         is_choice = head.path == 'qualities' or isinstance(head.kind, CategoricalKind)
         is_other_count = isinstance(space, gym.spaces.Discrete) and head.output.shape != (space.n,)
         has_levels = isinstance(head.kind, ActionValueKind) and head.kind.is_ordered
@@ -40,6 +40,28 @@ def network_misfit(env: Any, predictor: Any) -> str:
             gives = f"its head '{head.path}' gives {head.output}"
             return _misfit('the network', 'actions', space, gives)
     return ''
+
+
+def _observation_misfit(space: Any, signature: NetworkSignature) -> str:
+    observer = Observer(signature)
+    if not signature.horizons:
+        if _are_alike(_taken_part(space_signature(space), observer.taken), observer.taken):
+            return ''
+        return _misfit('the network', 'observations', space, f'the network takes {_text(observer.taken)}')
+    blank = space_tree(space, lambda leaf: '' if leaf.shape is None else np.zeros(leaf.shape, leaf.dtype))
+    try:
+        observer.see(blank)
+    except UsageError as error:
+        return f'the network. {error}'
+    return ''
+
+
+def _taken_part(given: PyTree, wanted: PyTree) -> PyTree:
+    """Returns those leaves of an observation that an agent would show a network which takes `wanted`."""
+    ones, paths = pytree.named_leaves(given), list(pytree.named_leaves(wanted))
+    if len(ones) == len(paths) == 1 and '' in (*ones, *paths):
+        return dict(zip(paths, ones.values(), strict=True))
+    return {path: leaf for path, leaf in ones.items() if path in paths}
 
 
 def data_misfit(env: Any) -> str:
@@ -59,7 +81,8 @@ def data_misfit(env: Any) -> str:
             found = TensorSignature((), int, episode.action_space_size, int(space.start))
         elif isinstance(stated, gym.spaces.Discrete):
             found = space_signature(stated)
-        if not _are_alike(space_signature(space), found, is_loose=name == 'action'):
+        given = space_signature(space) if name == 'action' else _taken_part(space_signature(space), found)
+        if not _are_alike(given, found, is_loose=name == 'action'):
             return _misfit('the data', f'{name}s', space, f"the data's are {_text(found)}")
         leaves = leaf_spaces(space)
         for path, values in pytree.named_leaves(rows).items():

@@ -40,6 +40,9 @@ def clear_bindings() -> None:
     gin.clear_config()
 
 
+bindings_set_aside = gin_internals.set_aside
+
+
 def is_bound(key: str) -> bool:
     """Says whether the config sets 'scope/Name.parameter'."""
     try:

@@ -4,6 +4,7 @@ gin has no public way to list its bindings or its names, to send them to another
 included file is found, to watch calls, or to make a call cheap.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -35,6 +36,23 @@ def remove(keys: Collection[tuple[str, str, str]]) -> None:
         table.pop(parameter, None)
         if not table:
             bindings().pop((scope, selector), None)
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Inside it gin has no config and no scope. Afterwards it has just what it had before."""
+    config = gin.config
+    tables = config._CONFIG, config._SINGLETONS, config._IMPORTS, config._OPERATIVE_CONFIG
+    before, was_locked = [each.copy() for each in tables], gin.config_is_locked()
+    gin.clear_config()
+    try:
+        with gin.config_scope(None):
+            yield
+    finally:
+        gin.clear_config()
+        for table, content in zip(tables, before, strict=True):
+            table.update(content)
+        config._set_config_is_locked(was_locked)
 
 
 def bound_references() -> Iterator[Any]:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import json
 import numbers
 import operator
 import warnings
@@ -21,6 +22,7 @@ from episodic_trainer.core.head_kinds import (
     description_to_json,
 )
 from episodic_trainer.core.horizons import Horizons
+from episodic_trainer.core.interface import Interface
 from episodic_trainer.core.moments import LARGE_OFFSET, feature_name, needs_64_bits
 from episodic_trainer.core.pytree import PyTree, Structure
 
@@ -316,11 +318,13 @@ class NetworkSignature:
             use, or a `HeadKind`, which only says what the output means. A network learns the other kinds
             from its model. They play no part in equality.
         horizons: If the network sees a history and gives chunks of actions, how. Outside equality too.
+        interface: What `load_policy` needs besides, such as the action space. Outside equality too.
         inputs: The leaves of `input`, in the order of `input_structure`.
         heads: A `HeadSignature` for each head, in the order of `output_structure`.
     """
 
     horizons: Horizons | None = None
+    interface: Interface | None = None
 
     def __init__(
         self,
@@ -375,22 +379,32 @@ class NetworkSignature:
             result.heads.append(dataclasses.replace(head, kind=kind))
         return result
 
+    def with_interface(self, **facts: Any) -> 'NetworkSignature':
+        """Returns a copy whose `Interface` has these attributes."""
+        result = copy.copy(self)
+        result.interface = dataclasses.replace(self.interface or Interface(), **facts)
+        return result
+
     def for_acting(self) -> 'NetworkSignature':
         """Returns a copy that has the heads' kinds, but nothing that belongs to Keras or to training."""
         bare = NetworkSignature(*self._shapes, None, self.horizons)
+        bare.interface = self.interface
         return bare.with_kinds([head.kind for head in self.heads])
 
     def get_state(self) -> dict[str, Any]:
         """Returns the entries under which a checkpoint or an export holds this signature."""
         kinds = [[description_to_json(head.kind), description_to_json(head.stated)] for head in self.heads]
         horizons = {'horizons': dataclasses.asdict(self.horizons)} if self.horizons else {}
-        return {'signature': self._shapes, 'kinds': kinds, **horizons}
+        interface = {'interface': json.dumps(vars(self.interface))} if self.interface else {}
+        return {'signature': self._shapes, 'kinds': kinds, **horizons, **interface}
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> 'NetworkSignature':
         """Returns the signature that `get_state` described. Older files name no kinds."""
         horizons = Horizons(**state['horizons']) if 'horizons' in state else None
         signature = NetworkSignature(*state['signature'], kinds=None, horizons=horizons)  # type: ignore[misc]
+        if 'interface' in state:
+            signature.interface = Interface(**json.loads(state['interface']))
         for index, (kind, stated) in enumerate(state.get('kinds', ())):
             signature.heads[index] = dataclasses.replace(
                 signature.heads[index],
@@ -403,7 +417,7 @@ class NetworkSignature:
         return (
             functools.partial(NetworkSignature, kinds=None, horizons=self.horizons),
             self._shapes,
-            {'heads': self.heads},
+            {'heads': self.heads, 'interface': self.interface},
         )
 
     def __repr__(self) -> str:

@@ -20,6 +20,7 @@ from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_s
 from episodic_trainer.runs.experiment import Experiment, Predictors
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.folder.saved_states import home_of, saved_part, saved_state, saved_states
+from episodic_trainer.runs.saved_interface import with_settings
 from episodic_trainer.runs.schedules.saved import at_saved_position
 from episodic_trainer.runs.vitals.search import try_search
 from episodic_trainer.support.archive import Path
@@ -37,7 +38,16 @@ def load_network(
         best: Whether to take the epoch with the best `Run.best_metric`, instead of the latest.
         **options: Arguments of `KerasNetwork` that were your own code, such as `model_fn` or `loss`.
     """
-    return network_from_state(saved_state(run_dir, name, best=best), **options)
+    return network_from_state(_completed_state(run_dir, name, best), **options)
+
+
+def _completed_state(run_dir: Path, name: str | None, best: bool) -> dict[str, Any]:
+    """Returns a network's state, with what the run's bindings say about acting on it."""
+    state = saved_state(run_dir, name, best=best)
+    signature = with_settings(
+        NetworkSignature.from_state(state), _settings_in(pathlib.Path(run_dir)), name or ''
+    )
+    return state | {key: text for key, text in signature.get_state().items() if key == 'interface'}
 
 
 def reopen_run(
@@ -98,7 +108,7 @@ def reopen_network(
     run_dir: Path, name: str | None = None, bindings: Iterable[str] = (), *, best: bool = False
 ) -> KerasNetwork:
     """Returns what `load_network` does. Only a model of the user's own code needs the config to be read."""
-    state, bindings = saved_state(run_dir, name, best=best), list(bindings)
+    state, bindings = _completed_state(run_dir, name, best), list(bindings)
     load_config((), bindings)
     try:
         return network_from_state(state)

@@ -13,6 +13,7 @@ from episodic_trainer.core.pytree import PyTree, Structure, tree_map
 from episodic_trainer.core.signatures import STATE, NetworkSignature, TensorSignature
 from episodic_trainer.functions.inputs import input_observation
 from episodic_trainer.functions.targets import target_solved
+from episodic_trainer.trainers.infer_interface import with_inferred_interface
 from episodic_trainer.trainers.row_maker import EpisodeFunctions
 
 
@@ -30,7 +31,8 @@ def infer_signature(
 ) -> NetworkSignature:
     """Returns the signature that fits what the functions make of `episode`.
 
-    Floats become float32, except for a float64 input with a large offset, such as a timestamp.
+    Floats become float32, except for a float64 input with a large offset, such as a timestamp. The
+    signature also notes what the episode shows of the action space, for `load_policy`.
 
     Args:
         episode: Any one episode.
@@ -46,7 +48,8 @@ def infer_signature(
     """
     results: dict[int, Any] = {}
     inputs = EpisodeFunctions('input', input).arrays(episode, results)
-    targets = tree_map(_leaf_signature, EpisodeFunctions('target', target).arrays(episode, results))
+    target_rows = EpisodeFunctions('target', target).arrays(episode, results)
+    targets = tree_map(_leaf_signature, target_rows)
     structure = Structure(inputs)
     sizes = structure.unflatten(structure.broadcast(n_values, 'n_values', default=None))
     starts = structure.unflatten(structure.broadcast(start, 'start', default=0))
@@ -68,9 +71,10 @@ def infer_signature(
             outputs[index] = inputs[STATE]
         else:
             raise UsageError(f'{heads.label("target", index)} is None, so give its shape in output=.')
-    return NetworkSignature(
+    signature = NetworkSignature(
         inputs, heads.unflatten(outputs), mask_mode, heads.unflatten(targets), kinds, horizons
     )
+    return with_inferred_interface(signature, episode, input, target_rows)
 
 
 def _input_signature(rows: np.ndarray, n_values: int | None, start: int) -> TensorSignature:

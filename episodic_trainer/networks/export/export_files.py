@@ -3,6 +3,7 @@
 import os
 import pathlib
 import re
+import zipfile
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DataError, UsageError, check_choice
@@ -109,6 +110,15 @@ def load_predictor(path: Path) -> Predictor:
             'runtime or one of its layers has changed. Export it again.'
         )
     return Predictor(label.signature, program, label.wide)
+
+
+def is_export(path: pathlib.Path) -> bool:
+    """Tells an export, whole or damaged, from a run or a checkpoint."""
+    if path.is_dir():
+        return (path / _GRAPH_FILE).is_file()
+    if path.suffix.lower() in filter(None, (each.suffix for each in FORMATS.values())):
+        return True
+    return path.is_file() and path.suffix != '.ckpt' and not zipfile.is_zipfile(path)
 
 
 def read_export(path: pathlib.Path) -> tuple[Label, bytes]:

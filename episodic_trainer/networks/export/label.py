@@ -14,7 +14,9 @@ from episodic_trainer.networks.export.examples import Examples
 from episodic_trainer.support.archive import decode, encode
 from episodic_trainer.support.versions import check_version
 
-VERSION = 3  # Version 1 names no kinds of head. A file without float64 inputs is written as version 2.
+# A file has the lowest version that holds it: 2 names kinds of head, 3 has float64 inputs, and 4 has horizons
+# or an interface.
+VERSION = 4
 
 # Each format has a place for text of one's own, and stores it as it is. So the label is found, and says
 # which runtime is needed, before any is imported.
@@ -66,7 +68,8 @@ class Label:
         arrays: list[np.ndarray] = []
         fields['examples'] = encode(self.examples and tuple(self.examples), arrays)
         fields['arrays'] = [*map(_array_to_text, arrays)]
-        return json.dumps({'episodic_trainer_export': VERSION if self.wide else 2, **fields}) + '\n'
+        version = 4 if self.signature.horizons or self.signature.interface else 3 if self.wide else 2
+        return json.dumps({'episodic_trainer_export': version, **fields}) + '\n'
 
     @classmethod
     def find(cls, content: bytes, path: pathlib.Path) -> 'Label':
