@@ -14,6 +14,7 @@ from episodic_trainer.core.signatures import misfits
 from episodic_trainer.replay.eviction import EVICTIONS
 from episodic_trainer.replay.hierarchy import PLAIN_KEYS, BucketPath, Hierarchy, bucket_key
 from episodic_trainer.replay.options import MAX_CAPACITY, BufferOptions
+from episodic_trainer.replay.origins import Origins, Refill
 from episodic_trainer.replay.priorities import PrioritizedQueues
 from episodic_trainer.replay.queues import SlotQueues
 from episodic_trainer.replay.row_layout import RowLayout
@@ -82,6 +83,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
     def _start(self, layout: RowLayout, storage: Storage) -> None:
         self._layout, self._storage = layout, storage
+        self.origins = Origins(layout)
         self._hierarchy = Hierarchy(self.hierarchy_depth)
         exponent = self.priority_exponent
         self._queues = SlotQueues() if exponent is None else PrioritizedQueues(exponent)
@@ -243,6 +245,19 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the state. It shares the rows' memory, so save it before adding more."""
+        columns = [column.get_state(0, len(self)) for column in self._storage.columns]
+        return self._bookkeeping() | {'columns': columns}
+
+    def lean_state(self) -> dict[str, Any] | None:
+        """Returns the state without the rows of `origins`, for `refill`; `None` if it would lack no row."""
+        return self.origins.lean(self._bookkeeping(), self._storage) if self.origins.lots else None
+
+    def refill(self, lean_state: dict[str, Any]) -> Refill:
+        """Begins to put a whole state together. The buffer stays as it is."""
+        layout = self._layout_for(lean_state)
+        return Refill(lean_state, layout, Storage(layout.signatures, self._options))
+
+    def _bookkeeping(self) -> dict[str, Any]:
         queues, n_rows = self._queues, len(self)
         leaves = list(self._hierarchy.root.leaves())
         numbers = [leaf.number for leaf in leaves]
@@ -252,7 +267,6 @@ class HierarchicalReplayBuffer(Source, Saveable):
             'depth': self.hierarchy_depth,
             'n_added': self.n_added,
             'rng': self._rng.bit_generator.state,
-            'columns': [column.get_state(n_rows) for column in self._storage.columns],
             'serial': self._serial[:n_rows],
             'paths': [leaf.path for leaf in leaves],
             'counts': queues.count[numbers],
@@ -265,29 +279,35 @@ class HierarchicalReplayBuffer(Source, Saveable):
             state['segments'] = np.stack([queues.size, queues.first - queues.start], 1)[numbers]
         return state
 
+    def _layout_for(self, state: dict[str, Any]) -> RowLayout:
+        saved = RowLayout(state['signature'])
+        layout = self._layout if self._layout.signatures else saved
+        if saved.signatures and layout.describe() != saved.describe():
+            if different := misfits(layout.describe(), saved.describe()):
+                raise UsageError(f'The saved rows do not fit this buffer: {different}.')
+            return saved
+        return layout
+
     def set_state(self, state: dict[str, Any]) -> None:
         version = state.get('version', 1)
         check_version('The saved buffer', version, _STATE_VERSION)
         if version == 1:
             state = state | {'counts': state['leaves'][:, 0], 'born': state['leaves'][:, 3]}
-        saved, n_rows = RowLayout(state['signature']), len(state['serial'])
-        layout = self._layout if self._layout.signatures else saved
-        if saved.signatures and layout.describe() != saved.describe():
-            if different := misfits(layout.describe(), saved.describe()):
-                raise UsageError(f'The saved rows do not fit this buffer: {different}.')
-            layout = saved
+        layout, n_rows, refill = self._layout_for(state), len(state['serial']), state.get('refill')
         if state['depth'] != self.hierarchy_depth or n_rows > self.capacity:
             raise UsageError(
                 f'The saved buffer has {n_rows} rows under {state["depth"]} levels, but this one has a '
                 f'capacity of {self.capacity} and {self.hierarchy_depth} levels. Build it as the saved one '
                 'was.'
             )
-        storage = Storage(layout.signatures, self._options)
-        if n_rows:
-            columns = dict(zip(saved.describe(), state['columns'], strict=True))
+        storage = refill.storage if refill else Storage(layout.signatures, self._options)
+        if n_rows and not refill:
+            columns = dict(zip(RowLayout(state['signature']).describe(), state['columns'], strict=True))
             storage.load([columns[name] for name in layout.describe()], n_rows)
         with self._lock, held_signals:
             self._start(layout, storage)
+            if refill:
+                self.origins = refill.origins
             self.n_added = state['n_added']
             self._serial = np.array(
                 state['serial'], np.int64 if self.n_added > _MAX_SLIM_SERIAL else np.uint32

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import math
 import mmap
 import os
@@ -22,6 +23,7 @@ from episodic_trainer.support.locks import try_lock
 _MIN_COMPRESSED_ROW_BYTES = 256  # A smaller row would not pay for the bytes object that holds it.
 _BLOCK_BYTES = 1 << 24
 _MIN_TOUCHED_ROW_BYTES = 1024
+_MIN_UNMAPPED_ROW_BYTES = 2048  # A shorter row takes far less time to copy than a system call does.
 
 
 def row_bytes(signature: TensorSignature) -> int:
@@ -67,8 +69,8 @@ class MemoryColumn:
             elements[:, 0][slots], elements[:, -1][slots]
         return self.array.take(slots, 0)
 
-    def get_state(self, n_rows: int) -> Any:
-        return self.array[:n_rows]
+    def get_state(self, start: int, stop: int) -> Any:
+        return self.array[start:stop]
 
 
 class DiskColumn(MemoryColumn):
@@ -91,8 +93,35 @@ class DiskColumn(MemoryColumn):
             os.posix_fallocate(self._descriptor, 0, size)
         else:
             os.ftruncate(self._descriptor, size)
-        mapped = mmap.mmap(self._descriptor, size)
-        self._hold(np.frombuffer(mapped, self.signature.dtype).reshape(n_slots, *self.signature.shape))
+        self._hold(self._mapped(n_slots))
+
+    def _mapped(self, n_slots: int) -> np.ndarray:
+        mapped = mmap.mmap(self._descriptor, n_slots * self._row_bytes)
+        return np.frombuffer(mapped, self.signature.dtype).reshape(n_slots, *self.signature.shape)
+
+
+class WideDiskColumn(DiskColumn):
+    """Long rows, such as pictures, which go to and from their file by calls and so never stay resident."""
+
+    def __init__(self, signature: TensorSignature, directory: pathlib.Path) -> None:
+        super().__init__(signature, directory)
+        self._file = io.FileIO(self._descriptor, 'r+', closefd=False)
+
+    def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
+        for slot, row in zip(slots.tolist(), np.ascontiguousarray(rows), strict=True):
+            self._file.seek(slot * self._row_bytes)
+            if self._file.write(row.data) != self._row_bytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        rows = np.empty((len(slots), *self.signature.shape), self.signature.dtype)
+        for slot, row in zip(slots.tolist(), rows, strict=True):
+            self._file.seek(slot * self._row_bytes)
+            self._file.readinto(row.data)
+        return rows
+
+    def get_state(self, start: int, stop: int) -> Any:
+        return self._mapped(len(self.array))[start:stop]  # Its pages go when the state does.
 
 
 def _remove(descriptor: int, name: str) -> None:
@@ -118,8 +147,8 @@ class CompressedColumn(MemoryColumn):
     def read(self, slots: np.ndarray) -> np.ndarray:
         return _decompress(self.array[slots], self.signature)
 
-    def get_state(self, n_rows: int) -> Any:
-        rows = self.array[:n_rows]
+    def get_state(self, start: int, stop: int) -> Any:
+        rows = self.array[start:stop]
         return {'lz4': np.frombuffer(b''.join(rows), np.uint8), 'ends': np.cumsum([0, *map(len, rows)])}
 
 
@@ -152,9 +181,10 @@ class Storage:
         try:
             for index, column in enumerate(self.columns):
                 if directory and type(column) is MemoryColumn and row_bytes(column.signature):
-                    moved = DiskColumn(column.signature, directory)
+                    is_wide = row_bytes(column.signature) >= _MIN_UNMAPPED_ROW_BYTES
+                    moved = (WideDiskColumn if is_wide else DiskColumn)(column.signature, directory)
                     moved.grow(n_slots)
-                    moved.array[: len(column.array)] = column.array
+                    moved.write(np.arange(len(column.array)), column.array)
                     self.columns[index] = moved
                 elif len(column.array) < n_slots:
                     column.grow(n_slots)
@@ -168,9 +198,9 @@ class Storage:
             ) from error
         self._n_slots = n_slots
 
-    def load(self, states: list[Any], n_rows: int) -> None:
-        """Fills the first slots from what columns of any kind saved, a block at a time."""
-        self.reserve(n_rows)
+    def load(self, states: list[Any], n_rows: int, first: int = 0) -> None:
+        """Fills slots from `first` on with what columns of any kind saved, a block at a time."""
+        self.reserve(first + n_rows)
         step = 1 + _BLOCK_BYTES // (1 + self.row_bytes)
         for column, state in zip(self.columns, states, strict=True):
             for start in range(0, n_rows, step):
@@ -181,7 +211,7 @@ class Storage:
                     rows = _decompress(blocks, column.signature)
                 else:
                     rows = state[start:stop]
-                column.write(np.arange(start, stop), np.asarray(rows, column.signature.dtype))
+                column.write(first + np.arange(start, stop), np.asarray(rows, column.signature.dtype))
 
 
 def with_room(array: np.ndarray, size: int, limit: int = sys.maxsize) -> np.ndarray:

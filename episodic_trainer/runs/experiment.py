@@ -281,10 +281,11 @@ class Experiment:
             options = self._seed_for(SupervisedTrainer)
             if self.demonstrations_fn is not None:
                 options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))
-            elif self.data is not None and not trainer.sets_any(*_BUFFER_CHOICES):
+            if self.data is not None and not trainer.sets_any(*_BUFFER_CHOICES):
                 directory = f'{output_dir}/replay-{name}' if name else f'{output_dir}/replay'
+                limit = 1 << 26 if self.agent is None else 1 << 29  # An agent's rows keep being replaced.
                 options |= trainer.unless_bound(
-                    replay_buffer_directory=directory, replay_buffer_memory_limit=1 << 29
+                    replay_buffer_directory=directory, replay_buffer_memory_limit=limit
                 )
             if name in ('', AGENT) and self.reanalysis_fn is not None:
                 options['prepare'] = self._with_reanalysis(self.reanalysis_fn, networks)

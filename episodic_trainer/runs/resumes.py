@@ -18,7 +18,7 @@ def take_in_new_data(
     """Adds the stored episodes that the checkpoint `state` lacks, and returns the change, if it is one."""
     lines = [line for line in folder.read_metrics() if line['epoch'] <= state['epoch']]
     n_played = sum(line.get('collect/episodes', 0) for line in lines)
-    counts = intake.resume(trainer, state, n_played, folder.fresh_start_on_data)
+    counts = intake.resume(trainer, state, n_played)
     before, after = (counted(count, 'episode') for count in counts)
     change = Change(epoch=state['epoch'] + 1, what='the stored data', before=before, after=after)
     return [change] if before != after else []

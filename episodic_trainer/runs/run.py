@@ -16,7 +16,7 @@ from episodic_trainer.runs.collected import Collected
 from episodic_trainer.runs.deadline import Deadline
 from episodic_trainer.runs.directions import Direction
 from episodic_trainer.runs.folder.config_record import ConfigRecord
-from episodic_trainer.runs.folder.data_intake import DataIntake
+from episodic_trainer.runs.folder.data_intake import DataIntake, WithoutFileRows
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.metrics import Stopwatch, prefixed
@@ -159,8 +159,11 @@ class Run:
             'rating': rating,
         }
         hooks |= stateful_callbacks(callbacks)
+        saved: Mapping[str, Stateful] = self._trainers
+        if isinstance(fill_fn, DataIntake):
+            saved = {name: WithoutFileRows(each, fill_fn) for name, each in self._trainers.items()}
         self._checkpointer = Checkpointer(
-            self.folder, self._networks, self._trainers, hooks, keep_checkpoints, checkpoint_share
+            self.folder, self._networks, saved, hooks, keep_checkpoints, checkpoint_share
         )
         self._vitals = Vitals(self.folder.path, self._trainers, self._networks, collect_fn)
         self._shows_progress = progress
@@ -398,6 +401,8 @@ class Run:
             )
         if 'best' in state:
             self._monitor.set_state(state['best'])
+        if isinstance(self._fill_fn, DataIntake):
+            self._fill_fn.compare(state, self.folder.fresh_start_on_data)
         self._checkpointer.restore(state)
         self.epoch = state['epoch']
         if self.n_epochs is None:

@@ -34,6 +34,7 @@ class Ingest:
         levels: They name its bucket.
         validation_fraction: About this share of episodes is held out, unless their files say which.
         demonstrations: The rows that these will share batches with.
+        is_noting: Whether the stores, which must then be buffers, note the rows in their `origins`.
     """
 
     row_maker: RowMaker
@@ -41,9 +42,16 @@ class Ingest:
     levels: tuple[Level, ...]
     validation_fraction: float = 0.0
     demonstrations: HierarchicalReplayBuffer | None = None
+    is_noting: bool = False
 
     def __post_init__(self) -> None:
-        self._hooks = HookGroup([*self.row_maker.functions, *self.prepare, *self.levels])
+        self.functions = [*self.row_maker.functions, *self.prepare]
+        self._hooks = HookGroup([*self.functions, *self.levels])
+
+    def stacks(self, episode: Any) -> list[Any]:
+        """Returns the stacks of rows that `add` would store."""
+        maker = self.row_maker
+        return [vars(maker.finish(maker.read(each))) for each in prepared(episode, self.prepare)]
 
     def add(self, episode: Any, training: ReplayStore, validation: ReplayStore) -> None:
         """Adds the episode to one of the two stores. All that `prepare` makes of it goes to the same."""
@@ -80,13 +88,23 @@ class Ingest:
         try:
             if self.demonstrations is not None and not store.n_added:
                 self.demonstrations.check(additions[0][0])
-            store.add_all(additions)
+            if self.is_noting:
+                _add_and_note(store, additions)
+            else:
+                store.add_all(additions)
         except RowMismatchError as error:
             raise UsageError(
                 f'{error} The first episode, demonstration or restored trainer fixes which masks, weights '
                 'and extras rows have, and their shapes and dtypes: make the functions give the same every '
                 'time.'
             ) from None
+
+
+def _add_and_note(buffer: Any, additions: list[Any]) -> None:
+    first = buffer.n_added
+    buffer.add_all(additions)
+    digest = buffer.origins.digest([stacked for stacked, _ in additions])
+    buffer.origins.unproven.append([first, buffer.n_added, digest])
 
 
 def check_levels(levels: Sequence[Level] | Level | None) -> tuple[Level, ...]:

@@ -45,6 +45,7 @@ from episodic_trainer.support.held_signals import held_signals
 from episodic_trainer.support.versions import check_version
 from episodic_trainer.trainers.buffers import check_given_buffer
 from episodic_trainer.trainers.demonstrations import Demonstrations
+from episodic_trainer.trainers.file_rows import LEAN_VERSION, FileRows
 from episodic_trainer.trainers.ingest import Ingest, Level, check_levels
 from episodic_trainer.trainers.probe import Probe
 from episodic_trainer.trainers.row_maker import RowMaker
@@ -96,6 +97,8 @@ class SupervisedTrainer(Saveable):
         validation_buffer: The held-out rows.
         source: What batches are drawn from: the replay buffer, or a `Mixer` of it and the demonstrations.
         probe: What a `Run` looks into, to tell how the training goes.
+        file_rows: How a `Run` keeps the rows of added episodes out of its checkpoints.
+        demonstration_rows: The same for the demonstrations, if there are any.
     """
 
     _archive_kind = 'trainer'
@@ -170,8 +173,9 @@ class SupervisedTrainer(Saveable):
             replay_buffer_memory_limit,
             replay_buffer_compression,
         )
+        own: dict[str, HierarchicalReplayBuffer] = {}
         if replay_buffer is None:
-            replay_buffer = self._new_buffer(options)
+            replay_buffer = own['replay'] = self._new_buffer(options)
         else:
             options = check_given_buffer(replay_buffer, len(self._levels), options)
         self.replay_buffer: ReplayStore = replay_buffer
@@ -183,6 +187,8 @@ class SupervisedTrainer(Saveable):
 
         rows = RowMaker(network_signature, input, target, mask, weight, extras, transform)
         self._ingest = Ingest(rows, [prepare], self._levels, validation_fraction)
+        own = own and own | {'validation': self.validation_buffer}
+        self.file_rows = FileRows(self._ingest, own, self._own_scope)
         is_prioritized = options.priority_exponent is not None
         self._sampler = Sampler(
             network_signature, batch_transform, max_chunk_steps, is_prioritized, importance_exponent
@@ -212,13 +218,16 @@ class SupervisedTrainer(Saveable):
         demonstrations.mixing.plan(1, self.batch_size, np.random.default_rng(0))  # It may refuse that size.
         rows, prepare = self._ingest.row_maker, self._ingest.prepare
         ingest = Ingest(rows, [demonstrations.prepare, *prepare], self._levels)
-        for episode in demonstrations.episodes:
-            ingest.add(episode, buffer, buffer)
+        self.demonstration_rows = FileRows(ingest, {'demonstrations': buffer}, self._own_scope)
+        with self.demonstration_rows.noting():
+            for episode in demonstrations.episodes:
+                ingest.add(episode, buffer, buffer)
         self.source = mixer = Mixer(buffer, self.source, demonstrations.mixing, seed=self._seed)
         self._parts |= {'demonstrations': buffer, 'mixer': mixer}
         self._ingest = dataclasses.replace(
             self._ingest, prepare=[demonstrations.prepare_others, *prepare], demonstrations=buffer
         )
+        self.file_rows.ingest = self._ingest
 
     def add_episode(self, episode: Any) -> None:
         """Stores the episode's rows. After an error, the trainer is as it was."""
@@ -354,19 +363,26 @@ class SupervisedTrainer(Saveable):
             counts |= sorted(named.items())
         return counts
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self, *, leaving_out: FileRows | None = None) -> dict[str, Any]:
+        """Returns the state. A run's checkpoints have it without rows that can be made again from files."""
+        lean = leaving_out.lean_states() if leaving_out else {}
         return {
-            'version': _STATE_VERSION,
+            'version': LEAN_VERSION if lean else _STATE_VERSION,
             'signature': self.signature.describe(),
             'seed': self._seed,
             'counts': dict(self._counts),
             'hooks': self._hooks.get_state(),
-            'parts': {name: part.get_state() for name, part in self._parts.items()},
+            'parts': {name: lean.get(name) or part.get_state() for name, part in self._parts.items()},
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         version = state.get('version', 1)
-        check_version('The saved trainer', version, _STATE_VERSION)
+        check_version('The saved trainer', version, LEAN_VERSION)
+        if version == LEAN_VERSION:
+            raise UsageError(
+                'The saved trainer lacks the rows that came from files. Resume its run with the same '
+                'Experiment.data. For a state with all the rows, call save on the trainer of that run.'
+            )
         if different := misfits(self.signature.describe(), state['signature']):
             raise UsageError(f'The saved trainer has another signature: {different}.')
         parts = dict(state['parts'])

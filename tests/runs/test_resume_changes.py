@@ -29,7 +29,7 @@ def episodes_held(folder):
     gin.clear_config()
     et.load_config([f'{folder}/config.gin'])
     run = et.Experiment().build_run(folder)
-    run.trainer.set_state(run.folder.checkpoints.read()['trainers'][''])
+    run.run()
     rows = np.concatenate([part['input'] for part in run.trainer.replay_buffer.scan(999)]).ravel()
     return sorted(int(row) // 10 for row in rows if row % 10 == 0)
 
@@ -99,6 +99,9 @@ def test_an_old_run_keeps_its_defaults_and_says_that_it_cannot_place_new_data(co
     folder = RunFolder('run')
     state = {key: value for key, value in folder.checkpoints.read().items() if key not in ('data', 'uses')}
     del state['settings']['mlp.output_zero_init']
+    run = et.Experiment().build_run('run')
+    run.run()
+    state['trainers'][''] = run.trainer.get_state()  # It held its rows.
     write_archive(folder.checkpoints.files()[0], 'checkpoint', state)
     folder.write_config(folder.read_config().without(['mlp.output_zero_init']))
     write_table(tmp_path / 'logs/b.csv', [3])

@@ -84,8 +84,8 @@ def test_the_state_of_other_hooks_or_a_later_version_is_refused_and_changes_noth
     )
     with pytest.raises(et.UsageError, match='had 8 functions with state, but this one has 1'):
         trainer.set_state(state)
-    with pytest.raises(et.UsageError, match='format version 3'):
-        trainer.set_state(state | {'version': 3})
+    with pytest.raises(et.UsageError, match='format version 4'):
+        trainer.set_state(state | {'version': 4})
     assert (hook.count, len(trainer.replay_buffer)) == (0, 0)
 
 

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, UsageError, counted
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.runs.folder.checkpoints import Checkpoints
+from episodic_trainer.trainers.file_rows import FileRows
 
 _SIDECARS = ('metadata.json', 'dataset_info.json')  # Each stands for the whole folder that it is in.
 
@@ -42,15 +43,36 @@ class DataIntake:
     def __post_init__(self) -> None:
         self._taken: list[int] | None = None
         self._stamps: dict[str, str] = {}
+        self._new: list[int] = []
+        self._way_on = ''
 
     def __call__(self, trainer: Any) -> None:
         if self.dataset is not None:
             self._taken, self._stamps = [], _stamps(self.dataset)
         for number, each in enumerate(_as_list(trainer)):
-            episodes = itertools.islice(self.read(), self.limit)
-            self._add(each, enumerate(episodes), is_noted=not number)
+            self._take(each, None, is_noted=not number)
 
-    def _add(self, trainer: Any, episodes: Iterable[tuple[int, Episode]], is_noted: bool) -> None:
+    def file_rows(self, trainer: Any) -> FileRows:
+        """Returns the trainer's way from these episodes to rows."""
+        return trainer.demonstration_rows if self.is_read_elsewhere else trainer.file_rows
+
+    def _chosen(self, indices: list[int] | None) -> Iterator[tuple[int, Episode]]:
+        """Yields the episodes at `indices`, or else all up to the limit, each after its index."""
+        wanted = set(indices or ())
+        for pair in enumerate(itertools.islice(self.read(), indices[-1] + 1 if indices else self.limit)):
+            if not indices or pair[0] in wanted:
+                yield pair
+
+    def _take(self, trainer: Any, indices: list[int] | None, is_noted: bool) -> None:
+        if self.dataset is None:
+            self._add(trainer, self._chosen(indices), is_noted)
+            return
+        with self.file_rows(trainer).noting():
+            self._add(trainer, self._chosen(indices), is_noted)
+        again = (episode for _, episode in self._chosen(indices))
+        self.file_rows(trainer).prove(again, were_added_as_read=not self.is_read_elsewhere)
+
+    def _add(self, trainer: Any, episodes: Iterator[tuple[int, Episode]], is_noted: bool) -> None:
         buffers = (trainer.replay_buffer, trainer.validation_buffer)
         must_fit = self.is_only_source or not any(buffer.n_added for buffer in buffers)
         for index, episode in episodes:
@@ -78,32 +100,54 @@ class DataIntake:
             return {}
         return {'data': {'episodes': np.array(self._taken, np.uint64), 'stamps': self._stamps}}
 
-    def resume(self, trainer: Any, state: dict[str, Any], n_played: int, way_on: str) -> tuple[int, int]:
+    def compare(self, state: dict[str, Any], way_on: str) -> None:
+        """Begins a resume from the checkpoint `state`, by refusing data that has done more than grow."""
+        self._way_on, self._new = way_on, []
+        if 'data' not in state:
+            return
+        if self.dataset is None:
+            raise UsageError(f'The run has read its data from files, and not from a function.\n{way_on}')
+        self._taken, self._stamps = state['data']['episodes'].tolist(), state['data']['stamps']
+        if (stamps := _stamps(self.dataset)) != self._stamps:
+            with self._advising():
+                self._new = self._find_new(stamps)
+
+    @contextlib.contextmanager
+    def _advising(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise DataError(f'{error}\n{self._way_on}') from None
+
+    def refilled(self, trainer: Any, state: dict[str, Any]) -> dict[str, Any]:
+        """Returns a trainer's saved state with the rows that it leaves out, after `compare`."""
+        taken = set(self._taken or ())
+
+        def episodes() -> Iterator[Episode]:
+            yield from (episode for episode in self.read() if _fingerprint(episode) in taken)
+
+        with self._advising():
+            return self.file_rows(trainer).refilled(state, episodes())
+
+    def resume(self, trainer: Any, state: dict[str, Any], n_played: int) -> tuple[int, int]:
         """Adds the episodes that the checkpoint `state` lacks, and returns their count before and after.
 
         Args:
             trainer: The restored one, or a dict of several.
             state: The checkpoint.
             n_played: How many episodes the run's agent has added.
-            way_on: What to advise if the data has changed in another way.
         """
         if self.dataset is None:
-            if 'data' in state:
-                raise UsageError(f'The run has read its data from files, and not from a function.\n{way_on}')
             return 0, 0
         stamps = _stamps(self.dataset)
         if 'data' not in state:
-            self._adopt(_as_list(trainer)[0].statistics()['episodes'] - n_played, stamps, way_on)
+            self._adopt(_as_list(trainer)[0].statistics()['episodes'] - n_played, stamps)
             return 0, 0
-        self._taken, self._stamps = state['data']['episodes'].tolist(), state['data']['stamps']
-        n_before = len(self._taken)
-        if stamps != self._stamps:
-            try:
-                self._add_new(trainer, self._find_new(stamps))
-            except UsageError as error:
-                raise DataError(f'{error}\n{way_on}') from None
-            self._stamps = stamps
-        return n_before, len(self._taken)
+        with self._advising():
+            for number, each in enumerate(_as_list(trainer) if self._new else ()):
+                self._take(each, self._new, is_noted=not number)
+        self._stamps, n_before = stamps, len(state['data']['episodes'])
+        return n_before, n_before + len(self._new)
 
     def _find_new(self, stamps: dict[str, str]) -> list[int]:
         """Returns the indices of the episodes that are not yet taken. All that were must still be there."""
@@ -133,13 +177,7 @@ class DataIntake:
             )
         return new[:room]
 
-    def _add_new(self, trainer: Any, indices: list[int]) -> None:
-        wanted = set(indices)
-        for number, each in enumerate(_as_list(trainer) if indices else ()):
-            episodes = enumerate(itertools.islice(self.read(), indices[-1] + 1))
-            self._add(each, (pair for pair in episodes if pair[0] in wanted), is_noted=not number)
-
-    def _adopt(self, n_taken: int, stamps: dict[str, str], way_on: str) -> None:
+    def _adopt(self, n_taken: int, stamps: dict[str, str]) -> None:
         """Begins the record of a run of version 0.1, which tells only how many episodes it has taken."""
         found = list(map(_fingerprint, itertools.islice(self.read(), self.limit)))
         if self.is_read_elsewhere or len(found) == n_taken:
@@ -147,16 +185,35 @@ class DataIntake:
             return
         warnings.warn(
             f'The data has {counted(len(found), "episode")}, but the run took {n_taken}, and has no record '
-            f'of which. It goes on with those alone. {way_on}',
+            f'of which. It goes on with those alone. {self._way_on}',
             stacklevel=1,
         )
+
+
+@dataclasses.dataclass
+class WithoutFileRows:
+    """A trainer as a run's checkpoints hold it."""
+
+    trainer: Any
+    intake: DataIntake
+
+    def get_state(self) -> dict[str, Any]:
+        return self.trainer.get_state(leaving_out=self.intake.file_rows(self.trainer))
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.trainer.set_state(self.intake.refilled(self.trainer, state))
 
 
 def changed_files(checkpoints: Checkpoints, find_dataset: Callable[[], Dataset | None]) -> str:
     """Says which files differ from those that a run has read; '' if none do, or it has no record."""
     with contextlib.suppress(UsageError):
-        if (dataset := find_dataset()) is not None:
-            return _differing_files(checkpoints.read(('data', 'stamps')), _stamps(dataset))
+        before = checkpoints.read(('data', 'stamps'))
+        try:
+            dataset = find_dataset()
+        except UsageError:
+            return _differing_files(before, {file: before[file] for file in filter(os.path.exists, before)})
+        if dataset is not None:
+            return _differing_files(before, _stamps(dataset))
     return ''
 
 
