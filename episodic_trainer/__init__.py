@@ -176,9 +176,9 @@ from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
 from episodic_trainer.reports import report_facts, write_report
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping
-from episodic_trainer.runs.defaults.env_defaults import bind_env_defaults
 from episodic_trainer.runs.directions import DeclaresDirections
 from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.from_env import bind_env_defaults
 from episodic_trainer.runs.run import Run, Trainer
 from episodic_trainer.runs.saved_run import SavedAgent, load_network, saved_run_agent
 from episodic_trainer.runs.schedules.agents import scheduled_agent

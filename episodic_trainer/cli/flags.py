@@ -1,14 +1,13 @@
 """Flags that several commands share, and what those of `train` and `sweep` stand for."""
 
 import argparse
-import glob
 import math
-import os
 from typing import Any
 
 from episodic_trainer.core.errors import check_count, wrong_value
 from episodic_trainer.envs.names import FORMS
 from episodic_trainer.parallel.cluster import import_ray
+from episodic_trainer.runs.defaults.python_defaults import absolute_paths
 from episodic_trainer.sweeps.plan import N_EPOCHS
 
 
@@ -76,10 +75,8 @@ def worker_flags(args: argparse.Namespace, min_workers: int) -> dict[str, Any]:
 def flag_bindings(args: argparse.Namespace) -> list[str]:
     """Returns `--gin_param`, followed by the bindings that the other flags stand for."""
     bindings = list(args.gin_param)
-    if args.data:  # Absolute, so that the saved config works from any folder. A Minari id stays as it is.
-        paths = [os.path.expanduser(path) for path in args.data]
-        paths = [os.path.abspath(p) if os.path.exists(p) or glob.glob(p) else p for p in paths]
-        bindings.append(f'Experiment.data = {paths!r}')
+    if args.data:
+        bindings.append(f'Experiment.data = {absolute_paths(args.data)!r}')
     if args.inputs:
         bindings.append(f'open_dataset.inputs = {args.inputs!r}')
     if args.seed is not None:

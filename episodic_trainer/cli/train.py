@@ -1,7 +1,6 @@
 """`train`: runs an experiment, and says what came of it."""
 
 import argparse
-import contextlib
 import glob
 import itertools
 import os
@@ -11,7 +10,6 @@ import shlex
 import textwrap
 import time
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from episodic_trainer.cli.closing import closing_lines, command_name
@@ -21,19 +19,19 @@ from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_
 from episodic_trainer.config.active import active_config, bind, is_bound, unbind, written_values
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config, shipped_configs
-from episodic_trainer.core.errors import DataError, UsageError
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.make import is_registered
 from episodic_trainer.envs.names import short_name
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.inventory import inventory, inventory_lines
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
-from episodic_trainer.runs.defaults.env_defaults import MEASURED, bind_env_defaults, keys_of_one_env
+from episodic_trainer.runs.defaults.env_defaults import MEASURED, keys_of_one_env
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults
-from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.experiment import Experiment
-from episodic_trainer.runs.folder.data_intake import changed_files
+from episodic_trainer.runs.folder.data_intake import changed_files, explaining_new_data
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.folder.saved_states import home_of
+from episodic_trainer.runs.from_env import bind_env_defaults
 from episodic_trainer.runs.run import Run
 from episodic_trainer.support.imports import gym
 from episodic_trainer.support.text import printable
@@ -79,7 +77,7 @@ def main(args: argparse.Namespace) -> None:
     options = worker_flags(args, 0)  # These stay out of config.gin, which must repeat the run on any machine.
     if args.minutes is not None and not is_bound(N_EPOCHS):
         bind({N_EPOCHS: None})
-    with _explaining_new_data(args.output_dir):
+    with explaining_new_data(args.output_dir, lambda: Experiment().dataset):
         is_fresh = False
         if args.env is not None:
             is_fresh = _use_env(args) or not (configs or args.data or is_bound('SupervisedTrainer.target'))
@@ -133,34 +131,22 @@ def _warn_of_other_arguments(args: argparse.Namespace, dataset: Dataset | None) 
 
 def _build_run(args: argparse.Namespace, configs: list[str], options: dict[str, Any], is_fresh: bool) -> Run:
     given = list(written_values())
-    with following_source(args.output_dir):
-        bind_data_defaults(args.output_dir or 'runs/.surveys')
+    bind_data_defaults(Experiment(), args.output_dir, args.output_dir or 'runs/.surveys')
     choices = bind_env_defaults(always=is_fresh)
     folder = RunFolder(
         args.output_dir or _default_folder(_run_name(args, configs), given if choices else None)
     )
-    keep_saved_defaults(folder, [*given, N_EPOCHS])  # An earlier --epochs is no default to keep.
+    keep_saved_defaults(folder, given)
     # Said first, because building the run imports TensorFlow, which takes seconds.
     is_resumed = bool(folder.checkpoints.files())
     print(f'{"Resuming" if is_resumed else "Training in"} {folder.path}', flush=True)
-    experiment = Experiment()
+    experiment = Experiment().as_bound()
     if not is_resumed and choices:
         print(*map(printable, choices), sep='\n', flush=True)
     if not is_resumed and experiment.dataset is not None:
         next(iter(experiment.dataset), None)  # Settles a table's columns, which the run then relies on.
         print(*map(printable, inventory_lines(inventory(experiment.dataset))), sep='\n', flush=True)
     return experiment.build_run(folder.path, **options)
-
-
-@contextlib.contextmanager
-def _explaining_new_data(output_dir: str | None) -> Iterator[None]:
-    """Adds to a reader's error the files that have changed since the run read them, and the way on."""
-    try:
-        yield
-    except DataError as error:
-        if output_dir is None or not (files := _changed_files(folder := RunFolder(output_dir))):
-            raise
-        raise DataError(f'{error}\nThe data has changed. {files}\n{folder.fresh_start_on_data}') from None
 
 
 def _changed_files(folder: RunFolder) -> str:

@@ -55,6 +55,37 @@ def set_aside() -> Iterator[None]:
         config._set_config_is_locked(was_locked)
 
 
+@dataclasses.dataclass
+class Contents:
+    """A copy of gin's bindings, of its config's imports, and of which bindings it has supplied to calls."""
+
+    bindings: Bindings
+    imports: set[Any]
+    reads: Bindings
+
+    @classmethod
+    def now(cls) -> 'Contents':
+        return cls(_copied(bindings()), set(gin.config._IMPORTS), _copied(gin.config._OPERATIVE_CONFIG))
+
+    def install(self, beneath: Bindings) -> None:
+        """Makes these gin's, on top of the bindings `beneath`. What gin has supplied stays on record."""
+        for table, content in (
+            (bindings(), _copied(beneath | self.bindings)),
+            (gin.config._IMPORTS, self.imports),
+        ):
+            table.clear()
+            table.update(content)
+        for key, used in self.reads.items():
+            gin.config._OPERATIVE_CONFIG.setdefault(key, {}).update(used)
+
+
+def _copied(some: Bindings) -> Bindings:
+    return {key: dict(table) for key, table in some.items()}  # A deep copy would call the references.
+
+
+unlocked = gin.unlock_config
+
+
 def bound_references() -> Iterator[Any]:
     """Yields each `@reference` and `%macro` within the bound values."""
     return references_in(bindings())

@@ -45,7 +45,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
             through the fullest child at each level and drops that leaf's oldest. 'oldest' drops the
             oldest of all.
         priority_exponent: If set, a leaf's rows are drawn in proportion to priority ** this.
-        directory: If set, rows are kept in memory-mapped scratch files there.
+        directory: If set, rows are kept in scratch files there.
         memory_limit: With `directory`, the bytes of rows up to which they stay in memory.
         compression: 'lz4' keeps leaves of 256 bytes a row or more, such as images, compressed in memory.
 

@@ -1,5 +1,6 @@
 """A whole run put together from gin bindings: what the command line runs."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -8,7 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.collection.collector import InGroups
@@ -18,6 +19,7 @@ from episodic_trainer.collection.reanalysis import Reanalysis
 from episodic_trainer.config.active import Arguments
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.inheritance import naming_inherited
+from episodic_trainer.config.own_config import OwnConfig
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.config.scopes import scope
 from episodic_trainer.core.episodes import Episode
@@ -31,7 +33,9 @@ from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.chain import Chain
 from episodic_trainer.functions.inputs import input_state
 from episodic_trainer.networks.network import KerasNetwork
-from episodic_trainer.runs.folder.data_intake import DataIntake
+from episodic_trainer.replay.options import MAX_CAPACITY
+from episodic_trainer.runs.defaults.python_defaults import bind_as_command, takes_defaults
+from episodic_trainer.runs.folder.data_intake import DataIntake, explaining_new_data
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.run import Run
 from episodic_trainer.runs.schedules.agents import with_scheduled_agents
@@ -58,6 +62,9 @@ _BUFFER_CHOICES = ('replay_buffer', 'replay_buffer_directory', 'replay_buffer_co
 @dataclasses.dataclass(kw_only=True)
 class Experiment:
     """Says where episodes come from. The trainer, the network and the run take their own bindings.
+
+    With files as `data`, and neither a target nor a `signature`, what it builds has the defaults of
+    `train --data`. They hold for that run or network alone, and gin's config stays as it is.
 
     Attributes:
         env: A Gymnasium id, or a function that makes the environment.
@@ -115,6 +122,7 @@ class Experiment:
     freeze: str | Sequence[str] = ()
     seed: int = 0
     _position = Position()  # That of schedules outside a run, where a curriculum is at its last stage.
+    _is_complete = False
 
     def __post_init__(self) -> None:
         self.seed = check_count('seed', self.seed, 0)
@@ -202,12 +210,40 @@ class Experiment:
 
     def build_network(self, signature: NetworkSignature | None = None, name: str = '') -> KerasNetwork:
         """Returns an untrained network: the only one, or that of `networks` with this name."""
-        with scope(name):
-            return KerasNetwork(signature or self._find_signature(name), **self._seed_for(KerasNetwork))
+        with self._completed(None, signature is None) as experiment, scope(name):
+            signature = signature or experiment._find_signature(name)
+            return KerasNetwork(signature, **self._seed_for(KerasNetwork))
 
     @naming_inherited()
     def build_run(self, output_dir: Path, **options: Any) -> Run:
         """Returns the run, ready to start or to resume. `options` are `Run`'s, such as `workers`."""
+        explained_dir = None if self._is_complete else output_dir
+        with (
+            explaining_new_data(explained_dir, lambda: self.dataset),
+            self._completed(output_dir) as experiment,
+        ):
+            return experiment._build_run(output_dir, options)
+
+    def as_bound(self) -> Self:
+        """Returns a copy that adds no defaults to the config, and that opens its data anew."""
+        twin = copy.copy(self)
+        for name in ('dataset', 'shifted_action_space'):
+            vars(twin).pop(name, None)
+        twin._is_complete = True
+        return twin
+
+    @contextlib.contextmanager
+    def _completed(self, output_dir: Path | None, is_open: bool = True) -> Iterator[Self]:
+        """Inside it, gin and the experiment that it gives have the data's defaults, if they take any."""
+        if self._is_complete or not (is_open and takes_defaults(self)):
+            yield self
+            return
+        with OwnConfig().held():
+            added = bind_as_command(self.as_bound(), output_dir)
+            vars(completed := self.as_bound()).update(added)
+            yield completed
+
+    def _build_run(self, output_dir: Path, options: dict[str, Any]) -> Run:
         fills = self.data is not None and self.demonstrations_fn is None
         if self.agent is None and not fills:
             raise UsageError(
@@ -281,6 +317,8 @@ class Experiment:
             options = self._seed_for(SupervisedTrainer)
             if self.demonstrations_fn is not None:
                 options['demonstrations'] = self.demonstrations_fn(self.stored_episodes('Reading'))
+            if self.agent is None and not trainer.sets_any('replay_buffer'):
+                options |= trainer.unless_bound(replay_buffer_capacity=MAX_CAPACITY)
             if self.data is not None and not trainer.sets_any(*_BUFFER_CHOICES):
                 directory = f'{output_dir}/replay-{name}' if name else f'{output_dir}/replay'
                 limit = 1 << 26 if self.agent is None else 1 << 29  # An agent's rows keep being replaced.

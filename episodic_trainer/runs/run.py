@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from episodic_trainer.collection.collector import Collector, InGroups
 from episodic_trainer.config.inheritance import naming_inherited
+from episodic_trainer.config.own_config import present_config
 from episodic_trainer.config.ownership import calls_unnoted, note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, wrong_value
@@ -167,6 +168,7 @@ class Run:
         )
         self._vitals = Vitals(self.folder.path, self._trainers, self._networks, collect_fn)
         self._shows_progress = progress
+        self._own_config = present_config()
         note_given(trainer, network, collect_fn, evaluate_fn, fill_fn, rating)
         self.epoch = 0
         self.history: list[dict[str, Any]] = []
@@ -180,7 +182,13 @@ class Run:
         """
         self._deadline = Deadline(self.minutes, started)
         interruption = Interruption(self._has_unsaved_epochs)
-        with naming_inherited(), interruption, self.folder.locked(), contextlib.ExitStack() as stack:
+        with (
+            self._own_config(),
+            naming_inherited(),
+            interruption,
+            self.folder.locked(),
+            contextlib.ExitStack() as stack,
+        ):
             self._start()
             if (self._n_workers or self._ray_address is not None) and not self._is_over():
                 stack.enter_context(

@@ -21,9 +21,9 @@ from episodic_trainer.config.gin_internals import shorten_references
 from episodic_trainer.config.module_folders import notices_to, path_entry
 from episodic_trainer.core.errors import DivergenceError, UsageError
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
-from episodic_trainer.runs.defaults.env_defaults import bind_env_defaults
 from episodic_trainer.runs.directions import Directions
 from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.from_env import bind_env_defaults
 from episodic_trainer.support.imports import is_users_code
 
 Answers = Iterator[dict[str, Any]]
@@ -121,10 +121,10 @@ def _rehearse_one(config: Config, folder: str, play: bool) -> dict[str, Any]:
     try:
         with notices_to(sys.stderr):  # `resolve` has shown these to the user.
             load_config((), [str(config)])
-        bind_data_defaults()
+        bind_data_defaults(Experiment(), folder)
         bind_env_defaults()
         _shorten()
-        run = Experiment().build_run(folder)
+        run = Experiment().as_bound().build_run(folder)
         if play:
             answer['metrics'] = _metric_names(run.run())
             answer['directions'] = Directions.read(run.folder.path).known

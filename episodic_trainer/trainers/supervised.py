@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import secrets
 import warnings
@@ -12,8 +11,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from episodic_trainer.config.own_config import present_surroundings
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.config.scopes import current_scope, in_scope
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.hooks import HookGroup
@@ -151,8 +150,7 @@ class SupervisedTrainer(Saveable):
                 'demonstrations must be Demonstrations(episodes, mixing), or come from sqil or aquadem.'
             )
         self.signature = network_signature
-        scope = current_scope()  # Hooks run in this gin scope, because their bindings are read at each call.
-        self._own_scope: Any = functools.partial(in_scope, scope) if scope else contextlib.nullcontext
+        self._own_scope = present_surroundings()  # For the hooks, whose bindings are read at each call.
         self.batch_size = check_count('batch_size', batch_size)
         self.n_steps_per_epoch = check_count('n_steps_per_epoch', n_steps_per_epoch)
         self._max_draws = max_draws_per_row

@@ -14,25 +14,37 @@ from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.returns import target_return
 from episodic_trainer.replay.options import MAX_CAPACITY
 from episodic_trainer.runs.defaults.clone_defaults import with_cloning_defaults
+from episodic_trainer.runs.defaults.described import Described
+from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.defaults.survey import Survey, kept_survey, survey_episodes, survey_file
-from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.support.archive import Path
 from episodic_trainer.support.imports import gym
 
 _DISCOUNT = 0.99
 
 
-def bind_data_defaults(survey_dir: Path | None = None) -> None:
-    """Completes the config from the files that `Experiment.data` names, changing nothing that it sets.
+def bind_data_defaults(
+    experiment: Described, output_dir: Path | None = None, survey_dir: Path | None = None
+) -> None:
+    """Completes the config from the files of `data` and from `init_from`, changing nothing that it sets.
 
     Args:
+        experiment: The config's. It does not follow what is bound, so make another afterwards.
+        output_dir: The run's folder, if that is known.
         survey_dir: Where to keep what a pass over the data finds, so that a resumed run need not repeat it.
     """
-    experiment = Experiment()
+    with following_source(experiment, output_dir):
+        _bind_from_files(experiment, survey_dir)
+
+
+def _bind_from_files(experiment: Described, survey_dir: Path | None) -> None:
     dataset = experiment.dataset
     if dataset is None:
         if experiment.data_recipe is not None and not is_bound('SupervisedTrainer.target'):
-            raise UsageError('This config learns from recorded episodes. Name their files with --data PATH.')
+            raise UsageError(
+                'This config learns from recorded episodes. Name their files with --data PATH '
+                '(in Python, Experiment.data).'
+            )
         return
     given = Config(values=written_values())
     config = given
@@ -59,7 +71,7 @@ def bind_data_defaults(survey_dir: Path | None = None) -> None:
     bind(config.without(given.values).values)
 
 
-def _survey(experiment: Experiment, dataset: Dataset, discount: float, folder: Path | None) -> Survey:
+def _survey(experiment: Described, dataset: Dataset, discount: float, folder: Path | None) -> Survey:
     def make_survey() -> Survey:
         survey = survey_episodes(experiment.stored_episodes('Surveying'), discount, dataset.path)
         return dataclasses.replace(survey, action_words=list(dataset.action_words))

@@ -4,17 +4,15 @@ import re
 
 import numpy as np
 
-from episodic_trainer.config.active import bind, written_values
 from episodic_trainer.config.bindings import Config, references
 from episodic_trainer.core.errors import UsageError, counted
 from episodic_trainer.envs.names import ENV
 from episodic_trainer.envs.spaces import subspaces
 from episodic_trainer.networks.gin_names import PARAMETERS
 from episodic_trainer.runs.defaults.env_inputs import inputs_of, with_inputs
-from episodic_trainer.runs.defaults.env_survey import EnvSurvey, survey_env
+from episodic_trainer.runs.defaults.env_survey import EnvSurvey
 from episodic_trainer.runs.defaults.recipes.choice import choose_recipe
 from episodic_trainer.runs.defaults.recipes.recipe import Task
-from episodic_trainer.runs.experiment import Experiment
 
 DISCOUNT = 'discount'
 """The macro that every recipe's search and targets refer to."""
@@ -49,23 +47,6 @@ def keys_of_one_env(config: Config) -> set[str]:
     return {
         key for key in config.values if _OF_ONE_ENV.fullmatch(key) or config.referent(key) == 'end_runaways'
     }
-
-
-def bind_env_defaults(*, always: bool = False) -> list[str]:
-    """Completes a config that names an environment but no agent, data or targets. What it sets stays.
-
-    Args:
-        always: Completes it even if it has an agent or targets.
-
-    Returns:
-        A few lines that say what was chosen, and why.
-    """
-    given = Config(values=written_values())
-    if not (always or lacks_recipe(given)):
-        return []
-    config, reasons = with_env_defaults(given, survey_env(Experiment()))
-    bind(config.without(given.values).values)
-    return [f'  {topic + ":":14}{words}' for topic, words in reasons.items()]
 
 
 def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[str, str]]:

@@ -21,7 +21,7 @@ from episodic_trainer.core.signatures import all_finite, without_text
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.make import close_env
 from episodic_trainer.functions.returns import target_return
-from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.defaults.described import Described
 from episodic_trainer.support.imports import gym
 from episodic_trainer.support.seeds import seeded_globals
 
@@ -39,7 +39,7 @@ class EnvSurvey:
         is_slow: Whether the trial ran out of time before it had half of its steps or episodes.
     """
 
-    experiment: Experiment
+    experiment: Described
     observation_space: Any
     action_space: Any
     time_limit: int | None
@@ -159,7 +159,7 @@ class EnvSurvey:
             return []
 
 
-def survey_env(experiment: Experiment) -> EnvSurvey:
+def survey_env(experiment: Described) -> EnvSurvey:
     """Plays the trial. It is the same for every seed of a run."""
     env = experiment.make_env()
     close_env(env)
@@ -175,7 +175,7 @@ def survey_env(experiment: Experiment) -> EnvSurvey:
     return EnvSurvey(experiment, *spaces, min(limits, default=None), episodes, done < 0.5)
 
 
-def _play(experiment: Experiment, agent: Agent, **options: Any) -> Iterator[Episode]:
+def _play(experiment: Described, agent: Agent, **options: Any) -> Iterator[Episode]:
     with seeded_globals(0):
         yield from experiment.play(agent, None, 0, observers=(), **options)
 

@@ -11,7 +11,7 @@ import numpy as np
 from episodic_trainer.config.active import bind, written_values
 from episodic_trainer.config.bindings import Config, Reference, references
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.defaults.described import Described
 from episodic_trainer.runs.folder.run_folder import RunFolder, settings
 from episodic_trainer.runs.folder.saved_states import home_of, saved_part, saved_states
 from episodic_trainer.support.archive import Path
@@ -21,9 +21,9 @@ _WORDS = 'open_dataset.action_words'
 
 
 @contextlib.contextmanager
-def following_source(output_dir: Path | None) -> Iterator[None]:
-    """Surrounds `bind_data_defaults`, so that what the config leaves open is as in `Experiment.init_from`."""
-    experiment, given = Experiment(), written_values()
+def following_source(experiment: Described, output_dir: Path | None) -> Iterator[None]:
+    """Surrounds the binding of defaults, so that what the config leaves open is as in `init_from`."""
+    given = written_values()
     old = _source_config(experiment.init_from, output_dir)
     if old and experiment.data is not None and not {'SupervisedTrainer.target', _MODEL_FN} & given.keys():
         bind(_model(old).without(given).values)
@@ -63,7 +63,7 @@ def _model(old: Config) -> Config:
     }
 
 
-def _scaling(old: Config, now: Mapping[str, Any], experiment: Experiment) -> Config:
+def _scaling(old: Config, now: Mapping[str, Any], experiment: Described) -> Config:
     """Returns the source's scaling of the inputs, and its values for what the data's defaults have set."""
     kept = dict(_values(old, r'(\w+/)?KerasNetwork\.(normalize_inputs|input_clip)').values)
     if _NORMALIZE in now:
@@ -74,7 +74,7 @@ def _scaling(old: Config, now: Mapping[str, Any], experiment: Experiment) -> Con
     return Config(values=kept | _classes(old, now, experiment))
 
 
-def _classes(old: Config, now: Mapping[str, Any], experiment: Experiment) -> dict[str, Any]:
+def _classes(old: Config, now: Mapping[str, Any], experiment: Described) -> dict[str, Any]:
     """Returns the source's numbering of the actions, of which the new data may lack some."""
     if _WORDS in now and isinstance(known := old.expand(old.values.get(_WORDS)), list | tuple):
         words = list(dict.fromkeys([*known, *now[_WORDS]]))

@@ -17,6 +17,8 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, UsageError, counted
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.runs.folder.checkpoints import Checkpoints
+from episodic_trainer.runs.folder.run_folder import RunFolder
+from episodic_trainer.support.archive import Path
 from episodic_trainer.trainers.file_rows import FileRows
 
 _SIDECARS = ('metadata.json', 'dataset_info.json')  # Each stands for the whole folder that it is in.
@@ -202,6 +204,21 @@ class WithoutFileRows:
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.trainer.set_state(self.intake.refilled(self.trainer, state))
+
+
+@contextlib.contextmanager
+def explaining_new_data(
+    output_dir: Path | None, find_dataset: Callable[[], Dataset | None]
+) -> Iterator[None]:
+    """Adds to a reader's error the files that have changed since the run read them, and the way on."""
+    try:
+        yield
+    except DataError as error:
+        if output_dir is None:
+            raise
+        if not (files := changed_files((folder := RunFolder(output_dir)).checkpoints, find_dataset)):
+            raise
+        raise DataError(f'{error}\nThe data has changed. {files}\n{folder.fresh_start_on_data}') from None
 
 
 def changed_files(checkpoints: Checkpoints, find_dataset: Callable[[], Dataset | None]) -> str:

@@ -11,7 +11,7 @@ from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 def defaults(data, survey_dir=None, *bindings):
     gin.clear_config()
     gin.parse_config([f'Experiment.data = {str(data)!r}', *bindings])
-    bind_data_defaults(survey_dir)
+    bind_data_defaults(et.Experiment(), survey_dir=survey_dir)
     return gin.config_str()
 
 
