@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
-from episodic_trainer.cli.flags import add_number, given_flags
+from episodic_trainer.cli.flags import add_inputs, add_number, given_flags
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
@@ -14,11 +14,12 @@ from episodic_trainer.support.imports import tqdm
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('path', metavar='PATH', help='a file, folder, quoted glob or Minari id to read')
     parser.add_argument('output', metavar='OUTPUT', help='where to write the new dataset')
+    add_inputs(parser)
     add_output_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> None:
-    write_output(open_dataset(args.path), args)
+    write_output(open_dataset(args.path, **given_flags(args, 'inputs')), args)
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,16 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('--overwrite', action='store_true', help='replace a dataset that is already there')
     add_number(parser, '--episodes_per_shard', 'split TF-Agents records into files of N episodes')
+    parser.add_argument(
+        '--fps', type=float, metavar='F', help="LeRobot's steps a second (default: the data's, or 30)"
+    )
+    parser.add_argument(
+        '--video',
+        action='store_true',
+        default=None,
+        help="store LeRobot's pictures as lossy video, not as PNG",
+    )
+    parser.add_argument('--task', metavar='TEXT', help="the instruction for all of LeRobot's episodes")
 
 
 def write_output(dataset: Dataset, args: argparse.Namespace) -> None:
@@ -44,9 +55,9 @@ def write_output(dataset: Dataset, args: argparse.Namespace) -> None:
             total_return += episode.return_ or 0.0
             yield episode
 
-    options = given_flags(args, 'format', 'episodes_per_shard')
+    options = given_flags(args, 'format', 'episodes_per_shard', 'fps', 'video', 'task')
     count = write_episodes(counted(), args.output, overwrite=args.overwrite, source=dataset, **options)
-    print(
-        f'Wrote {count:,} episodes ({n_steps:,} steps) from {dataset.format} to {args.output}. '
-        f'Their mean return is {total_return / count:.4g}.'
-    )
+    returns = f' Their mean return is {total_return / count:.4g}.' if dataset.has_rewards else ''
+    print(f'Wrote {count:,} episodes ({n_steps:,} steps) from {dataset.format} to {args.output}.{returns}')
+    if dataset.left_out_inputs:
+        print(f'Left out of the observation: {", ".join(dataset.left_out_inputs)}.')

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from episodic_trainer.core.errors import DataError, UsageError, suggestion
+from episodic_trainer.formats.arrays import zarr
 from episodic_trainer.formats.backups import find_copies, is_backup, shard_pattern
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.diagnosis import explain
@@ -16,6 +17,7 @@ from episodic_trainer.formats.inventory import warn_left_out
 from episodic_trainer.formats.io import archives
 from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.folders import natural_key, walk
+from episodic_trainer.formats.lerobot import folder as lerobot_folder
 from episodic_trainer.formats.minari.metadata import local_store
 from episodic_trainer.formats.tables.sniffer import plain_table
 
@@ -41,7 +43,8 @@ class Reader(Protocol):
 @functools.cache
 def readers() -> dict[str, Reader]:
     """Returns the readers from the most particular to the most general, the order in which they are tried."""
-    from episodic_trainer.formats.arrays import d3rlpy, d4rl, npz
+    from episodic_trainer.formats.arrays import d3rlpy, d4rl, imitation, npz, pickled, robomimic
+    from episodic_trainer.formats.lerobot import reader as lerobot
     from episodic_trainer.formats.minari import reader as minari
     from episodic_trainer.formats.rlds import reader as rlds
     from episodic_trainer.formats.rllib import reader as rllib
@@ -51,10 +54,15 @@ def readers() -> dict[str, Reader]:
 
     return {
         'minari': minari,
+        'lerobot': lerobot,
         'rlds': rlds,
         'tf_agents': tf_agents,
         'example_episodes': example_episodes,
         'rllib': rllib,
+        'zarr': zarr,
+        'robomimic': robomimic,
+        'imitation': imitation,
+        'pickle': pickled,
         'd3rlpy': d3rlpy,
         'd4rl': d4rl,
         'npz': npz,
@@ -70,7 +78,7 @@ _PROSE_NAME = re.compile(r'^(readme|licen[cs]e|notice)\b|\.(md|rst|html|py|ipynb
 _RESULTS = ('metrics.jsonl', 'results.csv')
 """The tables that this library's runs and sweeps write."""
 _RUN_SUBFOLDERS = ('checkpoints', 'set_aside')
-_SELF_CONTAINED = {'tables', 'npz', 'd4rl', 'd3rlpy'}
+_SELF_CONTAINED = {'tables', 'npz', 'd4rl', 'd3rlpy', 'robomimic', 'pickle'}
 """The formats whose files need no others beside them."""
 
 
@@ -121,6 +129,12 @@ def _minari_metadata(folder: pathlib.Path) -> pathlib.Path | None:
     return file if file.is_file() and file.stat().st_size and readers()['minari'].detect(file) else None
 
 
+def _stand_in(format: str | None, folder: pathlib.Path) -> pathlib.Path | None:
+    """Returns the one file that stands for a whole folder. LeRobot's can also be read as plain tables."""
+    lerobot = None if format == 'tables' else lerobot_folder.stand_in(folder)
+    return lerobot or _minari_metadata(folder) or zarr.stand_in(folder)
+
+
 def _find(entry: str, format: str | None, left_out: dict[pathlib.Path, str]) -> dict[pathlib.Path, str]:
     """Returns the format of each episode file that `entry` stands for, and adds the others to `left_out`."""
     path = pathlib.Path(entry)
@@ -132,7 +146,10 @@ def _find(entry: str, format: str | None, left_out: dict[pathlib.Path, str]) -> 
             raise DataError(f'{explain(path)} {_known()}')
         return {path: name}
     roots = [_unpack(path)] if is_archive else _roots(entry)
-    files = [file for root in roots for file in walk(root, _minari_metadata) if _may_be_data(file)]
+    stand_in = functools.partial(_stand_in, format)
+    files = [file for root in roots for file in walk(root, stand_in) if _may_be_data(file)]
+    if format == 'tables':
+        files = [file for file in files if not lerobot_folder.is_sidecar(file)]
     if not all(map(is_backup, files)):
         left_out |= dict.fromkeys(filter(is_backup, files), 'a backup or a temporary file')
         files = [file for file in files if not is_backup(file)]
@@ -209,7 +226,9 @@ def _choose(detected: dict[pathlib.Path, str | None], format: str | None) -> dic
         chosen = [file for file, name in known.items() if name == format]
         return dict.fromkeys(chosen or [file for file in detected if _DATA_NAME.search(file.name)], format)
     # Beside a dataset of a particular format, a table is a log or a summary of it.
-    return {file: name for file, name in known.items() if name != 'tables'} or known
+    # A pickle beside any other is usually what that was converted from.
+    others = {file: name for file, name in known.items() if name != 'pickle'}
+    return {file: name for file, name in others.items() if name != 'tables'} or others or known
 
 
 def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str]) -> dict[pathlib.Path, str]:
@@ -227,7 +246,7 @@ def _report_left_out(files: list[pathlib.Path], chosen: dict[pathlib.Path, str])
             suspects[file] = (
                 f'named like {sibling.name} but not in its format; its recording was probably killed'
             )
-        elif _DATA_NAME.search(file.name):
+        elif _DATA_NAME.search(file.name) or (file.suffix in ('.pkl', '.pickle') and detect(file)):
             suspects[file] = _why_left_out(file)
         elif not has_sidecars and not _is_in_a_run(file) and not _is_in_a_run(file.parent):
             others[file] = 'not an episode file'

@@ -16,15 +16,20 @@ from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.formats import discovery
 from episodic_trainer.formats.dataset import Dataset, describe_env
+from episodic_trainer.formats.lerobot import folder as lerobot_folder
 from episodic_trainer.formats.minari.metadata import dataset_id
 from episodic_trainer.formats.options import check_options, option_names
 from episodic_trainer.formats.tfrecord import record_files
 from episodic_trainer.support.imports import gym
 
-WRITERS = ('minari', 'tf_agents', 'tf_agents_transitions')
+WRITERS = ('minari', 'lerobot', 'tf_agents', 'tf_agents_transitions')
 
 _READ_ONLY_SUFFIXES = ('.csv', '.tsv', '.json', '.jsonl', '.parquet', '.arrow', '.npz', '.h5', '.hdf5', '.gz')
 _MINARI_FILE = re.compile(r'(data/)?(main_data\.hdf5|\.?metadata\.json|\d+/(metadata\.json|part-\d+\.\w+))')
+_LEROBOT_FILE = re.compile(
+    r'meta/((info|stats|episodic_trainer)\.json|tasks\.parquet)'
+    r'|(data|meta/episodes|videos/[^/]+)/chunk-\d+/file-\d+\.(parquet|mp4)'
+)
 
 
 class Writer(Protocol):
@@ -52,12 +57,13 @@ def write_episodes(
     Args:
         episodes: At least one.
         path: Where the dataset goes.
-        format: 'minari', 'tf_agents' or 'tf_agents_transitions'. The default is 'tf_agents' for a
-            path that ends in '.tfrecord', and 'minari' for any other.
+        format: 'minari', 'lerobot', 'tf_agents' or 'tf_agents_transitions'. The default is 'tf_agents'
+            for a path that ends in '.tfrecord', and 'minari' for any other.
         overwrite: Whether to replace a dataset that is already there.
         source: A `Dataset` or a Gymnasium environment, whose spaces and other facts are recorded. It
             defaults to `episodes` if that is a `Dataset`.
-        **options: Those of the format's writer, such as `episodes_per_shard` for TF-Agents.
+        **options: Those of the format's writer, such as `episodes_per_shard` for TF-Agents, or `fps`,
+            `video` and `task` for LeRobot.
     """
     path = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     if source is None and isinstance(episodes, Dataset):
@@ -109,6 +115,10 @@ def _writer(format: str, path: pathlib.Path) -> Writer:
         from episodic_trainer.formats.minari import writer as minari  # Importing h5py is slow.
 
         return functools.partial(minari.write, dataset_id=dataset_id(path))
+    if format == 'lerobot':
+        from episodic_trainer.formats.lerobot import writer as lerobot
+
+        return lerobot.write
     from episodic_trainer.formats.tf_agents import writer as tf_agents
 
     return functools.partial(tf_agents.write, transitions=format == 'tf_agents_transitions')
@@ -125,8 +135,10 @@ def _find_existing(path: pathlib.Path) -> list[pathlib.Path]:
 
 def _check_apart(output: pathlib.Path, inputs: Iterable[pathlib.Path]) -> None:
     output = output.resolve()
-    for file in map(pathlib.Path.resolve, inputs):
+    for each in inputs:
+        file = (lerobot_folder.root_of(each) or each).resolve()
         is_part = file.name == 'metadata.json' and output.is_relative_to(file.parent)
+        is_part |= lerobot_folder.root_of(output / 'file') == file
         if is_part or file.is_relative_to(output):
             raise UsageError(f'Writing to {output} would replace the input {file}. Choose another output.')
 
@@ -151,9 +163,10 @@ def _check_replaceable(path: pathlib.Path, overwrite: bool) -> None:
 
 def _find_stray(folder: pathlib.Path) -> pathlib.Path | None:
     """Returns a file beneath `folder` that is not part of one dataset of the kinds that are written here."""
+    own = _LEROBOT_FILE if lerobot_folder.stand_in(folder) else _MINARI_FILE
     for file in folder.rglob('*'):
         name = file.relative_to(folder).as_posix()
-        if file.is_file() and not _MINARI_FILE.fullmatch(name) and file.name != '.DS_Store':
+        if file.is_file() and not own.fullmatch(name) and file.name != '.DS_Store':
             is_shard = file.parent == folder and (
                 not file.stat().st_size or discovery.detect(file) == 'tf_agents'
             )

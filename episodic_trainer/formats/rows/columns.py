@@ -24,11 +24,12 @@ Columns: TypeAlias = Mapping[str, Any]
 ROLES = {
     'observation': 'observation obs state',
     'action': 'action act ac',
-    'reward': 'reward rew',
+    'reward': 'reward rew next_reward',
     'next_observation': 'next_observation next_obs new_obs next_state observation_next obs_next',
     'discount': 'discount',
-    'terminated': 'terminated terminal termination is_terminal is_terminated done is_done',
-    'truncated': 'truncated timeout time_out truncation is_truncated time_limit_truncated',
+    'terminated': 'terminated terminal termination is_terminal is_terminated done is_done '
+    'next_terminated next_done',
+    'truncated': 'truncated timeout time_out truncation is_truncated time_limit_truncated next_truncated',
     'end': 'end episode_end episode_terminal end_index episode_end_index end_indices '
     'episode_end_indices is_last',
     'start': 'start episode_start start_index episode_start_index start_indices '
@@ -40,7 +41,7 @@ ROLES = {
     'time': 'time timestamp time_stamp datetime date_time date timestamp_utc timestamp_ms timestamp_ns '
     'unix_time time_s time_sec time_of_day',
     'env': 'env_id env_index env_idx env_num env_rank env worker_id worker',
-    'solved': 'solved success is_success is_solved',
+    'solved': 'solved success is_success is_solved next_success',
     'agent_info': 'agent_info policy_info info',
 }
 """The names by which each role is known, the preferred one first. A plural counts too."""
@@ -103,7 +104,7 @@ def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) ->
     for role, spec in given.items():
         # A pattern or a stem does not sweep up 'x_next' with 'x'.
         is_blind = role in ('observation', 'action')
-        layout.update(_select((role,), spec, names, present if is_blind else names))
+        layout.update(select((role,), spec, names, present if is_blind else names))
     taken = set(used_names(layout))
     unused = [name for name in names if name not in taken and not is_row_number(name)]
     rest = [_ParsedName.of(name) for name in unused if name not in later]
@@ -124,7 +125,8 @@ def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) ->
     if date and is_table and 'time' not in given:
         layout['time',] = [date.name, *used_names(layout, 'time')]
         rest.remove(date)
-    done = next((column for column in rest if column.stem in ('done', 'dones') and not column.keys), None)
+    dones = (column for column in rest if column.stem in ('done', 'dones', 'next_done') and not column.keys)
+    done = next((column for column in dones if column.name not in later), None)
     if done and ('terminated',) in layout and ('end',) not in layout and 'end' not in given:
         layout['end',] = done.name  # Beside `terminated`, it can only mean that the episode is over.
         rest.remove(done)
@@ -220,7 +222,7 @@ def given_roles(columns: Columns | None) -> dict[str, Any]:
     return given
 
 
-def _select(path: Path, spec: Any, names: Sequence[str], matchable: Sequence[str]) -> Layout:
+def select(path: Path, spec: Any, names: Sequence[str], matchable: Sequence[str]) -> Layout:
     """Returns the leaves that the user's `spec` names for `path`. Patterns see only `matchable`."""
 
     def named(wanted: str) -> Layout:
@@ -238,7 +240,7 @@ def _select(path: Path, spec: Any, names: Sequence[str], matchable: Sequence[str
         layout = named(spec)
     elif isinstance(spec, Mapping) and spec:
         for key, child in spec.items():
-            layout.update(_select((*path, str(key)), child, names, matchable))
+            layout.update(select((*path, str(key)), child, names, matchable))
     elif isinstance(spec, list | tuple) and spec and all(isinstance(name, str) for name in spec):
         layout = {path: [name for each in spec for name in used_names(named(each))]}
     if path == ('time',) and layout:  # A date and a time of day may lie apart.

@@ -41,7 +41,7 @@ def watch_flags(
     unstated = {'end', 'terminated'}.difference(given_roles(columns))
     guessed = {role: normalise(name) for role in unstated for name in used_names(layout, role)}
     doubts_last = guessed.get('end') == 'is_last' and not (alignment.always_closes or has_next)
-    doubts_done = guessed.get('terminated') in ('done', 'dones', 'is_done')
+    doubts_done = guessed.get('terminated') in ('done', 'dones', 'is_done', 'next_done')
     done_at_limit = limit_alone = False
     for block in blocks:
         if doubts_last and block['end'].any():
