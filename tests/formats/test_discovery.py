@@ -53,7 +53,7 @@ def test_what_is_no_dataset_gets_the_list_of_formats(tmp_path, name, cause):
     (tmp_path / 'empty.h5').touch()
     (tmp_path / 'noise.bin').write_bytes(bytes(range(256)))
     (tmp_path / 'folder').mkdir()
-    with pytest.raises(DataError, match=f'{tmp_path}.*{cause}.*Minari, RLDS'):
+    with pytest.raises(DataError, match=f'{tmp_path}.*{cause}.*Minari, LeRobot, RLDS'):
         open_dataset(tmp_path / name)
 
 

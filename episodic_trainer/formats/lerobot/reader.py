@@ -215,7 +215,7 @@ class _Reader:
         if not is_camera(feature):
             values = self._values(name, feature, rows)
             return np.concatenate([values, np.zeros_like(values[:1])]) if is_padded else values
-        with blame(self.folder.root, f'episode {number}, camera {name}'):
+        try:
             steps = np.ravel(rows.get('frame_index', np.arange(length)))
             if feature['dtype'] == 'video':
                 times = np.ravel(rows.get('timestamp', steps / self.folder.info['fps']))
@@ -223,6 +223,8 @@ class _Reader:
             else:
                 frames = cameras.image_frames(self.folder, name, number, rows.get(name, {}), steps)
             return cameras.stack_frames(frames, length, self.side)[: length + is_padded]
+        except DataError as error:
+            raise DataError(f'{self.folder.root}, episode {number}, camera {name}: {error}') from error
 
     def _values(self, name: str, feature: dict[str, Any], rows: dict[str, Any]) -> np.ndarray:
         if name not in rows:

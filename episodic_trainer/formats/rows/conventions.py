@@ -1,6 +1,7 @@
 """Speaks up where a file of flat steps leaves open which convention it follows."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -43,6 +44,8 @@ def watch_flags(
     doubts_last = guessed.get('end') == 'is_last' and not (alignment.always_closes or has_next)
     doubts_done = guessed.get('terminated') in ('done', 'dones', 'is_done', 'next_done')
     done_at_limit = limit_alone = False
+    if layout.get(('terminated',)) == 'next.done' and ('episode',) in layout:
+        blocks = _done_once(blocks)
     for block in blocks:
         if doubts_last and block['end'].any():
             doubts_last = False
@@ -61,6 +64,18 @@ def watch_flags(
             f'{what}: {name!r} is set wherever an episode is truncated, so those episodes count as '
             f"terminated. If it only means that the episode is over, set columns={{'end': {name!r}}}."
         )
+
+
+def _done_once(blocks: Iterable[Rows]) -> Iterator[Rows]:
+    """Keeps the last of an episode's flags in a row. Some of LeRobot's datasets set it in the last two."""
+    filled = (block for block in blocks if len(block['terminated']))
+    for block, following in itertools.pairwise(itertools.chain(filled, [{}])):
+        done, ids = (
+            np.concatenate([block[role], following.get(role, block[role][:0])[:1]])
+            for role in ('terminated', 'episode')
+        )
+        goes_on = np.append(done[1:] & (ids[1:] == ids[:-1]), False)
+        yield {**block, 'terminated': (done & ~goes_on)[: len(block['terminated'])]}
 
 
 def watch_rewards(

@@ -276,3 +276,13 @@ def test_the_steps_as_plain_tables(copy, tmp_path):
         facts = [(each.return_, each.terminated, each.solved) for each in dataset]
         assert facts == [(2.5, True, False), (3.75, False, False), (15.75, True, True)]
         assert 'LeRobot' not in dataset.format
+
+
+@pytest.mark.parametrize('rows_a_group', [4, 5, 20])
+def test_a_table_whose_last_two_rows_are_done(tmp_path, rows_a_group):
+    episodes, done = [0] * 5 + [1] + [2] * 4, np.isin(range(10), [3, 4, 5])
+    columns = {'observation.state': range(10), 'action': range(10), 'next.reward': np.arange(10.0)}
+    table = pa.table(columns | {'episode_index': episodes, 'next.done': done})
+    pq.write_table(table, tmp_path / 'steps.parquet', rows_a_group)
+    read = [(each.return_, each.terminated) for each in read_episodes(tmp_path)]
+    assert read == [(10, True), (5, True), (30, False)]

@@ -109,7 +109,7 @@ def test_convert_keeps_lerobots_names(command, tmp_path, small_files):
         json.loads((each / 'meta/info.json').read_text()) for each in (SAMPLES / 'v30_h264', tmp_path / 'out')
     )
     assert new['features'].pop('next.done')
-    assert new == old | {'video_files_size_in_mb': 100}
+    assert new == old | {'video_files_size_in_mb': 100, 'chunks_size': 2}
     dataset = et.open_dataset(tmp_path / 'out')
     assert not dataset.has_rewards
     for number, episode in enumerate(dataset):
