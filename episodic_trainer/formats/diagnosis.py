@@ -19,7 +19,10 @@ _NO_EPISODES = 'It holds no episodes. Check the path.'
 
 _SIGNATURES = {
     rb'\xd0\xcf\x11\xe0': f'an old Office file (.xls), or one with a password. {_AS_TABLE}',
-    rb'\x80[\x02-\x05]|\((dp|lp)\d+\n': f'a pickle. {_UNPICKLE}',
+    rb'\x80[\x02-\x05]|\((dp|lp)\d+\n': (
+        'a pickle, but not of dicts with observations and actions. If those have other names, give '
+        f"format='pickle' and the option columns. Otherwise: {_UNPICKLE}"
+    ),
     rb'\x93NUMPY': f'a single NumPy array (.npy). Save all the arrays in one file {_AS_ARRAYS}',
     rb'MATLAB \d': f'a MATLAB file. {_EXPORT}',
     rb'SQLite format 3|.{8}DUCK': f'a database. {_EXPORT}',

@@ -1,5 +1,6 @@
 """Keeps some keys of a dict observation: the option `inputs`."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -40,7 +41,8 @@ class Inputs:
     def choose(self, paths: Iterable[str]) -> list[str]:
         """Given the paths of all the observation's leaves, as in 'arm/joints', returns those to read."""
         paths = list(paths)
-        return list(self._match(paths)) if self.keys else paths
+        chosen = self._match(paths) if self.keys else set(paths)
+        return [path for path in paths if path in chosen]
 
     def select(self, observation: PyTree, *, n_batch_axes: int = 1) -> PyTree:
         """Returns the chosen parts of observations that are stacked on `n_batch_axes`, as a dict."""
@@ -72,6 +74,13 @@ class Inputs:
 
         return as_space(self._prune(space if subspaces(space) is None else space_tree(space), cut))
 
+    def wrap(self, env: Any) -> Any:
+        """Returns an environment that observes what is chosen, given one that observes as the data does."""
+        if not self.keys:
+            return env
+        select = functools.partial(self.select, n_batch_axes=0)
+        return gym.wrappers.TransformObservation(env, select, self.narrow(env.observation_space))
+
     def _prune(self, tree: PyTree, cut: Any) -> PyTree:
         chosen = self._match(list(pytree.named_leaves(tree)) if isinstance(tree, Mapping) else [''])
 
@@ -101,7 +110,7 @@ class Inputs:
                 sliced.setdefault(match[1], []).append(match[2])
             else:
                 raise _unknown(key, paths)
-        chosen = {path: [] if path in whole else sliced[path] for path in paths if path in {*whole, *sliced}}
+        chosen = sliced | {path: [] for path in whole}
         self._note(path for path in paths if path not in chosen)
         return chosen
 

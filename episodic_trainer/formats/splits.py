@@ -1,5 +1,6 @@
 """The splits into which files sort their episodes: the option `split`, and which episodes are held out."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -32,10 +33,15 @@ def choose_split(
         fix = f'Pass split= one of {list(splits)}.' if splits else 'It names no splits, so leave that out.'
         raise UsageError(f'{what} has no split {split!r}.{suggestion(str(split), splits)} {fix}')
     wanted = set(splits[split]) if split is not None and split in splits else None
-    held = {key: kind for name in splits if (kind := _HELD_OUT.get(name.lower())) for key in splits[name]}
+    held = {key: kind for name in splits if (kind := _held_out_as(name)) for key in splits[name]}
     kinds = {key: held.get(key, 'train') for key in episodes if wanted is None or key in wanted}
     is_divided = 'train' in kinds.values() and len(set(kinds.values())) > 1
     return {key: {SPLIT: kind} if is_divided else {} for key, kind in kinds.items()}
+
+
+def _held_out_as(name: str) -> str | None:
+    """Goes by the first word: 'val_seen' is held out, but '20_percent_valid' belongs to another division."""
+    return _HELD_OUT.get(re.split(r'[\W_\d]', name.lower())[0])
 
 
 def is_held_out(episode: Any) -> bool | None:

@@ -128,6 +128,11 @@ def open_files(
             with blame(path), open_arrays(path) as arrays:
                 file = FlatFile(path, arrays, columns, alignment, inputs)
                 check_alike(first.layout, file.layout, paths[0], path)
+                if (('reward',) in file.layout) != (('reward',) in first.layout):
+                    raise DataError(
+                        f'Only one of {paths[0]} and {path} has rewards. Read them apart, or do without: '
+                        "columns={'reward': None}."
+                    )
                 yield from file
 
     return Dataset(

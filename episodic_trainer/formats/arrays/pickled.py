@@ -1,18 +1,23 @@
 """Pickled dicts of arrays: one for each episode, one for each step, or one for all. No code is run."""
 
+import collections
 import contextlib
 import functools
 import pathlib
 import re
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.formats.arrays import flat
+from episodic_trainer.formats.inventory import brief
 from episodic_trainer.formats.io import limits, pickles
-from episodic_trainer.formats.rows.columns import resolve, roles_in, used_names
+from episodic_trainer.formats.rows.blocks import END_FLAGS
+from episodic_trainer.formats.rows.columns import ROLES, resolve, roles_in, used_names
+from episodic_trainer.formats.rows.names import normalise
 
 TITLE = 'pickled arrays'
 _START = re.compile(rb'\x80[\x02-\x05](\x95.{8})?([\](}]|(c|\x8c.)collections)', re.DOTALL)
@@ -44,19 +49,19 @@ def _open(path: pathlib.Path) -> Iterator[flat.Arrays]:
     if not (isinstance(content, list | tuple) and content and all(isinstance(e, dict) for e in content)):
         raise DataError('it should hold a list with a dict of arrays for each episode.')
     entries = [_leaves(entry) for entry in content]
-    actions = next((name for name in entries[0] if 'action' in roles_in([name])), None)
-    if actions is None or any(entry.get(actions) is None for entry in entries):
-        raise DataError(f"each of its dicts needs numbers under 'action', but the first has {[*entries[0]]}.")
+    actions = _actions(entries[0])
     if _is_step(entries[0], actions):
         yield _as_arrays(_leaves(content))
         return
-    with contextlib.suppress(DataError):  # 'action_probs' may come before 'action'.
-        actions = used_names(resolve([*entries[0]], {'reward': None}, is_table=False), 'action')[0]
-    lengths = [len(np.atleast_1d(entry.get(actions))) for entry in entries]  # type: ignore[arg-type]
-    names = dict.fromkeys(name for entry in entries for name in entry)
-    arrays = _as_arrays(
-        {name: _joined(name, [each.get(name) for each in entries], lengths) for name in names}
-    )
+    essential = {
+        name for entry in entries for name, leaf in entry.items() if leaf is not None and _is_needed(name)
+    }
+    for index, entry in enumerate(entries):
+        if lacking := [name for name in sorted({actions, *essential}) if entry.get(name) is None]:
+            raise DataError(f'in episode {index}, {lacking[0]!r} is missing or no array of numbers.')
+    parts = _by_key(entries)
+    lengths = [len(part) for part in parts[actions]]
+    arrays = _as_arrays({name: _joined(name, each, lengths) for name, each in parts.items()})
     arrays.borders = np.cumsum([0, *lengths])
     yield arrays
 
@@ -64,23 +69,54 @@ def _open(path: pathlib.Path) -> Iterator[flat.Arrays]:
 open_files = functools.partial(flat.open_files, 'Pickled arrays', _open, expects_timeouts=False)
 
 
+def _actions(entry: _Leaves) -> str:
+    """Returns the name of the actions or, if they have an unusual one, of an array of the usual length."""
+    lengths = {name: len(np.atleast_1d(leaf)) for name, leaf in entry.items() if leaf is not None}
+    if not lengths:
+        raise DataError(f'its first dict has no arrays of numbers, but only {brief(entry) or "nothing"}.')
+    with contextlib.suppress(DataError):
+        return used_names(resolve(list(lengths), {'reward': None}, is_table=False), 'action')[0]
+    usual = min(statistics.multimode(lengths.values()))
+    return next(name for name, length in lengths.items() if length == usual)
+
+
+def _is_needed(name: str) -> bool:
+    return _role(name) in ('observation', 'action', 'reward', 'next_observation', *END_FLAGS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _role(name: str) -> str | None:
+    stem = normalise(name.partition('/')[0])
+    return next(
+        (role for role, names in ROLES.items() if {stem, stem.removesuffix('s')} & {*names.split()}), None
+    )
+
+
+def _by_key(dicts: Sequence[dict[Any, Any]]) -> dict[Any, list[Any]]:
+    """Turns a list of dicts into a dict of lists. A key that some of them lack gets only a `None`."""
+    counts = collections.Counter(key for each in dicts for key in each)
+    return {key: [each[key] for each in dicts] if n == len(dicts) else [None] for key, n in counts.items()}
+
+
 def _is_step(entry: _Leaves, actions: str) -> bool:
     """Says whether a dict holds one step, and not one episode."""
-    shapes = {name: leaf.shape for name, leaf in entry.items() if leaf is not None}
-    if len(shapes[actions]) != 1:
-        return not shapes[actions]
+    action = np.asarray(entry[actions])
+    if action.ndim != 1:
+        return not action.ndim
     # These are the steps of discrete actions, or else the parts of one continuous action.
-    count = shapes[actions][0]
-    others = (shape for name, shape in shapes.items() if roles_in([name]) and '/' not in name)
-    return any(shape[:1] not in ((count,), (count + 1,)) for shape in others)
+    arrays = [(_role(name), leaf) for name, leaf in entry.items() if leaf is not None]
+    rows = [(role, leaf) for role, leaf in arrays if role in ('observation', 'reward')]
+    if any(not leaf.ndim or len(leaf) - len(action) not in (0, 1) for _, leaf in rows):
+        return True
+    has_one_flag = any(role in END_FLAGS and not leaf.ndim for role, leaf in arrays)
+    are_vectors = all(role == 'observation' and leaf.ndim == 1 for role, leaf in rows)
+    return action.dtype.kind == 'f' and has_one_flag and are_vectors
 
 
 def _leaves(node: Any, path: str = '') -> _Leaves:
     """Flattens dicts. A list is a time axis, also where it lists dicts."""
     if isinstance(node, list | tuple) and node and all(isinstance(each, dict) for each in node):
-        keys = dict.fromkeys(key for each in node for key in each)
-        limits.check_array((len(keys), len(node)), 64, f'The list {path!r}')
-        node = {key: [each.get(key) for each in node] for key in keys}
+        node = _by_key(node)
     if isinstance(node, dict):
         parts = (_leaves(child, f'{path}/{key}' if path else str(key)) for key, child in node.items())
         return {name: leaf for part in parts for name, leaf in part.items()}
@@ -99,22 +135,19 @@ def _is_numbers(node: Any) -> bool:
 
 def _joined(name: str, parts: list[Any], lengths: list[int]) -> np.ndarray | None:
     """Puts the episodes' arrays one after another, unless they do not fit together."""
-    if all(part is not None and not part.ndim for part in parts):
+    if any(part is None for part in parts):
+        return None
+    if not any(part.ndim for part in parts):
         return np.array(parts)
-    shapes = [None if part is None or not part.ndim else part.shape for part in parts]
-    forms = [shape and (shape[0] - length, shape[1:]) for shape, length in zip(shapes, lengths, strict=True)]
-    odd = next(
-        (i for i, form in enumerate(forms) if not form or form != forms[0] or form[0] not in (0, 1)), None
-    )
-    if odd is None:
-        return np.concatenate(parts)
-    if roles_in([name]) and any(shapes):
-        has = f'has the shape {shapes[odd]}' if shapes[odd] else 'is missing or no array of numbers'
+    pairs = zip(map(np.atleast_1d, parts), lengths, strict=True)
+    forms = [(len(part) - length, part.shape[1:]) for part, length in pairs]
+    odd = [index for index, form in enumerate(forms) if form != forms[0] or form[0] not in (0, 1)]
+    if odd and _is_needed(name):
         raise DataError(
-            f'in episode {odd}, of {lengths[odd]} actions, {name!r} {has}. It needs a row for each step, '
-            'alike in every episode.'
+            f'in episode {odd[0]}, of {lengths[odd[0]]} actions, {name!r} has the shape '
+            f'{parts[odd[0]].shape}. It needs a row for each step, alike in every episode.'
         )
-    return None
+    return None if odd else np.concatenate(parts)
 
 
 def _as_arrays(leaves: _Leaves) -> flat.Arrays:

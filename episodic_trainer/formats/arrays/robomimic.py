@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,7 @@ def _open(path: pathlib.Path, inputs: Inputs, split: str | None, columns: Column
             raise DataError(f'it has no demonstrations{f" in {split!r}" if split else ""}.')
         arrays = dict(hdf5_arrays.arrays_in(hdf5_arrays.group(data, next(iter(chosen)))))
         layout, usage = _layout(arrays, columns, inputs)
+        known = set(arrays)
         metadata = {key: text for key, value in data.attrs.items() if (text := _as_json(value)) is not None}
     conventions.report_unread_rewards(usage.left_out, columns, path)
 
@@ -79,7 +80,7 @@ def _open(path: pathlib.Path, inputs: Inputs, split: str | None, columns: Column
             data = hdf5_arrays.group(file, 'data')
             for name, info in chosen.items():
                 with blame(path, name):
-                    episode = _episode(hdf5_arrays.group(data, name), layout)
+                    episode = _episode(hdf5_arrays.group(data, name), layout, known)
                 episode.info = {'name': name, **info}
                 yield episode
 
@@ -109,47 +110,39 @@ def _masks(file: Any, names: set[str]) -> dict[str, set[str]]:
 def _layout(arrays: dict[str, Array], columns: Columns | None, inputs: Inputs) -> tuple[Layout, ColumnUsage]:
     """Gives roles to the arrays of the first demonstration."""
     names = [name for name, array in arrays.items() if array.shape and array.dtype.kind in 'biuf']
-    given = _NO_ROLES | given_roles(columns)
-    if 'observation' not in given:
-        # Only a raw recording, which has nothing else, shows the simulator's states.
-        seen = {name[4:]: name for name in names if name.startswith('obs/')}
-        seen = seen or ({'states': 'states'} if 'states' in names and 'obs' not in names else {})
-        given |= {'observation': _nested(seen)} if seen else {}
-        following = {key: f'next_obs/{key}' for key in inputs.choose(seen)} if seen else {}
-        if following and 'next_observation' not in given:
-            given['observation'] = _nested({key: seen[key] for key in following})
-            given['next_observation'] = _nested(following) if set(following.values()) <= set(names) else None
-            names = [n for n in names if (key := _key(n)) in following or key not in seen]
-            arrays = {n: array for n, array in arrays.items() if n in names or _key(n) not in seen}
-    given.setdefault('next_observation', 'next_obs' if {'obs', 'next_obs'} <= set(names) else None)
+    given = _NO_ROLES | {'next_observation': None} | _observation(names) | given_roles(columns)
     layout = demonstrations.resolve(names, given, is_table=False)
     skipped = demonstrations.skip_inputs(layout, inputs)
+    skipped |= {f'next_{name}' for name in skipped}
+    seen = {path[1:]: leaf for path, leaf in layout.items() if path[0] == 'observation'}
+    is_stored = all(isinstance(leaf, str) and f'next_{leaf}' in names for leaf in seen.values())
+    if is_stored and 'next_observation' not in given_roles(columns):
+        layout |= {('next_observation', *keys): f'next_{name}' for keys, name in seen.items()}
     count = len(arrays[used_names(layout, 'action')[0]])
     reasons = {name: 'not numbers for each step' for name in arrays if name not in names}
     for path, name in list(layout.items()):
         if path[0] == 'agent_info' and isinstance(name, str):
-            if name.startswith(('obs/', 'next_obs/')):
-                reasons[name] = 'no part of the observation, or not stored for all of it'
+            if name.partition('/')[0] == 'next_obs':
+                reasons[name] = 'the next observation is read only if it has every key of the observation'
             elif name == 'states':  # Their size can change with the scene.
                 reasons[name] = "the simulator's own"
             elif len(arrays[name]) != count:
                 reasons[name] = 'not numbers for each step'
-            if name in reasons:
+            if name in reasons or name.startswith('obs/'):
                 del layout[path]
     usage = ColumnUsage()
     usage.update(layout, [name for name in arrays if name not in skipped], reasons)
     return layout, usage
 
 
-def _key(name: str) -> str:
-    return name.removeprefix('next_').removeprefix('obs/')
+def _observation(names: list[str]) -> Columns:
+    """Returns the arrays in `obs`. Only a raw recording, which has none, shows the simulator's states."""
+    if seen := {tuple(name.split('/')[1:]): name for name in names if name.startswith('obs/')}:
+        return {'observation': nest(seen)}
+    return {'observation': {'states': 'states'}} if 'states' in names and 'obs' not in names else {}
 
 
-def _nested(names: dict[str, str]) -> dict[str, Any]:
-    return nest({tuple(key.split('/')): name for key, name in names.items()})
-
-
-def _episode(demo: Any, layout: Layout) -> Episode:
+def _episode(demo: Any, layout: Layout, known: Container[str]) -> Episode:
     def load(name: str) -> np.ndarray:
         *groups, last = name.split('/')
         array = hdf5_arrays.array(functools.reduce(hdf5_arrays.group, groups, demo), last)
@@ -160,6 +153,10 @@ def _episode(demo: Any, layout: Layout) -> Episode:
     def stack(names: list[str]) -> np.ndarray:
         return np.concatenate([rows.reshape(len(rows), -1) for rows in map(load, names)], axis=1)
 
+    if 'rewards' in demo and 'rewards' not in known:
+        raise DataError(
+            "it has 'rewards', but the first demonstration has none. Give them all the same arrays."
+        )
     leaves: dict[Path, np.ndarray] = {
         path: load(leaf) if isinstance(leaf, str) else stack(leaf) for path, leaf in layout.items()
     }

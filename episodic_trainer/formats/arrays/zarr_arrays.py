@@ -165,7 +165,8 @@ def _decode(codec: dict[str, Any], data: Any, size: int) -> Any:
     if name in ('zlib', 'gzip'):
         return limits.decompress(data, 'The chunk', limit=size)
     if name == 'bz2':
-        return bz2.BZ2Decompressor().decompress(data, size + 1)
+        unpacked = (stream := bz2.BZ2Decompressor()).decompress(data, size + 1)
+        return unpacked if stream.eof else b''
     if name in _FILTERS:
         if any(np.dtype(codec.get(key, 'u1')).kind not in 'iuf' for key in ('dtype', 'astype')):
             raise DataError(f'its filter {name!r} is not one of numbers.')

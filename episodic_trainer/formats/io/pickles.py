@@ -27,6 +27,8 @@ _OTHER_NAMES = {
     ('collections', 'OrderedDict'),
     ('_codecs', 'encode'),  # Protocol 2 has no bytes, and spells them as calls.
     ('__builtin__', 'bytes'),
+    ('imitation.data.types', 'Trajectory'),  # Plain records, whose state is a dict.
+    ('imitation.data.types', 'TrajectoryWithRew'),
 }
 _MAX_NODES = 100_000
 
@@ -85,6 +87,8 @@ def load_data(pickled: bytes) -> Any:
                 return [build(child, depth + 1) for child in node]
             case int() | float():
                 return node
+            case _Call('Trajectory' | 'TrajectoryWithRew', _, dict() as fields):
+                return build(fields, depth + 1)
             case _Call('_reconstruct', _, (_, shape, _, _, list() as items)):
                 return build(items, depth + 1) if len(shape) == 1 else None
             case _Call() if not _is_text(node):
@@ -99,7 +103,7 @@ def load_data(pickled: bytes) -> Any:
 def first_texts(file: BinaryIO) -> Iterator[str]:
     """Yields the short strings near the start of a pickle, among which are its first keys."""
     with contextlib.suppress(ValueError, MemoryError, OverflowError):
-        for _, argument, _ in itertools.islice(pickletools.genops(file), 20 * _MAX_NODES):
+        for _, argument, _ in itertools.islice(pickletools.genops(file), 5 * _MAX_NODES):
             if isinstance(argument, str) and len(argument) < 80:
                 yield argument
 
@@ -146,7 +150,7 @@ def _interpret(pickled: bytes) -> Any:
                 stack[-1].update(zip(items[::2], items[1::2], strict=True))
             case 'GLOBAL' | 'STACK_GLOBAL':
                 stack.append(_named(*(argument.split(' ') if name == 'GLOBAL' else pop(2))))
-            case 'REDUCE':
+            case 'REDUCE' | 'NEWOBJ':
                 callee, arguments = pop(2)
                 stack.append({} if callee.name == 'OrderedDict' else _Call(callee.name, arguments))
             case 'BUILD':

@@ -22,6 +22,7 @@ from episodic_trainer.formats.io.blame import blame
 from episodic_trainer.formats.io.folders import walk
 from episodic_trainer.formats.io.remarks import Remarks, warn
 from episodic_trainer.formats.rlds.features import Feature, NoArrayError, parse_features
+from episodic_trainer.formats.splits import ALL, choose_split
 from episodic_trainer.formats.tf_agents import specs
 from episodic_trainer.formats.tfrecord import example, example_episodes, record_files
 from episodic_trainer.formats.tfrecord.example import Example
@@ -49,7 +50,7 @@ def open_files(
 
     Args:
         paths: Shards. A sidecar without any of its shards stands for them all.
-        split: By default 'train', or the only split among `paths`.
+        split: By default 'train', or the only split among `paths`. 'all' reads every split.
         keep_last_action: For datasets whose last step has a real action and reward, against RLDS's rule.
             Their episodes then have no final observation.
     """
@@ -93,14 +94,31 @@ def _open(
         matches = (pattern.search(shard.absolute().as_posix()) for pattern in patterns)
         match = next(filter(None, matches), None)
         splits[match[1] if match and match.groups() else 'train'].append(shard)
-    split = _choose(root, sorted(splits), split)
-    lengths = stated.get(split, [])
-    if is_whole and (missing := sum(map(bool, lengths)) - len(splits[split])) > 0:
-        warn(f"{root} lacks {missing} of the {len(lengths)} shards of '{split}'.")
-    lengths = lengths if len(lengths) == len(splits[split]) else [0] * len(splits[split])
-    expected = dict(zip(splits[split], lengths, strict=True))
-    read = functools.partial(_read, expected, features, keep_last_action)
-    return Dataset(root, TITLE, read, n_episodes=sum(lengths) or None)
+    found = sorted(splits)
+    chosen = found if split == ALL and found else [_choose(root, found, split)]
+    expected: dict[pathlib.Path, int] = {}
+    for name in chosen:
+        lengths = stated.get(name, [])
+        if is_whole and (missing := sum(map(bool, lengths)) - len(splits[name])) > 0:
+            warn(f"{root} lacks {missing} of the {len(lengths)} shards of '{name}'.")
+        lengths = lengths if len(lengths) == len(splits[name]) else [0] * len(splits[name])
+        expected |= zip(splits[name], lengths, strict=True)
+    is_counted = all(any(expected[shard] for shard in splits[name]) for name in chosen)
+    others = {
+        name: f"the split '{name}'; split='all' reads every split" for name in found if name not in chosen
+    }
+    steps = features['steps']
+    return Dataset(
+        root,
+        TITLE,
+        functools.partial(
+            _read, expected, choose_split(expected, splits, ALL, root), features, keep_last_action
+        ),
+        n_episodes=sum(expected.values()) if is_counted else None,
+        left_out_files={shard: reason for name, reason in others.items() for shard in splits[name]},
+        columns={} if 'reward' in steps else {role: [f'steps/{role}'] for role in ('observation', 'action')},
+        splits={name: sum(lengths) for name, lengths in stated.items() if lengths},
+    )
 
 
 def _pattern(template: str) -> re.Pattern[str]:
@@ -121,7 +139,7 @@ def _choose(root: pathlib.Path, found: list[str], split: str | None) -> str:
     if split not in found:
         raise UsageError(
             f'{root} has no split {split!r}.{suggestion(str(split), found)} '
-            f'Pass split= one of {found}, or give the shards of one split.'
+            f'Pass split= one of {found} or {ALL!r}, or give the shards of one split.'
         )
     return split
 
@@ -138,7 +156,12 @@ def _check_steps(steps: PyTree) -> None:
         raise DataError(f'its steps have none of {", ".join(_SCALARS)}.')
 
 
-def _read(shards: dict[pathlib.Path, int], features: PyTree, keep_last_action: bool) -> Iterator[Episode]:
+def _read(
+    shards: dict[pathlib.Path, int],
+    infos: dict[pathlib.Path, dict[str, str]],
+    features: PyTree,
+    keep_last_action: bool,
+) -> Iterator[Episode]:
     remarks = Remarks()
     for shard, expected in shards.items():
         reader = record_files.RecordReader(shard)
@@ -147,6 +170,7 @@ def _read(shards: dict[pathlib.Path, int], features: PyTree, keep_last_action: b
             with blame(shard, f'episode {index}'):
                 episode = _episode(example.parse(record), features, keep_last_action, remark)
             if episode is not None:
+                episode.info |= infos[shard]
                 yield episode
         reader.is_cut_off |= reader.count < expected
         reader.warn_if_cut_off('episodes')

@@ -1,6 +1,7 @@
 """The columns of demonstrations, which may have no rewards, and of which only some may be wanted."""
 
 import difflib
+import functools
 from collections.abc import Sequence
 
 from episodic_trainer.formats.inputs import Inputs
@@ -20,16 +21,18 @@ _NOT_SEEN = r'actions?|acts?|next|future|infos?|values?|advantages?|done|dones|s
 def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) -> Layout:
     """Like `columns.resolve`, but rewards may be absent unless some name looks like theirs."""
     given = given_roles(columns)
-    if 'reward' in given or any(map(_is_like_a_reward, names)):
+    if 'reward' in given or 'reward' in roles_in(names) or any(map(_is_like_a_reward, names)):
         return roles.resolve(names, columns, is_table=is_table)
     return roles.resolve(names, given | {'reward': None}, is_table=is_table)
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _is_like_a_reward(name: str) -> bool:
     words = normalise(name).split('_')
-    if 'reward' in roles_in([name]) or difflib.get_close_matches('reward', words, 1, 0.7):
-        return not has_word(name, 'forward')
-    is_placed = roles_in([name]) or words[0] == 'next'  # As 'obs_r' and 'state/score' are.
+    long_words = [word for word in words if len(word) > 4 and word != 'forward']
+    if difflib.get_close_matches('reward', long_words, 1, 0.75):
+        return True
+    is_placed = roles_in([name]) - {'reward'} or words[0] == 'next'  # As 'obs_r' and 'state/score' are.
     return not is_placed and (words == ['r'] or has_word(name, _LIKE_A_REWARD))
 
 

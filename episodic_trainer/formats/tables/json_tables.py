@@ -15,6 +15,7 @@ import numpy as np
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.formats.io import json_files, limits
 from episodic_trainer.formats.io.archives import open_bytes
+from episodic_trainer.formats.rows import demonstrations
 from episodic_trainer.formats.rows.blocks import END_FLAGS
 from episodic_trainer.formats.rows.columns import (
     FLAG_ROLES,
@@ -265,8 +266,20 @@ def _names(record: Record, columns: Columns | None, *roles: str) -> list[str]:
     keys = tuple(record)
     if _has_total(record) and 'reward' not in given_roles(columns):
         keys = tuple(key for key in keys if key != 'reward')
-    by_role = _names_by_role(keys, json.dumps(columns, default=repr))
+    stated = json.dumps(columns, default=repr)
+    by_role = _names_by_role(keys, stated, resolve)
+    if not by_role and _may_lack_rewards(record):
+        by_role = _names_by_role(keys, stated, demonstrations.resolve)
     return [name for role in roles for name in by_role.get(role, ())]
+
+
+def _may_lack_rewards(record: Record) -> bool:
+    """Tells a demonstration from settings such as 'action_size', and from what only wraps the steps."""
+    firsts = (value[0] for value in record.values() if isinstance(value, list) and _are_objects(value[:1]))
+    has_actions = any(
+        normalise(key.partition('.')[0]) in ('action', 'actions', 'act', 'acts') for key in record
+    )
+    return has_actions and not any(len(roles_in(first_names(first))) > 1 for first in firsts)
 
 
 def _has_total(record: Record) -> bool:
@@ -276,9 +289,9 @@ def _has_total(record: Record) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _names_by_role(names: tuple[str, ...], columns: str) -> dict[str, list[str]]:
+def _names_by_role(names: tuple[str, ...], columns: str, find_roles: Any) -> dict[str, list[str]]:
     try:
-        layout = resolve(names, json.loads(columns), is_table=True)
+        layout = find_roles(names, json.loads(columns), is_table=True)
     except UsageError:  # The reader says what is wrong.
         return {}
     return {role: used_names(layout, role) for role in {path[0] for path in layout}}
@@ -317,7 +330,7 @@ def are_episodes(records: list[Record], columns: Columns | None) -> bool:
     if not isinstance(first[lead], list):
         return _has_single_reward(first, columns)
     if not _names(first, columns, 'reward'):
-        return normalise(lead) == 'actions'
+        return normalise(lead) in ('actions', 'acts')
     counters = [name for name in _names(first, columns, 'step') if not normalise(name).endswith('s')]
     if any(not isinstance(first[name], list) for name in counters):
         return False

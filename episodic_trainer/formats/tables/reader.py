@@ -21,11 +21,11 @@ from episodic_trainer.formats.rows.columns import (
     check_alike,
     given_roles,
     has_borders,
-    resolve,
     roles_in,
     used_names,
 )
 from episodic_trainer.formats.rows.cutter import Alignment, Cutter
+from episodic_trainer.formats.rows.demonstrations import report_no_rewards, resolve
 from episodic_trainer.formats.rows.names import later_twins, normalise
 from episodic_trainer.formats.rows.times import DATE_ORDERS, Times, holds_times
 from episodic_trainer.formats.rows.usage import ColumnUsage
@@ -101,6 +101,7 @@ def open_files(
         left_out.update(empty)
         conventions.report_unread_rewards(reasons, columns, root)
         reasons |= _keep_common_leaves(files, leaves)
+        report_no_rewards(files[0].layout, columns, root)
         usage.update(files[0].layout, dict.fromkeys([*files[0].source.names, *reasons]), reasons)
         is_typed = all(isinstance(file.source, Parquet) for file in files)
         for path, leaf in leaves.items():

@@ -1,3 +1,5 @@
+import pathlib
+
 import h5py
 import numpy as np
 
@@ -30,3 +32,17 @@ def plain(path, **options):
         (e.observations().tolist(), e.transition_batch.action.tolist(), e.transition_batch.reward.tolist())
         for e in read_episodes(path, **options)
     ]
+
+
+WRITTEN = pathlib.Path(__file__).parent / 'written'
+LENGTHS = [3, 2, 4]
+
+
+def numbers(episode, count, *shape):
+    """The values that `written/make.py` gives to the steps of an episode."""
+    places = np.arange(np.prod(shape, dtype=int)).reshape(shape) / 16
+    return np.add.outer(10 * episode + np.arange(count), places).astype(np.float32)
+
+
+def same(actual, expected):
+    np.testing.assert_array_equal(actual, expected, strict=True)
