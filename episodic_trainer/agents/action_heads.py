@@ -11,7 +11,6 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.head_kinds import (
     ActionValueKind,
     BernoulliKind,
-    CandidateKind,
     CategoricalKind,
     HeadKind,
     NormalKind,
@@ -88,8 +87,8 @@ def one_step(signature: NetworkSignature, head: HeadSignature) -> tuple[HeadSign
     if not head.target.shape:
         raise UsageError(f'With horizons, {head} needs an axis of steps. Train it on target_chunk.')
     n_steps, target = head.target.shape[0], TensorSignature(head.target.shape[1:])
-    is_stacked = isinstance(head.kind, NormalKind | CandidateKind)
-    if head.output.shape[0] != n_steps or (is_stacked and head.output.shape[1:] == head.target.shape):
+    n_extra = len(head.output.shape) - len(head.target.shape)  # As for a Gaussian's mean and deviation.
+    if head.output.shape[0] != n_steps or (n_extra > 0 and head.output.shape[n_extra:] == head.target.shape):
         kind = choices.guess_kind(head, head.target.shape)
         return dataclasses.replace(head, output=target, target=target, kind=ValueKind()), n_steps, kind
     output = TensorSignature(head.output.shape[1:])
@@ -159,7 +158,8 @@ def with_action_space(signature: NetworkSignature, space: Any) -> NetworkSignatu
 
     def best(path: str, leaf: Any) -> Any:
         given = stated.get(path)
-        if interface.actions and isinstance(given, gym.spaces.Box) and not isinstance(leaf, gym.spaces.Box):
+        is_choice = isinstance(leaf, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
+        if interface.actions and is_choice and isinstance(given, gym.spaces.Box):
             return leaf  # Files state a Box for classes, too.
         try:
             return find_part(signature, path, given).space

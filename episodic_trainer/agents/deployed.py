@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,6 +49,13 @@ class Policy:
             raise UsageError(
                 f"The network's input was made by the function {interface.own_input}, and a saved network "
                 'holds no code. Give input=, a function that turns one observation into that input.'
+            )
+        if interface.own_prepare and input is None:
+            warnings.warn(
+                f'The data went through the function {interface.own_prepare} before training. If that '
+                'changed the observations, give input=, a function that does the same to one. If not, give '
+                'input=lambda observation: observation.',
+                stacklevel=3,
             )
         if (head := head or interface.head) is None:
             head = acting_root(signature)

@@ -7,6 +7,8 @@ import shlex
 import shutil
 import sys
 
+from episodic_trainer.config.active import bound_value
+from episodic_trainer.core.protocols import AGENT
 from episodic_trainer.runs.run import Run
 
 
@@ -17,19 +19,34 @@ def closing_lines(run: Run, seconds: float) -> str:
     if 'eval/return_mean' in last:
         reached.append(f'mean return {last["eval/return_mean"]:.4g} over {last["eval/n_episodes"]} episodes')
         steps.append(f'{program} evaluate {folder} --n_episodes 100')
+    data = bound_value('Experiment.data')
+    if data and not callable(data):
+        steps.append(
+            f'{program} evaluate {folder} --data {shlex.join([data] if isinstance(data, str) else data)}'
+        )
     losses = {'train/loss': 'training loss', 'valid/loss': 'validation loss'}
     reached += [f'{words} {last[name]:.4g}' for name, words in losses.items() if name in last]
     steps += [
         f'{program} diagnose {folder}',
         f'{program} report {folder}',
         f'{program} train {folder}/config.gin --output_dir {folder} {_more(run, seconds)}',
-        f'In Python: et.load_network({str(run.folder.path)!r}).predictor().predict(observations)',
+        f'In Python: {_python(run)}',
     ]
     return (
         f'\n{_ending(run)} after epoch {run.epoch} ({seconds:.0f} s): {", ".join(reached)}.\n'
         f'The network, config.gin and metrics.jsonl are in {run.folder.path}. To try next:\n  '
         + '\n  '.join(steps)
     )
+
+
+def _python(run: Run) -> str:
+    """Returns a line that uses the result: as a policy, if it can act by itself."""
+    network = run.network[AGENT] if isinstance(run.network, dict) else run.network
+    path, name = repr(str(run.folder.path)), f', {AGENT!r}' if isinstance(run.network, dict) else ''
+    interface = network.signature.interface
+    if interface and interface.actions and not interface.own_input:
+        return f'policy = et.load_policy({path}); policy.reset(); policy.act(observation)'
+    return f'et.load_network({path}{name}).predictor().predict(observations)'
 
 
 def _ending(run: Run) -> str:

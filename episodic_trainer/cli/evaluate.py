@@ -1,19 +1,34 @@
-"""`evaluate`: plays a run's network."""
+"""`evaluate`: plays a run's network, or scores it on recorded episodes."""
 
 import argparse
 import json
 
 from episodic_trainer.cli.env_flag import in_named_env
-from episodic_trainer.cli.flags import add_env, add_number
+from episodic_trainer.cli.evaluate_data import score_on_data
+from episodic_trainer.cli.flags import add_env, add_inputs, add_number
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.runs.saved_run import reopen_run
 
+_N_EPISODES = 100
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint")
+    parser.add_argument(
+        'run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint; with --data, an export too"
+    )
     add_env(parser, "where to play, in place of the run's environment")
-    add_number(parser, '--n_episodes', 'how many to play', 100)
-    add_number(parser, '--seed', 'of the episodes', 0)
+    parser.add_argument(
+        '--data',
+        action='extend',
+        nargs='+',
+        metavar='PATH',
+        help='score its actions on these episodes instead',
+    )
+    add_inputs(parser)
+    add_number(
+        parser, '--n_episodes', f'how many to play (default: {_N_EPISODES}), or to score (default: all)'
+    )
+    add_number(parser, '--seed', 'of the episodes, and of any noise', 0)
     parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')
     parser.add_argument('--json', action='store_true', help='print one JSON object')
     parser.add_argument('--gif', metavar='FILE', help='also save the first episodes as an animated GIF')
@@ -21,12 +36,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    n_episodes = check_count('--n_episodes', args.n_episodes)
+    if args.data:
+        score_on_data(args)
+        return
+    if args.inputs:
+        raise UsageError('--inputs chooses keys of the data. Give --data, or leave it out.')
+    n_episodes = check_count('--n_episodes', _N_EPISODES if args.n_episodes is None else args.n_episodes)
     n_filmed = check_count('--gif_episodes', args.gif_episodes)
     experiment, predictor = reopen_run(args.run, args.gin_param, best=args.best)
     experiment = in_named_env(args, experiment, predictor)
     if experiment.env is None:
-        raise UsageError(f'{args.run} has no environment to play in. Name one, as in --env CartPole-v1.')
+        raise UsageError(
+            f'{args.run} has no environment to play in. Name one, as in --env CartPole-v1, or score it '
+            'on recorded episodes with --data PATH.'
+        )
     if args.gif is not None:
         from episodic_trainer.cli.gif import save_gif  # It imports Gymnasium, which --help can do without.
 

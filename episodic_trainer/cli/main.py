@@ -35,7 +35,7 @@ _COMMANDS = {
     'report': (report, 'Write one HTML page about a run or a sweep.'),
     'diagnose': (diagnose, 'Say why a run does not learn, and whether its search helps.'),
     'export': (export, "Write a run's network as a Keras, SavedModel, LiteRT or ONNX file."),
-    'evaluate': (evaluate, "Play a run's network and print how it does."),
+    'evaluate': (evaluate, "Play a run's network, or score it on data, and print how it does."),
     'arena': (arena, 'Play runs, checkpoints and agents against each other, and rate them.'),
     'play': (play, "Play a game against a run's agent, and see what it thinks."),
     'collect': (collect, "Record episodes of a run's network or of a config's agent."),

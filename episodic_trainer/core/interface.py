@@ -15,6 +15,7 @@ class Interface:
         head: The head that the run's agent played, where that was chosen.
         is_estimate: Whether its only head was trained on something other than actions.
         own_input: The name of a function that made the input out of more or other than the observation.
+        own_prepare: That of a function of the user's that rewrote stored episodes before that.
     """
 
     actions: dict[str, Any] | None = None
@@ -22,6 +23,7 @@ class Interface:
     head: str | None = None
     is_estimate: bool = False
     own_input: str = ''
+    own_prepare: str = ''
 
     def __post_init__(self) -> None:
         object.__setattr__(self, 'words', tuple(self.words))

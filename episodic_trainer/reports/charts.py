@@ -24,11 +24,12 @@ _MAX_DOTS = 25
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """A curve with its label and the number of its colour."""
+    """A curve with its label and the number of its colour. With `marks`, a CSS class, it has no line."""
 
     label: str
     colour: int
     curve: Curve
+    marks: str = ''
 
 
 def swatch(colour: int) -> Html:
@@ -43,8 +44,16 @@ def card(title: str, *content: Html | None, notes: Iterable[str] = ()) -> Html:
     return tag('figure.card', heading, content, tag('figcaption', note) if note else None)
 
 
-def line_chart(title: str, series: Sequence[Series], key: Html | None, notes: Iterable[str] = ()) -> Html:
-    """Returns a card with curves over epochs, under a `key` to their colours."""
+def line_chart(
+    title: str,
+    series: Sequence[Series],
+    key: Html | None,
+    notes: Iterable[str] = (),
+    *,
+    unit: str = 'epoch',
+    y: Scale | None = None,
+) -> Html:
+    """Returns a card with curves over epochs or another `unit`, under a `key` to their colours."""
     notes = list(notes)
     if (window := max((s.curve['window'] for s in series if s.colour < N_COLOURS), default=1)) > 1:
         notes.append(f'A point is the mean of up to {window:,} values.')
@@ -56,7 +65,7 @@ def line_chart(title: str, series: Sequence[Series], key: Html | None, notes: It
         return card(title, notes=notes)
     x = epoch_axis(epoch for each in series for epoch in each.curve['epoch'])
     values = (v for each in series for name in _HEIGHTS for v in each.curve.get(name, ()))
-    y = value_axis(values, may_be_log=title.endswith(('loss', 'gradient_norm')))
+    y = y or value_axis(values, may_be_log=title.endswith(('loss', 'gradient_norm')))
     back_to_front = series[::-1]
     drawing = tag(
         'svg',
@@ -66,17 +75,17 @@ def line_chart(title: str, series: Sequence[Series], key: Html | None, notes: It
         viewBox='0 0 100 100',
         preserveAspectRatio='none',
         role='img',
-        aria_label=f'{title} by epoch',
+        aria_label=f'{title} by {unit}',
     )
     plot = tag(
         'div.plot',
         drawing,
         [tag('span.y', text, style=f'bottom:{y.percent(tick):.2f}%') for tick, text in y.ticks.items()],
         tick_labels(x),
-        tag('span.unit', 'epoch'),
+        tag('span.unit', unit),
         tag('span.unit.log', 'log scale') if y.is_log else None,
         style=f'--digits:{max(map(len, y.ticks.values()))}',
-        data_chart=_hover_data(series, x, y),
+        data_chart=_hover_data(series, x, y, unit),
         tabindex='0',
     )
     return card(title, key, plot, notes=notes)
@@ -129,6 +138,8 @@ def _band(series: Series, x: Scale, y: Scale) -> Html | None:
 def _line(series: Series, x: Scale, y: Scale) -> Html:
     """Draws a curve, dotted wherever some of its seeds are absent."""
     points = _points(series.curve, 'value', x, y)
+    if series.marks:
+        return tag(f'path.{series.marks}.c{series.colour}', d=''.join(f'M{point}h0' for point in points))
     seeds = series.curve.get('seeds', [1] * len(points))
     most, paths, start = max(seeds), [], 0
     for is_whole, run in itertools.groupby(min(pair) == most for pair in itertools.pairwise(seeds)):
@@ -142,7 +153,7 @@ def _line(series: Series, x: Scale, y: Scale) -> Html:
     return tag(f'g.{style}', paths, data_key=str(series.colour))
 
 
-def _hover_data(series: Sequence[Series], x: Scale, y: Scale) -> str:
+def _hover_data(series: Sequence[Series], x: Scale, y: Scale, unit: str) -> str:
     """Returns what `page.js` needs to show the values under the pointer."""
     shown = []
     for each in series:
@@ -150,7 +161,13 @@ def _hover_data(series: Sequence[Series], x: Scale, y: Scale) -> str:
             counts = {name: each.curve[name] for name in ('epoch', 'seeds') if name in each.curve}
             heights = {name: list(map(_rounded, each.curve[name])) for name in _HEIGHTS if name in each.curve}
             shown.append({'label': shortened(each.label, 48), 'colour': each.colour} | counts | heights)
-    data = {'x': [x.low, x.high], 'y': [y.low, y.high], 'log': y.is_log, 'series': shown}
+    data = {
+        'x': [x.low, x.high],
+        'y': [y.low, y.high],
+        'log': y.is_log,
+        'unit': unit.title(),
+        'series': shown,
+    }
     return json.dumps(data, separators=(',', ':'))
 
 

@@ -27,7 +27,7 @@ function readout(chart, epoch) {
   const left = (at) => `${100 * share(chart.x, at)}%`;
   const rule = element('i', 'rule');
   rule.style.left = left(epoch);
-  const tip = element('div', 'tip', element('strong', '', `Epoch ${epoch.toLocaleString('en-US')}`));
+  const tip = element('div', 'tip', element('strong', '', `${chart.unit} ${epoch.toLocaleString('en-US')}`));
   const marks = [rule];
   for (const series of chart.series) {
     if (epoch < series.epoch[0] || epoch > series.epoch.at(-1)) continue;

@@ -12,7 +12,7 @@ from episodic_trainer.reports.sweep_facts import sweep_facts
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
 
-VERSION = 1
+VERSION = 2  # Version 1 had no 'predictions'.
 
 
 def report_facts(path: Path) -> dict[str, Any]:

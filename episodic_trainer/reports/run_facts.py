@@ -1,5 +1,6 @@
 """What a report says about one run."""
 
+import dataclasses
 from typing import Any
 
 from episodic_trainer.core.errors import counted
@@ -11,6 +12,7 @@ from episodic_trainer.reports.words import metric_name, number, shortened
 from episodic_trainer.runs.directions import Directions, headline_metric
 from episodic_trainer.runs.folder.change_log import read_changes
 from episodic_trainer.runs.folder.run_folder import RunFolder
+from episodic_trainer.runs.vitals.record import Predictions
 
 
 def run_facts(folder: RunFolder) -> dict[str, Any]:
@@ -23,6 +25,7 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
     goal = {str(name): value for name, value in goal.items() if is_number(value)}
     best_metric = str(bound.get('Run.best_metric') or '')
     is_reached = directions.meets(goal, {name: value for name, value in last.items() if is_number(value)})
+    predictions = Predictions.read(folder.path)
     facts: dict[str, Any] = {
         'epochs': last['epoch'],
         'planned_epochs': int(bound['Run.n_epochs']) if is_number(bound.get('Run.n_epochs')) else None,
@@ -35,6 +38,7 @@ def run_facts(folder: RunFolder) -> dict[str, Any]:
         'hierarchies': {network: _hierarchy(bound, network) for network in totals.buckets(last)},
         'changes': [each for each in read_changes(folder.path) if each['epoch'] <= last['epoch']],
         'diagnosis': diagnosis(known),
+        'predictions': predictions and dataclasses.asdict(predictions),
         'config': known.config,
         'curves': {name: run_curve(each) for name, each in metrics.items()},
     }

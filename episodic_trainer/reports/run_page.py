@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from episodic_trainer.reports import charts, sections, totals
+from episodic_trainer.reports.actions import actions_section
 from episodic_trainer.reports.charts import Series
 from episodic_trainer.reports.curves import Curve
 from episodic_trainer.reports.markup import Content, Html, tag
@@ -41,6 +42,7 @@ def run_sections(facts: dict[str, Any]) -> tuple[Content, list[Html]]:
     parts = [
         _diagnosis(facts['diagnosis']),
         sections.section('Results', _charts(curves, metrics['results'])),
+        actions_section(facts['predictions']),
         _changes(facts['changes']),
         sections.section('Losses', _charts(curves, metrics['losses'])),
         sections.section('Vital signs', _charts(curves, metrics['signs'])),

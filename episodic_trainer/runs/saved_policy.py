@@ -2,7 +2,7 @@
 
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from episodic_trainer.agents.deployed import Policy
@@ -50,7 +50,9 @@ def load_policy(
         )
 
 
-def acting_predictor(path: Path, name: str | None = None, *, best: bool = False) -> Predicts:
+def acting_predictor(
+    path: Path, name: str | None = None, *, best: bool = False, bindings: Iterable[str] = ()
+) -> Predicts:
     """Returns the predictor of an export, or of a run's acting network. It may load the run's config."""
     path = pathlib.Path(path).expanduser()
     if not os.path.exists(path) and path.suffix != '.ckpt':
@@ -61,4 +63,4 @@ def acting_predictor(path: Path, name: str | None = None, *, best: bool = False)
         return load_predictor(path)
     if name is None and AGENT in saved_states(path, best=best):
         name = AGENT
-    return reopen_network(path, name, best=best).predictor()
+    return reopen_network(path, name, bindings, best=best).predictor()

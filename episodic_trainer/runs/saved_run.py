@@ -55,7 +55,7 @@ def reopen_run(
 ) -> tuple[Experiment, Predictors]:
     """Loads the run's config, with `bindings` on top, and its latest predictor, or a dict of several."""
     states = saved_states(run_dir, best=best)
-    _load_config_of(pathlib.Path(run_dir), list(bindings))
+    load_run_config(pathlib.Path(run_dir), list(bindings))
     predictors: dict[str, Any] = {name: _network(name, state).predictor() for name, state in states.items()}
     with at_saved_position(run_dir):
         return Experiment(), predictors.get('', predictors)
@@ -113,12 +113,12 @@ def reopen_network(
     try:
         return network_from_state(state)
     except NeedsModelFn:
-        if not _load_config_of(pathlib.Path(run_dir), bindings):
+        if not load_run_config(pathlib.Path(run_dir), bindings):
             raise
     return _network(name or '', state)
 
 
-def _load_config_of(path: pathlib.Path, bindings: list[str]) -> bool:
+def load_run_config(path: pathlib.Path, bindings: list[str]) -> bool:
     """Loads the `config.gin` of a run or a checkpoint, or else its own bindings; `False` without either."""
     folder = RunFolder(home_of(path))
     is_copy = path.is_file() and folder.path == path.parent  # It may lie beside the config of another run.

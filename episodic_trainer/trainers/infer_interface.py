@@ -11,6 +11,7 @@ from episodic_trainer.agents.action_heads import acting_root, choice_space, impl
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.head_kinds import ActionValueKind, BernoulliKind, CategoricalKind, ValueKind
+from episodic_trainer.core.hooks import walk
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, NetworkSignature
 from episodic_trainer.envs.space_data import nested_space, space_to_data
@@ -29,12 +30,26 @@ PLAIN_INPUTS = (
 def own_input(input: PyTree) -> str:
     """Returns the name of an input function that is not among the `PLAIN_INPUTS`; '' if all are."""
     for function in pytree.leaves(input):
-        while isinstance(function := inspect.unwrap(function), functools.partial):
-            function = function.func
-        is_ours = str(getattr(function, '__module__', '')).startswith('episodic_trainer.')
-        if not is_ours or getattr(function, '__name__', '') not in PLAIN_INPUTS:
+        function = _unwrapped(function)
+        if not _is_ours(function) or getattr(function, '__name__', '') not in PLAIN_INPUTS:
             return function_name(function)
     return ''
+
+
+def own_prepare(prepare: Any) -> str:
+    """Returns the name of a function of the user's in a trainer's `prepare`; '' if there is none."""
+    functions = map(_unwrapped, filter(callable, walk(prepare)))
+    return next((function_name(each) for each in functions if not _is_ours(each)), '')
+
+
+def _unwrapped(function: Any) -> Any:
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    return function
+
+
+def _is_ours(function: Any) -> bool:
+    return str(getattr(function, '__module__', '')).startswith('episodic_trainer.')
 
 
 def with_inferred_interface(
@@ -81,7 +96,8 @@ def _space(head: HeadSignature, rows: np.ndarray, target: Any, size: int | None,
         read = None if size == output[-1] else _first_choice(rows, target, output)
         if size or read is not None or rows.dtype.kind != 'f':
             return choice_space(np.full(output[:-1], output[-1]), start if read is None else read)
-    if isinstance(head.kind, BernoulliKind) or (rows.dtype == bool and output == (shape or (1,))):
+    are_switches = rows.dtype in (bool, np.int8) and np.isin(rows, (0, 1)).all()  # MultiBinary gives int8.
+    if are_switches and output == (shape or (1,)):
         return gym.spaces.MultiBinary(output)
     return gym.spaces.Box(-np.inf, np.inf, shape)
 

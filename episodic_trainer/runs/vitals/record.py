@@ -1,4 +1,4 @@
-"""The two files in which a run keeps what is no metric: `vitals.json` and `search_trial.json`."""
+"""Where a run keeps what is no metric: `vitals.json`, `search_trial.json` and `predictions.json`."""
 
 import dataclasses
 import math
@@ -9,6 +9,7 @@ from episodic_trainer.support.json_records import JsonRecord
 
 _VITALS = JsonRecord('vitals', version=1, if_damaged='are not used')
 _TRIAL = JsonRecord('search_trial', version=1, if_damaged='is not shown')
+_PREDICTIONS = JsonRecord('predictions', version=1, if_damaged='are not shown')
 
 
 @dataclasses.dataclass
@@ -100,6 +101,57 @@ class SearchTrial:
     @classmethod
     def read(cls, run_dir: pathlib.Path) -> 'SearchTrial | None':
         return _TRIAL.read(run_dir, lambda content: _parse(cls, content))
+
+
+@dataclasses.dataclass
+class ShownActions:
+    """One dimension of the actions, at each of an episode's first steps."""
+
+    name: str
+    is_discrete: bool
+    predicted: list[float]
+    demonstrated: list[float]
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.predicted) == len(self.demonstrated):
+            raise ValueError('Actions come in pairs.')
+
+
+@dataclasses.dataclass
+class ShownEpisode:
+    """The episode at an `index` of the data."""
+
+    index: int
+    n_steps: int
+    actions: list[ShownActions]
+
+    def __post_init__(self) -> None:
+        if not self.actions:
+            raise ValueError('An action has a dimension or more.')
+
+
+@dataclasses.dataclass
+class Predictions:
+    """What the network of an `epoch` does on a few stored episodes.
+
+    Attributes:
+        group: 'held_out', 'trained', or 'taken' if they may be either.
+        n_dimensions: Of an action. Only the first are kept.
+        words: Those of a table's actions.
+    """
+
+    epoch: int
+    group: str
+    n_dimensions: int
+    words: list[str]
+    episodes: list[ShownEpisode]
+
+    def write(self, run_dir: pathlib.Path) -> None:
+        _PREDICTIONS.write(run_dir, dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, run_dir: pathlib.Path) -> 'Predictions | None':
+        return _PREDICTIONS.read(run_dir, lambda content: _parse(cls, content))
 
 
 def _parse(kind: Any, content: Any) -> Any:

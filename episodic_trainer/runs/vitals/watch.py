@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import pathlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,18 +17,22 @@ from episodic_trainer.core.episodes import Episode, Transition
 from episodic_trainer.core.hooks import walk
 from episodic_trainer.core.protocols import AGENT, Metrics, Predicts, provides
 from episodic_trainer.inference.predictor import Predictor
+from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.readings import HeadTraits, gradient_norm, head_traits
 from episodic_trainer.runs.metrics import prefixed
 from episodic_trainer.runs.symmetry_check import leaves_space, moves_openings, moves_starts
 from episodic_trainer.runs.vitals.heads import HeadRows, head_rows
+from episodic_trainer.runs.vitals.predictions import keep_predictions
 from episodic_trainer.runs.vitals.record import Discounts, Observed
 from episodic_trainer.runs.vitals.search import Plays, is_game, search_of, search_shift, try_search, unwrapped
+from episodic_trainer.trainers.infer_interface import own_input, own_prepare
 from episodic_trainer.trainers.probe import Probe
 
 _N_EPISODES, _N_STEPS = 16, 32  # Of each epoch's first episodes, so many steps are kept.
 _N_OPENINGS = 128  # The episodes at a run's start by which its symmetries are checked.
 _TRIAL_EPISODES = 8, 64
 _OVERTIME = 0.02  # The share of a time limit that the trial may add.
+_PREDICTION_SECONDS = 3, 20  # For finding episodes to predict, and again for predicting them.
 
 
 class Vitals:
@@ -58,6 +63,17 @@ class Vitals:
         self._is_game = False
         self._predictor: Any = None
         self._written: Observed | None = None
+        self._plays = collect_fn is not None
+        self._note_own_code()
+
+    def _note_own_code(self) -> None:
+        """Has checkpoints say which of the user's functions stand between an observation and a network."""
+        for name, probe in self._probes.items():
+            network = self._networks[name]
+            prepare = '' if self._plays else own_prepare(probe.prepare)  # An agent sees no prepared episode.
+            names = {'own_input': own_input(probe.input), 'own_prepare': prepare}
+            if any(names.values()) and isinstance(network, KerasNetwork):
+                network.signature = network.signature.with_interface(**names)
 
     @contextlib.contextmanager
     def collecting(self, predictor: Any) -> Iterator[None]:
@@ -191,7 +207,11 @@ class Vitals:
         """Keeps a trial of the `last` epoch's network with and without its search, if this start has played.
 
         It takes about as long as an epoch's play, and is left out if a limit of `minutes` would notice that.
+        A run that only reads files keeps the network's actions on a few of their episodes instead.
         """
+        if not self._plays:
+            with _if_possible(), warnings.catch_warnings(action='ignore'):  # The data has had its say.
+                self._keep_predictions(last, predictor, minutes)
         n_played, self._n_episodes = self._n_episodes, 0
         if self._experiment is None or not n_played or search_of(self._experiment) is None:
             return
@@ -201,6 +221,21 @@ class Vitals:
                 try_search(self._experiment, predictor(), last['epoch'], n_episodes, seed=0).write(
                     self._run_dir
                 )
+
+    def _keep_predictions(
+        self, last: Mapping[str, Any], predictor: Callable[[], Any], minutes: float | None
+    ) -> None:
+        name, (least, most) = self._acting, _PREDICTION_SECONDS
+        seconds = most if minutes is None else min(most, max(least, _OVERTIME * 30 * minutes))
+        keep_predictions(
+            self._run_dir,
+            last['epoch'],
+            name,
+            self._networks[name].signature,
+            lambda: predictor()[name] if name else predictor(),
+            seconds,
+            has_held_out=bool(self._probes[name].held_out),
+        )
 
 
 def _explained_variances(heads: list[HeadRows]) -> Metrics:
