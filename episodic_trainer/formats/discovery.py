@@ -132,7 +132,9 @@ def _minari_metadata(folder: pathlib.Path) -> pathlib.Path | None:
 def _stand_in(format: str | None, folder: pathlib.Path) -> pathlib.Path | None:
     """Returns the one file that stands for a whole folder. LeRobot's can also be read as plain tables."""
     lerobot = None if format == 'tables' else lerobot_folder.stand_in(folder)
-    return lerobot or _minari_metadata(folder) or zarr.stand_in(folder)
+    if lerobot and lerobot.stat().st_size:  # An empty file has no format, so its neighbours must speak.
+        return lerobot
+    return _minari_metadata(folder) or zarr.stand_in(folder)
 
 
 def _find(entry: str, format: str | None, left_out: dict[pathlib.Path, str]) -> dict[pathlib.Path, str]:

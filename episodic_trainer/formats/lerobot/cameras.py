@@ -14,6 +14,8 @@ from episodic_trainer.formats.lerobot.folder import Folder
 from episodic_trainer.support.imports import import_extra
 
 _WITHOUT_IT = 'To read the dataset without this camera, list the other keys in --inputs (inputs=[...]).'
+_REORDERED_FRAMES = 16
+"""So many frames may be shown before a key frame but stored after it, where a seek would miss them."""
 
 
 def stack_frames(frames: Iterable[np.ndarray], length: int, side: int | None) -> np.ndarray:
@@ -69,8 +71,8 @@ def video_frames(
             video = container.streams.video[0]
             video.thread_type = 'AUTO'
             limits.check_array((video.height, video.width), 3, str(shown))
-            if start:
-                container.seek(int(start / video.time_base), stream=video)  # To the key frame before.
+            if (before := start - _REORDERED_FRAMES / folder.info['fps']) > 0:
+                container.seek(int(before / video.time_base), stream=video)
             for frame in container.decode(video):
                 if frame.time >= stop - margin:
                     break
@@ -100,7 +102,7 @@ def _locate(
 ) -> tuple[pathlib.Path, float, float]:
     """Returns the video with an episode, and the seconds at which that starts and stops."""
     if not folder.is_v3:
-        chunk = number // folder.info.get('chunks_size', 1000)
+        chunk = number // int(folder.info.get('chunks_size', 1000))
         return folder.file('video_path', video_key=name, episode_chunk=chunk, episode_index=number), 0, np.inf
     keys = ('chunk_index', 'file_index', 'from_timestamp', 'to_timestamp')
     place: list[Any] = [listed.get(f'videos/{name}/{key}') for key in keys]

@@ -96,7 +96,7 @@ def video_info(shape: tuple[int, ...], fps: float) -> dict[str, Any]:
     """Returns what `info.json` says of a video with frames of `shape`."""
     height, width, channels = shape
     pixels = 'yuv444p' if height % 2 or width % 2 else 'yuv420p'  # Halving the colours needs even sides.
-    facts = {'height': height, 'width': width, 'channels': channels, 'fps': fps}
+    facts: dict[str, Any] = {'height': height, 'width': width, 'channels': channels, 'fps': fps}
     facts |= {'codec': 'h264', 'pix_fmt': pixels, 'is_depth_map': False}
     return {f'video.{key}': value for key, value in facts.items()} | {'has_audio': False}
 

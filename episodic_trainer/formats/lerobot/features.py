@@ -76,8 +76,8 @@ def _short_keys(names: list[str]) -> dict[str, str]:
 
 def with_columns(layout: Layout, names: Iterable[str], columns: Columns | None) -> Layout:
     """Returns `layout` with the roles that the user has mapped replaced."""
-    names, chosen = list(names), {}
-    given = given_roles(columns)
+    names, given = list(names), given_roles(columns)
+    chosen: Layout = {}
     for role, spec in given.items():
         if role in _ROLES:
             chosen |= select((role,), spec, names, names)

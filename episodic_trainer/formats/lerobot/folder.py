@@ -123,7 +123,7 @@ class Folder:
     def episodes(self) -> dict[int, dict[str, Any]]:
         """Returns what is listed of each episode, by its number: its length, and its places in videos."""
         files = self.files('episodes_path') if self.is_v3 else [self.root / 'meta/episodes.jsonl']
-        listed = {}
+        listed: dict[int, dict[str, Any]] = {}
         for file in filter(pathlib.Path.is_file, files):
             with blame(file):
                 listed |= {int(row['episode_index']): row for row in _rows(file)}
@@ -135,9 +135,12 @@ class Folder:
         with blame(file):
             rows = _rows(file) if file.is_file() else ()
             # pandas gives that name to an index without one.
-            return {
-                row['task_index']: str(row['task' if 'task' in row else '__index_level_0__']) for row in rows
+            tasks: dict[int, Any] = {
+                int(row['task_index']): row.get('task', row.get('__index_level_0__')) for row in rows
             }
+            if bad := [number for number, text in tasks.items() if not isinstance(text, str)]:
+                raise DataError(f'task {bad[0]} has no text.')
+        return tasks
 
     def splits(self, numbers: list[int]) -> dict[str, list[int]]:
         """Returns those of the episodes' `numbers` that are in each split."""

@@ -10,6 +10,8 @@ import pytest
 
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.formats.io import arrow_arrays, limits
+from episodic_trainer.formats.lerobot.cameras import video_frames
+from episodic_trainer.formats.lerobot.folder import Folder
 from episodic_trainer.formats.read import open_dataset, read_episodes
 from episodic_trainer.formats.splits import SPLIT
 from tests.formats.lerobot import make_samples as truth
@@ -218,6 +220,29 @@ def test_a_video_that_dropped_a_frame(copy):
         list(read_episodes(root))
 
 
+def test_seeking_in_a_video_whose_frames_are_reordered(tmp_path):
+    folder = Folder(tmp_path, {'codebase_version': 'v3.0', 'fps': 30, 'video_path': 'all.mp4'})
+    with av.open(tmp_path / 'all.mp4', 'w') as container:
+        options = {'g': '25', 'x265-params': 'log-level=0'}
+        stream = container.add_stream('libx265', 30, options, width=64, height=64)
+        for time in range(80):
+            frame = av.VideoFrame.from_ndarray(np.full((64, 64, 3), 3 * time, np.uint8), format='rgb24')
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    with av.open(tmp_path / 'all.mp4') as container:
+        whole = [frame.to_ndarray(format='rgb24') for frame in container.decode()]
+    for start in (*range(22, 27), *range(70, 76)):
+        place = {
+            'chunk_index': 0,
+            'file_index': 0,
+            'from_timestamp': start / 30,
+            'to_timestamp': (start + 3) / 30,
+        }
+        listed = {f'videos/top/{key}': value for key, value in place.items()}
+        frames = video_frames(folder, 'top', 0, listed, np.arange(3) / 30)
+        np.testing.assert_array_equal(list(frames), whole[start : start + 3])
+
+
 def cut_off(file):
     file.write_bytes(file.read_bytes()[:-200])
 
@@ -231,6 +256,8 @@ DAMAGE = {
     ),
     f'{TOP}: meta/episodes does not say': lambda root: (root / EPISODES).unlink(),
     'info.json is not valid JSON': lambda root: cut_off(root / 'meta/info.json'),
+    'info.json is not valid': lambda root: (root / 'meta/info.json').write_text(''),
+    'task 1 has no text': lambda root: set_column(root / 'meta/tasks.parquet', 'task', ['Go', None]),
     "format 'v4.0'": lambda root: edit_info(root, codebase_version='v4.0'),
     "'fps' must be": lambda root: edit_info(root, fps=0),
     'a dtype and a shape': lambda root: edit_info(root, {'x': {}}),
