@@ -1,5 +1,6 @@
 """From stored rows to the batches that a network, or a user's hook, is given."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -90,6 +91,16 @@ def scan(store: Any, since: int = 0) -> tuple[int, Iterator[Batch]]:
     """Returns a store's `n_added`, and each row that followed the first `since`, in bounded batches."""
     n_added, stacks = store.snapshot(1 + _SCAN_BYTES // (1 + store.row_bytes), since)
     return n_added, (Batch(**rows) for rows in stacks)
+
+
+def spread(store: Any, n_rows: int) -> Iterator[Batch]:
+    """Yields a store's rows as `scan` does; of more than `n_rows`, an even sample of at most so many."""
+    if len(store) <= n_rows:
+        return scan(store)[1]
+    n_batches = 1 + n_rows * store.row_bytes // _SCAN_BYTES
+    size = max(1, n_rows // n_batches)
+    parts = itertools.islice(store.snapshot(size)[1], min(n_batches, n_rows))
+    return (Batch(**rows) for rows in parts)
 
 
 def cut(chunk: Batch, batch_size: int) -> Iterator[Batch]:

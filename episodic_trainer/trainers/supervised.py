@@ -48,7 +48,7 @@ from episodic_trainer.trainers.file_rows import LEAN_VERSION, FileRows
 from episodic_trainer.trainers.ingest import Ingest, Level, check_levels
 from episodic_trainer.trainers.probe import Probe
 from episodic_trainer.trainers.row_maker import RowMaker
-from episodic_trainer.trainers.sampler import Sampler, counted_inputs, cut, scan
+from episodic_trainer.trainers.sampler import Sampler, counted_inputs, cut, scan, spread
 
 _STATE_VERSION = 2
 _SAMPLING, _TRAINING = range(2)  # Separate streams of randomness, so that `sample` does not disturb training.
@@ -89,6 +89,7 @@ class SupervisedTrainer(Saveable):
         priority_fn: Maps the rows' losses to their new priorities. By default they are the losses.
         demonstrations: Episodes to mix into the batches.
         validation_fraction: About this share of episodes is kept out of training, for `validate`.
+        max_validation_rows: If set, `validate` uses at most so many rows, spread evenly over those.
         seed: Of the draws.
 
     Attributes:
@@ -130,6 +131,7 @@ class SupervisedTrainer(Saveable):
         priority_fn: Callable[[np.ndarray], np.ndarray] | None = None,
         demonstrations: Demonstrations | None = None,
         validation_fraction: float = 0.0,
+        max_validation_rows: int | None = None,
         seed: int | None = None,
     ) -> None:
         if not isinstance(network_signature, NetworkSignature):
@@ -159,6 +161,9 @@ class SupervisedTrainer(Saveable):
         self._priority_fn = priority_fn
         self._levels = check_levels(replay_buffer_sampling_hierarchy)
         validation_fraction = check_range('validation_fraction', validation_fraction, 0, 0.99)
+        self._max_validated = max_validation_rows
+        if max_validation_rows is not None:
+            check_count('max_validation_rows', max_validation_rows)
         self._seed = secrets.randbits(63) if seed is None else check_count('seed', seed, 0)
         self._counts = dict.fromkeys(('episodes', 'epochs', 'steps', 'samples', 'observed'), 0)
         self._observed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -332,13 +337,14 @@ class SupervisedTrainer(Saveable):
         self._observed[network] = self._counts['observed'] = n_added
 
     def validate(self, network: Evaluates) -> Metrics:
-        """Returns the network's metrics on all the held-out rows; none if there are no such rows."""
+        """Returns the network's metrics on the held-out rows; none if there are no such rows."""
         if not len(self.validation_buffer):
             return {}
         require(network, Evaluates, 'Validation')
+        n_rows = min(len(self.validation_buffer), self._max_validated or MAX_CAPACITY)
         batches = self.probe.keeping_held_out(
-            (self._sampler.transformed(batch, network) for batch in scan(self.validation_buffer)[1]),
-            len(self.validation_buffer),
+            (self._sampler.transformed(batch, network) for batch in spread(self.validation_buffer, n_rows)),
+            n_rows,
         )
         if getattr(network, 'needs_whole_batches', False):
             batches = (batch for chunk in batches for batch in cut(chunk, self.batch_size))

@@ -75,6 +75,17 @@ def test_validation_is_the_exact_loss_of_the_held_out_rows(numbered):
     assert trainer.validate(network)['loss'] == pytest.approx(np.mean((10 * steps) ** 2), rel=1e-4)
 
 
+def test_limited_validation_is_spread_over_the_held_out_rows(numbered):
+    class Listing:
+        def evaluate(self, batches):
+            return {'rows': np.concatenate([batch.input.ravel() for batch in batches])}
+
+    trainer = et.SupervisedTrainer(SCALAR, validation_fraction=0.99, max_validation_rows=10)
+    for number in range(5):
+        trainer.add_episode(numbered(1000 * number, 100))
+    assert trainer.validate(Listing())['rows'].tolist() == [1000 * n + t for n in range(5) for t in (0, 50)]
+
+
 def test_normalisation_counts_each_row_once_even_across_a_restore(numbered, tmp_path):
     def build():
         trainer = et.SupervisedTrainer(SCALAR, n_steps_per_epoch=3)
