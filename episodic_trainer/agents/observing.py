@@ -84,12 +84,12 @@ class Observer:
 
     def _checked(self, index: int, value: Any) -> np.ndarray:
         leaf, array = self._leaves[index], as_numbers(value, self._name(index))
-        if array.shape != leaf.shape:
+        if array.shape != leaf.shape and {array.shape, leaf.shape} != {(), (1,)}:
             raise UsageError(
                 f'{self._name(index)} has shape {array.shape}, but the network takes {leaf.shape}. Give one '
                 'observation, with the values that it was trained on.'
             )
-        return leaf.conform(array[None], self._name(index))[0]
+        return leaf.conform(array.reshape(1, *leaf.shape), self._name(index))[0]
 
     def _copy(self, index: int, value: Any) -> np.ndarray:
         """A history treats floats and whole numbers differently, so they become as in training."""

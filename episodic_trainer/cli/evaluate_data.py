@@ -118,8 +118,8 @@ def _text(result: dict[str, Any]) -> str:
     lines += ['', 'The policy saw the recorded observations in turn, so its errors could not add up.']
     if n_played > 1:
         lines.append(
-            f'It plans {n_played} steps at a time, so "repeating" holds the last action before each plan for as '
-            "long.\nAn episode's first plan has no action before it, and is left out of both."
+            f'It plans {n_played} steps at a time, so "repeating" holds the last action before each plan.\n'
+            "An episode's first plan has no action before it, and is left out of both."
         )
     else:
         lines.append(
