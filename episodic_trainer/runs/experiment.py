@@ -240,6 +240,7 @@ class Experiment:
             return
         with OwnConfig().held():
             added = bind_as_command(self.as_bound(), output_dir)
+            Experiment()  # Has gin read the bindings that stand for this one's arguments.
             vars(completed := self.as_bound()).update(added)
             yield completed
 

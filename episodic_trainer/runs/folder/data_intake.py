@@ -16,12 +16,15 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import DataError, UsageError, counted
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.io.folders import ZARR_MARKS
+from episodic_trainer.formats.lerobot.folder import INFO as LEROBOT_INFO
 from episodic_trainer.runs.folder.checkpoints import Checkpoints
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.support.archive import Path
 from episodic_trainer.trainers.file_rows import FileRows
 
-_SIDECARS = ('metadata.json', 'dataset_info.json')  # Each stands for the whole folder that it is in.
+_STAND_INS = ('metadata.json', 'dataset_info.json', LEROBOT_INFO, *ZARR_MARKS)
+"""Each stands for the whole folder from which it has this path."""
 
 
 @dataclasses.dataclass
@@ -256,7 +259,8 @@ def _stamps(dataset: Dataset) -> dict[str, str]:
     """Returns for each file a text that any write to it changes. While these match, no file need be read."""
     stamps = {}
     for found in dataset.files:
-        for file in filter(os.path.isfile, found.parent.rglob('*')) if found.name in _SIDECARS else [found]:
+        roots = [found.parents[name.count('/')] for name in _STAND_INS if found.match(name)]
+        for file in filter(os.path.isfile, roots[0].rglob('*')) if roots else [found]:
             status = file.stat()
             stamps[os.path.abspath(file)] = f'{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}'
     return stamps

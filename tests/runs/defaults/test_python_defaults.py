@@ -1,4 +1,5 @@
 import pathlib
+import warnings
 
 import gin
 import numpy as np
@@ -38,7 +39,8 @@ def test_python_trains_as_the_command_does_whatever_is_built_or_bound_meanwhile(
     et.load_config([], ['target_return.discount = 0.5', f'Experiment.data = {write("b.csv", [9.5, 8.5])!r}'])
     second = et.Experiment().build_run('other')
     assert second.network.predict([[0, 0]])['policy'].shape == (1, 1)
-    first.run()
+    with warnings.catch_warnings(action='error', category=UserWarning):
+        first.run()
     assert RunFolder('python').config.read_text() == RunFolder('command').config.read_text()
     np.testing.assert_equal(et.load_network('python').params, et.load_network('command').params)
 

@@ -11,7 +11,7 @@ import pytest
 
 import episodic_trainer as et
 from episodic_trainer.core import pytree
-from episodic_trainer.runs.folder.data_intake import DataIntake
+from episodic_trainer.runs.folder.data_intake import DataIntake, changed_files
 from episodic_trainer.support.archive import read_archive
 from episodic_trainer.support.versions import VersionError, check_version
 
@@ -187,6 +187,17 @@ def test_other_rows_are_refused_and_a_saved_trainer_is_whole(tmp_path):
     np.testing.assert_equal(vars(trainer.sample(8)), vars(run.trainer[''].sample()))
     with pytest.raises(et.UsageError, match='lacks the rows that came from files'):
         trainer.set_state(run.folder.checkpoints.read()['trainers'][''])
+
+
+@pytest.mark.filterwarnings("ignore:LeRobot's format has no place")
+def test_a_missing_file_deep_inside_a_dataset_is_named(tmp_path):
+    et.write_episodes([episode(0)], tmp_path / 'data', format='lerobot')
+    run = train(tmp_path / 'run', 1)
+    [file] = tmp_path.glob('data/data/*/*.parquet')
+    file.unlink()
+    assert (
+        changed_files(run.folder.checkpoints, lambda: et.open_dataset(tmp_path / 'data')) == f'Gone: {file}.'
+    )
 
 
 @pytest.mark.parametrize('version', [2, 3])
