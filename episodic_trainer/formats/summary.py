@@ -231,6 +231,8 @@ class _Summary:
         for path, leaf in self._leaves.items() if sum(self._lengths) > 1 else ():
             if leaf.low is None or path.startswith(('agent_info', 'discount')):
                 continue
+            if path == 'reward' and not self._dataset.has_rewards:
+                continue
             constant = np.asarray(leaf.low == leaf.high)
             kind = 'constant_reward' if path == 'reward' else 'constant_feature'
             if constant.all():
