@@ -1,6 +1,7 @@
 """Episodes: what agents, files and users' code hand to the trainer."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from episodic_trainer.core.pytree import PyTree
 
 EXPLORED = 'explored'
 """In `agent_info`: whether a step's action was taken to explore, in place of the best one."""
+
+SPLIT = 'source_split'
+"""In `Episode.info`: 'train', 'validation' or 'test', where the files hold some of the episodes out."""
 
 
 class Transition(NamedTuple):
@@ -146,6 +150,12 @@ class Episode:
         return dataclasses.replace(
             self, transition_batch=steps, return_=None if 'reward' in changes else self.return_
         )
+
+
+def is_held_out(episode: Any) -> bool | None:
+    """Says whether an episode's files keep it out of training; `None` if they do not say."""
+    info = getattr(episode, 'info', None)
+    return info[SPLIT] != 'train' if isinstance(info, Mapping) and SPLIT in info else None
 
 
 def _as_arrays(tree: PyTree) -> PyTree:

@@ -110,7 +110,7 @@ class Inputs:
                 sliced.setdefault(match[1], []).append(match[2])
             else:
                 raise _unknown(key, paths)
-        chosen = sliced | {path: [] for path in whole}
+        chosen: dict[str, list[str]] = sliced | {path: [] for path in whole}
         self._note(path for path in paths if path not in chosen)
         return chosen
 

@@ -32,8 +32,8 @@ def warn_left_out(files: Mapping[Any, str]) -> None:
 def inventory(dataset: Dataset) -> dict[str, Any]:
     """Returns, as JSON, the 'files' and 'columns' that are read, and why others are left out."""
     left_out = {as_packed(file): reason for file, reason in dataset.left_out_files.items()}
-    files = [name for file in dataset.files for name in dataset.members.get(file, [file])]
-    files = [str(zarr_root(pathlib.Path(name))) for name in files]
+    names = [name for file in dataset.files for name in dataset.members.get(file, [file])]
+    files = [str(zarr_root(pathlib.Path(name))) for name in names]
     return {
         # Minari's metadata stands for its whole folder.
         'files': [file.removesuffix(f'{os.sep}metadata.json') for file in files if file not in left_out],

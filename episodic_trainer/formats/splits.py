@@ -4,12 +4,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
+from episodic_trainer.core.episodes import SPLIT, is_held_out  # noqa: F401
 from episodic_trainer.core.errors import UsageError, suggestion
 
 _Key = TypeVar('_Key')
-
-SPLIT = 'source_split'
-"""In `Episode.info`: 'train', 'validation' or 'test', where the files hold some of the episodes out."""
 
 ALL = 'all'
 _HELD_OUT = dict.fromkeys(('val', 'valid', 'validation', 'eval', 'dev'), 'validation') | {'test': 'test'}
@@ -42,9 +40,3 @@ def choose_split(
 def _held_out_as(name: str) -> str | None:
     """Goes by the first word: 'val_seen' is held out, but '20_percent_valid' belongs to another division."""
     return _HELD_OUT.get(re.split(r'[\W_\d]', name.lower())[0])
-
-
-def is_held_out(episode: Any) -> bool | None:
-    """Says whether an episode's files keep it out of training; `None` if they do not say."""
-    info = getattr(episode, 'info', None)
-    return info[SPLIT] != 'train' if isinstance(info, Mapping) and SPLIT in info else None

@@ -9,10 +9,10 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.episodes import is_held_out
 from episodic_trainer.core.errors import UsageError, function_name, suggestion
 from episodic_trainer.core.hooks import HookGroup
 from episodic_trainer.core.protocols import ReplayStore
-from episodic_trainer.formats.splits import is_held_out
 from episodic_trainer.functions.episode_fields import solved
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
 from episodic_trainer.replay.hierarchy import PLAIN_KEYS, bucket_key

@@ -135,7 +135,7 @@ def _layout(arrays: dict[str, Array], columns: Columns | None, inputs: Inputs) -
     return layout, usage
 
 
-def _observation(names: list[str]) -> Columns:
+def _observation(names: list[str]) -> dict[str, Any]:
     """Returns the arrays in `obs`. Only a raw recording, which has none, shows the simulator's states."""
     if seen := {tuple(name.split('/')[1:]): name for name in names if name.startswith('obs/')}:
         return {'observation': nest(seen)}
