@@ -9,7 +9,9 @@ from episodic_trainer.cli.flags import add_env, add_inputs, add_number
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.runs.saved_run import reopen_run
 
-_N_EPISODES = 100
+
+class _Default(int):
+    """A number that the user has not given."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='score its actions on these episodes instead',
     )
     add_inputs(parser)
-    add_number(
-        parser, '--n_episodes', f'how many to play (default: {_N_EPISODES}), or to score (default: all)'
-    )
+    add_number(parser, '--n_episodes', 'how many to score, if not all; or to play', _Default(100))
     add_number(parser, '--seed', 'of the episodes, and of any noise', 0)
     parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')
     parser.add_argument('--json', action='store_true', help='print one JSON object')
@@ -36,12 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    n_episodes = check_count('--n_episodes', args.n_episodes)
     if args.data:
-        score_on_data(args)
+        score_on_data(args, None if isinstance(args.n_episodes, _Default) else n_episodes)
         return
     if args.inputs:
         raise UsageError('--inputs chooses keys of the data. Give --data, or leave it out.')
-    n_episodes = check_count('--n_episodes', _N_EPISODES if args.n_episodes is None else args.n_episodes)
     n_filmed = check_count('--gif_episodes', args.gif_episodes)
     experiment, predictor = reopen_run(args.run, args.gin_param, best=args.best)
     experiment = in_named_env(args, experiment, predictor)

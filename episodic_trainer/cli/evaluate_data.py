@@ -15,7 +15,7 @@ from episodic_trainer.config.active import Arguments, bind, is_bound, unbind
 from episodic_trainer.config.files import load_config
 from episodic_trainer.config.scopes import scope
 from episodic_trainer.core.episodes import Episode
-from episodic_trainer.core.errors import UsageError, check_count, counted
+from episodic_trainer.core.errors import UsageError, counted
 from episodic_trainer.core.protocols import AGENT, Predicts
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.read import open_dataset
@@ -37,10 +37,9 @@ _TITLES = {
 }
 
 
-def score_on_data(args: argparse.Namespace) -> None:
+def score_on_data(args: argparse.Namespace, limit: int | None) -> None:
     if args.env or args.gif:
         raise UsageError('--data scores recorded episodes and plays none. Leave out --env and --gif, or it.')
-    limit = None if args.n_episodes is None else check_count('--n_episodes', args.n_episodes)
     path = pathlib.Path(args.run).expanduser()
     predictor = acting_predictor(path, best=args.best, bindings=args.gin_param)
     has_config = _load_reading_options(args, path, predictor)

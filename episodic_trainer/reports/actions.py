@@ -20,7 +20,7 @@ def actions_section(predictions: dict[str, Any] | None) -> Html | None:
     """Returns a chart for each dimension. The episodes after the first are folded away."""
     if not predictions or not predictions['episodes']:
         return None
-    parts = []
+    parts: list[Html] = []
     for episode in predictions['episodes']:
         cards = [_chart(each, predictions['words']) for each in episode['actions']]
         n_shown, n_steps = len(episode['actions'][0]['predicted']), episode['n_steps']

@@ -78,8 +78,8 @@ def _actions(signature: NetworkSignature, episode: Any, action: PyTree, targets:
             return {}
         space = _space(head, rows, target, size, starts.get(path, 0))
         if root not in ('policy', 'qualities') and isinstance(space, gym.spaces.Box):
-            is_action = target is not None and target.size == rows.size
-            if not is_action or not np.allclose(np.ravel(target), rows.ravel()):
+            made = np.ravel(() if target is None else target)
+            if made.size != rows.size or not np.allclose(made, rows.ravel()):
                 return {'is_estimate': True}
         spaces.append(space)
     return {'actions': space_to_data(nested_space(structure.unflatten(spaces)))}
