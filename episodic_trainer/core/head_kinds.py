@@ -201,6 +201,20 @@ class NormalKind(HeadKind):
         return mean + temperature * std * rng.standard_normal(mean.shape)
 
 
+class NormalMixtureKind(HeadKind):
+    """`[K, 3, *shape]`: for each of K normal distributions, its probability, mean and standard deviation."""
+
+    def mode(self, output: np.ndarray) -> np.ndarray:
+        return output[self._chances(output).argmax(), 1]
+
+    def sample(self, output: np.ndarray, rng: np.random.Generator, temperature: float = 1.0) -> np.ndarray:
+        component = CategoricalKind().sample(self._chances(output), rng, temperature)
+        return NormalKind().sample(output[component, 1:], rng, temperature)
+
+    def _chances(self, output: np.ndarray) -> np.ndarray:
+        return output.reshape(len(output), -1)[:, 0]
+
+
 class CandidateKind(HeadKind):
     """`[K, *shape]`: K equally likely values. The first stands for the mode."""
 
