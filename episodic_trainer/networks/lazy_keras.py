@@ -7,6 +7,7 @@ from episodic_trainer.support.imports import LazyModule
 
 keras: Any = LazyModule('keras')
 own_layers: Any = LazyModule('episodic_trainer.networks.models.layers')
+picture_layers: Any = LazyModule('episodic_trainer.networks.models.picture_layers')
 
 Tensor: TypeAlias = Any
 """A symbolic Keras tensor while a model is built, and a TensorFlow tensor while it runs."""

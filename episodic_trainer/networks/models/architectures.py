@@ -1,8 +1,10 @@
 """Ready-made `model_fn`s. Each takes pytree inputs that mix images, vectors and discrete values."""
 
 import collections
+import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +23,13 @@ from episodic_trainer.networks.heads.output_heads import (
 )
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph, build_graph
+from episodic_trainer.networks.models.keypoints import Keypoints
 from episodic_trainer.networks.models.picture_inputs import with_channels_last
+
+Grids: TypeAlias = dict[tuple[int, ...], list[Tensor]]
+"""Inputs `[B, H, W, C]` by their (H, W)."""
+
+_DETACHED_SIZE = 64
 
 
 @configurable
@@ -34,11 +42,18 @@ def mlp(
     *,
     dropout: float = 0.0,
     layer_norm: bool = False,
+    input_jitter: float = 0.0,
+    detached: Sequence[str] = (),
 ) -> Any:
-    """Flattens and joins all inputs, and passes them through dense layers to the heads."""
+    """Flattens and joins all inputs, and passes them through dense layers to the heads.
+
+    In training, normal noise with the deviation `input_jitter` is added to the inputs. The heads whose paths
+    are `detached` get a layer of their own, and their losses change nothing that the other heads use.
+    """
     inputs = make_inputs(signature.input)
-    features = _join(_features(signature, inputs).values())
+    features = _jittered(_join(_features(signature, inputs).values()), input_jitter)
     hidden = _dense_layers(features, hidden_sizes, activation, dropout, layer_norm)
+    hidden = _with_detached(signature, hidden, detached, activation)
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
 
@@ -52,6 +67,9 @@ def convnet(
     activation: Any = 'relu',
     batch_norm: bool = False,
     pooling: bool = False,
+    picture_encoder: Keypoints | None = None,
+    input_jitter: float = 0.0,
+    detached: Sequence[str] = (),
     downsample: bool | None = None,
     channels_first: bool | None = None,
     output_activation: PyTree = None,
@@ -68,6 +86,9 @@ def convnet(
 
     With `pooling`, each cell is told its row and column, and the dense layers see each filter's largest value
     anywhere. What is learned in one place then holds in all, which takes far fewer examples.
+
+    With a `picture_encoder`, each picture has layers of its own, and is read as that describes.
+    `input_jitter` and `detached` are as in `mlp`, but grids get no jitter.
     """
 
     def trunk(planes: Tensor) -> Tensor:
@@ -77,10 +98,20 @@ def convnet(
             planes = _convolve(planes, n_filters, activation, batch_norm)
         return keras.layers.GlobalMaxPooling2D(keepdims=True)(planes) if pooling else planes
 
+    def encode(pictures: Tensor) -> Tensor:
+        convolve = functools.partial(
+            _convolve, n_filters=n_filters, activation=activation, batch_norm=batch_norm
+        )
+        return picture_encoder(pictures, check_count('n_layers', n_layers), convolve)
+
     inputs = make_inputs(signature.input)
-    hidden = _grid_hidden(
-        signature, inputs, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample, channels_first
+    grids, vectors = _grids_and_vectors(
+        signature, inputs, channels_first, picture_encoder and encode, input_jitter
     )
+    hidden = _grid_hidden(
+        signature, grids, vectors, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
+    )
+    hidden = _with_detached(signature, hidden, detached, activation)
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
 
@@ -93,6 +124,7 @@ def resnet(
     hidden_sizes: Sequence[int] = (128,),
     activation: Any = 'relu',
     batch_norm: bool = True,
+    detached: Sequence[str] = (),
     downsample: bool | None = None,
     channels_first: bool | None = None,
     output_activation: PyTree = None,
@@ -109,21 +141,15 @@ def resnet(
 
     inputs = make_inputs(signature.input)
     if any(grid_size(leaf.shape, channels_first) for leaf in signature.inputs):
+        grids, vectors = _grids_and_vectors(signature, inputs, channels_first)
         hidden = _grid_hidden(
-            signature,
-            inputs,
-            trunk,
-            n_filters,
-            hidden_sizes,
-            activation,
-            batch_norm,
-            downsample,
-            channels_first,
+            signature, grids, vectors, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
         )
     else:
         features = _join(_features(signature, inputs).values())
         features = trunk(_convolve(features, n_filters, activation, batch_norm))
         hidden = _dense_layers(features, hidden_sizes, activation)
+    hidden = _with_detached(signature, hidden, detached, activation)
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
 
@@ -251,7 +277,29 @@ def _dense_layers(
     return hidden
 
 
-def _convolve(planes: Tensor, n_filters: int, activation: Any, batch_norm: bool) -> Tensor:
+def _jittered(vector: Tensor, deviation: float) -> Tensor:
+    return (
+        keras.layers.GaussianNoise(deviation)(vector)
+        if check_range('input_jitter', deviation, 0, 1)
+        else vector
+    )
+
+
+def _with_detached(
+    signature: NetworkSignature, hidden: PyTree, detached: Sequence[str], activation: Any
+) -> PyTree:
+    """Returns each head's hidden tensor, given those of the shared layers."""
+    if not detached:
+        return hidden
+    structure = signature.output_structure
+    by_path = dict(zip(structure.paths, structure.broadcast(hidden, 'hidden'), strict=True))
+    for path in [detached] if isinstance(detached, str) else detached:
+        shared = keras.ops.stop_gradient(by_path[check_choice('A detached head', path, by_path)])
+        by_path[path] = _dense_layers(shared, (_DETACHED_SIZE,), activation)
+    return structure.unflatten(by_path.values())
+
+
+def _convolve(planes: Tensor, n_filters: int, activation: Any, batch_norm: bool, stride: int = 1) -> Tensor:
     """A 3×3 convolution on a grid, and a dense layer on a vector."""
     get_activation(activation, 'activation')
     n_filters = check_count('n_filters', n_filters)
@@ -259,7 +307,7 @@ def _convolve(planes: Tensor, n_filters: int, activation: Any, batch_norm: bool)
     if len(planes.shape) == 2:
         planes = keras.layers.Dense(n_filters, **options)(planes)
     else:
-        planes = keras.layers.Conv2D(n_filters, 3, padding='same', **options)(planes)
+        planes = keras.layers.Conv2D(n_filters, 3, stride, 'same', **options)(planes)
     if batch_norm:  # Keras's momentum of 0.99 would leave predictions stale for hundreds of steps.
         planes = keras.layers.Activation(activation)(keras.layers.BatchNormalization(momentum=0.9)(planes))
     return planes
@@ -272,30 +320,46 @@ def _with_coordinates(planes: Tensor) -> Tensor:
     return keras.layers.Concatenate()([planes, coordinates])
 
 
-def _grid_hidden(
+def _grids_and_vectors(
     signature: NetworkSignature,
     inputs: PyTree,
+    channels_first: bool | None,
+    encode: Callable[[Tensor], Tensor] | None = None,
+    jitter: float = 0.0,
+) -> tuple[Grids, list[Tensor]]:
+    """Sorts the inputs. A picture counts as the vector that `encode` makes of it, if that is given."""
+    raw, grids = signature.input_structure.flatten(inputs), collections.defaultdict(list)
+    vectors, encoded = [], []
+    for index, tensor in _features(signature, inputs, channels_first=channels_first).items():
+        leaf = signature.inputs[index]
+        if not (size := grid_size(leaf.shape, channels_first)):
+            vectors.append(_jittered(tensor, jitter))
+        elif encode and is_picture(leaf.shape, channels_first):
+            if leaf.dtype == np.uint8 and not leaf.n_values:  # Bytes are shifted sooner than floats.
+                tensor = with_channels_last(raw[index], leaf.shape, channels_first)
+            encoded.append(encode(keras.ops.reshape(tensor, (-1, *size, math.prod(tensor.shape[3:])))))
+        else:
+            grids[size].append(keras.layers.Reshape((*size, -1))(tensor))
+    if not (grids or encoded):
+        shapes = [leaf.shape for leaf in signature.inputs]
+        raise UsageError(
+            f'convnet needs an input of shape (H, W) or (H, W, C), but they are {shapes}. Use mlp.'
+        )
+    return grids, encoded + vectors
+
+
+def _grid_hidden(
+    signature: NetworkSignature,
+    grids: Grids,
+    vectors: list[Tensor],
     trunk: Callable[[Tensor], Tensor],
     n_filters: int,
     hidden_sizes: Sequence[int],
     activation: Any,
     batch_norm: bool,
     downsample: bool | None,
-    channels_first: bool | None,
 ) -> PyTree:
     """Returns each head's hidden tensor. Grids of one size share a tower."""
-    grids: dict[tuple[int, ...], list[Tensor]] = collections.defaultdict(list)
-    vectors = []
-    for index, tensor in _features(signature, inputs, channels_first=channels_first).items():
-        if size := grid_size(signature.inputs[index].shape, channels_first):
-            grids[size].append(keras.layers.Reshape((*size, -1))(tensor))
-        else:
-            vectors.append(tensor)
-    if not grids:
-        shapes = [leaf.shape for leaf in signature.inputs]
-        raise UsageError(
-            f'convnet needs an input of shape (H, W) or (H, W, C), but they are {shapes}. Use mlp.'
-        )
     head_sizes = [head.output.shape[:2] for head in signature.heads]
     towers = {}
     for size, layers in grids.items():

@@ -15,7 +15,7 @@ from episodic_trainer.networks.heads.activations import HeadActivation, Standard
 from episodic_trainer.networks.heads.feature_head import BuiltHead
 from episodic_trainer.networks.heads.output_heads import finish_head, make_inputs, mask_input
 from episodic_trainer.networks.keras_private import all_layers, consumers, producer
-from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
+from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers, picture_layers
 from episodic_trainer.networks.precision import mixed_layers
 
 
@@ -87,7 +87,7 @@ def from_json(text: str) -> Any:
 
 def graph_from_json(architecture: str | None) -> Graph | None:
     """Rebuilds an architecture, provided that all its layers are registered."""
-    own_layers.AddMask  # noqa: B018  (Importing them registers them.)
+    own_layers.AddMask, picture_layers.RandomShift  # noqa: B018  (Importing them registers them.)
     try:
         return Graph(from_json(architecture or ''))
     except Exception:  # Keras refuses unknown classes and lambdas in several ways.
