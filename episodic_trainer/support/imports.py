@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import pathlib
+import platform
 import re
 import shlex
 import sys
@@ -82,6 +83,8 @@ class LazyModule:
         if self._name not in sys.modules:
             os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
             os.environ.setdefault('TF_FORCE_GPU_ALLOW_GROWTH', 'true')  # So that trials can share a GPU.
+            if platform.machine() in ('x86_64', 'AMD64'):  # Otherwise only the newest processors get it.
+                os.environ.setdefault('TF_ENABLE_ONEDNN_OPTS', '1')
             with without_greetings(), contextlib.ExitStack() as undo:
                 if gc.isenabled():  # A large import makes very many objects and frees hardly any.
                     gc.disable()
@@ -95,6 +98,4 @@ class LazyModule:
 gym: Any = LazyModule('gymnasium')
 tqdm: Any = LazyModule('tqdm')
 av: Any = LazyModule('av')
-huggingface_hub: Any = LazyModule('huggingface_hub')
 numcodecs: Any = LazyModule('numcodecs')
-safetensors: Any = LazyModule('safetensors')
