@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,8 +36,12 @@ def inventory(dataset: Dataset) -> dict[str, Any]:
     names = [name for file in dataset.files for name in dataset.members.get(file, [file])]
     files = [str(zarr_root(pathlib.Path(name))) for name in names]
     return {
-        # Minari's metadata stands for its whole folder.
-        'files': [file.removesuffix(f'{os.sep}metadata.json') for file in files if file not in left_out],
+        # Minari's and LeRobot's metadata stand for their whole folders.
+        'files': [
+            re.sub(r'[/\\](metadata|meta[/\\]info)\.json$', '', file)
+            for file in files
+            if file not in left_out
+        ],
         'left_out_files': left_out,
         'columns': dict(dataset.columns),
         'left_out_columns': dict(dataset.left_out_columns),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
-from episodic_trainer.core.episodes import SPLIT, is_held_out  # noqa: F401
+from episodic_trainer.core.episodes import SPLIT
 from episodic_trainer.core.errors import UsageError, suggestion
 
 _Key = TypeVar('_Key')

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
+from episodic_trainer.agents.action_heads import with_action_space
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.matches import play_match
@@ -29,6 +30,7 @@ from episodic_trainer.core.signatures import STATE, NetworkSignature
 from episodic_trainer.envs.make import close_env
 from episodic_trainer.envs.spaces import action_facts
 from episodic_trainer.formats.dataset import Dataset
+from episodic_trainer.formats.inputs import Inputs
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.chain import Chain
 from episodic_trainer.functions.inputs import input_state
@@ -148,6 +150,14 @@ class Experiment:
         close_env(env)
         return None if action_facts(env.action_space)['action_start'] is None else env.action_space
 
+    def _with_stated_actions(self, signature: NetworkSignature) -> NetworkSignature:
+        """Adds the action space of the environment that is played in, or else that which the data states."""
+        space = self.dataset and self.dataset.action_space
+        if self.env is not None and (self.agent is not None or self.evaluation_episodes):
+            close_env(env := self.make_env())
+            space = env.action_space
+        return signature if space is None else with_action_space(signature, space)
+
     def stored_episodes(self, description: str | None = None) -> Iterator[Episode]:
         """Yields the episodes of `data`; with a `description`, under a bar on a terminal."""
         return self._episodes(description, self._data_limit())
@@ -176,7 +186,8 @@ class Experiment:
                 f'There is no environment to play in: Experiment.env is {self.env!r:.60}, and not an id or a '
                 'function. Name one, as in --env CartPole-v1.'
             )
-        return at_present_stage(check_env_fn(self.env), self._position)
+        inputs = Inputs(Arguments(open_dataset).from_config().get('inputs'))
+        return inputs.wrap(at_present_stage(check_env_fn(self.env), self._position))
 
     def play(
         self, agent: Agent | None, predictor: Predictors, seed: int, **options: Any
@@ -211,7 +222,7 @@ class Experiment:
     def build_network(self, signature: NetworkSignature | None = None, name: str = '') -> KerasNetwork:
         """Returns an untrained network: the only one, or that of `networks` with this name."""
         with self._completed(None, signature is None) as experiment, scope(name):
-            signature = signature or experiment._find_signature(name)
+            signature = signature or experiment._with_stated_actions(experiment._find_signature(name))
             return KerasNetwork(signature, **self._seed_for(KerasNetwork))
 
     @naming_inherited()

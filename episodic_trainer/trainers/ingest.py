@@ -74,7 +74,7 @@ class Ingest:
             rows = self.row_maker.read(each)
             if self.validation_fraction and not additions:
                 stated = is_held_out(episode)
-                if _is_held_out(rows, self.validation_fraction) if stated is None else stated:
+                if falls_to_validation(rows, self.validation_fraction) if stated is None else stated:
                     store = validation
             rows = self.row_maker.finish(rows)
             if rows.valid is not None and rows.valid.ndim == 2 and rows.valid.shape[1] > capacity:
@@ -143,7 +143,7 @@ def _read(episode: Any, level: Level) -> Any:
     )
 
 
-def _is_held_out(rows: Batch, fraction: float) -> bool:
+def falls_to_validation(rows: Batch, fraction: float) -> bool:
     """Decides by content alone, so that neither a restart, a seed nor the order of episodes moves one."""
     digest = hashlib.sha256()
     for leaf in pytree.leaves((rows.input, rows.target)):

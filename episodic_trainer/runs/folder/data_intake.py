@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import os
+import pathlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -82,7 +83,7 @@ class DataIntake:
         must_fit = self.is_only_source or not any(buffer.n_added for buffer in buffers)
         for index, episode in episodes:
             if is_noted and self._taken is not None:
-                self._taken.append(_fingerprint(episode))
+                self._taken.append(episode_fingerprint(episode))
             if self.is_read_elsewhere:
                 continue
             try:
@@ -129,7 +130,7 @@ class DataIntake:
         taken = set(self._taken or ())
 
         def episodes() -> Iterator[Episode]:
-            yield from (episode for episode in self.read() if _fingerprint(episode) in taken)
+            yield from (episode for episode in self.read() if episode_fingerprint(episode) in taken)
 
         with self._advising():
             return self.file_rows(trainer).refilled(state, episodes())
@@ -158,7 +159,7 @@ class DataIntake:
         """Returns the indices of the episodes that are not yet taken. All that were must still be there."""
         unseen, new = collections.Counter(self._taken), []
         for index, episode in enumerate(self.read()):
-            if unseen[fingerprint := _fingerprint(episode)]:
+            if unseen[fingerprint := episode_fingerprint(episode)]:
                 unseen[fingerprint] -= 1
             else:
                 new.append(index)
@@ -184,7 +185,7 @@ class DataIntake:
 
     def _adopt(self, n_taken: int, stamps: dict[str, str]) -> None:
         """Begins the record of a run of version 0.1, which tells only how many episodes it has taken."""
-        found = list(map(_fingerprint, itertools.islice(self.read(), self.limit)))
+        found = list(map(episode_fingerprint, itertools.islice(self.read(), self.limit)))
         if self.is_read_elsewhere or len(found) == n_taken:
             self._taken, self._stamps = found, stamps
             return
@@ -241,7 +242,7 @@ def _as_list(trainer: Any) -> list[Any]:
     return list(trainer.values()) if isinstance(trainer, dict) else [trainer]
 
 
-def _fingerprint(episode: Episode) -> int:
+def episode_fingerprint(episode: Episode) -> int:
     """Returns 64 bits that depend on the steps and outcome. Checkpoints hold them, so never change them."""
     steps, digest = episode.transition_batch, hashlib.sha256()
     fields = [steps.observation, steps.action, steps.reward, steps.done, steps.agent_info, steps.discount]
@@ -255,15 +256,17 @@ def _fingerprint(episode: Episode) -> int:
     return int.from_bytes(digest.digest()[:8])
 
 
-def _stamps(dataset: Dataset) -> dict[str, str]:
-    """Returns for each file a text that any write to it changes. While these match, no file need be read."""
-    stamps = {}
+def every_file(dataset: Dataset) -> Iterator[pathlib.Path]:
+    """Yields the files by which a dataset was found, or in place of a sidecar, all that it stands for."""
     for found in dataset.files:
         roots = [found.parents[name.count('/')] for name in _STAND_INS if found.match(name)]
-        for file in filter(os.path.isfile, roots[0].rglob('*')) if roots else [found]:
-            status = file.stat()
-            stamps[os.path.abspath(file)] = f'{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}'
-    return stamps
+        yield from sorted(filter(os.path.isfile, roots[0].rglob('*'))) if roots else [found]
+
+
+def _stamps(dataset: Dataset) -> dict[str, str]:
+    """Returns for each file a text that any write to it changes. While these match, no file need be read."""
+    statuses = {os.path.abspath(file): file.stat() for file in every_file(dataset)}
+    return {file: f'{x.st_size} {x.st_mtime_ns} {x.st_ctime_ns}' for file, x in statuses.items()}
 
 
 def _differing_files(before: dict[str, str], after: dict[str, str]) -> str:

@@ -7,14 +7,13 @@ from typing import Any, Literal
 
 from episodic_trainer.config.active import Arguments, is_bound
 from episodic_trainer.config.scopes import scope
-from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.episodes import Episode, is_held_out
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.hooks import HookGroup
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.formats.splits import is_held_out
-from episodic_trainer.runs.folder.data_intake import _fingerprint
+from episodic_trainer.runs.folder.data_intake import episode_fingerprint
 from episodic_trainer.runs.folder.saved_states import saved_part
-from episodic_trainer.trainers.ingest import _is_held_out
+from episodic_trainer.trainers.ingest import falls_to_validation
 from episodic_trainer.trainers.row_maker import RowMaker, prepared
 from episodic_trainer.trainers.supervised import SupervisedTrainer
 
@@ -46,7 +45,7 @@ class Provenance:
             return 'unknown'
         # The run may have judged by a threshold of its own whether an episode is solved.
         variants = (dataclasses.replace(episode, solved=solved) for solved in (False, True))
-        taken = next((each for each in variants if _fingerprint(each) in self._taken), None)
+        taken = next((each for each in variants if episode_fingerprint(each) in self._taken), None)
         if taken is None:
             return 'new'
         with scope(self._name):
@@ -64,4 +63,4 @@ class Provenance:
         if HookGroup([*rows.functions, prepare]).holders:
             return None
         first = next(iter(prepared(episode, [prepare])), None)
-        return first is None or _is_held_out(rows.read(first), trainer.validation_fraction)
+        return first is None or falls_to_validation(rows.read(first), trainer.validation_fraction)
