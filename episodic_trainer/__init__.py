@@ -5,6 +5,7 @@ from typing import Any
 
 from episodic_trainer.agents.baselines import BalancingAgent, RandomAgent
 from episodic_trainer.agents.choices import legal_actions
+from episodic_trainer.agents.deployed import Policy
 from episodic_trainer.agents.exploring import ExploringAgent
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.agents.search.best_first import BestFirstAgent, goal_terminated
@@ -32,6 +33,7 @@ from episodic_trainer.core.head_kinds import (
     CategoricalKind,
     HeadKind,
     NormalKind,
+    NormalMixtureKind,
     SampledKind,
     ValueKind,
 )
@@ -160,9 +162,13 @@ from episodic_trainer.networks.heads.activations import (
     Standardized,
 )
 from episodic_trainer.networks.heads.feature_head import FeatureHead
+from episodic_trainer.networks.heads.flow import FlowMatching
+from episodic_trainer.networks.heads.mixture import GaussianMixture
 from episodic_trainer.networks.heads.output_heads import make_inputs, make_output_heads
 from episodic_trainer.networks.lazy_keras import own_layers as _layers
 from episodic_trainer.networks.models.architectures import convnet, ensemble, mlp, recurrent, resnet
+from episodic_trainer.networks.models.keypoints import Keypoints
+from episodic_trainer.networks.models.pretrained import pretrained_resnet
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.parallel.worker import WorkerError
 from episodic_trainer.rankings.results import SweepResults, read_sweep
@@ -176,10 +182,12 @@ from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
 from episodic_trainer.reports import report_facts, write_report
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping
+from episodic_trainer.runs.defaults.robot_defaults import robot_recipe
 from episodic_trainer.runs.directions import DeclaresDirections
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.from_env import bind_env_defaults
 from episodic_trainer.runs.run import Run, Trainer
+from episodic_trainer.runs.saved_policy import load_policy
 from episodic_trainer.runs.saved_run import SavedAgent, load_network, saved_run_agent
 from episodic_trainer.runs.schedules.agents import scheduled_agent
 from episodic_trainer.runs.schedules.values import from_curriculum, from_schedule
@@ -228,7 +236,9 @@ __all__ = [
     'ExploringAgent',
     'FeatureHead',
     'FixedRatio',
+    'FlowMatching',
     'Gaussian',
+    'GaussianMixture',
     'GumbelAgent',
     'HeadActivation',
     'HeadKind',
@@ -237,6 +247,7 @@ __all__ = [
     'InGroups',
     'Interleaved',
     'KerasNetwork',
+    'Keypoints',
     'LearnedModel',
     'Learner',
     'LimiterTimeoutError',
@@ -247,10 +258,12 @@ __all__ = [
     'NStepTransition',
     'NetworkSignature',
     'NormalKind',
+    'NormalMixtureKind',
     'NormalizesInputs',
     'OfflineRows',
     'Outcome',
     'PUCTAgent',
+    'Policy',
     'PolicyAgent',
     'Predictor',
     'Predicts',
@@ -337,6 +350,7 @@ __all__ = [
     'legal_actions',
     'load_config',
     'load_network',
+    'load_policy',
     'load_predictor',
     'make_env',
     'make_inputs',
@@ -361,6 +375,7 @@ __all__ = [
     'play_arena',
     'play_match',
     'play_vector',
+    'pretrained_resnet',
     'python_env',
     'q_learning_extras',
     'read_episodes',
@@ -375,6 +390,7 @@ __all__ = [
     'replay_iterator',
     'report_facts',
     'resnet',
+    'robot_recipe',
     'rotate',
     'sarsa_transitions',
     'saved_run_agent',

@@ -61,6 +61,10 @@ class Config:
             return self
         return Config(self.imports, {key: value, **(details or {}), **self.values})
 
+    def with_defaults(self, values: Mapping[str, Any]) -> 'Config':
+        """Returns the config with those of `values` that it lacks."""
+        return Config(self.imports, {**values, **self.values})
+
     def without(self, keys: Iterable[str]) -> 'Config':
         dropped = set(keys)
         return Config(self.imports, {key: value for key, value in self.values.items() if key not in dropped})

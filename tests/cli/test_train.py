@@ -234,7 +234,16 @@ def test_mistakes_end_with_a_few_lines(command, arguments, message):
     assert len(error.splitlines()) <= 4
 
 
-TRAINED_ELSEWHERE = ('cartpole', 'boxoban', 'imitate_solved', 'connect_four', 'tic_tac_toe', 'world_model')
+TRAINED_ELSEWHERE = (
+    'cartpole',
+    'boxoban',
+    'imitate_solved',
+    'connect_four',
+    'tic_tac_toe',
+    'world_model',
+    'robot',
+    'offline',
+)
 
 
 @pytest.mark.parametrize('name', [name for name in train_configs() if name not in TRAINED_ELSEWHERE])

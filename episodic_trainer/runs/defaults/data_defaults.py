@@ -5,7 +5,7 @@ import re
 import warnings
 
 from episodic_trainer.config.active import Arguments, bind, is_bound, written_values
-from episodic_trainer.config.bindings import Config
+from episodic_trainer.config.bindings import Config, references
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.make import is_registered, make_env
 from episodic_trainer.envs.spaces import space_signature
@@ -13,7 +13,7 @@ from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.functions.returns import target_return
 from episodic_trainer.replay.options import MAX_CAPACITY
-from episodic_trainer.runs.defaults.clone_defaults import with_cloning_defaults
+from episodic_trainer.runs.defaults.clone_defaults import leaves_cloning_open, with_cloning_defaults
 from episodic_trainer.runs.defaults.described import Described
 from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.defaults.survey import Survey, kept_survey, survey_episodes, survey_file
@@ -33,11 +33,12 @@ def bind_data_defaults(
         output_dir: The run's folder, if that is known.
         survey_dir: Where to keep what a pass over the data finds, so that a resumed run need not repeat it.
     """
-    with following_source(experiment, output_dir):
-        _bind_from_files(experiment, survey_dir)
+    is_open = leaves_cloning_open(Config(values=written_values()), experiment)
+    with following_source(experiment, output_dir, is_open):
+        _bind_from_files(experiment, survey_dir, is_open)
 
 
-def _bind_from_files(experiment: Described, survey_dir: Path | None) -> None:
+def _bind_from_files(experiment: Described, survey_dir: Path | None, is_open: bool) -> None:
     dataset = experiment.dataset
     if dataset is None:
         if experiment.data_recipe is not None and not is_bound('SupervisedTrainer.target'):
@@ -54,13 +55,15 @@ def _bind_from_files(experiment: Described, survey_dir: Path | None) -> None:
         config = config.with_default('Experiment.solved_threshold', threshold)
     if experiment.agent is None and 'SupervisedTrainer.replay_buffer' not in config:
         config = config.with_default('SupervisedTrainer.replay_buffer_capacity', MAX_CAPACITY)
-    if 'SupervisedTrainer.target' not in config:
+    if is_open:
         discount = Arguments(target_return).from_config().get('discount', _DISCOUNT)
         survey = _survey(experiment, dataset, discount, survey_dir)
         config = config.with_default('target_return.discount', discount)
         if experiment.shifted_action_space is not None:
             dataset = dataclasses.replace(dataset, action_space=experiment.shifted_action_space)
         config = (experiment.data_recipe or with_cloning_defaults)(config, dataset, survey)
+        if '@target_return' not in references(config.values):
+            config = config.without(['target_return.discount'])
         words = survey.action_words
     else:
         if dataset.columns:
@@ -126,6 +129,4 @@ def _obstacle(dataset: Dataset, kwargs: dict[str, object]) -> str:
         stated, own = getattr(dataset, name), getattr(env, name)
         if stated is not None and (type(stated), stated.shape) != (type(own), own.shape):
             return "but has other spaces than that environment's"
-    if isinstance(env.action_space, gym.spaces.Dict | gym.spaces.Tuple):
-        return 'whose nested actions PolicyAgent cannot play'
     return ''

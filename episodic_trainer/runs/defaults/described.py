@@ -18,6 +18,7 @@ class Described(Protocol):
     data: Any
     max_data_episodes: int | None
     data_recipe: Callable[..., Config] | None
+    networks: Any
     signature: Any
     init_from: str | dict[str, str] | None
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from episodic_trainer.config.active import Arguments, bind, unbind, written_values
-from episodic_trainer.config.bindings import Reference
+from episodic_trainer.config.bindings import Config, Reference
 from episodic_trainer.config.registry import is_configurable
 from episodic_trainer.core import pytree
+from episodic_trainer.runs.defaults.clone_defaults import TARGET, leaves_cloning_open
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 from episodic_trainer.runs.defaults.described import Described
 from episodic_trainer.runs.defaults.saved_defaults import keep_saved_defaults, saved_config
@@ -27,7 +28,10 @@ def absolute_paths(paths: Iterable[Path]) -> list[str]:
 
 def takes_defaults(experiment: Described) -> bool:
     """Says whether the files of its data are to decide what it learns."""
-    if any(key.rpartition('/')[2] == 'SupervisedTrainer.target' for key in written_values()):
+    config = Config(values=written_values())
+    if any(key.endswith(f'/{TARGET}') for key in config.values) or not leaves_cloning_open(
+        config, experiment
+    ):
         return False
     has_files = experiment.data is not None and not callable(experiment.data)
     return experiment.data_recipe is not None or (has_files and experiment.signature is None)

@@ -1,6 +1,7 @@
 """What a run that starts from another's weights takes from that run's config: its model and its scaling."""
 
 import contextlib
+import inspect
 import pathlib
 import re
 from collections.abc import Iterator, Mapping
@@ -10,23 +11,40 @@ import numpy as np
 
 from episodic_trainer.config.active import bind, written_values
 from episodic_trainer.config.bindings import Config, Reference, references
+from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.networks.models import architectures
+from episodic_trainer.runs.defaults.clone_defaults import MODEL_FN, OWN_MODELS
 from episodic_trainer.runs.defaults.described import Described
 from episodic_trainer.runs.folder.run_folder import RunFolder, settings
 from episodic_trainer.runs.folder.saved_states import home_of, saved_part, saved_states
 from episodic_trainer.support.archive import Path
 
-_MODEL_FN, _NORMALIZE = 'KerasNetwork.model_fn', 'KerasNetwork.normalize_inputs'
+_NORMALIZE = 'KerasNetwork.normalize_inputs'
+_CHOSEN_BY_DATA = ('hidden_sizes', 'n_layers', 'n_filters', 'picture_encoder', 'detached')
+_PARTS = {
+    'convnet.picture_encoder': Reference('@Keypoints()'),
+    'Keypoints.backbone': Reference('@pretrained_resnet'),
+}
+_DETAILS = (
+    r'(Keypoints|pretrained_resnet)\.\w+|Horizons\.(?!byte_)\w+'
+    r'|(\w+/)?(FlowMatching|GaussianMixture)\.(?!mean|std)\w+|target_chunk\.length|target_return\.discount'
+)
 _WORDS = 'open_dataset.action_words'
 
 
 @contextlib.contextmanager
-def following_source(experiment: Described, output_dir: Path | None) -> Iterator[None]:
-    """Surrounds the binding of defaults, so that what the config leaves open is as in `init_from`."""
+def following_source(experiment: Described, output_dir: Path | None, is_open: bool) -> Iterator[None]:
+    """Surrounds the binding of defaults, so that what the config leaves open is as in `init_from`.
+
+    `is_open` says whether the data is to decide the model and the heads.
+    """
     given = written_values()
     old = _source_config(experiment.init_from, output_dir)
-    if old and experiment.data is not None and not {'SupervisedTrainer.target', _MODEL_FN} & given.keys():
-        bind(_model(old).without(given).values)
+    if old and experiment.data is not None and is_open and MODEL_FN not in given:
+        if old.referent('Experiment.data_recipe') == 'robot_recipe' and experiment.data_recipe is None:
+            raise UsageError(f'{experiment.init_from} was trained by the config robot. Give that config too.')
+        bind((_model(old) | _plain_heads(old, experiment)).without(given).values)
     yield
     if old:
         defaults = Config(values=written_values()).without(given).values
@@ -54,12 +72,27 @@ def _source_config(init_from: Any, output_dir: Path | None) -> Config | None:
 
 
 def _model(old: Config) -> Config:
-    """Returns the source's model, if it is one of ours, apart from its heads."""
-    model = old.referent(_MODEL_FN) if _MODEL_FN in old else 'mlp'
-    if model not in ('mlp', 'convnet', 'resnet'):
+    """Returns the source's model, if it is one of ours, apart from its heads' activations."""
+    model = old.referent(MODEL_FN) if MODEL_FN in old else 'mlp'
+    if model not in OWN_MODELS:
         return Config()
-    return _values(old, rf'{model}\.(?!output_)\w+|target_return\.discount') | {
-        _MODEL_FN: Reference(f'@{model}')
+    parameters = inspect.signature(getattr(architectures, model)).parameters
+    unset = {f'{model}.{name}': parameters[name].default for name in _CHOSEN_BY_DATA if name in parameters}
+    parts = {key: x for key, x in _PARTS.items() if old.expand(old.values.get(key)) == x}
+    own = _values(old, rf'{model}\.(?!output_)\w+|{_DETAILS}').values
+    kept = Config(values={**unset, **own, **parts, MODEL_FN: Reference(f'@{model}')})
+    # Only a head that the new network has can be detached, so that is left to its defaults.
+    return kept.without([f'{model}.detached'] if own.get(f'{model}.detached') else [])
+
+
+def _plain_heads(old: Config, experiment: Described) -> dict[str, Any]:
+    """Returns the statistics of the source's `Standardized` policy, which keep a mixture out of its place."""
+    if not (found := _values(old, r'policy(_\d+)?/Standardized\.(mean|std)').values):
+        return {}
+    leaves = pytree.named_leaves(next(experiment.stored_episodes()).transition_batch.action)
+    shapes = {f'policy_{i}' if path else 'policy': x.shape[1:] for i, (path, x) in enumerate(leaves.items())}
+    return {
+        key: value for key, value in found.items() if shapes.get(key.partition('/')[0]) == np.shape(value)
     }
 
 
@@ -68,7 +101,9 @@ def _scaling(old: Config, now: Mapping[str, Any], experiment: Described) -> Conf
     kept = dict(_values(old, r'(\w+/)?KerasNetwork\.(normalize_inputs|input_clip)').values)
     if _NORMALIZE in now:
         kept[_NORMALIZE] = _overlaid(now[_NORMALIZE], kept.get(_NORMALIZE, False))
-    for key, value in _values(old, r'\w+/Standardized\.(mean|std)').values.items():
+    for key, value in _values(
+        old, r'\w+/(Standardized|GaussianMixture|FlowMatching)\.(mean|std)'
+    ).values.items():
         if key in now and np.shape(now[key]) == np.shape(value):
             kept[key] = value
     return Config(values=kept | _classes(old, now, experiment))

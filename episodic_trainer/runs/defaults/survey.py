@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import math
-import os
 import pathlib
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.core import pytree
-from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.episodes import Episode, is_held_out
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.moments import RunningMoments
 from episodic_trainer.core.pytree import PyTree
@@ -20,10 +19,11 @@ from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.functions.inputs import input_numeric_observation
 from episodic_trainer.functions.returns import target_return
+from episodic_trainer.runs.folder.data_intake import every_file
 from episodic_trainer.support.archive import Path, read_archive, write_archive
 
 _KIND = 'survey'
-_VERSION = 2
+_VERSION = 3
 MAX_CLASSES = 1000
 """Whole-numbered actions of no stated space are quantities beyond this."""
 
@@ -43,6 +43,7 @@ class Survey:
         ranges: Their least and greatest values.
         is_whole: Whether they are all whole numbers.
         values: The distinct values of those that are, up to `MAX_CLASSES` of them.
+        has_held_out: Whether the files put some episodes in a validation or a test split.
         action_words: The word of each action, if a table has words for them.
     """
 
@@ -56,6 +57,7 @@ class Survey:
     ranges: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     is_whole: dict[str, bool] = dataclasses.field(default_factory=dict)
     values: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    has_held_out: bool = False
     action_words: list[str] = dataclasses.field(default_factory=list)
 
     def add(self, episode: Episode, discount: float) -> None:
@@ -75,6 +77,7 @@ class Survey:
                 self.values[path] = list({*values, *map(int, np.unique(rows)[:MAX_CLASSES])})
             low, high = self.ranges.get(path, (math.inf, -math.inf))
             self.ranges[path] = min(low, rows.min()), max(high, rows.max())
+        self.has_held_out |= bool(is_held_out(episode))
         self.n_episodes += 1
 
 
@@ -108,12 +111,7 @@ def _finite(rows: np.ndarray, what: str, index: int) -> np.ndarray:
 
 def survey_file(folder: Path, dataset: Dataset, settings: object) -> pathlib.Path:
     """Returns where to keep a survey. The name changes with the data's files and the `repr` of `settings`."""
-    # A Minari or RLDS dataset is found by a sidecar, beside which its data lies.
-    beside = sorted(filter(os.path.isfile, dataset.path.iterdir())) if dataset.path.is_dir() else []
-    stamps = [
-        (str(file.absolute()), (status := file.stat()).st_size, status.st_mtime_ns)
-        for file in (*dataset.files, *beside)
-    ]
+    stamps = [(str(x.absolute()), (s := x.stat()).st_size, s.st_mtime_ns) for x in every_file(dataset)]
     digest = hashlib.sha256(ascii((_VERSION, stamps, settings)).encode()).hexdigest()
     return pathlib.Path(folder, f'.{_KIND}-{digest[:32]}')
 

@@ -79,8 +79,8 @@ def test_text_observations_are_left_to_an_input_function_of_the_users(tmp_path):
     et.write_episodes([et.Episode.from_arrays(np.array(['a', 'b']), [1], [1.0])], tmp_path / 'data')
     with pytest.raises(et.UsageError, match='hold no numbers. Bind SupervisedTrainer.input'):
         defaults(tmp_path / 'data')
-    assert 'normalize_inputs' not in defaults(
-        tmp_path / 'data', None, 'SupervisedTrainer.input = @input_action'
+    assert 'normalize_inputs = True' in defaults(
+        tmp_path / 'data', None, 'SupervisedTrainer.input = @target_reward'
     )
 
 
@@ -92,7 +92,7 @@ def test_the_user_says_whether_whole_numbers_are_classes(tmp_path, name):
     et.write_episodes([et.Episode.from_arrays(np.arange(4.0), [20, 30, 70], [0, 0, 1])], tmp_path / 'minari')
     config = defaults(tmp_path / name, None, 'open_dataset.discrete_actions = False')
     assert 'softmax' not in config
-    assert gin.query_parameter('policy/Standardized.mean') == 40
+    assert gin.query_parameter('policy/GaussianMixture.mean') == 40
     assert 'n_actions = 71' in defaults(tmp_path / name, None, 'open_dataset.discrete_actions = True')
     with pytest.warns(match='from 20 to 70, so they are taken for 71 classes, of which 3 occur'):
         defaults(tmp_path / name)
