@@ -9,7 +9,7 @@ HERE = pathlib.Path(__file__).parent
 
 
 def peer_python(name: str) -> str:
-    """Returns the interpreter for 'jax' or 'sb3', setting up its environment if missing or out of date."""
+    """Returns the interpreter for 'jax', 'sb3' or 'd3rlpy', setting up its environment if need be."""
     if given := os.environ.get(f'{name.upper()}_PYTHON'):
         return given
     folder, requirements = HERE / '.peers' / name, HERE / 'peers' / f'{name}_requirements.txt'
