@@ -12,6 +12,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.players import from_seat
+from episodic_trainer.core.pytree import named_leaves
 from episodic_trainer.functions import episode_fields, multistep
 
 
@@ -81,11 +82,16 @@ def target_action_return(
 def target_return_and_action(
     episode: Episode, return_fn: Callable[[Episode], np.ndarray] = target_return
 ) -> np.ndarray:
-    """Returns `[T, 1 + D]`, for an `ActionValues` head: each step's return, then its action's D elements."""
+    """Returns `[T, 1 + D]`, for an `ActionValues` head: each step's return, then its action's D elements.
+
+    Those of a nested action are its leaves', end to end.
+    """
     length = episode_fields.n_steps(episode)
     returns = episode_fields.per_step(return_fn(episode), 'The result of return_fn', length)
-    actions = episode_fields.columns(episode_fields.field(episode, 'action'), 'action')
-    return np.concatenate([_column(returns), actions.reshape(length, -1)], 1)
+    action = episode_fields.field(episode, 'action')
+    parts = named_leaves(action).values() if isinstance(action, dict | tuple) else [action]
+    columns = [episode_fields.columns(part, 'action').reshape(length, -1) for part in parts]
+    return np.concatenate([_column(returns), *columns], 1)
 
 
 @configurable

@@ -57,3 +57,8 @@ def test_rescaling_keeps_the_outputs_and_their_average_and_is_saved(tmp_path):
 def test_bad_choices_are_refused(arguments, message):
     with pytest.raises(et.UsageError, match=message):
         et.ActionValues(*arguments)
+
+
+def test_the_mean_gives_no_choice_an_advantage():
+    head = et.ActionValues(5, degree=3, mean=1000.0)
+    np.testing.assert_allclose(head.activate(np.full((1, 4), 1000, np.float32)), 1000)

@@ -70,7 +70,7 @@ class ActionValues(Standardized):
 
     def activate(self, logits: Tensor) -> Tensor:
         ops, sizes = keras.ops, np.ravel(self.sizes)
-        advantages = logits[:, 1:]
+        advantages = logits[:, 1:] - self.mean  # Which belongs to the state's value alone.
         if self.degree is None and sizes.min() == sizes.max():
             advantages = ops.reshape(advantages, (-1, len(sizes), int(sizes[0])))
             advantages -= ops.mean(advantages, -1, keepdims=True)
