@@ -90,6 +90,7 @@ from episodic_trainer.functions.bootstrap import BootstrapTargets
 from episodic_trainer.functions.chain import chain
 from episodic_trainer.functions.ensembles import ensemble_statistics, mask_bootstrap, target_ensemble
 from episodic_trainer.functions.hindsight import hindsight
+from episodic_trainer.functions.implicit_q import ImplicitQLearning, implicit_q_extras
 from episodic_trainer.functions.inputs import (
     input_action,
     input_agent_info,
@@ -169,6 +170,7 @@ from episodic_trainer.networks.lazy_keras import own_layers as _layers
 from episodic_trainer.networks.models.architectures import convnet, ensemble, mlp, recurrent, resnet
 from episodic_trainer.networks.models.keypoints import Keypoints
 from episodic_trainer.networks.models.pretrained import pretrained_resnet
+from episodic_trainer.networks.models.towers import towers
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.parallel.worker import WorkerError
 from episodic_trainer.rankings.results import SweepResults, read_sweep
@@ -182,6 +184,7 @@ from episodic_trainer.replay.sources import OfflineRows, Source, neutral_sample
 from episodic_trainer.replay.streams import replay_dataset, replay_iterator
 from episodic_trainer.reports import report_facts, write_report
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping
+from episodic_trainer.runs.defaults.offline_defaults import offline_recipe
 from episodic_trainer.runs.defaults.robot_defaults import robot_recipe
 from episodic_trainer.runs.directions import DeclaresDirections
 from episodic_trainer.runs.experiment import Experiment
@@ -244,6 +247,7 @@ __all__ = [
     'HeadKind',
     'HierarchicalReplayBuffer',
     'Horizons',
+    'ImplicitQLearning',
     'InGroups',
     'Interleaved',
     'KerasNetwork',
@@ -335,6 +339,7 @@ __all__ = [
     'generate_sokoban_level',
     'goal_terminated',
     'hindsight',
+    'implicit_q_extras',
     'importance_weights',
     'in_a_row_env',
     'infer_signature',
@@ -367,6 +372,7 @@ __all__ = [
     'n_step_transitions',
     'negate',
     'neutral_sample',
+    'offline_recipe',
     'open_dataset',
     'open_spiel_env',
     'permute',
@@ -424,6 +430,7 @@ __all__ = [
     'target_solved',
     'target_steps_to_go',
     'target_value',
+    'towers',
     'vtrace',
     'warm_start',
     'weight_advantage',
