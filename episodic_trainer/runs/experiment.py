@@ -250,7 +250,7 @@ class Experiment:
             yield self
             return
         with OwnConfig().held():
-            added = bind_as_command(self.as_bound(), output_dir)
+            added = bind_as_command(self.as_bound(), Experiment, output_dir)
             Experiment()  # Has gin read the bindings that stand for this one's arguments.
             vars(completed := self.as_bound()).update(added)
             yield completed

@@ -37,28 +37,31 @@ def takes_defaults(experiment: Described) -> bool:
     return experiment.data_recipe is not None or (has_files and experiment.signature is None)
 
 
-def bind_as_command(experiment: Any, output_dir: Path | None) -> dict[str, Any]:
-    """Binds the experiment's arguments and its data's defaults. Returns the arguments that these add."""
+def bind_as_command(experiment: Any, base: type, output_dir: Path | None) -> dict[str, Any]:
+    """Binds the experiment's arguments and its data's defaults. Returns the arguments that these add.
+
+    `base` is the class that gin knows, of which the experiment's may be a subclass.
+    """
     before = written_values()
-    arguments = _arguments(experiment)
+    arguments = _arguments(experiment, base)
     bind(arguments)
     given = written_values()
     bind_data_defaults(experiment, output_dir, output_dir)
     if output_dir is not None and (saved := saved_config(folder := RunFolder(output_dir))):
         keep_saved_defaults(folder, given)
         unbind(arguments.keys() - before.keys() - settings(saved).keys())  # Earlier releases left them out.
-    bound, added = Arguments(type(experiment)), written_values().keys() - given.keys()
+    bound, added = Arguments(base), written_values().keys() - given.keys()
     return {
         field.name: getattr(bound, field.name)
-        for field in dataclasses.fields(experiment)
+        for field in dataclasses.fields(base)
         if _PREFIX + field.name in added and getattr(experiment, field.name) == field.default
     }
 
 
-def _arguments(experiment: Any) -> dict[str, Any]:
+def _arguments(experiment: Any, base: type) -> dict[str, Any]:
     """Returns the seed, and what was given in Python as far as any process can read it from a config."""
-    bound, values = Arguments(type(experiment)), {}
-    for field in dataclasses.fields(experiment):
+    bound, values = Arguments(base), {}
+    for field in dataclasses.fields(base):
         value = getattr(experiment, field.name)
         if is_configurable(value) and value.__module__.startswith('episodic_trainer.'):
             written: Any = Reference(f'@{value.__name__}')

@@ -1,3 +1,4 @@
+import dataclasses
 import pathlib
 import warnings
 
@@ -61,6 +62,16 @@ def test_a_recipe_may_change_how_the_files_are_read_and_needs_some(tmp_path):
     assert np.prod(experiment.build_network().signature.input.shape) == 1
     with pytest.raises(et.UsageError, match='--data'):
         et.Experiment(env='CartPole-v1', data_recipe=recipe).build_run(tmp_path / 'run')
+
+
+def test_a_subclass_takes_the_defaults_too(tmp_path):
+    @dataclasses.dataclass(kw_only=True)
+    class Labelled(et.Experiment):
+        label: str = ''
+
+    et.load_config([], QUICK)
+    network = Labelled(data=write(tmp_path / 'a.csv', [0, 2]), label='mine').build_network()
+    assert network.signature.output['policy'].shape == (3,)
 
 
 def test_a_run_from_before_the_defaults_resumes_without_them(tmp_path):
