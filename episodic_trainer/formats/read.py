@@ -76,7 +76,7 @@ def _open(format: str, files: list[pathlib.Path], options: dict[str, Any]) -> Da
         dataset.discrete_actions = discrete_actions
     if discrete_actions is False and not hasattr(dataset.action_space, 'low'):
         dataset.action_space = None  # Only a Box can still be true of them.
-    origins = {file: archives.origin(file) for file in files}
+    origins = {file: archives.origin(file) for file in dataset.files or files}
     members = collections.defaultdict(list)
     for file, origin in origins.items():
         if file != origin:

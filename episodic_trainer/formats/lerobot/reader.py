@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -57,14 +57,24 @@ def open_files(
         if (root := root_of(path)) is None:
             raise DataError(f'{path} is no part of a LeRobot dataset, which has the file {INFO}.')
         roots[root.resolve()] = root
-    return chain([_open(Folder.open(root), inputs, split, side, columns) for root in roots.values()])
+    folders, named = list(map(Folder.open, roots.values())), {path.resolve() for path in paths}
+    for folder in folders:
+        with blame(folder.root):
+            tables = {file.resolve() for file in folder.files('data_path')}
+        if tables & named and tables - named:
+            warn(
+                f'{folder.root} is read whole, although only {len(tables & named)} of its {len(tables)} '
+                "Parquet files are named. To read just those, without cameras and tasks, set format='tables'."
+            )
+    return chain([_open(folder, inputs, split, side, columns) for folder in folders])
 
 
 def _open(
     folder: Folder, inputs: Inputs, split: str | None, side: int | None, columns: Columns | None
 ) -> Dataset:
     with blame(folder.root):
-        info, ours, listed, tasks = folder.info, folder.extension(), folder.episodes(), folder.tasks()
+        info, ours, tasks = folder.info, folder.extension(), folder.tasks()
+        listed = folder.episodes() or {number: {} for number, _ in _pieces(folder, ())}
         layout, usage = _place(folder, ours, bool(tasks), inputs, columns)
         splits = folder.splits(list(listed))
         chosen = choose_split(listed, splits, split, folder.root)
@@ -76,7 +86,8 @@ def _open(
             path=folder.root,
             format=f'LeRobot {info["codebase_version"]}',
             read=reader.read,
-            n_episodes=len(chosen) if listed else None,
+            n_episodes=len(chosen),
+            files=(folder.root / INFO,),
             action_space=ours.get('discrete') and gym.spaces.Discrete(**ours['discrete']),
             metadata=ours.get('metadata', {}) | stated | {'names': features.element_names(info['features'])},
             columns=usage.used,
@@ -125,7 +136,7 @@ class _Reader:
     Attributes:
         folder: The dataset.
         layout: Where the features go.
-        listed: What `meta/` says of each episode. If it lists none, all are read.
+        listed: What `meta/` says of each episode, or else nothing for each that `data/` has.
         chosen: The episodes to read, with the entries for their `info`.
         tasks: The text of each task.
         ours: What our writer added.
@@ -142,37 +153,22 @@ class _Reader:
 
     def read(self) -> Iterator[Episode]:
         root, found = self.folder.root, set()
-        for number, pieces in itertools.groupby(self._pieces(), key=lambda piece: piece[0]):
+        runs = _pieces(self.folder, [*used_names(self.layout), 'frame_index', 'timestamp'])
+        for number, pieces in itertools.groupby(runs, key=lambda piece: piece[0]):
             with blame(root, f'episode {number}'):
                 if number in found:
                     raise DataError('its rows are in two places under data/. Remove the file that is stale.')
                 found.add(number)
-                if number in self.chosen or not self.listed:
+                if number in self.chosen:
                     yield self._episode(number, _joined(piece[1] for piece in pieces))
         if missing := sorted(self.chosen.keys() - found):
             warn(f'{root} was not recorded or copied to the end: data/ lacks episodes {brief(missing)}.')
-        if self.listed and (unlisted := sorted(found - self.listed.keys())):
+        if unlisted := sorted(found - self.listed.keys()):
             warn(f'{root}: episodes {brief(unlisted)} are left out, as meta/ does not list them.')
-
-    def _pieces(self) -> Iterator[tuple[int, Any]]:
-        """Yields each run of rows that has one episode's number, as an Arrow batch."""
-        wanted = {*used_names(self.layout), 'episode_index', 'frame_index', 'timestamp'}
-        for file in self.folder.files('data_path'):
-            with blame(file), arrow_arrays.open_parquet(file) as parquet:
-                names = [name for name in parquet.schema_arrow.names if name in wanted]
-                if 'episode_index' not in names:
-                    raise DataError('it has no column episode_index.')
-                for batch in arrow_arrays.parquet_batches(parquet, names):
-                    numbers = np.ravel(
-                        arrow_arrays.to_columns(batch.select(['episode_index']))['episode_index']
-                    )
-                    starts = [0, *np.flatnonzero(np.diff(numbers)) + 1, len(numbers)]
-                    for start, stop in itertools.pairwise(starts):
-                        yield int(numbers[start]), batch.slice(start, stop - start)
 
     def _episode(self, number: int, rows: dict[str, Any]) -> Episode:
         length = len(rows['episode_index'])
-        if (stated := self.listed.get(number, {}).get('length', length)) != length:
+        if (stated := self.listed[number].get('length', length)) != length:
             raise DataError(f'it has {length:,} rows, but meta/ gives its length as {stated!r:.20}.')
         if 'frame_index' in rows and (np.diff(np.ravel(rows['frame_index'])) != 1).any():
             raise DataError('its frame_index does not rise by 1 from row to row.')
@@ -202,7 +198,7 @@ class _Reader:
             agent_info=tree.get('agent_info'),
             discount=tree.get('discount'),
             solved=bool(tree['solved'].any()) if 'solved' in tree else None,
-            info={'episode_index': number, **self.chosen.get(number, {})},
+            info={'episode_index': number, **self.chosen[number]},
         )
         episode.has_final_observation = False
         if discrete := self.ours.get('discrete'):
@@ -219,7 +215,7 @@ class _Reader:
             steps = np.ravel(rows.get('frame_index', np.arange(length)))
             if feature['dtype'] == 'video':
                 times = np.ravel(rows.get('timestamp', steps / self.folder.info['fps']))
-                frames = cameras.video_frames(self.folder, name, number, self.listed.get(number, {}), times)
+                frames = cameras.video_frames(self.folder, name, number, self.listed[number], times)
             else:
                 frames = cameras.image_frames(self.folder, name, number, rows.get(name, {}), steps)
             return cameras.stack_frames(frames, length, self.side)[: length + is_padded]
@@ -246,6 +242,21 @@ class _Reader:
         if values.size == len(values) and feature['shape'] == [1]:
             return values.reshape((-1, 1) if values.dtype.kind == 'f' else -1)
         return values
+
+
+def _pieces(folder: Folder, columns: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    """Yields each run of rows that has one episode's number, as an Arrow batch of `columns`."""
+    wanted = {*columns, 'episode_index'}
+    for file in folder.files('data_path'):
+        with blame(file), arrow_arrays.open_parquet(file) as parquet:
+            names = [name for name in parquet.schema_arrow.names if name in wanted]
+            if 'episode_index' not in names:
+                raise DataError('it has no column episode_index.')
+            for batch in arrow_arrays.parquet_batches(parquet, names):
+                numbers = np.ravel(arrow_arrays.to_columns(batch.select(['episode_index']))['episode_index'])
+                starts = [0, *np.flatnonzero(np.diff(numbers)) + 1, len(numbers)]
+                for start, stop in itertools.pairwise(starts):
+                    yield int(numbers[start]), batch.slice(start, stop - start)
 
 
 def _texts(texts: list[str], n_rows: int, name: str) -> np.ndarray:

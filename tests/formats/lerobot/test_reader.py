@@ -120,6 +120,36 @@ def test_any_part_stands_for_the_whole(copy, part):
     assert [len(each) for each in read_episodes(copy('v30') / part, inputs=['state'])] == [5, 3, 6]
 
 
+def test_one_table_of_steps_stands_for_every_file_with_a_warning():
+    with pytest.warns(UserWarning, match='read whole, although only 1 of its 3'):
+        dataset = open_dataset(SAMPLES / 'v21/data/chunk-000/episode_000001.parquet')
+    assert dataset.files == (SAMPLES / 'v21/meta/info.json',)
+
+
+def test_splits_hold_without_a_list_of_episodes(copy):
+    edit_info(root := copy('v21'), splits={'train': '0:2', 'val': '2:3'})
+    (root / 'meta/episodes.jsonl').unlink()
+    assert [len(each) for each in read_episodes(root, inputs=['state'], split='train')] == [5, 3]
+    marks = [each.info[SPLIT] for each in read_episodes(root, inputs=['state'])]
+    assert marks == ['train', 'train', 'validation']
+
+
+def test_columns_of_lists_and_gaps_in_the_numbers_of_episodes(copy):
+    root = copy('v21')
+    before = list(read_episodes(root, inputs=['state', 'task', 'top']))[::2]
+    (root / 'data/chunk-000/episode_000001.parquet').unlink()
+    lines = (root / 'meta/episodes.jsonl').read_text().splitlines()
+    (root / 'meta/episodes.jsonl').write_text('\n'.join(lines[::2]))
+    for file in root.glob('data/*/*.parquet'):
+        table = pq.read_table(file)
+        for name in ('episode_index', 'frame_index', 'timestamp', 'task_index', 'next.reward', 'next.done'):
+            set_column(file, name, table[name].to_numpy()[:, None].tolist())
+    after = list(read_episodes(root, inputs=['state', 'task', 'top']))
+    assert [each.info['episode_index'] for each in after] == [0, 2]
+    for ours, theirs in zip(after, before, strict=True):
+        np.testing.assert_equal(ours.transition_batch[:5], theirs.transition_batch[:5])
+
+
 def test_from_inside_and_from_a_zip(copy, tmp_path, monkeypatch):
     monkeypatch.chdir(copy('v30') / 'data/chunk-000')
     assert open_dataset('file-000.parquet').format == 'LeRobot v3.0'
