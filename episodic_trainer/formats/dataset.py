@@ -14,6 +14,7 @@ import numpy as np
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.formats.io.remarks import warn
 from episodic_trainer.support.imports import gym
 
 ENV_FACTS = ('env_id', 'env_kwargs', 'env_wrappers', 'max_episode_steps', 'reward_threshold')
@@ -49,6 +50,7 @@ class Dataset:
         inputs: The keys of the observation that the user has chosen, if any.
         left_out_inputs: The rest of the observation, once an episode has been read.
         splits: The number of episodes in each split that the files name, whether it is read or not.
+        parts: The datasets that it reads in turn, if there are several.
     """
 
     path: pathlib.Path
@@ -73,10 +75,13 @@ class Dataset:
     inputs: tuple[str, ...] = ()
     left_out_inputs: Sequence[str] = ()
     splits: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    parts: Sequence['Dataset'] = ()
 
     @property
     def has_rewards(self) -> bool:
         """False if `columns` shows that the files have no rewards, which are then read as 0."""
+        if self.parts:
+            return any(part.has_rewards for part in self.parts)
         return not self.columns or 'reward' in self.columns
 
     def __iter__(self) -> Iterator[Episode]:
@@ -132,11 +137,18 @@ def chain(datasets: list[Dataset]) -> Dataset:
     def merged(*names: str) -> dict[str, Any]:  # As views, since reading adds to them.
         return {name: collections.ChainMap(*(getattr(each, name) for each in datasets)) for name in names}
 
+    def read() -> Iterator[Episode]:
+        yield from itertools.chain.from_iterable(datasets)
+        lacking = [each for each in datasets if not each.has_rewards]  # Some tables tell only when read.
+        if 0 < len(lacking) < len(datasets):
+            warn(f'{lacking[0].path} has no rewards, unlike the data that it is read with. It gets zeros.')
+
     counts = [dataset.n_episodes for dataset in datasets if dataset.n_episodes is not None]
     return Dataset(
         path=common_path([dataset.path for dataset in datasets]),
         format=' and '.join(dict.fromkeys(dataset.format for dataset in datasets)),
-        read=lambda: itertools.chain.from_iterable(datasets),
+        read=read,
+        parts=datasets,
         n_episodes=sum(counts) if len(counts) == len(datasets) else None,
         files=tuple(file for dataset in datasets for file in dataset.files),
         **merged('left_out_files', 'columns', 'left_out_columns', 'action_words', 'members'),

@@ -17,10 +17,11 @@ from episodic_trainer.formats.inventory import brief
 from episodic_trainer.formats.io import limits, pickles
 from episodic_trainer.formats.rows.blocks import END_FLAGS
 from episodic_trainer.formats.rows.columns import ROLES, resolve, roles_in, used_names
-from episodic_trainer.formats.rows.names import normalise
+from episodic_trainer.formats.rows.names import has_word, normalise
 
 TITLE = 'pickled arrays'
 _START = re.compile(rb'\x80[\x02-\x05](\x95.{8})?([\](}]|(c|\x8c.)collections)', re.DOTALL)
+_DESCRIBING = 'mean|std|min|max|dim|size|shape|space'
 _Leaves = dict[str, np.ndarray | None]
 """Arrays by path. `None` stands for anything else."""
 
@@ -33,7 +34,8 @@ def detect(path: pathlib.Path) -> bool:
         file.seek(0)
         found: set[str] = set()
         for text in pickles.first_texts(file):
-            found |= roles_in([text])
+            if (roles := roles_in([text])) and not has_word(text, _DESCRIBING):
+                found |= roles
             if found >= {'observation', 'action'}:
                 return True
     return False

@@ -93,7 +93,7 @@ def load_data(pickled: bytes) -> Any:
                 return build(items, depth + 1) if len(shape) == 1 else None
             case _Call() if not _is_text(node):
                 array = _array(node)
-                n_bytes += array.nbytes
+                n_bytes += limits.check_array(array.shape, array.itemsize, 'A pickled array')
                 return array
         return None
 
@@ -109,7 +109,7 @@ def first_texts(file: BinaryIO) -> Iterator[str]:
 
 
 def _is_text(call: _Call) -> bool:
-    parts = (*call.arguments, *(call.state if isinstance(call.state, tuple) else ()))
+    parts = (*call.arguments[:2], *(call.state[:3] if isinstance(call.state, tuple) else ()))
     dtypes = (part for part in parts if isinstance(part, _Call) and part.name == 'dtype')
     return call.name in ('encode', 'bytes') or any(dtype.arguments[0][0] in 'SUM' for dtype in dtypes)
 

@@ -24,12 +24,11 @@ Columns: TypeAlias = Mapping[str, Any]
 ROLES = {
     'observation': 'observation obs state',
     'action': 'action act ac',
-    'reward': 'reward rew next_reward',
+    'reward': 'reward rew',
     'next_observation': 'next_observation next_obs new_obs next_state observation_next obs_next',
     'discount': 'discount',
-    'terminated': 'terminated terminal termination is_terminal is_terminated done is_done '
-    'next_terminated next_done',
-    'truncated': 'truncated timeout time_out truncation is_truncated time_limit_truncated next_truncated',
+    'terminated': 'terminated terminal termination is_terminal is_terminated done is_done',
+    'truncated': 'truncated timeout time_out truncation is_truncated time_limit_truncated',
     'end': 'end episode_end episode_terminal end_index episode_end_index end_indices '
     'episode_end_indices is_last',
     'start': 'start episode_start start_index episode_start_index start_indices '
@@ -41,7 +40,7 @@ ROLES = {
     'time': 'time timestamp time_stamp datetime date_time date timestamp_utc timestamp_ms timestamp_ns '
     'unix_time time_s time_sec time_of_day',
     'env': 'env_id env_index env_idx env_num env_rank env worker_id worker',
-    'solved': 'solved success is_success is_solved next_success',
+    'solved': 'solved success is_success is_solved',
     'agent_info': 'agent_info policy_info info',
 }
 """The names by which each role is known, the preferred one first. A plural counts too."""
@@ -125,8 +124,7 @@ def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) ->
     if date and is_table and 'time' not in given:
         layout['time',] = [date.name, *used_names(layout, 'time')]
         rest.remove(date)
-    dones = (column for column in rest if column.stem in ('done', 'dones', 'next_done') and not column.keys)
-    done = next((column for column in dones if column.name not in later), None)
+    done = next((column for column in rest if column.stem in ('done', 'dones') and not column.keys), None)
     if done and ('terminated',) in layout and ('end',) not in layout and 'end' not in given:
         layout['end',] = done.name  # Beside `terminated`, it can only mean that the episode is over.
         rest.remove(done)

@@ -16,14 +16,33 @@ _LIKE_A_REWARD = (
 )
 _NOT_SEEN = r'actions?|acts?|next|future|infos?|values?|advantages?|done|dones|success|terminals?|rtg'
 """Words for what a demonstrator cannot have seen before acting."""
+_OUTCOMES = {
+    'reward': ['next_reward'],
+    'terminated': ['next_terminated', 'next_done'],
+    'end': ['next_done'],
+    'truncated': ['next_truncated'],
+    'solved': ['next_success'],
+}
+"""LeRobot's names for what a step led to."""
 
 
 def resolve(names: Sequence[str], columns: Columns | None, *, is_table: bool) -> Layout:
-    """Like `columns.resolve`, but rewards may be absent unless some name looks like theirs."""
+    """Like `columns.resolve`, but rewards may be absent unless some name looks like theirs.
+
+    Only where nothing is named or given as the reward do LeRobot's names fill the roles that are left.
+    """
     given = given_roles(columns)
-    if 'reward' in given or 'reward' in roles_in(names) or any(map(_is_like_a_reward, names)):
+    if 'reward' in given or 'reward' in roles_in(names):
         return roles.resolve(names, columns, is_table=is_table)
-    return roles.resolve(names, given | {'reward': None}, is_table=is_table)
+    layout = roles.resolve(names, given | {'reward': None}, is_table=is_table)
+    taken = {*used_names(layout)}.difference(used_names(layout, 'agent_info')).union(later_twins(names))
+    free = {normalise(name): name for name in names if name not in taken}
+    for role, spellings in _OUTCOMES.items():
+        if (found := [each for each in spellings if each in free]) and (role,) not in layout:
+            given = {role: free.pop(found[0])} | given
+    if not any(map(_is_like_a_reward, names)):
+        given = {'reward': None} | given
+    return roles.resolve(names, given, is_table=is_table)
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -42,6 +42,7 @@ _BLOCK_ROWS = 1 << 13
 _NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}'))
 _KEY = re.compile(r'"([^"\n]*)" ?:')
 _STEPS = 'steps'
+_STATISTICS = {'mean', 'std', 'min', 'max'}
 
 
 @dataclasses.dataclass
@@ -224,6 +225,8 @@ def _document_records(value: Any, columns: Columns | None) -> list[Record]:
         if all(map(str.isdecimal, value)) or (not roles_in(value) and len(roles_in(children[0])) > 1):
             return [_flatten(value[label]) for label in _in_order(value)]  # orient='index'
         labels = _in_order(dict.fromkeys(itertools.chain.from_iterable(children)))
+        if len(_STATISTICS.intersection(labels)) > 1:
+            return []
         if all(2 * len(child) > len(labels) for child in children):  # orient='columns'
             return [_flatten({name: cells.get(label) for name, cells in value.items()}) for label in labels]
     if not lead_key(record := _flatten(value), columns) and not _is_episode(record, columns):
@@ -338,6 +341,18 @@ def are_episodes(records: list[Record], columns: Columns | None) -> bool:
     flags = [first[name] for name in _names(first, columns, *END_FLAGS)]
     goes_on = bool(flags) and not any(flags)
     return normalise(lead).endswith('s') or len(lengths) > 1 or not (lengths == {1} or goes_on)
+
+
+def only_describes(record: Record, columns: Columns | None) -> bool:
+    """Says whether a lone object without rewards gives the shapes or names of steps, and holds none."""
+    if 'reward' in given_roles(columns) or _names(record, columns, 'reward') or _step_key(record, columns):
+        return False
+    if not are_episodes([record], columns):
+        return True
+    acts, seen = (record[_names(record, columns, role)[0]] for role in ('action', 'observation'))
+    if not isinstance(seen, list) or all(isinstance(each, str) for each in seen):
+        return True
+    return len(acts) == 1 and isinstance(seen[0], int) and not _names(record, columns, *FLAG_ROLES)
 
 
 def _has_single_reward(record: Record, columns: Columns | None) -> bool:

@@ -34,6 +34,7 @@ from episodic_trainer.formats.tables.json_tables import (
     first_names,
     lead_key,
     line_records,
+    only_describes,
 )
 from episodic_trainer.support.text import open_text
 
@@ -189,6 +190,7 @@ def _as_json(path: pathlib.Path, lines: list[str], columns: Columns | None) -> R
     n_numbers = sum(isinstance(value, int | float | list) for value in records[0].values()) if records else 0
     if len(records) == 1:  # A config names observations, actions and rewards too.
         has_steps = are_episodes(records, columns) or (len(lines) == 1 and lead_key(records[0], columns))
+        has_steps = has_steps and not only_describes(records[0], columns)
     else:
         has_steps = n_roles > 1 or n_numbers > 2
     if not has_steps:
