@@ -11,7 +11,7 @@ from episodic_trainer.networks.heads.activations import Standardized
 from episodic_trainer.networks.heads.feature_head import FeatureHead
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 
-_FREQUENCIES = np.pi * np.float32([0.5, 1, 2, 4])
+_FREQUENCIES = np.pi * np.array([0.5, 1, 2, 4], np.float32)
 _MIN_SPREAD = 0.02
 _MIN_TIME_LEFT = 0.3  # The loss is that of the velocity, except near the end, where that is mostly noise.
 

@@ -66,7 +66,7 @@ class GaussianMixture(Standardized):
         centre, scale = self._statistics(shape)
         if self.only_mode:
             # Keras's argmax does not convert to LiteRT. The second step takes the first of equals.
-            chosen = _is_largest(_is_largest(scores) * np.arange(self.n_components, 0, -1, np.float32))
+            chosen = _is_largest(_is_largest(scores) * np.arange(self.n_components, 0, -1, dtype='float32'))
             return ops.reshape(centre + scale * ops.sum(chosen[..., None] * means, 1), (-1, *shape))
         chances = ops.softmax(scores)[..., None] * np.ones_like(scale)
         stacked = ops.stack([chances, centre + scale * means, scale * stds], 2)

@@ -10,7 +10,7 @@ import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
-from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, wrong_value
 from episodic_trainer.core.pictures import PICTURE_SIDE, grid_size, is_picture
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NOISE, STATE, NetworkSignature, TensorSignature
@@ -98,16 +98,16 @@ def convnet(
             planes = _convolve(planes, n_filters, activation, batch_norm)
         return keras.layers.GlobalMaxPooling2D(keepdims=True)(planes) if pooling else planes
 
-    def encode(pictures: Tensor) -> Tensor:
-        convolve = functools.partial(
-            _convolve, n_filters=n_filters, activation=activation, batch_norm=batch_norm
+    convolve = functools.partial(_convolve, n_filters=n_filters, activation=activation, batch_norm=batch_norm)
+    encode = None
+    if picture_encoder is not None:
+        if isinstance(picture_encoder, type) or not callable(picture_encoder):
+            raise wrong_value('picture_encoder', 'an encoder, such as @Keypoints(), or None', picture_encoder)
+        encode = functools.partial(
+            picture_encoder, n_layers=check_count('n_layers', n_layers), convolve=convolve
         )
-        return picture_encoder(pictures, check_count('n_layers', n_layers), convolve)
-
     inputs = make_inputs(signature.input)
-    grids, vectors = _grids_and_vectors(
-        signature, inputs, channels_first, picture_encoder and encode, input_jitter
-    )
+    grids, vectors = _grids_and_vectors(signature, inputs, channels_first, encode, input_jitter)
     hidden = _grid_hidden(
         signature, grids, vectors, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
     )

@@ -61,6 +61,7 @@ def action_parts(config: Config, dataset: Dataset, survey: Survey) -> list[Actio
             is_stated = (space is not None and not _is_placeholder(space)) or survey.action_space_size
             if size and not is_stated and dataset.discrete_actions is None:
                 _warn_if_unlike_classes(dataset, survey, path, size)
+        options: dict[str, Any]
         if not path and (leaf.shape in ((), (1,)) if size else leaf.dtype.kind == 'f'):
             function, options = 'target_action', {'n_actions': size} if size else {}
         else:
