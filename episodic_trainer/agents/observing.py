@@ -38,11 +38,19 @@ class Observer:
         self._leaves: list[TensorSignature] = self._structure.flatten(self.taken)
         self._history: Any = self._horizons and collections.deque(maxlen=self._horizons.history)
         self._present: PyTree = None
+        is_known = signature.interface and signature.interface.unit_pictures
+        self._unit_pictures = [
+            i for i, x in enumerate(self._leaves) if is_known and x.dtype.kind == 'f' and is_picture(x.shape)
+        ]
 
     def see(self, observation: PyTree) -> None:
         """Takes the next observation. What is kept for later steps is copied."""
+        found = self._pick(observation)
+        for index in self._unit_pictures:
+            if (picture := np.asarray(found[index])).dtype.kind in 'iu' and picture.max(initial=0) > 1:
+                raise self._unscaled(index, picture)
         if self._horizons:
-            found = [*map(self._copy, range(len(self._leaves)), self._pick(observation))]
+            found = [*map(self._copy, range(len(found)), found)]
             for index, (now, before) in enumerate(zip(found, (self._history or [found])[-1], strict=True)):
                 if now.shape != before.shape:
                     raise UsageError(f'{self._name(index)} has shape {now.shape}, but had {before.shape}.')
@@ -50,10 +58,9 @@ class Observer:
                 self._stacked([found])  # An observation that is refused is not kept.
             self._history.append(found)
         elif self._is_checked:
-            found = [*map(self._checked, range(len(self._leaves)), self._pick(observation))]
-            self._present = self._structure.unflatten(found)
+            self._present = self._structure.unflatten([*map(self._checked, range(len(found)), found)])
         else:
-            self._present = self._structure.unflatten(self._pick(observation))
+            self._present = self._structure.unflatten(found)
 
     def input(self) -> PyTree:
         """Returns what the network sees now."""
@@ -82,6 +89,12 @@ class Observer:
     def _name(self, index: int) -> str:
         return self._structure.label('The observation', index)
 
+    def _unscaled(self, index: int, picture: np.ndarray) -> UsageError:
+        return UsageError(
+            f'{self._name(index)} is a picture of {picture.dtype}, but the network learned from floats. '
+            'Scale it as in the data, which is usually from 0 to 1.'
+        )
+
     def _checked(self, index: int, value: Any) -> np.ndarray:
         leaf, array = self._leaves[index], as_numbers(value, self._name(index))
         if array.shape != leaf.shape and {array.shape, leaf.shape} != {(), (1,)}:
@@ -98,10 +111,7 @@ class Observer:
             return array
         if is_picture(array.shape):
             if dtype.kind == 'f':
-                raise UsageError(
-                    f'{self._name(index)} is a picture of {array.dtype}, but the network learned from '
-                    'floats. Scale it as in the data, which is usually from 0 to 1.'
-                )
+                raise self._unscaled(index, array)
             if self._horizons and self._structure.paths[index] in self._horizons.byte_pictures:
                 return array
         return TensorSignature(array.shape, dtype).conform(array[None], self._name(index))[0]

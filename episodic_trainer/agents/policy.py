@@ -94,7 +94,8 @@ class PolicyAgent:
         playing = Playing([find_part(signature, *pair) for pair in leaves.items()], nesting, convert=convert)
         if signature is not None:
             is_bare = type(signature.input) is TensorSignature and not isinstance(situation.observation, dict)
-            if is_checked or signature.horizons or not is_bare:
+            has_scale = signature.interface and signature.interface.unit_pictures
+            if is_checked or signature.horizons or has_scale or not is_bare:
                 playing.observer, playing.is_wrapped = Observer(signature, is_checked), is_wrapped(signature)
                 playing.is_recurrent, playing.takes_noise = signature.is_recurrent, signature.takes_noise
             if signature.horizons:

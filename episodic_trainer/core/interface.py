@@ -16,6 +16,7 @@ class Interface:
         is_estimate: Whether its only head was trained on something other than actions.
         own_input: The name of a function that made the input out of more or other than the observation.
         own_prepare: That of a function of the user's that rewrote stored episodes before that.
+        unit_pictures: Whether those of its pictures that are floats went from 0 to 1.
     """
 
     actions: dict[str, Any] | None = None
@@ -24,6 +25,7 @@ class Interface:
     is_estimate: bool = False
     own_input: str = ''
     own_prepare: str = ''
+    unit_pictures: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, 'words', tuple(self.words))

@@ -12,6 +12,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, function_name
 from episodic_trainer.core.head_kinds import ActionValueKind, BernoulliKind, CategoricalKind, ValueKind
 from episodic_trainer.core.hooks import walk
+from episodic_trainer.core.pictures import is_picture
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import HeadSignature, NetworkSignature
 from episodic_trainer.envs.space_data import nested_space, space_to_data
@@ -58,11 +59,20 @@ def with_inferred_interface(
     """Returns `signature` with what the episode's actions, and the `targets` made of it, show."""
     if name := own_input(input):
         signature = signature.with_interface(own_input=name)
-    action = getattr(getattr(episode, 'transition_batch', None), 'action', None)
+    steps = getattr(episode, 'transition_batch', None)
+    if not name and _has_unit_pictures(getattr(steps, 'observation', None)):
+        signature = signature.with_interface(unit_pictures=True)
+    action = getattr(steps, 'action', None)
     with contextlib.suppress(UsageError, KeyError):  # No head need stand for an action.
         if action is not None:
             return signature.with_interface(**_actions(signature, episode, action, targets))
     return signature
+
+
+def _has_unit_pictures(observations: PyTree) -> bool:
+    leaves = map(np.asarray, pytree.leaves(observations))
+    tops = [x.max(initial=0) for x in leaves if x.dtype.kind == 'f' and is_picture(x.shape[1:])]
+    return bool(0 < max(tops, default=0) <= 1)
 
 
 def _actions(signature: NetworkSignature, episode: Any, action: PyTree, targets: PyTree) -> dict[str, Any]:

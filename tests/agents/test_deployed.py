@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 import pickle
@@ -102,6 +103,24 @@ def test_a_picture_of_another_scale_is_refused():
     whole, _ = chunked(np.ones((5, 32, 32, 1), np.uint8), Horizons())
     with pytest.raises(et.UsageError, match='cannot store'):
         Policy(whole).act(np.full((32, 32, 1), 0.5))
+
+
+@pytest.mark.parametrize('top', [1, 255])
+def test_bytes_are_taken_only_for_floats_of_their_scale(top):
+    episode = recorded(np.full((5, 32, 32, 1), float(top)), np.full((5, 1), 0.5))
+    signature = et.infer_signature(episode, target={'policy': et.target_action})
+    network, picture = constant(signature, {'policy': np.ones(1)}), np.full((32, 32, 1), 200, np.uint8)
+    env = gym.wrappers.TransformObservation(gym.make('Pendulum-v1'), lambda _: picture, None)
+    for act in (
+        lambda: Policy(network).act(picture),
+        lambda: et.play(lambda: env, et.PolicyAgent(), network, max_steps=1),
+    ):
+        with (
+            pytest.raises(et.UsageError, match='learned from floats')
+            if top == 1
+            else contextlib.nullcontext()
+        ):
+            act()
 
 
 def constant(signature, outputs):
