@@ -62,10 +62,17 @@ def offline_recipe(config: Config, dataset: Dataset, survey: Survey) -> Config:
 
 def _read(dataset: Dataset, survey: Survey) -> tuple[list[_Steps], bool]:
     """Returns the surveyed episodes' steps, and whether they all say which actions were legal."""
-    episodes, has_masks = [], True
+    episodes, has_masks, has_outcome = [], True, False
     for episode in itertools.islice(dataset, survey.n_episodes):
         episodes.append(_Steps(episode_fields.rewards(episode), episode_fields.discounts(episode, 1.0)))
         has_masks &= episode_fields.agent_infos(episode).get('legal_actions') is not None
+        has_end = episode_fields.terminated(episode) or episode_fields.has_final_observation(episode)
+        has_outcome |= has_end or len(episode) > 1
+    if not has_outcome:
+        raise UsageError(
+            f'Every episode in {dataset.path} is cut off after one step, with no next observation, so no '
+            "action's value is known. Mark the steps as terminated, or record the next observations."
+        )
     return episodes, has_masks
 
 

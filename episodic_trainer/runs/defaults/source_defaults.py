@@ -29,7 +29,9 @@ _PARTS = {
 _DETAILS = (
     r'(Keypoints|pretrained_resnet)\.\w+|Horizons\.(?!byte_)\w+'
     r'|(\w+/)?(FlowMatching|GaussianMixture)\.(?!mean|std)\w+|target_chunk\.length|target_return\.discount'
+    r'|implicit_q_extras\.(n|discount)'
 )
+_CONFIGS = {'robot_recipe': 'robot', 'offline_recipe': 'offline'}  # No other's model fits their weights.
 _WORDS = 'open_dataset.action_words'
 
 
@@ -42,8 +44,7 @@ def following_source(experiment: Described, output_dir: Path | None, is_open: bo
     given = written_values()
     old = _source_config(experiment.init_from, output_dir)
     if old and experiment.data is not None and is_open and MODEL_FN not in given:
-        if old.referent('Experiment.data_recipe') == 'robot_recipe' and experiment.data_recipe is None:
-            raise UsageError(f'{experiment.init_from} was trained by the config robot. Give that config too.')
+        _check_recipe(old, experiment)
         bind((_model(old) | _plain_heads(old, experiment)).without(given).values)
     yield
     if old:
@@ -71,14 +72,26 @@ def _source_config(init_from: Any, output_dir: Path | None) -> Config | None:
     return Config.from_plain_texts(settings(home.read_config())) if is_own else None
 
 
+def _check_recipe(old: Config, experiment: Described) -> None:
+    theirs, recipe = _CONFIGS.get(str(old.referent('Experiment.data_recipe'))), experiment.data_recipe
+    ours = _CONFIGS.get(getattr(recipe, '__name__', ''))
+    if theirs and theirs != ours and (ours or recipe is None):
+        advice = f'in place of {ours}' if ours else 'too'
+        raise UsageError(
+            f'{experiment.init_from} was trained by the config {theirs}. Give that config {advice}.'
+        )
+
+
 def _model(old: Config) -> Config:
     """Returns the source's model, if it is one of ours, apart from its heads' activations."""
     model = old.referent(MODEL_FN) if MODEL_FN in old else 'mlp'
+    parts = {key: x for key, x in _PARTS.items() if old.expand(old.values.get(key)) == x}
+    if model == 'towers' and old.referent('Experiment.data_recipe') == 'offline_recipe':
+        return _values(old, rf'(critic/)?(mlp|convnet)\.(?!output_)\w+|{_DETAILS}') | parts
     if model not in OWN_MODELS:
         return Config()
     parameters = inspect.signature(getattr(architectures, model)).parameters
     unset = {f'{model}.{name}': parameters[name].default for name in _CHOSEN_BY_DATA if name in parameters}
-    parts = {key: x for key, x in _PARTS.items() if old.expand(old.values.get(key)) == x}
     own = _values(old, rf'{model}\.(?!output_)\w+|{_DETAILS}').values
     kept = Config(values={**unset, **own, **parts, MODEL_FN: Reference(f'@{model}')})
     # Only a head that the new network has can be detached, so that is left to its defaults.
@@ -101,9 +114,8 @@ def _scaling(old: Config, now: Mapping[str, Any], experiment: Described) -> Conf
     kept = dict(_values(old, r'(\w+/)?KerasNetwork\.(normalize_inputs|input_clip)').values)
     if _NORMALIZE in now:
         kept[_NORMALIZE] = _overlaid(now[_NORMALIZE], kept.get(_NORMALIZE, False))
-    for key, value in _values(
-        old, r'\w+/(Standardized|GaussianMixture|FlowMatching)\.(mean|std)'
-    ).values.items():
+    statistics = r'(\w+/(Standardized|GaussianMixture|FlowMatching)|ActionValues)\.(mean|std)'
+    for key, value in _values(old, statistics).values.items():
         if key in now and np.shape(now[key]) == np.shape(value):
             kept[key] = value
     return Config(values=kept | _classes(old, now, experiment))

@@ -102,6 +102,10 @@ def test_a_robot_follows_its_task_and_its_history_from_an_export(command):
         np.testing.assert_allclose(actions[2:], [3 + 3 * step, 3 + 4 * step], atol=0.7)
     error = command('train', '--data', data, '--init_from', 'run', status=2).err
     assert 'was trained by the config robot' in error
+    assert (
+        'in place of offline'
+        in command('train', 'offline', '--data', data, '--init_from', 'run', status=2).err
+    )
 
 
 def test_a_robot_takes_cameras_of_any_layout_and_nested_actions(tmp_path):

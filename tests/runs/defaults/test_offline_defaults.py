@@ -1,3 +1,5 @@
+import pathlib
+
 import gin
 import numpy as np
 import pytest
@@ -42,6 +44,7 @@ def test_it_joins_steps_of_different_episodes_and_does_not_trust_luck(command):
         'train', 'offline', '--data', 'data', '--epochs', 2, '--output_dir', 'run', bind=bind
     ).err
     assert gin.query_parameter('Run.best_metric') == 'epoch'
+    mean = gin.query_parameter('ActionValues.mean')
     network, places = et.load_network('run', best=True), {'place': np.eye(3, dtype=np.float32)}
     outputs = network.predict(places)
     assert network.n_steps == 500
@@ -50,6 +53,12 @@ def test_it_joins_steps_of_different_episodes_and_does_not_trust_luck(command):
     assert network.predict(places, {'policy': [[1, 0, 1]] * 3})['policy'][0, 1] == 0
     command('export', 'run', '--output', 'policy.tflite')
     assert et.load_policy('policy.tflite').act({'place': places['place'][1], 'sign': 'go'}) == 0
+
+    assert 'by the config offline' in command('train', '--data', 'data', '--init_from', 'run', status=2).err
+    gin.clear_config()
+    values = chosen(pathlib.Path('new'), way, "Experiment.init_from = 'run'")
+    assert values['mlp.hidden_sizes'] == values['critic/mlp.hidden_sizes'] == (16,)
+    assert not values['critic/mlp.layer_norm'] and values['ActionValues.mean'] == mean
 
 
 @pytest.mark.parametrize(
@@ -63,6 +72,14 @@ def test_it_joins_steps_of_different_episodes_and_does_not_trust_luck(command):
 def test_rewards_that_teach_nothing_are_refused(tmp_path, episodes, problem):
     with pytest.raises(et.UsageError, match=f'{problem}.*train --data'):
         chosen(tmp_path, episodes)
+
+
+def test_single_steps_that_lead_nowhere_are_refused(tmp_path):
+    steps = {'observations': np.eye(3), 'actions': [0, 1, 0], 'rewards': [1.0, 2.0, 3.0]}
+    np.savez(tmp_path / 'cut.npz', **steps, terminals=[False] * 3, timeouts=[True] * 3)
+    et.load_config(['offline'], [f'Experiment.data = {str(tmp_path / "cut.npz")!r}'])
+    with pytest.raises(et.UsageError, match='cut off after one step'):
+        bind_data_defaults(et.Experiment())
 
 
 def test_equal_rewards_teach_if_episodes_end_sooner_or_later(tmp_path):
