@@ -13,7 +13,7 @@ from episodic_trainer.config.files import load_config
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_count
-from episodic_trainer.core.protocols import Agent
+from episodic_trainer.core.protocols import AGENT, Agent
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.networks.network import KerasNetwork
 from episodic_trainer.networks.saved_network import NeedsModelFn, network_from_state
@@ -94,7 +94,9 @@ def saved_run_agent(
         return SavedAgent(search.for_play(n_simulations), predictor, experiment)
     agent = experiment.evaluation_agent
     if agent is None or n_simulations == 0 or type(agent) is PolicyAgent:
-        agent = PolicyAgent(temperature=0.0, epsilon=0.0)
+        acting: Any = predictor[AGENT] if isinstance(predictor, dict) else predictor
+        # The noise that picks a chunk of actions is no exploration.
+        agent = PolicyAgent(temperature=None if acting.signature.horizons else 0.0, epsilon=0.0)
     return SavedAgent(agent, predictor, experiment)
 
 
