@@ -1,7 +1,6 @@
 """`evaluate --data`: scores a policy's actions against recorded ones."""
 
 import argparse
-import collections
 import itertools
 import json
 import pathlib
@@ -59,12 +58,13 @@ def score_on_data(args: argparse.Namespace, limit: int | None) -> None:
             inputs = _own_inputs(episode, name, is_wrapped(signature)) if has_own_input else None
             comparison = compare(policy, episode, observations=inputs)
         except UsageError as error:
-            raise UsageError(f'Episode {index} of {dataset.path}: {error}') from None
+            hint = '' if has_config or args.inputs else ' If it was trained with --inputs, give them here.'
+            raise UsageError(f'Episode {index} of {dataset.path}: {error}{hint}') from None
         group = provenance.group(episode) if provenance else 'unknown'
         if group not in groups:
             groups[group] = Scores(dimensions(policy, dataset.columns.get('action', ())))
         groups[group].add(comparison)
-        n_played = max(n_played, *collections.Counter(comparison.last_known.tolist()).values())
+        n_played = comparison.n_played
     result = {
         'n_episodes': sum(each.n_episodes for each in groups.values()),
         'n_played': n_played,
@@ -118,7 +118,7 @@ def _text(result: dict[str, Any]) -> str:
     if n_played > 1:
         lines.append(
             f'It plans {n_played} steps at a time, so "repeating" holds the last action before each plan.\n'
-            "An episode's first plan has no action before it, and is left out of both."
+            "Where it is shown, each episode's first plan is left out of both."
         )
     else:
         lines.append(

@@ -58,9 +58,12 @@ def test_repeating_holds_the_last_action_before_each_chunk(command):
     assert scores['policy']['mean_absolute_error'] == pytest.approx((2.5 + 9.5 + 3.5) / 3)
     assert scores['repeat']['rms_error'] == pytest.approx(np.sqrt((3**2 + 16**2 + 10**2) / 3))
     assert 'plans 2 steps at a time' in command(*arguments).out
+    np.savez('short.npz', observations=[[1.0]], actions=[[0.5]], terminals=[True], rewards=[0.0])
+    assert json.loads(command(*arguments[:-1], 'short.npz', '--json').out)['n_played'] == 2
     assert 'plays none' in command(*arguments, '--env', 'CartPole-v1', status=2).err
     wrong = command('evaluate', STORED / 'version_2.tflite', '--data', 'one.npz', status=2).err
     assert 'Episode 0 of one.npz: The observation has shape (1,), but the network takes (2,)' in wrong
+    assert 'trained with --inputs' in wrong
 
 
 def write_table(path, episodes):

@@ -28,11 +28,13 @@ class Comparison(NamedTuple):
     Attributes:
         predicted, demonstrated: `[T, dimensions]`.
         last_known: For each step, the one before that at which its action was planned; -1 if there is none.
+        n_played: The steps of a plan.
     """
 
     predicted: np.ndarray
     demonstrated: np.ndarray
     last_known: np.ndarray
+    n_played: int
 
 
 def dimensions(policy: Policy, columns: Sequence[str] = ()) -> list[Dimension]:
@@ -68,6 +70,7 @@ def compare(
         last_known.append(planned_at - 1)
         info = None if legal is None else {'legal_actions': legal[step]}
         actions.append(policy.act(pytree.take(observations, step), info))
+    n_played = len(actions) - planned_at + policy.n_planned
     predicted = pytree.named_leaves(pytree.stack(actions))
     tables = (
         np.concatenate([leaves[path][: len(actions)].reshape(len(actions), -1) for path in sizes], 1)
@@ -76,7 +79,7 @@ def compare(
     ours, theirs = (table.astype(float) for table in tables)
     if not np.isfinite(theirs).all():
         raise UsageError('An action is not a finite number. Mend or remove the episode.')
-    return Comparison(ours, theirs, np.array(last_known))
+    return Comparison(ours, theirs, np.array(last_known), n_played)
 
 
 @dataclasses.dataclass
@@ -91,7 +94,7 @@ class Scores:
     _sums: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def add(self, comparison: Comparison) -> None:
-        predicted, demonstrated, last_known = comparison
+        predicted, demonstrated, last_known, _ = comparison
         later = last_known >= 0
         errors = {
             'all': predicted - demonstrated,

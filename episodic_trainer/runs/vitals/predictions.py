@@ -49,7 +49,7 @@ def keep_predictions(
     every, shown = dimensions(policy, dataset.columns.get('action', ())), []
     end = time.monotonic() + seconds
     for index, n_steps, episode in found[group]:
-        predicted, demonstrated, _ = compare(policy, episode)
+        predicted, demonstrated, *_ = compare(policy, episode)
         actions = [
             ShownActions(*dimension, *([float(f'{x:.6g}') for x in each] for each in (ours, theirs)))
             for dimension, ours, theirs in zip(
