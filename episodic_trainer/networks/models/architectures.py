@@ -1,20 +1,17 @@
 """Ready-made `model_fn`s. Each takes pytree inputs that mix images, vectors and discrete values."""
 
-import collections
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
-from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, wrong_value
-from episodic_trainer.core.pictures import PICTURE_SIDE, grid_size, is_picture
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, wrong_value
+from episodic_trainer.core.pictures import grid_size
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NOISE, STATE, NetworkSignature, TensorSignature
-from episodic_trainer.networks.heads.activations import get_activation
 from episodic_trainer.networks.heads.output_heads import (
     finish_head,
     make_inputs,
@@ -22,14 +19,17 @@ from episodic_trainer.networks.heads.output_heads import (
     mask_input,
 )
 from episodic_trainer.networks.lazy_keras import Tensor, keras
+from episodic_trainer.networks.models.blocks import (
+    convolve,
+    dense_layers,
+    input_features,
+    jittered,
+    join,
+    with_detached,
+)
 from episodic_trainer.networks.models.graph import Graph, build_graph
+from episodic_trainer.networks.models.grids import grid_hidden, grids_and_vectors, with_coordinates
 from episodic_trainer.networks.models.keypoints import Keypoints
-from episodic_trainer.networks.models.picture_inputs import with_channels_last
-
-Grids: TypeAlias = dict[tuple[int, ...], list[Tensor]]
-"""Inputs `[B, H, W, C]` by their (H, W)."""
-
-_DETACHED_SIZE = 64
 
 
 @configurable
@@ -51,9 +51,9 @@ def mlp(
     are `detached` get a layer of their own, and their losses change nothing that the other heads use.
     """
     inputs = make_inputs(signature.input)
-    features = _jittered(_join(_features(signature, inputs).values()), input_jitter)
-    hidden = _dense_layers(features, hidden_sizes, activation, dropout, layer_norm)
-    hidden = _with_detached(signature, hidden, detached, activation)
+    features = jittered(join(input_features(signature, inputs).values()), input_jitter)
+    hidden = dense_layers(features, hidden_sizes, activation, dropout, layer_norm)
+    hidden = with_detached(signature, hidden, detached, activation, [features])
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
 
@@ -93,25 +93,25 @@ def convnet(
 
     def trunk(planes: Tensor) -> Tensor:
         if pooling:
-            planes = _with_coordinates(planes)
+            planes = with_coordinates(planes)
         for _ in range(check_count('n_layers', n_layers) - 1):
-            planes = _convolve(planes, n_filters, activation, batch_norm)
+            planes = convolve(planes, n_filters, activation, batch_norm)
         return keras.layers.GlobalMaxPooling2D(keepdims=True)(planes) if pooling else planes
 
-    convolve = functools.partial(_convolve, n_filters=n_filters, activation=activation, batch_norm=batch_norm)
+    layer = functools.partial(convolve, n_filters=n_filters, activation=activation, batch_norm=batch_norm)
     encode = None
     if picture_encoder is not None:
         if isinstance(picture_encoder, type) or not callable(picture_encoder):
             raise wrong_value('picture_encoder', 'an encoder, such as @Keypoints(), or None', picture_encoder)
         encode = functools.partial(
-            picture_encoder, n_layers=check_count('n_layers', n_layers), convolve=convolve
+            picture_encoder, n_layers=check_count('n_layers', n_layers), convolve=layer
         )
     inputs = make_inputs(signature.input)
-    grids, vectors = _grids_and_vectors(signature, inputs, channels_first, encode, input_jitter)
-    hidden = _grid_hidden(
+    grids, vectors = grids_and_vectors(signature, inputs, channels_first, encode, input_jitter)
+    hidden = grid_hidden(
         signature, grids, vectors, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
     )
-    hidden = _with_detached(signature, hidden, detached, activation)
+    hidden = with_detached(signature, hidden, detached, activation, vectors)
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
 
@@ -134,22 +134,22 @@ def resnet(
 
     def trunk(planes: Tensor) -> Tensor:
         for _ in range(check_count('n_blocks', n_blocks)):
-            change = _convolve(planes, n_filters, activation, batch_norm)
-            change = _convolve(change, n_filters, None, batch_norm)
+            change = convolve(planes, n_filters, activation, batch_norm)
+            change = convolve(change, n_filters, None, batch_norm)
             planes = keras.layers.Activation(activation)(planes + change)
         return planes
 
     inputs = make_inputs(signature.input)
     if any(grid_size(leaf.shape, channels_first) for leaf in signature.inputs):
-        grids, vectors = _grids_and_vectors(signature, inputs, channels_first)
-        hidden = _grid_hidden(
+        grids, vectors = grids_and_vectors(signature, inputs, channels_first)
+        hidden = grid_hidden(
             signature, grids, vectors, trunk, n_filters, hidden_sizes, activation, batch_norm, downsample
         )
     else:
-        features = _join(_features(signature, inputs).values())
-        features = trunk(_convolve(features, n_filters, activation, batch_norm))
-        hidden = _dense_layers(features, hidden_sizes, activation)
-    hidden = _with_detached(signature, hidden, detached, activation)
+        features = join(input_features(signature, inputs).values())
+        features = trunk(convolve(features, n_filters, activation, batch_norm))
+        hidden = dense_layers(features, hidden_sizes, activation)
+    hidden = with_detached(signature, hidden, detached, activation)
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
 
@@ -179,12 +179,12 @@ def recurrent(
     if len(state_signature.shape) != 1 or state_signature.shape[0] % n_parts:
         raise UsageError(f"The state must be a vector, of even size for 'lstm', but it is {state_signature}.")
     inputs = make_inputs(signature.input)
-    observed = _features(signature, inputs, with_state=False)
-    features = _dense_layers(_join(observed.values()), hidden_sizes, activation)
+    observed = input_features(signature, inputs, with_state=False)
+    features = dense_layers(join(observed.values()), hidden_sizes, activation)
     cell_class = keras.layers.LSTMCell if cell == 'lstm' else keras.layers.GRUCell
     layer = cell_class(state_signature.shape[0] // n_parts)
     output, states = layer(features, keras.ops.split(inputs[STATE], n_parts, axis=-1))
-    hidden = {**dict.fromkeys(signature.output, output), STATE: _join(states)}
+    hidden = {**dict.fromkeys(signature.output, output), STATE: join(states)}
     return _model(signature, inputs, hidden, output_activation, output_zero_init)
 
 
@@ -229,151 +229,3 @@ def _model(
     noise = inputs.get(NOISE) if signature.takes_noise and isinstance(inputs, dict) else None
     heads, masks = make_output_heads(hidden, signature, activation, zero_init, noise=noise)
     return keras.Model((inputs, masks), heads)
-
-
-def _features(
-    signature: NetworkSignature,
-    inputs: PyTree,
-    *,
-    with_state: bool = True,
-    channels_first: bool | None = None,
-) -> dict[int, Tensor]:
-    """Returns the input leaves as floats, by index. Noise is left out, since it goes only to its heads."""
-    structure, features = signature.input_structure, {}
-    for index, tensor in enumerate(structure.flatten(inputs)):
-        leaf, path = signature.inputs[index], structure.paths[index]
-        if not signature.is_observed(path) and not (path == STATE and with_state):
-            continue
-        if leaf.n_values:
-            tensor = keras.ops.cast(tensor, 'int32')
-            tensor = keras.ops.one_hot(tensor - leaf.start if leaf.start else tensor, leaf.n_values)
-        elif leaf.dtype != np.float32:
-            tensor = keras.ops.cast(tensor, 'float32')
-            if leaf.dtype == np.uint8 and is_picture(leaf.shape, channels_first):
-                # The minimum changes no value, and is there for the same reason as in `Standardized`.
-                tensor = keras.ops.minimum(keras.layers.Rescaling(1 / 255)(tensor), 2.0)
-        features[index] = with_channels_last(tensor, leaf.shape, channels_first)
-    return features
-
-
-def _join(tensors: Iterable[Tensor]) -> Tensor:
-    flat = [tensor if len(tensor.shape) == 2 else keras.layers.Flatten()(tensor) for tensor in tensors]
-    return flat[0] if len(flat) == 1 else keras.layers.Concatenate()(flat)
-
-
-def _dense_layers(
-    hidden: Tensor, sizes: Sequence[int], activation: Any, dropout: float = 0.0, layer_norm: bool = False
-) -> Tensor:
-    if not isinstance(sizes, list | tuple):
-        raise UsageError(f'hidden_sizes must be a list of sizes, such as (64,), but it is {sizes!r}.')
-    get_activation(activation, 'activation')
-    for size in sizes:
-        size = check_count('A hidden size', size)
-        hidden = keras.layers.Dense(size, None if layer_norm else activation)(hidden)
-        if layer_norm:
-            hidden = keras.layers.Activation(activation)(keras.layers.LayerNormalization()(hidden))
-        if check_range('dropout', dropout, 0, 1):
-            hidden = keras.layers.Dropout(dropout)(hidden)
-    return hidden
-
-
-def _jittered(vector: Tensor, deviation: float) -> Tensor:
-    return (
-        keras.layers.GaussianNoise(deviation)(vector)
-        if check_range('input_jitter', deviation, 0, 1)
-        else vector
-    )
-
-
-def _with_detached(
-    signature: NetworkSignature, hidden: PyTree, detached: Sequence[str], activation: Any
-) -> PyTree:
-    """Returns each head's hidden tensor, given those of the shared layers."""
-    if not detached:
-        return hidden
-    structure = signature.output_structure
-    by_path = dict(zip(structure.paths, structure.broadcast(hidden, 'hidden'), strict=True))
-    for path in [detached] if isinstance(detached, str) else detached:
-        shared = keras.ops.stop_gradient(by_path[check_choice('A detached head', path, by_path)])
-        by_path[path] = _dense_layers(shared, (_DETACHED_SIZE,), activation)
-    return structure.unflatten(by_path.values())
-
-
-def _convolve(planes: Tensor, n_filters: int, activation: Any, batch_norm: bool, stride: int = 1) -> Tensor:
-    """A 3×3 convolution on a grid, and a dense layer on a vector."""
-    get_activation(activation, 'activation')
-    n_filters = check_count('n_filters', n_filters)
-    options = {'activation': None if batch_norm else activation, 'use_bias': not batch_norm}
-    if len(planes.shape) == 2:
-        planes = keras.layers.Dense(n_filters, **options)(planes)
-    else:
-        planes = keras.layers.Conv2D(n_filters, 3, stride, 'same', **options)(planes)
-    if batch_norm:  # Keras's momentum of 0.99 would leave predictions stale for hundreds of steps.
-        planes = keras.layers.Activation(activation)(keras.layers.BatchNormalization(momentum=0.9)(planes))
-    return planes
-
-
-def _with_coordinates(planes: Tensor) -> Tensor:
-    """Adds two planes, which run from -1 to 1 along the rows and along the columns."""
-    axes = np.meshgrid(*(np.linspace(-1, 1, size) for size in planes.shape[1:3]), indexing='ij')
-    coordinates = keras.ops.zeros_like(planes[..., :1]) + np.stack(axes, -1).astype(np.float32)
-    return keras.layers.Concatenate()([planes, coordinates])
-
-
-def _grids_and_vectors(
-    signature: NetworkSignature,
-    inputs: PyTree,
-    channels_first: bool | None,
-    encode: Callable[[Tensor], Tensor] | None = None,
-    jitter: float = 0.0,
-) -> tuple[Grids, list[Tensor]]:
-    """Sorts the inputs. A picture counts as the vector that `encode` makes of it, if that is given."""
-    raw, grids = signature.input_structure.flatten(inputs), collections.defaultdict(list)
-    vectors, encoded = [], []
-    for index, tensor in _features(signature, inputs, channels_first=channels_first).items():
-        leaf = signature.inputs[index]
-        if not (size := grid_size(leaf.shape, channels_first)):
-            vectors.append(_jittered(tensor, jitter))
-        elif encode and is_picture(leaf.shape, channels_first):
-            if leaf.dtype == np.uint8 and not leaf.n_values:  # Bytes are shifted sooner than floats.
-                tensor = with_channels_last(raw[index], leaf.shape, channels_first)
-            encoded.append(encode(keras.ops.reshape(tensor, (-1, *size, math.prod(tensor.shape[3:])))))
-        else:
-            grids[size].append(keras.layers.Reshape((*size, -1))(tensor))
-    if not (grids or encoded):
-        shapes = [leaf.shape for leaf in signature.inputs]
-        raise UsageError(
-            f'convnet needs an input of shape (H, W) or (H, W, C), but they are {shapes}. Use mlp.'
-        )
-    return grids, encoded + vectors
-
-
-def _grid_hidden(
-    signature: NetworkSignature,
-    grids: Grids,
-    vectors: list[Tensor],
-    trunk: Callable[[Tensor], Tensor],
-    n_filters: int,
-    hidden_sizes: Sequence[int],
-    activation: Any,
-    batch_norm: bool,
-    downsample: bool | None,
-) -> PyTree:
-    """Returns each head's hidden tensor. Grids of one size share a tower."""
-    head_sizes = [head.output.shape[:2] for head in signature.heads]
-    towers = {}
-    for size, layers in grids.items():
-        planes = layers[0] if len(layers) == 1 else keras.layers.Concatenate()(layers)
-        if downsample or (downsample is None and min(size) >= PICTURE_SIDE and size not in head_sizes):
-            planes = keras.layers.Conv2D(32, 8, 4, 'same', activation=activation)(planes)
-            while max(planes.shape[1:3]) > 16:
-                planes = keras.layers.Conv2D(n_filters, 4, 2, 'same', activation=activation)(planes)
-        planes = _convolve(planes, n_filters, activation, batch_norm)
-        if vectors and size in head_sizes:  # Otherwise a per-cell head would never see them.
-            planes += keras.layers.Reshape((1, 1, n_filters))(keras.layers.Dense(n_filters)(_join(vectors)))
-        towers[size] = trunk(planes)
-    pooled = _dense_layers(_join([*towers.values(), *vectors]), hidden_sizes, activation)
-    hidden = [
-        towers[size] if size in towers and towers[size].shape[1:3] == size else pooled for size in head_sizes
-    ]
-    return signature.output_structure.unflatten(hidden)
