@@ -76,7 +76,7 @@ class Inputs:
 
     def wrap(self, env: Any) -> Any:
         """Returns an environment that observes what is chosen, given one that observes as the data does."""
-        if not self.keys:
+        if not self.keys or subspaces(env.observation_space) is None:  # A lone array stands for a lone key.
             return env
         select = functools.partial(self.select, n_batch_axes=0)
         return gym.wrappers.TransformObservation(env, select, self.narrow(env.observation_space))

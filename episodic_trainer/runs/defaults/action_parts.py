@@ -81,7 +81,8 @@ def like_action(survey: Survey, leaves: list[Any]) -> PyTree:
 def statistics(head: str, moments: RunningMoments) -> dict[str, Any]:
     """Returns the bindings of `mean` and `std` for a head such as 'value/Standardized'."""
     std = np.sqrt(moments.variance)
-    std = np.where(std > 1e-6 * np.abs(moments.mean) + 1e-12, std, 1.0)
+    varies = std > 1e-6 * np.abs(moments.mean) + 1e-12
+    std = np.where(varies, std, np.min(std, where=varies, initial=1.0))  # A constant is then no less exact.
     rounded = np.vectorize(lambda x: float(f'{x:.7g}'))
     return {f'{head}.mean': rounded(moments.mean).tolist(), f'{head}.std': rounded(std).tolist()}
 

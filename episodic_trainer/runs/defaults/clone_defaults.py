@@ -26,6 +26,7 @@ from episodic_trainer.trainers.supervised import SupervisedTrainer
 
 MODEL_FN, TARGET, INPUT = 'KerasNetwork.model_fn', 'SupervisedTrainer.target', 'SupervisedTrainer.input'
 OWN_MODELS = ('mlp', 'convnet', 'resnet')
+_BACKBONE = 'Keypoints.backbone'
 _OWN_LOSSES = ('KerasNetwork.loss', 'KerasNetwork.loss_fn')
 
 
@@ -79,13 +80,26 @@ def with_model(config: Config, dataset: Dataset, survey: Survey) -> Config:
     if INPUT not in config or (survey.has_text and config.referent(INPUT) == 'input_numeric_observation'):
         if survey.has_text and not survey.observation:
             raise UsageError(f'The observations in {dataset.path} hold no numbers. Bind {INPUT}.')
+        if _BACKBONE in config:
+            check_colours(config, next(iter(dataset)).transition_batch.observation)
         return with_model_for(config, survey.observation, leaf_spaces(dataset.observation_space))
     if MODEL_FN in config and config.referent(MODEL_FN) not in OWN_MODELS:
         return config  # The user's function and model know what they expect of each other.
     trainer, episode = Arguments(SupervisedTrainer), next(iter(dataset))
     episode = next(iter(prepared(episode, [trainer.prepare])), episode)
     rows = EpisodeFunctions('input', trainer.input).arrays(episode, {})
+    check_colours(config, rows)
     return with_model_for(config, pytree.tree_map(TensorSignature.of_rows, rows), {})
+
+
+def check_colours(config: Config, inputs: PyTree) -> None:
+    """Refuses rows of pictures that are on another scale than a pretrained encoder takes."""
+    for path, rows in pytree.named_leaves(inputs).items() if _BACKBONE in config else ():
+        if is_picture(rows.shape[1:]) and rows.dtype != np.uint8 and not 0 <= rows.min() <= rows.max() <= 1:
+            raise UsageError(
+                f'The picture {path or "observation"!r} holds {rows.dtype} from {rows.min():g} to '
+                f'{rows.max():g}, but {_BACKBONE} takes uint8, or numbers from 0 to 1. Convert it.'
+            )
 
 
 def with_model_for(config: Config, inputs: PyTree, spaces: dict[str, Any]) -> Config:
@@ -93,7 +107,7 @@ def with_model_for(config: Config, inputs: PyTree, spaces: dict[str, Any]) -> Co
     structure = Structure(inputs)
     leaves = structure.flatten(inputs)
     pictures = [is_picture(leaf.shape) for leaf in leaves]
-    is_raw = 'Keypoints.backbone' in config  # Pretrained weights expect colours from 0 to 1.
+    is_raw = _BACKBONE in config  # Pretrained weights expect colours from 0 to 1.
     scaled = [
         not (is_one and (is_raw or x.dtype == np.uint8)) for x, is_one in zip(leaves, pictures, strict=True)
     ]

@@ -21,6 +21,7 @@ from episodic_trainer.runs.defaults.clone_defaults import (
     MODEL_FN,
     OWN_MODELS,
     TARGET,
+    check_colours,
     with_model_for,
     with_optimizer,
     with_validation,
@@ -48,7 +49,8 @@ def robot_recipe(config: Config, dataset: Dataset, survey: Survey) -> Config:
         }
     )
     config, horizons = _with_pictures(config, dataset, observations)
-    seen = pytree.tree_map(TensorSignature.of_rows, horizons.inputs(pytree.take(observations, slice(1))))
+    check_colours(config, first := horizons.inputs(pytree.take(observations, slice(1))))
+    seen = pytree.tree_map(TensorSignature.of_rows, first)
     has_pictures = any(is_picture(leaf.shape) for leaf in pytree.leaves(seen))
 
     inputs = {_OBSERVATION: Reference('@input_history')}

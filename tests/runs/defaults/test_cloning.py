@@ -1,6 +1,7 @@
 """What the defaults of `train --data` and `train robot` learn, and what a binding leaves of them."""
 
 import gin
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -127,3 +128,28 @@ def test_a_robot_takes_cameras_of_any_layout_and_nested_actions(tmp_path):
     }
     action = et.Policy(network).act({key: rows[0] for key, rows in cameras.items()})
     assert action['arm'].shape == (2,) and action['tool'] in (0, 1, 2)
+
+
+def test_a_pretrained_encoder_refuses_floats_up_to_255(tmp_path):
+    data = save(tmp_path / 'data', [(np.full((3, 32, 32, 3), 200.0), np.zeros(3))])
+    with pytest.raises(et.UsageError, match='float64 from 200 to 200, but Keypoints.backbone takes uint8'):
+        defaults(data, 'Keypoints.backbone = @pretrained_resnet')
+
+
+def test_a_constant_action_is_learned_in_the_units_of_the_finest_other(tmp_path):
+    actions = np.array([[-0.001, 7, -3], [0.001, 7, 3]])
+    data = save(tmp_path / 'data', [(np.zeros(2), actions)])
+    assert defaults(data)['policy/GaussianMixture.std'] == '[0.001, 0.001, 3.0]'
+
+
+def test_inputs_narrow_an_environment_with_keys_and_leave_a_bare_one_alone():
+    def with_keys():
+        env = gym.make('Pendulum-v1')
+        space = gym.spaces.Dict(state=env.observation_space, spare=env.observation_space)
+        return gym.wrappers.TransformObservation(env, lambda x: {'state': x, 'spare': -x}, space)
+
+    whole = gym.make('Pendulum-v1').reset(seed=0)[0]
+    et.load_config((), ["open_dataset.inputs = ['state[1:]']"])
+    np.testing.assert_equal(et.Experiment(env=with_keys).make_env().reset(seed=0)[0], {'state': whole[1:]})
+    et.load_config((), ["open_dataset.inputs = ['state']"])
+    np.testing.assert_equal(et.Experiment(env='Pendulum-v1').make_env().reset(seed=0)[0], whole)
