@@ -53,8 +53,7 @@ class Horizons:
         | Leaf    | Becomes                                                                      |
         |---------|------------------------------------------------------------------------------|
         | Picture | `[H, W, history * C]`, shrunk, with the present frame first                  |
-        | Floats  | A vector: the present values, then their change in each step, going back     |
-        | Others  | A vector: the present values, then the earlier ones                          |
+        | Numbers | A vector: the present values, then the earlier ones                          |
         | Text    | `[text_size]`: the present words and pairs of words, hashed                  |
         """
         leaves = pytree.named_leaves(observations)
@@ -69,10 +68,8 @@ class Horizons:
         if is_picture(rows.shape[1:]):
             planes = as_planes(_as_bytes(path, rows) if path in self.byte_pictures else rows)
             return np.concatenate(self._going_back(shrink(planes, self.picture_side)), -1)
-        steps = self._going_back(rows.reshape(len(rows), -1))
-        if rows.dtype.kind == 'f':  # A change is too small for a network to read off two positions.
-            steps[1:] = [later - earlier for later, earlier in itertools.pairwise(steps)]
-        return np.concatenate(steps, -1)
+        # Changes would be easier to read, but a policy then goes on as it was moving, whatever it sees.
+        return np.concatenate(self._going_back(rows.reshape(len(rows), -1)), -1)
 
     def _going_back(self, rows: np.ndarray) -> list[np.ndarray]:
         return [rows[np.maximum(np.arange(len(rows)) - back, 0)] for back in range(self.history)]

@@ -13,7 +13,7 @@ def test_a_history_has_the_present_first_and_repeats_the_first_observation():
         'camera': frames * np.ones((32, 40), np.uint8),
     }
     inputs = et.Horizons(history=3).inputs(observations)
-    assert inputs['arm/at'].tolist() == [[1, 10, 0, 0, 0, 0], [2, 30, 1, 20, 0, 0], [4, 70, 2, 40, 1, 20]]
+    assert inputs['arm/at'].tolist() == [[1, 10] * 3, [2, 30, 1, 10, 1, 10], [4, 70, 2, 30, 1, 10]]
     assert inputs['room'].tolist() == [[5, 5, 5], [6, 5, 5], [7, 6, 5]]
     assert inputs['camera'].shape == (3, 32, 40, 6)
     assert inputs['camera'][1:, 0, 0].tolist() == [[2, 20, 1, 10, 1, 10], [3, 30, 2, 20, 1, 10]]
