@@ -64,7 +64,7 @@ def test_the_network_sees_what_it_saw_in_training_though_the_caller_reuses_its_b
         policy.act({'arm': arm, 'camera': rows['camera'][0]})
 
 
-@pytest.mark.parametrize(('n_played', 'expected'), [(2, [1, 101, 6, 106, 24]), (8, [1, 101, 201, 12, 112])])
+@pytest.mark.parametrize(('n_played', 'expected'), [(2, [2, 102, 6, 106, 24]), (8, [2, 102, 202, 12, 112])])
 def test_chunks_are_played_out_while_the_history_goes_on(n_played, expected):
     network, _ = chunked({'state': np.ones((5, 1))}, Horizons(n_played=n_played))
     policy = Policy(network)
@@ -72,7 +72,7 @@ def test_chunks_are_played_out_while_the_history_goes_on(n_played, expected):
     policy.reset()
     with pytest.raises(et.UsageError, match=r"\['state'\] has shape \(5,\), but the network takes 1 values"):
         policy.act({'state': np.ones(5)})
-    assert policy.act({'state': [7.0]}).item() == 7
+    assert policy.act({'state': [7.0]}).item() == 14
 
 
 class Doubling(gym.Env):
@@ -91,7 +91,7 @@ class Doubling(gym.Env):
 def test_the_agent_plays_chunks_in_an_environment_that_shows_more():
     network, _ = chunked({'state': np.ones((5, 1))}, Horizons(n_played=2))
     for episode in et.play(Doubling, et.PolicyAgent(), network, n_episodes=3, n_envs=2):
-        assert episode.transition_batch.action.ravel().tolist() == [1, 101, 6, 105, 24]
+        assert episode.transition_batch.action.ravel().tolist() == [2, 102, 6, 105, 24]
     assert network_misfit(Doubling(), network) == ''
     assert 'takes 2 values' in network_misfit(Doubling(), chunked({'state': np.ones((5, 2))}, Horizons())[0])
 

@@ -14,7 +14,7 @@ from episodic_trainer.runs.saved_interface import with_settings
 from episodic_trainer.runs.saved_policy import load_policy
 from tests.agents.doubles import constant_network
 
-# version_4.tflite plans two steps: the present value of 'state', and ten times its change, within ±50.
+# version_4.tflite plans two steps: the present value of 'state', and ten times the one before, within ±50.
 # version_2.tflite has no interface. Its action values are the observation.
 STORED = pathlib.Path(__file__).parent / 'policies'
 WORDS = ['<b>left</b>', 'right']
@@ -29,7 +29,7 @@ policy = load_policy({str(STORED / 'version_4.tflite')!r})
 print([policy.act({{'state': [x], 'more': 'text'}}).item() for x in (1, 2, 5, 6, 70, 0)])
 """
     printed = subprocess.run([sys.executable, '-c', program], capture_output=True, text=True, check=True)
-    assert json.loads(printed.stdout) == [1, 0, 5, 30, 50, 50]
+    assert json.loads(printed.stdout) == [1, 10, 5, 20, 50, 50]
 
 
 def test_older_files_act_by_their_heads_and_bindings():
@@ -55,7 +55,7 @@ def test_repeating_holds_the_last_action_before_each_chunk(command):
     arguments = 'evaluate', STORED / 'version_4.tflite', '--data', 'one.npz'
     result = json.loads(command(*arguments, '--json').out)
     [scores] = result['groups']['unknown']['dimensions']
-    assert scores['policy']['mean_absolute_error'] == pytest.approx((2.5 + 9.5 + 3.5) / 3)
+    assert scores['policy']['mean_absolute_error'] == pytest.approx((2.5 + 0.5 + 3.5) / 3)
     assert scores['repeat']['rms_error'] == pytest.approx(np.sqrt((3**2 + 16**2 + 10**2) / 3))
     assert 'plans 2 steps at a time' in command(*arguments).out
     np.savez('short.npz', observations=[[1.0]], actions=[[0.5]], terminals=[True], rewards=[0.0])
