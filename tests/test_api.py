@@ -47,9 +47,11 @@ def test_gin_knows_every_public_function_and_class_that_takes_options():
         'Callback',
         'CompressedEpisode',
         'HeadActivation',
+        'Policy',
         'Predictor',
         'bind_env_defaults',
         'copy_env',
         'legal_actions',
         'load_config',
+        'load_policy',
     }

@@ -5,7 +5,6 @@ import gc
 import importlib
 import os
 import pathlib
-import platform
 import re
 import shlex
 import sys
@@ -83,8 +82,6 @@ class LazyModule:
         if self._name not in sys.modules:
             os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
             os.environ.setdefault('TF_FORCE_GPU_ALLOW_GROWTH', 'true')  # So that trials can share a GPU.
-            if platform.machine() in ('x86_64', 'AMD64'):  # Otherwise only the newest processors get it.
-                os.environ.setdefault('TF_ENABLE_ONEDNN_OPTS', '1')
             with without_greetings(), contextlib.ExitStack() as undo:
                 if gc.isenabled():  # A large import makes very many objects and frees hardly any.
                     gc.disable()

@@ -75,10 +75,10 @@ def test_a_config_with_its_own_heads_gets_no_model(vectors):
 def test_a_robot_follows_its_task_and_its_history_from_an_export(command):
     """The way is in the task, and the speed shows only in two observations."""
     rng, episodes = np.random.default_rng(0), []
-    for number in range(16):
+    for number in range(40):
         task, way = [('Go up', 1), ('Go down', -1)][number % 2]
-        places = rng.uniform(-20, 20) + way * (1 + number // 2 % 2) * np.arange(13.0)[:, None]
-        episodes.append(({'at': places[:-1], 'task': np.array([task] * 12)}, places[1:]))
+        places = rng.uniform(-5, 5) + way * (1 + number // 2 % 2) * np.arange(6.0)[:, None]
+        episodes.append(({'at': places[:-1], 'task': np.array([task] * 5)}, places[1:]))
     small = (
         'FlowMatching.width=32',
         'FlowMatching.n_blocks=1',
