@@ -44,7 +44,8 @@ def test_freezing_and_thawing_take_effect_and_are_saved(tmp_path):
     copies = [network.clone(), et.load_network(tmp_path / 'frozen.ckpt'), resumed]
     for each in [network, *copies]:
         assert moved(each) == {'head'}
-        assert all(map(np.array_equal, each.params, network.params))
+        for theirs, ours in zip(each.params, network.params, strict=True):
+            np.testing.assert_allclose(theirs, ours, atol=1e-6)  # On some processors the last bit differs.
     layer(network, 'torso').trainable = True
     kernel = layer(network, 'torso').kernel
     before, name = kernel.numpy(), kernel.path.replace('/', '_') + '_average'

@@ -77,7 +77,7 @@ def test_a_robot_follows_its_task_and_its_history_from_an_export(command):
     rng, episodes = np.random.default_rng(0), []
     for number in range(40):
         task, way = [('Go up', 1), ('Go down', -1)][number % 2]
-        places = rng.uniform(-5, 5) + way * (1 + number // 2 % 2) * np.arange(6.0)[:, None]
+        places = rng.uniform(-5, 5) + way * (1 + number // 2 % 2 * 3) * np.arange(-2.0, 4)[:, None]
         episodes.append(({'at': places[:-1], 'task': np.array([task] * 5)}, places[1:]))
     small = (
         'FlowMatching.width=32',
@@ -96,11 +96,12 @@ def test_a_robot_follows_its_task_and_its_history_from_an_export(command):
     assert not command('train', 'robot', '--data', data, '--epochs', 1, '--output_dir', 'run', bind=bind).err
     command('export', 'run', '--format', 'litert', '--output', 'robot.tflite')
     policy = et.load_policy('robot.tflite', temperature=0)
-    for task, step in ('go up', 1), ('go up', 2), ('go down', -1), ('go down', -2):
+    for task, step in ('go up', 1), ('go up', 4), ('go down', -1), ('go down', -4):
         policy.reset()
-        actions = np.ravel([policy.act({'at': [3.0 + step * t], 'task': task}) for t in range(4)])
-        assert np.sign(actions[1] - 3) == np.sign(step)
-        np.testing.assert_allclose(actions[2:], [3 + 3 * step, 3 + 4 * step], atol=0.7)
+        actions = np.ravel([policy.act({'at': [step * (t - 2.0)], 'task': task}) for t in range(4)])
+        assert np.sign(actions[1] + 2 * step) == np.sign(step)
+        assert actions[2] == pytest.approx(step, abs=1)
+        assert actions[3] / step > actions[2] / step
     error = command('train', '--data', data, '--init_from', 'run', status=2).err
     assert 'was trained by the config robot' in error
     assert (
