@@ -65,6 +65,14 @@ def with_validation(config: Config, survey: Survey, fraction: float) -> Config:
     return config.with_default('SupervisedTrainer.max_validation_rows', 2048)
 
 
+def with_latest_as_best(config: Config) -> Config:
+    """Where no loss says how well a policy would do, only an evaluation can prefer an earlier epoch."""
+    has_env = config.values.get('Experiment.env') is not None
+    if has_env and config.expand(config.values.get('Experiment.evaluation_episodes')) != 0:
+        return config
+    return config.with_default('Run.best_metric', 'epoch')
+
+
 def with_optimizer(config: Config, **options: Any) -> Config:
     """Chooses Adam, and gives these options to whichever of Keras's optimizers the config then has."""
     config = config.with_default('KerasNetwork.optimizer', Reference('@Adam()'))

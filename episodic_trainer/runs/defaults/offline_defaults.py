@@ -19,6 +19,7 @@ from episodic_trainer.runs.defaults.clone_defaults import (
     MODEL_FN,
     OWN_MODELS,
     TARGET,
+    with_latest_as_best,
     with_model,
     with_optimizer,
 )
@@ -191,7 +192,4 @@ def _with_training(config: Config, survey: Survey) -> Config:
     )
     if Reference('@InverseTimeDecay()') in config.values.values():
         config = config.with_defaults(Config.parse(_FALLING_RATE).values)
-    has_env = config.values.get('Experiment.env') is not None
-    if has_env and config.expand(config.values.get('Experiment.evaluation_episodes')) != 0:
-        return config
-    return config.with_default('Run.best_metric', 'epoch')  # No loss says how well the policy would do.
+    return with_latest_as_best(config)

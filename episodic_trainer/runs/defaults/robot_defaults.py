@@ -22,6 +22,7 @@ from episodic_trainer.runs.defaults.clone_defaults import (
     OWN_MODELS,
     TARGET,
     check_colours,
+    with_latest_as_best,
     with_model_for,
     with_optimizer,
     with_validation,
@@ -61,7 +62,7 @@ def robot_recipe(config: Config, dataset: Dataset, survey: Survey) -> Config:
     n_steps = min(max(20 * survey.returns.count // batch_size, 200), most)
     config = config.with_default('SupervisedTrainer.batch_size', batch_size)
     config = config.with_defaults({'SupervisedTrainer.n_steps_per_epoch': n_steps, 'Run.n_epochs': 30})
-    config = with_validation(config, survey, 0.05)
+    config = with_latest_as_best(with_validation(config, survey, 0.05))
     return with_optimizer(config, use_ema=True, ema_momentum=0.998, global_clipnorm=1.0)
 
 
