@@ -34,12 +34,12 @@ class Keypoints:
         layers, unit = keras.layers, 255.0 if pictures.dtype == 'uint8' else 1.0
         if pixels := round(check_range('shift', self.shift, 0, 0.5) * min(pictures.shape[1:3])):
             pictures = picture_layers.RandomShift(pixels)(pictures)
-        if (factor := -(-max(pictures.shape[1:3]) // _LONGEST_SIDE)) > 1 and self.backbone is None:
-            pictures = layers.AveragePooling2D(factor, padding='same')(keras.ops.cast(pictures, 'float32'))
         if self.backbone is not None:
             # The minimum changes no value, and is there for the same reason as in `Standardized`.
             colours = layers.Rescaling(1 / unit)(keras.ops.cast(pictures, 'float32'))
             return self._places(self.backbone(keras.ops.minimum(colours, 1e30)))
+        if (factor := -(-max(pictures.shape[1:3]) // _LONGEST_SIDE)) > 1:
+            pictures = layers.AveragePooling2D(factor, padding='same')(keras.ops.cast(pictures, 'float32'))
         planes, colour = picture_layers.Contrast(unit)(pictures)
         stride = 4 if max(planes.shape[1:3]) > 3 * _LONGEST_MAP else 2
         planes = layers.Conv2D(32, stride + 2, stride, 'same', activation='relu')(planes)

@@ -30,6 +30,7 @@ from episodic_trainer.runs.defaults.clone_defaults import (
 from episodic_trainer.runs.defaults.survey import Survey
 
 _OBSERVATION = 'observation'
+_NORMALIZE = 'KerasNetwork.normalize_inputs'
 _CHUNK = 16
 
 
@@ -98,11 +99,11 @@ def _with_model(
     if chosen.referent('convnet.picture_encoder'):
         changes |= {'Keypoints.n_keypoints': 32, 'Keypoints.shift': 0.05}
     # The numbers that stand for a text are on one scale already, and most of them are seldom above 0.
-    if texts := [x for x, rows in pytree.named_leaves(observations).items() if rows.dtype.kind not in 'biuf']:
-        scaled = chosen.values['KerasNetwork.normalize_inputs']
-        if 'KerasNetwork.normalize_inputs' not in config:
-            unscaled = scaled[_OBSERVATION] | dict.fromkeys(texts, False) if isinstance(seen, dict) else False
-            changes['KerasNetwork.normalize_inputs'] = {_OBSERVATION: unscaled}
+    texts = [x for x, rows in pytree.named_leaves(observations).items() if rows.dtype.kind not in 'biuf']
+    if texts and _NORMALIZE not in config:
+        scaled = chosen.values[_NORMALIZE][_OBSERVATION]
+        unscaled = scaled | dict.fromkeys(texts, False) if isinstance(seen, dict) else False
+        changes[_NORMALIZE] = {_OBSERVATION: unscaled}
     return chosen | changes | config.values
 
 
