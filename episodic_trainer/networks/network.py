@@ -336,20 +336,45 @@ class KerasNetwork(Saveable):
         self._follow_layers()
         return predict_in_pieces(self.signature, self._backend.forward, inputs, masks)
 
-    def predictor(self, *, averaged: bool = True) -> Predictor:
-        """Returns a frozen snapshot, with the optimizer's averaged weights if it keeps any and `averaged`."""
-        snapshot = self._snapshot(averaged)  # It may replace the freezer.
-        return self._freezer.freeze(snapshot)
+    def predictor(
+        self,
+        *,
+        averaged: bool = True,
+        precision: str = 'float32',
+        inputs: PyTree = None,
+        masks: PyTree = None,
+        runtime: str | None = None,
+    ) -> Predictor:
+        """Returns a frozen snapshot.
 
-    def export(self, path: Path, format: str | None = None, *, averaged: bool = True) -> None:
+        Args:
+            averaged: Whether to take the optimizer's averaged weights, if it keeps any.
+            precision: With 'int8', large layers multiply in 8 bits. It is refused if that changes the outputs
+                by too much.
+            inputs, masks: Real rows for 'int8', as `predict` takes them. By default a few from training.
+            runtime: 'jax' runs a jitted function on the network's own device. By default it is LiteRT.
+        """
+        snapshot = self._snapshot(averaged)  # It may replace the freezer.
+        return self._freezer.freeze(snapshot, precision, inputs, masks, runtime)
+
+    def export(
+        self,
+        path: Path,
+        format: str | None = None,
+        *,
+        averaged: bool = True,
+        precision: str = 'float32',
+        inputs: PyTree = None,
+        masks: PyTree = None,
+    ) -> None:
         """Writes what `predictor` would hold, for `load_predictor` and for the format's own runtime.
 
         Args:
             path: A file, or a folder for 'saved_model'. Only an earlier export there is replaced.
             format: 'keras', 'saved_model', 'litert' or 'onnx'. By default the path's suffix says which.
-            averaged: As for `predictor`.
+            averaged, precision, inputs, masks: As for `predictor`. Only 'litert' can be 'int8'.
         """
-        export(self._snapshot(averaged), path, format)
+        export(self._snapshot(averaged), path, format, precision, inputs, masks)
 
     def _snapshot(self, averaged: bool) -> Snapshot:
         self._follow_trainable()

@@ -32,8 +32,11 @@ def choose_format(path: pathlib.Path, format: str | None) -> str:
     return format
 
 
-def export(snapshot: Snapshot, path: Path, format: str | None) -> None:
+def export(
+    snapshot: Snapshot, path: Path, format: str | None, precision: str, inputs: object, masks: object
+) -> None:
     """Converts, runs the result against the snapshot, and only then writes it."""
+    check_choice('precision', precision, ['float32'])
     path = pathlib.Path(path).expanduser()
     format = choose_format(path, format)
     file = _destination(path, format)

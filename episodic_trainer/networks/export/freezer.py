@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.core.errors import check_choice
 from episodic_trainer.core.signatures import all_finite
 from episodic_trainer.inference.predictor import Predictor
 from episodic_trainer.inference.runtimes import LiteRTProgram
@@ -29,7 +30,11 @@ class Freezer:
         self._is_unconvertible = False
         self._count = 0
 
-    def freeze(self, snapshot: Snapshot) -> Predictor:
+    def freeze(
+        self, snapshot: Snapshot, precision: str, inputs: Any, masks: Any, runtime: str | None
+    ) -> Predictor:
+        check_choice('precision', precision, ['float32'])
+        check_choice('runtime', runtime or 'litert', ['litert'])
         check_not_forked()
         if not self._is_unconvertible:
             try:
