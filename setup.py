@@ -50,6 +50,7 @@ CHECKS = [
     'tensorboard>=2.20',
     'types-tqdm',
 ]
+JAX = ['jax>=0.10,<0.11']  # support/forks.py uses a private part.
 OPEN_SPIEL = ['open-spiel>=1.6']
 ONNX = ['onnxruntime>=1.20', 'tf2onnx>=1.17']
 OPTUNA = ['optuna>=4.0']
@@ -57,6 +58,7 @@ PETTINGZOO = ['pettingzoo>=1.28']
 RAY = ['ray>=2.61,<2.62']  # parallel/ray_private.py uses private parts.
 EXTRAS = {
     'formats': FORMATS,
+    'jax': JAX,
     'onnx': ONNX,
     'open_spiel': OPEN_SPIEL,
     'optuna': OPTUNA,
@@ -65,6 +67,7 @@ EXTRAS = {
     'ray': RAY,
     'bench': [
         *FORMATS,
+        *JAX,
         *OPEN_SPIEL,
         *RAY,
         'box2d>=2.3.10',
@@ -73,7 +76,7 @@ EXTRAS = {
         'minari>=0.5.3',
         'psutil>=6.0',
     ],
-    'test': FORMATS + ONNX + OPEN_SPIEL + OPTUNA + PETTINGZOO + PRETRAINED + RAY + CHECKS,
+    'test': FORMATS + JAX + ONNX + OPEN_SPIEL + OPTUNA + PETTINGZOO + PRETRAINED + RAY + CHECKS,
 }
 
 if __name__ == '__main__':

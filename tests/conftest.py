@@ -25,6 +25,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile('seeded')
 
+BACKEND = os.environ.setdefault('KERAS_BACKEND', 'tensorflow')
+if BACKEND == 'jax':
+    os.environ.setdefault('JAX_NUM_CPU_DEVICES', '2')
+
 QUICK_FOLDERS = ('tests/core/', 'tests/envs/', 'tests/formats/', 'tests/functions/')
 
 
@@ -37,6 +41,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.nodeid.startswith(QUICK_FOLDERS) and not item.get_closest_marker('xdist_group'):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_runtest_setup(item):
+    for framework in {'tensorflow', 'jax'} - {BACKEND}:
+        if item.get_closest_marker(f'{framework}_only'):
+            pytest.skip(f'It needs KERAS_BACKEND={framework}.')
 
 
 def pytest_sessionfinish():

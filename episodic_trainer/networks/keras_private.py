@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import random
 import threading
@@ -112,7 +113,7 @@ def one_call(model: Any, training: bool) -> Iterator[None]:
 
 def take_added_losses(model: Any) -> list[tuple[Any, Tensor]]:
     """Removes and returns what `add_loss` and activity regularisers have noted, each with its layer."""
-    added = [(layer, loss) for layer in all_layers(model) for loss in layer._losses]
+    added = [(layer, loss) for layer in all_layers(model) for loss in layer._get_own_losses()]
     model._clear_losses()
     return added
 
@@ -145,12 +146,27 @@ def compute_loss(model: Any, *arguments: Any, training: bool) -> Tensor:
 
 def logits_behind(output: Tensor) -> Tensor | None:
     """Returns the logits that Keras's softmax and sigmoid note on their output, for its losses to use."""
-    return getattr(output, '_keras_logits', None)
+    return _tensor_attributes().get_tensor_attr(output, '_keras_logits')
 
 
 def note_logits(output: Tensor, logits: Tensor) -> None:
     """Lets Keras's losses, and `logits_behind`, find the logits of `output`."""
-    output._keras_logits = logits
+    _tensor_attributes().set_tensor_attr(output, '_keras_logits', logits)
+
+
+def _tensor_attributes() -> Any:
+    """Returns the module that notes things on tensors, also on those of JAX, which take no attributes."""
+    return importlib.import_module('keras.src.backend.common.tensor_attributes')
+
+
+def backend_nn() -> Any:
+    """Returns the module in which `keras.ops` finds the framework's activations and cross-entropies."""
+    return importlib.import_module('keras.src.backend').ops.nn
+
+
+def assign_directly(variable: Any, value: Tensor) -> None:
+    """Gives a variable a tensor of its own shape and type, without the checks of `assign`."""
+    variable._direct_assign(value)
 
 
 def metric_function(metric: Any) -> Callable[[Tensor, Tensor], Tensor]:

@@ -10,7 +10,7 @@ own_layers: Any = LazyModule('episodic_trainer.networks.models.layers')
 picture_layers: Any = LazyModule('episodic_trainer.networks.models.picture_layers')
 
 Tensor: TypeAlias = Any
-"""A symbolic Keras tensor while a model is built, and a TensorFlow tensor while it runs."""
+"""A symbolic Keras tensor while a model is built, and the framework's while it runs."""
 
 
 def look_up(module: Any, identifier: Any, what: str, expected: str) -> Any:

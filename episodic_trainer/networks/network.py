@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from episodic_trainer.config.registry import configurable
+from episodic_trainer.config.registry import MayChange, configurable
 from episodic_trainer.core.batches import Batch
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.protocols import Metrics
@@ -17,7 +17,7 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, misfits
 from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
 from episodic_trainer.networks import optimizers
-from episodic_trainer.networks.backend_protocol import backend_class
+from episodic_trainer.networks.backend_protocol import Devices, Steps, backend_class
 from episodic_trainer.networks.export.examples import first_rows
 from episodic_trainer.networks.export.export_files import export
 from episodic_trainer.networks.export.freezer import Freezer
@@ -66,7 +66,8 @@ class KerasNetwork(Saveable):
         jit_compile: Whether to train under XLA. By default it does, except for convolutions on a CPU.
         dtype_policy: 'mixed_float16' or 'mixed_bfloat16' trains the hidden layers in 16 bits. Weights, heads,
             masks, losses and predictions stay in float32. By default it is Keras's global policy.
-        device: Where the weights live and the steps run, such as 'GPU:1'. By default TensorFlow chooses.
+        device: Where the weights live and the steps run, such as 'GPU:1'. By default the framework chooses.
+        devices: On JAX, how many devices share each batch, or their names. The results are those of one.
 
     Attributes:
         signature: The signature, with the kinds of head that the model has.
@@ -94,6 +95,7 @@ class KerasNetwork(Saveable):
         jit_compile: bool | None = None,
         dtype_policy: str | None = None,
         device: str | None = None,
+        devices: MayChange[Devices | None] = None,
     ) -> None:
         check_not_forked()
         self._model_options = {
@@ -102,7 +104,7 @@ class KerasNetwork(Saveable):
             'input_clip': input_clip,
         }
         self._blueprint = Blueprint(
-            network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, device
+            network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, _wanted(device, devices)
         )
         self._graph = self._blueprint.build(seed)
         self._layer_state = LayerState(self._graph.model)
@@ -206,6 +208,11 @@ class KerasNetwork(Saveable):
         return self._graph.device
 
     @property
+    def devices(self) -> list[str]:
+        """The full names of the devices that share each batch."""
+        return list(self._graph.devices)
+
+    @property
     def n_compilations(self) -> int:
         """How many times the training loop has been compiled: once for each shape of batch."""
         return self._backend.n_compilations
@@ -265,7 +272,8 @@ class KerasNetwork(Saveable):
         """The trainer's way in: like `train`, on chunks that each hold several batches end to end.
 
         Args:
-            chunks: Each is read only after the steps on the one before.
+            chunks: Each is read once the steps on the one before have begun; reading the network waits for
+                them. With `on_row_losses` it is read after that call.
             batch_size: The rows in one step.
             max_batches: The most batches in a chunk.
             on_row_losses: Called after each chunk with the unweighted loss of each of its rows.
@@ -287,27 +295,37 @@ class KerasNetwork(Saveable):
         self._given_rates.pass_on(self.optimizer)
         means = Means(self._objective, training=True)
         with_row_losses = on_row_losses is not None
-        for index, (rows, batch_size, capacity) in enumerate(chunks):
-            if not batch_size:
-                raise UsageError('A batch has no rows.')
-            self._check(rows, batch_size, with_row_losses)
-            if not index:
-                self._rows = first_rows(self.signature, rows.inputs)
-            if not self.n_steps:
-                warn_of_large_features(self.signature, self._graph, rows.inputs)
-            with held_signals:
-                steps = self._backend.take_steps(rows, batch_size, capacity, with_row_losses)
-                self.n_steps += int(steps.n_steps)
-            if not steps.is_finite:
-                raise DivergenceError(
-                    f'{self._objective.culprit(rows, steps.last)} became NaN or infinite at step '
-                    f'{self.n_steps}. Lower the learning rate, clip gradients (global_clipnorm), or scale '
-                    'the targets and inputs.'
-                )
-            means.add_steps(rows, steps.sums.tolist(), int(steps.n_steps))
-            if with_row_losses:
-                on_row_losses(steps.row_losses.ravel()[: rows.size])
+        # A chunk's results are read only once the next is drawn and copied, so JAX computes meanwhile.
+        with contextlib.ExitStack() as running:
+            for index, (rows, batch_size, capacity) in enumerate(chunks):
+                if not batch_size:
+                    raise UsageError('A batch has no rows.')
+                self._check(rows, batch_size, with_row_losses)
+                chunk = self._backend.place(rows, batch_size, capacity)
+                running.close()
+                if not index:
+                    self._rows = first_rows(self.signature, rows.inputs)
+                if not self.n_steps:
+                    warn_of_large_features(self.signature, self._graph, rows.inputs)
+                with held_signals:
+                    steps = self._backend.take_steps(chunk, with_row_losses)
+                    self.n_steps += chunk.n_steps
+                    running.callback(self._finish, rows, steps, chunk.n_steps, means)
+                if with_row_losses or not self._backend.runs_ahead:  # The next draw depends on the losses.
+                    running.close()
+                if with_row_losses:
+                    on_row_losses(np.array(steps.row_losses).ravel()[: rows.size])
         return means.result()
+
+    def _finish(self, rows: Rows, steps: Steps, n_steps: int, means: Means) -> None:
+        if not steps.is_finite:
+            self.n_steps -= n_steps - int(steps.n_steps)
+            raise DivergenceError(
+                f'{self._objective.culprit(rows, np.array(steps.last))} became NaN or infinite at step '
+                f'{self.n_steps}. Lower the learning rate, clip gradients (global_clipnorm), or scale '
+                'the targets and inputs.'
+            )
+        means.add_steps(rows, steps.sums.tolist(), n_steps)
 
     def _check(self, rows: Rows, batch_size: int, with_row_losses: bool = False) -> None:
         if self.missing_code:
@@ -424,6 +442,7 @@ class KerasNetwork(Saveable):
             normalize_inputs=False,
             dtype_policy=None,
             device=None,
+            devices=None,
             **self._options,
         )
 
@@ -538,6 +557,16 @@ class KerasNetwork(Saveable):
         twin = self._twin(graph, optimizer, self._weight_decay)
         kept = {name: vars(self)[name] for name in ('_model_options', '_first_rates', '_given_rates')}
         self.__dict__ = vars(twin) | kept | {'_blueprint': blueprint}
+
+
+def _wanted(device: str | None, devices: Devices | None) -> Devices | None:
+    if devices is None:
+        return None if device is None else [device]
+    if device is not None:
+        raise UsageError("Give device or devices, not both. devices also takes names: ['GPU:1', 'GPU:2'].")
+    if isinstance(devices, list | tuple) and devices:
+        return devices
+    return [devices] if isinstance(devices, str) else check_count('devices', devices)
 
 
 def _with_bfloat16(value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from episodic_trainer.networks.keras_private import all_layers, own_trainable_weights
 from episodic_trainer.networks.lazy_keras import keras
+from episodic_trainer.support.lazy_jax import jax
 
 DTYPE_POLICIES = ('float32', 'mixed_float16', 'mixed_bfloat16')
 
@@ -35,6 +36,12 @@ def default_dtype_policy(policy: Any) -> Iterator[None]:
 def in_float32(model: Any) -> contextlib.AbstractContextManager[None]:
     """Turns mixed precision off for the calls that are made, or traced, meanwhile."""
     return _setting(mixed_layers(model), 'dtype_policy', 'float32')
+
+
+def keeping_64_bits(is_needed: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Keeps JAX from narrowing 64-bit numbers to 32 bits meanwhile. TensorFlow never does that."""
+    is_narrowed = is_needed and keras.backend.backend() == 'jax'
+    return jax.enable_x64(True) if is_narrowed else contextlib.nullcontext()
 
 
 def overriding(model: Any, attribute: str, value: Any) -> contextlib.AbstractContextManager[None]:

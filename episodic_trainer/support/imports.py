@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.support.forks import check_not_forked
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -90,6 +91,15 @@ class LazyModule:
         module = importlib.import_module(self._name)  # This waits for another thread's import to end.
         self._is_ready = True
         return getattr(module, attribute)
+
+
+class ThreadedModule(LazyModule):
+    """One whose threads a forked process lacks, so that it would hang there."""
+
+    def __getattr__(self, attribute: str) -> Any:
+        if not attribute.startswith('_'):
+            check_not_forked()
+        return super().__getattr__(attribute)
 
 
 gym: Any = LazyModule('gymnasium')

@@ -2,15 +2,6 @@
 
 from typing import Any
 
-from episodic_trainer.support import imports
-from episodic_trainer.support.forks import check_not_forked
+from episodic_trainer.support.imports import ThreadedModule
 
-
-class _CheckedLazyModule(imports.LazyModule):
-    def __getattr__(self, attribute: str) -> Any:
-        if not attribute.startswith('_'):
-            check_not_forked()
-        return super().__getattr__(attribute)
-
-
-tf: Any = _CheckedLazyModule('tensorflow')
+tf: Any = ThreadedModule('tensorflow')

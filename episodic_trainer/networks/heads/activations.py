@@ -290,5 +290,5 @@ def get_activation(activation: Any, what: str) -> HeadActivation:
 
 def _library_name(function: Any) -> str:
     """Returns the name of a function of Keras or of its back end, and '' for a user's own."""
-    is_library = getattr(function, '__module__', '').startswith(('keras.', 'tensorflow.'))
+    is_library = getattr(function, '__module__', '').startswith(('keras.', 'tensorflow.', 'jax.'))
     return getattr(function, '__name__', '') if is_library else ''

@@ -14,7 +14,7 @@ from episodic_trainer.core.errors import UsageError, check_choice, check_count, 
 from episodic_trainer.core.pictures import detecting_channels
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
-from episodic_trainer.networks.backend_protocol import backend_class
+from episodic_trainer.networks.backend_protocol import Devices, backend_class
 from episodic_trainer.networks.heads.output_heads import make_inputs, mask_input
 from episodic_trainer.networks.keras_private import seeding_layers
 from episodic_trainer.networks.lazy_keras import keras, own_layers
@@ -35,7 +35,7 @@ class Blueprint:
         normalize_inputs: PyTree,
         input_clip: float,
         dtype_policy: str | None,
-        device: str | None,
+        devices: Devices | None,
     ) -> None:
         if not isinstance(signature, NetworkSignature) or not callable(model_fn):
             raise UsageError(
@@ -48,7 +48,8 @@ class Blueprint:
         if dtype_policy is not None:
             check_choice('dtype_policy', dtype_policy, DTYPE_POLICIES)
         self._asked_policy, self._policy = dtype_policy, dtype_policy or keras.config.dtype_policy()
-        self._device = None if device is None else backend_class().find_device(device)
+        self._devices = [] if devices is None else backend_class().find_devices(devices)
+        self._device = self._devices[0] if self._devices else None
         structure = signature.input_structure
         wishes = structure.broadcast(normalize_inputs, 'normalize_inputs', default=False)
         self._normalized = [
@@ -64,6 +65,8 @@ class Blueprint:
             _warn_of_no_effect('dtype_policy', f'layers are {policy!r}')
         if self._device is not None and not graph.device.endswith(self._device):
             _warn_of_no_effect('device', f'weights are on {graph.device}')
+        if len(self._devices) > 1:
+            graph.devices = self._devices
         return graph
 
     @contextlib.contextmanager
@@ -103,7 +106,12 @@ class Blueprint:
         return Graph(keras.Model([*inputs, *masks], heads), inner.source)
 
     def copy(self, graph: Graph) -> Graph:
-        """Returns the same architecture with weights of its own, on the same device."""
+        """Returns the same architecture with weights of its own, on the same devices."""
+        twin = self._copy(graph)
+        twin.devices = graph.devices
+        return twin
+
+    def _copy(self, graph: Graph) -> Graph:
         with self._building(0, graph.device):
             # The saved form comes first, because `model_fn` may read bindings that have since changed.
             saved = None if overrides(graph.source, 'compute_loss') else to_json(graph.model)  # It is code.

@@ -45,6 +45,16 @@ class Graph:
         """The full name of the device that holds the weights."""
         return backend_class().device_of(self.model.trainable_variables or self.model.weights)
 
+    @functools.cached_property
+    def devices(self) -> list[str]:
+        """The full names of the devices that share each batch, `device` first. It can be set."""
+        return [self.device]
+
+    def needs_64_bits(self, signature: NetworkSignature) -> bool:
+        """Says whether the model may compute in 64 bits, which JAX does only under `keeping_64_bits`."""
+        has_origins = any(layer.origin is not None for layer in self.normalizers.values())
+        return has_origins or any(leaf.dtype.itemsize == 8 and not leaf.n_values for leaf in signature.inputs)
+
     def output_scales(self) -> list[Any]:
         """Returns `[mean, std]` for each head that is `Standardized`, and `None` for each of the others."""
         return [

@@ -1,4 +1,4 @@
-"""The Keras layers of this library. Importing this module imports TensorFlow."""
+"""The Keras layers of this library. Importing this module imports Keras."""
 
 import functools
 import warnings
@@ -14,6 +14,7 @@ from episodic_trainer.networks.heads.activations import HeadActivation
 from episodic_trainer.networks.heads.feature_head import BuiltHead
 from episodic_trainer.networks.keras_private import logits_behind
 from episodic_trainer.networks.lazy_keras import Tensor
+from episodic_trainer.networks.precision import keeping_64_bits
 
 ILLEGAL = -1e9
 """Added to the logits of illegal moves. With -inf, a row without a legal move would give NaN."""
@@ -119,12 +120,13 @@ class RunningNormalization(_Float32Layer):
         self.mean = statistic(name='mean', initializer='zeros')
         self.scale = statistic(name='scale', initializer='ones')
         self.variance = statistic(name='variance', initializer='zeros')
-        self.count = statistic(name='count', initializer='zeros', shape=(), dtype='int64')
         self.origin = None
-        if self.origin_dtype:
-            self.origin = statistic(
-                name='origin', initializer='zeros', dtype=self.origin_dtype, autocast=False
-            )
+        with keeping_64_bits():
+            self.count = statistic(name='count', initializer='zeros', shape=(), dtype='int64')
+            if self.origin_dtype:
+                self.origin = statistic(
+                    name='origin', initializer='zeros', dtype=self.origin_dtype, autocast=False
+                )
 
     def call(self, inputs: Tensor) -> Tensor:
         return self.normalize(inputs, self.mean, self.scale, self.origin)
@@ -132,7 +134,8 @@ class RunningNormalization(_Float32Layer):
     def normalize(self, inputs: Tensor, mean: Any, scale: Any, origin: Any) -> Tensor:
         """The computation itself, which also works on a symbolic tensor and constants."""
         if origin is not None:
-            inputs = keras.ops.cast(inputs, self.origin_dtype) - origin
+            with keeping_64_bits():
+                inputs = keras.ops.cast(keras.ops.cast(inputs, self.origin_dtype) - origin, 'float32')
         return keras.ops.clip((keras.ops.cast(inputs, 'float32') - mean) * scale, -self.clip, self.clip)
 
     def observe(self, rows: np.ndarray, label: str) -> None:
@@ -155,7 +158,8 @@ class RunningNormalization(_Float32Layer):
             origin = np.where((before == 0) & needs_64_bits(rows), rows[0], before)
             if moments.count:
                 moments.mean = moments.mean - (origin - before)
-            self.origin.assign(origin)
+            with keeping_64_bits():
+                self.origin.assign(origin)
             rows = rows - origin
         moments.update(rows)
         std, size = np.sqrt(moments.variance), np.abs(moments.mean + origin)
@@ -171,7 +175,8 @@ class RunningNormalization(_Float32Layer):
         # A constant has no deviation to go by. If it moves later, that counts relative to its size.
         unit = 1 / self.scale.numpy() if self.count.numpy() else np.maximum(size, 1)
         self.scale.assign(1 / np.where(varies, std, unit))
-        self.count.assign(moments.count)
+        with keeping_64_bits():
+            self.count.assign(moments.count)
         self.mean.assign(moments.mean)
         self.variance.assign(moments.variance)
 

@@ -1,4 +1,4 @@
-"""The Keras layers that read pictures. Importing this module imports TensorFlow."""
+"""The Keras layers that read pictures. Importing this module imports Keras."""
 
 from typing import Any
 

@@ -73,7 +73,7 @@ class ForwardPass:
             logits = self._call([*now[:state_in], state, *now[state_in:]], real)
             return self.graph.activations[state_out].activate(logits[state_out]), logits
 
-        if not depends_on_padding(model) and not _has_own_layers(model):
+        if not depends_on_padding(model) and not has_own_layers(model):
             return self._scan(step, first_state, sequences, len(masks))
 
         # The losses that layers add exist only inside the loop, so they leave it as one more output.
@@ -98,7 +98,7 @@ class ForwardPass:
 
 def warn_of_added_losses(signature: NetworkSignature, graph: Graph, rows: Rows) -> None:
     """Says so if a layer gives `add_loss` a value that depends on the rows, of which some are padding."""
-    if not _has_own_layers(graph.model):
+    if not has_own_layers(graph.model):
         return
     inputs = pytree.take(rows.inputs, slice(8))
     if are_windows(signature, inputs):
@@ -120,7 +120,7 @@ def warn_of_added_losses(signature: NetworkSignature, graph: Graph, rows: Rows) 
         )
 
 
-def _has_own_layers(model: Any) -> bool:
+def has_own_layers(model: Any) -> bool:
     """A user's layer may call `add_loss`."""
     modules = [type(layer).__module__ for layer in keras_private.all_layers(model)]
     return not all(module.startswith(('keras.', 'episodic_trainer.')) for module in modules)

@@ -107,6 +107,11 @@ class Objective:
         term.weight = self.loss_weights[index]
         return term
 
+    @property
+    def variables(self) -> list[Any]:
+        """Those in which the stateful metrics add up."""
+        return [each for metric in pytree.leaves(self.stateful_by_head) for each in metric.variables]
+
     def flatten(self, batch: Any) -> Rows:
         """Checks a batch, and takes it apart."""
         return flatten_batch(self.signature, batch, for_loss_fn=isinstance(self._own, LossFn))

@@ -42,6 +42,10 @@ class StatefulMetric(Quantity):
             for training in (False, True)
         }
 
+    @property
+    def variables(self) -> list[Any]:
+        return [*self._states[False], *self._states[True]]
+
     def _value_on(self, target: np.ndarray, output: np.ndarray, weights: np.ndarray | None) -> list[float]:
         tensors = pytree.tree_map(keras.ops.convert_to_tensor, [target, output, weights])
         return list(self._result(self._updated(self._initial, *tensors)).values())

@@ -34,5 +34,5 @@ def test_the_objective_gives_the_same_loss_without_the_back_end():
 
 def test_a_framework_without_a_back_end_is_refused(monkeypatch):
     monkeypatch.setattr(keras.backend, 'backend', lambda: 'torch')
-    with pytest.raises(et.UsageError, match="KERAS_BACKEND=tensorflow, not 'torch'"):
+    with pytest.raises(et.UsageError, match="KERAS_BACKEND=tensorflow or jax, not 'torch'"):
         et.KerasNetwork(et.NetworkSignature(S((1,)), S((1,))))

@@ -13,9 +13,10 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.inference.runtimes import operations_in
-from episodic_trainer.networks.backend_protocol import Backend, Ending, Steps
+from episodic_trainer.networks.backend_protocol import Backend, Chunk, Devices, Ending, Steps
+from episodic_trainer.networks.backends.steps import applied, padded_batches, schedule_of, warn_of_untrained
 from episodic_trainer.networks.backends.tensorflow.calls import HOST, OnArrays, on_arrays, trace, trace_feed
-from episodic_trainer.networks.keras_private import logits_behind, rate_holder
+from episodic_trainer.networks.keras_private import logits_behind
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.objective.forward_pass import ScanStep
 from episodic_trainer.networks.objective.objective import Objective, model_arguments
@@ -38,20 +39,21 @@ class TensorFlowBackend(Backend):
         self._needs_known_size = False
         self.n_compilations = 0
 
-    def take_steps(self, rows: Any, batch_size: int, capacity: int, with_row_losses: bool) -> Steps:
-        # The chunk is padded and its length is a tensor, or XLA would compile again for each length.
+    def place(self, rows: Rows, batch_size: int, capacity: int) -> Chunk:
         nesting: Any
-        arrays, nesting = optree.tree_flatten(rows)
-        arrays = [_padded_batches(array, capacity, batch_size) for array in arrays]
-        rate = rate_holder(self._optimizer)
-        schedule = rate.__call__ if callable(rate) else None  # A method, unlike a dataclass, can be hashed.
-        key = (nesting, with_row_losses, schedule, *(array.shape for array in arrays))
-        arguments = [np.array(rows.size // batch_size, np.int32), *arrays]
+        arrays, nesting = optree.tree_flatten(rows)  # type: ignore[arg-type]
+        arrays = [padded_batches(array, capacity, batch_size) for array in arrays]
+        return Chunk(rows.size // batch_size, arrays, nesting)
+
+    def take_steps(self, chunk: Chunk, with_row_losses: bool) -> Steps:
+        nesting = chunk.nesting
+        key = (nesting, with_row_losses, schedule_of(self._optimizer), *(x.shape for x in chunk.arrays))
+        arguments = [np.array(chunk.n_steps, np.int32), *chunk.arrays]  # A number would be compiled in.
         if key in self._loops:
             return Steps(*self._loops[key](arguments))
 
-        def loop(n_steps: Tensor, *chunk: Tensor) -> Steps:
-            return self._loop(n_steps, nesting.unflatten(chunk), with_row_losses)
+        def loop(n_steps: Tensor, *arrays: Tensor) -> Steps:
+            return self._loop(n_steps, nesting.unflatten(arrays), with_row_losses)
 
         def compile_and_run(jit_compile: bool) -> Steps:
             self.n_compilations += 1
@@ -61,7 +63,7 @@ class TensorFlowBackend(Backend):
             self._loops[key] = run
             return steps
 
-        if self._jit_compile is None and not self._objective.drops_rows(rows) and self._suits_xla():
+        if self._jit_compile is None and not self._objective.drops_rows(chunk.batches) and self._suits_xla():
             try:
                 return compile_and_run(True)
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):  # Raised before any step.
@@ -108,14 +110,7 @@ class TensorFlowBackend(Backend):
         outside = [each for each in tape.watched_variables() if id(each) not in own]
         gradients, outside_gradients = tape.gradient(scaled, [variables, outside])
         _warn_of_untrained([v for g, v in zip(outside_gradients, outside, strict=True) if g is not None])
-        # Weights that only untrained heads use have no gradient, and weight decay leaves them alone too.
-        pairs = list(zip(gradients, variables, strict=True))
-        if all(gradient is None for gradient in gradients):
-            raise UsageError('The loss does not depend on any trainable weight, so nothing can be trained.')
-        inner = getattr(self._optimizer, 'inner_optimizer', self._optimizer)
-        if isinstance(inner, keras.optimizers.MultiOptimizer):  # It needs them all.
-            pairs = [(tf.zeros_like(v) if g is None else g, v) for g, v in pairs]
-        pairs = [(tf.convert_to_tensor(g), v) for g, v in pairs if g is not None]
+        pairs = [(tf.convert_to_tensor(g), v) for g, v in applied(self._optimizer, gradients, variables)]
         norm = tf.linalg.global_norm([tf.cast(g, tf.float32) for g, _ in pairs])
         norm /= self._optimizer.scale_loss(tf.constant(1.0))
         self._optimizer.apply_gradients(pairs)
@@ -165,13 +160,17 @@ class TensorFlowBackend(Backend):
             variable.value.assign(np.array(value, variable.dtype))
 
     @staticmethod
-    def find_device(name: str) -> str:
+    def find_devices(wanted: Devices) -> list[str]:
+        if (wanted if isinstance(wanted, int) else len(wanted)) > 1:
+            raise UsageError("Training on several devices needs KERAS_BACKEND=jax, and the extra 'jax'.")
+        if isinstance(wanted, int):
+            return []
         devices = {each.name.removeprefix('/device:'): each.name for each in tf.config.list_logical_devices()}
-        short = str(name).upper().rpartition('/')[2].removeprefix('DEVICE:')
+        short = str(wanted[0]).upper().rpartition('/')[2].removeprefix('DEVICE:')
         if found := devices.get(short) or devices.get(f'{short}:0'):
-            return found
+            return [found]
         raise UsageError(
-            f'device is {name!r}, but TensorFlow sees only {", ".join(devices)}. Choose one of them.'
+            f'device is {wanted[0]!r}, but TensorFlow sees only {", ".join(devices)}. Choose one of them.'
         )
 
     @staticmethod
@@ -202,25 +201,11 @@ def _warn_of_untrained(variables: list[Any]) -> None:
     # Only the Keras variable knows that it is frozen, and nothing leads to it from TensorFlow's.
     wrappers = [each for each in gc.get_objects() if issubclass(type(each), keras.Variable)]
     frozen = {id(each.value) for each in wrappers if not getattr(each, 'trainable', True)}
-    if names := [each.name.removesuffix(':0') for each in variables if id(each) not in frozen]:
-        warnings.warn(
-            f'The loss depends on weights outside the model, which are neither trained nor saved: '
-            f'{", ".join(names[:4])}. To train them, make them Keras weights of a subclassed keras.Model. '
-            'If they are meant to stay fixed, set trainable = False on them, or use ops.stop_gradient.',
-            stacklevel=1,
-        )
+    warn_of_untrained([each.name.removesuffix(':0') for each in variables if id(each) not in frozen])
 
 
 def _input_specs(model: Any) -> list[Any]:
     return [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in model.inputs]
-
-
-def _padded_batches(rows: np.ndarray, n_batches: int, batch_size: int) -> np.ndarray:
-    if len(rows) < n_batches * batch_size:
-        padded = np.zeros((n_batches * batch_size, *rows.shape[1:]), rows.dtype)
-        padded[: len(rows)] = rows
-        rows = padded
-    return rows.reshape(n_batches, batch_size, *rows.shape[1:])
 
 
 def _scan(step: ScanStep, state: Tensor, sequences: list[Tensor], n_outputs: int) -> list[Tensor]:

@@ -1,0 +1,281 @@
+"""A network's model and objective as JAX functions."""
+
+import contextlib
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import optree
+
+from episodic_trainer.core import pytree
+from episodic_trainer.core.batch_checks import Rows
+from episodic_trainer.networks.backend_protocol import Backend, Chunk, Steps
+from episodic_trainer.networks.backends.jax import devices, endings
+from episodic_trainer.networks.backends.jax.scope import Scope, gradients_of
+from episodic_trainer.networks.backends.steps import applied, padded_batches, schedule_of, warn_of_untrained
+from episodic_trainer.networks.keras_private import assign_directly
+from episodic_trainer.networks.lazy_keras import Tensor
+from episodic_trainer.networks.objective.forward_pass import has_own_layers
+from episodic_trainer.networks.objective.objective import Objective, model_arguments
+from episodic_trainer.networks.precision import in_float32, keeping_64_bits
+from episodic_trainer.support.forks import check_not_forked
+from episodic_trainer.support.lazy_jax import jax
+
+Values = list[Tensor]
+"""One for each of the variables that the back end knows."""
+
+
+class JaxBackend(Backend):
+    """The `Backend` whose functions take the values of all variables, and return them changed.
+
+    It returns from `take_steps` at once, and the variables then hold values that are still being computed.
+    """
+
+    runs_ahead = True
+    find_devices = staticmethod(devices.find_devices)
+    endings = staticmethod(endings.endings)
+
+    def __init__(self, objective: Objective, optimizer: Any, jit_compile: bool | None) -> None:
+        self._objective, self._graph = objective, objective.graph
+        self._optimizer, self._jit_compile = optimizer, jit_compile
+        self._placement = devices.Placement(self._graph.devices)
+        self._is_wide = self._graph.needs_64_bits(objective.signature)
+        own = [*self._graph.model.variables, *objective.variables, *optimizer.variables]
+        fitting = [each for each in own if self._is_wide or each.value.dtype.itemsize < 8]
+        self._variables = list({id(each): each for each in fitting}.values())
+        self._n_own = len(self._variables)  # Others, which a user's code reads, join them when it is traced.
+        self._unknown: dict[int, Any] = {}
+        self._functions: dict[Any, Callable[..., Any]] = {}
+        self._stored: tuple[Values, Values] = [], []  # What the variables were last given, and its copies.
+        self.n_compilations = 0
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        check_not_forked()
+        with keeping_64_bits(self._is_wide), jax.default_device(self._placement.devices[0]):
+            yield
+
+    def _values(self) -> Values:
+        values, (stored, copies) = [each.value for each in self._variables], self._stored
+        if len(values) == len(stored) and all(map(operator.is_, values, stored)):
+            return copies
+        return jax.device_put(values, self._placement.whole)
+
+    def _store(self, values: Values) -> None:
+        self._stored = [*map(self._placement.first_copy, values)], values
+        with keeping_64_bits():
+            for variable, value in zip(self._variables, self._stored[0], strict=True):
+                assign_directly(variable, value)
+
+    @contextlib.contextmanager
+    def _scope(self, values: Values) -> Iterator[Scope]:
+        pairs = zip(self._variables, values, strict=True)
+        with endings.losses_on_logits(), Scope(pairs, self._unknown) as scope:
+            yield scope
+
+    def _traced(self, function: Callable[..., Any], *arguments: Any, is_eager: bool = False) -> Any:
+        """Returns `function(values, *arguments)` jitted, once it has every variable that it uses."""
+        while True:
+            jitted = jax.jit(lambda *each: function(*each), out_shardings=self._placement.whole)
+            (function if is_eager else jitted.trace)(self._values(), *arguments)
+            if not self._unknown:
+                return function if is_eager else jitted
+            self._variables += self._unknown.values()
+            self._unknown.clear()
+            self._functions.clear()
+
+    def place(self, rows: Rows, batch_size: int, capacity: int) -> Chunk:
+        nesting: Any
+        arrays, nesting = optree.tree_flatten(rows)  # type: ignore[arg-type]
+        # JAX reads them later, when a stream may have reused its own.
+        arrays = [padded_batches(array, capacity, batch_size, copy=True) for array in arrays]
+        with self._running():
+            return Chunk(rows.size // batch_size, self._placement.put_batches(arrays), nesting)
+
+    def take_steps(self, chunk: Chunk, with_row_losses: bool) -> Steps:
+        key = (chunk.nesting, with_row_losses, schedule_of(self._optimizer), *(x.shape for x in chunk.arrays))
+        with self._running():
+            if key not in self._functions:
+                self._functions[key] = self._compile_steps(chunk, with_row_losses)
+                self.n_compilations += 1
+            values, steps = self._functions[key](self._values(), np.int32(chunk.n_steps), chunk.arrays)
+        self._store(values)
+        return steps
+
+    def _compile_steps(self, chunk: Chunk, with_row_losses: bool) -> Callable[..., tuple[Values, Steps]]:
+        jnp, nesting, whole = jax.numpy, chunk.nesting, self._placement.whole
+        zeros = np.zeros(2 * len(self._objective.terms(chunk.batches)) + 2, np.float32)
+        table = np.zeros(chunk.arrays[0].shape[:2] if with_row_losses else (), np.float32)
+        start = jax.device_put(Steps(np.int32(0), zeros, zeros, np.True_, table), whole)
+
+        def step(values: Values, done: Steps, arrays: list[Tensor]) -> tuple[Values, Steps]:
+            batch = self._placement.split([each[done.n_steps] for each in arrays])
+            values, loss, summary, row_losses = self._step(values, nesting.unflatten(batch))
+            table = done.row_losses.at[done.n_steps].set(row_losses) if with_row_losses else done.row_losses
+            return values, Steps(done.n_steps + 1, done.sums + summary, summary, jnp.isfinite(loss), table)
+
+        def checked(values: Values, done: Steps) -> Steps:
+            with self._scope(values):
+                weights = [each.value for each in self._graph.model.weights if 'float' in each.dtype]
+            are_finite = [done.is_finite, *(jnp.isfinite(each).all() for each in weights)]
+            return done._replace(is_finite=jnp.stack(are_finite).all())
+
+        def in_one_call(values: Values, n_steps: Tensor, arrays: list[Tensor]) -> tuple[Values, Steps]:
+            values, done = jax.lax.while_loop(
+                lambda state: (state[1].n_steps < n_steps) & state[1].is_finite,
+                lambda state: one_step(*state, arrays),
+                (values, start),
+            )
+            return values, checked(values, done)
+
+        def one_by_one(values: Values, n_steps: int, arrays: list[Tensor]) -> tuple[Values, Steps]:
+            done = start
+            for _ in range(n_steps):
+                if not done.is_finite:
+                    break
+                values, done = one_step(values, done, arrays)
+            return values, check(values, done)
+
+        is_eager = self._is_eager(chunk.batches)
+        one_step, check = self._traced(step, start, chunk.arrays, is_eager=is_eager), jax.jit(checked)
+        if is_eager or self._jit_compile is False:
+            return one_by_one
+        if self._jit_compile is None and self._placement.devices[0].platform == 'cpu':
+            program = one_step.trace(self._values(), start, chunk.arrays).jaxpr
+            if _has_convolutions(program):  # Inside a loop, they are many times slower there.
+                return one_by_one
+        return jax.jit(in_one_call, out_shardings=whole)
+
+    def _is_eager(self, rows: Rows) -> bool:
+        if is_eager := self._objective.drops_rows(rows):
+            warnings.warn(
+                'JAX cannot compile a loss or a metric of the whole batch if masks take rows out of it, so '
+                'this runs much more slowly. Give a value for each row, or use KERAS_BACKEND=tensorflow.',
+                stacklevel=1,
+            )
+        return is_eager
+
+    def _step(self, values: Values, batch: Rows) -> tuple[Values, Tensor, Tensor, Tensor]:
+        """Returns the values after a step, and what `Objective.training_loss` gave, with the norm added."""
+        jnp, optimizer, own = jax.numpy, self._optimizer, self._graph.model.trainable_variables
+        outside = [
+            each for each in self._variables[self._n_own :] if each.trainable and 'float' in each.dtype
+        ]
+        before = dict(zip(map(id, self._variables), values, strict=True))
+
+        def scaled_loss(weights: list[Tensor]) -> tuple[Tensor, Any]:
+            now = before | dict(zip(map(id, own + outside), weights, strict=True))
+            with self._scope(list(now.values())) as scope:
+                measured = self._objective.training_loss(batch, scope.scan)
+                return optimizer.scale_loss(measured[0]), (scope.values_of(self._variables), *measured)
+
+        watched = [before[id(each)] for each in own + outside]
+        gradients, (values, loss, summary, row_losses) = gradients_of(scaled_loss, watched)
+        warn_of_untrained(
+            [v.path for g, v in zip(gradients[len(own) :], outside, strict=True) if g is not None]
+        )
+        with self._scope(values) as scope:
+            pairs = applied(optimizer, gradients[: len(own)], own)
+            norm = jnp.sqrt(sum(jnp.square(gradient.astype('float32')).sum() for gradient, _ in pairs))
+            norm /= optimizer.scale_loss(1.0)
+            _apply(optimizer, pairs, own)
+            values = scope.values_of(self._variables)
+        norm = jnp.where(jnp.isfinite(norm), norm, 0.0)  # Loss scaling overflows on purpose, and skips.
+        return values, loss, jnp.append(summary, norm), row_losses
+
+    def measure(self, rows: Rows) -> list[np.ndarray]:
+        # Each size is compiled anew, and a validation set grows. So it goes in pieces of a few sizes.
+        if rows.size <= 64 or self._objective.needs_whole_batches or has_own_layers(self._graph.model):
+            return self._measure(rows)
+        pieces, start = [], 0
+        while start < rows.size:
+            size = max(each for each in (1, 16, 256, 4096) if start + each <= rows.size)
+            sums, counts, penalty = self._measure(pytree.take(rows, slice(start, start + size)))
+            pieces.append((sums, counts, penalty * size / rows.size))
+            start += size
+        return [np.sum(each, 0, float) for each in zip(*pieces, strict=True)]
+
+    def _measure(self, rows: Rows) -> list[np.ndarray]:
+        nesting: Any
+        arrays, nesting = optree.tree_flatten(rows)  # type: ignore[arg-type]
+
+        def measure(values: Values, arrays: list[Tensor]) -> tuple[Values, list[Tensor]]:
+            with self._scope(values) as scope:
+                batch = nesting.unflatten(self._placement.split([*map(jax.numpy.asarray, arrays)]))
+                sums, counts, penalty, _ = self._objective.measure(batch, scope.scan, training=False)
+                return scope.values_of(self._variables), [*map(jax.numpy.stack, (sums, counts)), penalty]
+
+        with self._running():
+            key = ('measure', nesting, *(array.shape[1:] for array in arrays))
+            if key not in self._functions:
+                self._functions[key] = self._traced(measure, arrays, is_eager=self._is_eager(rows))
+            values, results = self._functions[key](self._values(), arrays)
+        self._store(values)
+        return [*map(np.array, results)]
+
+    def forward(self, feed: list[np.ndarray]) -> list[np.ndarray]:
+        signature, model, size = self._objective.signature, self._graph.model, len(feed[0])
+
+        def forward(values: Values, feed: list[Tensor]) -> tuple[Values, list[Tensor]]:
+            with in_float32(model), self._scope(values) as scope:
+                outputs = model(model_arguments(signature, self._placement.split(feed)), training=False)
+            after = scope.values_of(self._variables)
+            return [
+                None if old is new else new for old, new in zip(values, after, strict=True)
+            ], pytree.leaves(outputs)
+
+        feed = [np.resize(each, (_rounded_up(size), *each.shape[1:])) for each in feed]
+        with self._running():
+            if 'forward' not in self._functions:
+                self._functions['forward'] = self._traced(forward, feed)
+            changed, outputs = self._functions['forward'](values := self._values(), feed)
+        if any(each is not None for each in changed):  # A model may sample even outside training.
+            self._store([old if new is None else new for old, new in zip(values, changed, strict=True)])
+        return [np.array(each)[:size] for each in outputs]
+
+    def read(self, variables: list[Any]) -> list[np.ndarray]:
+        return [np.array(each.value, each.dtype) for each in variables]
+
+    def write(self, variables: list[Any], values: list[np.ndarray]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            with keeping_64_bits(variable.value.dtype.itemsize == 8):
+                array = np.array(value).astype(variable.value.dtype)
+                assign_directly(variable, jax.device_put(array, self._placement.devices[0]))
+
+    @staticmethod
+    def device_of(variables: list[Any]) -> str:
+        return (
+            devices.name_of(min(variables[0].value.devices(), key=lambda x: x.id)) if variables else 'CPU:0'
+        )
+
+
+def _apply(optimizer: Any, pairs: list[tuple[Tensor, Any]], weights: list[Any]) -> None:
+    if not hasattr(optimizer, 'inner_optimizer'):
+        optimizer.apply_gradients(pairs)
+        return
+    # Loss scaling assigns inside a branch, which only its stateless form can do here.
+    gradients = {id(weight): gradient for gradient, weight in pairs}
+    with warnings.catch_warnings():
+        warnings.filterwarnings('ignore', 'Gradients do not exist')
+        results = optimizer.stateless_apply(
+            [each.value for each in optimizer.variables],
+            [gradients.get(id(each)) for each in weights],
+            [each.value for each in weights],
+        )
+    for variable, value in zip([*weights, *optimizer.variables], pytree.leaves(results), strict=True):
+        variable.assign(value)
+
+
+def _has_convolutions(program: Any) -> bool:
+    for step in program.eqns:
+        inner = [each for each in pytree.leaves(list(step.params.values())) if hasattr(each, 'eqns')]
+        if step.primitive.name == 'conv_general_dilated' or any(map(_has_convolutions, inner)):
+            return True
+    return False
+
+
+def _rounded_up(size: int) -> int:
+    """Returns the next power of two, so that few sizes are compiled."""
+    return 1 << (size - 1).bit_length()
