@@ -6,12 +6,16 @@ All sides use the same layers, a value head (1) and a policy head (4), and Adam.
 buffer with the hierarchy ('solved',) and JAX from a flat one, while `fit` gets arrays that are ready in
 memory. The sides take turns, and each figure is the median of its rounds, after a round that compiles.
 
-JAX runs in benchmarks/.peers/jax, which is set up on first use. To use an environment that you have,
+It runs on each of Keras's back ends in turn, or on the one that KERAS_BACKEND names. `fit` is on the same
+back end, in float32. Our convolutions have precision='auto', and the title says what that chose.
+
+The JAX peer runs in benchmarks/.peers/jax, which is set up on first use. To use an environment that you have,
 set JAX_PYTHON to its interpreter.
 """
 
 import contextlib
 import functools
+import os
 import pathlib
 import subprocess
 import sys
@@ -38,11 +42,14 @@ class Case(NamedTuple):
     batch_size: int
     n_steps: int
     n_predictions: int
+    precision: str | None = None
 
 
 CASES = {
     'mlp': Case('MLP 16→64→64', (16,), et.mlp, 64, 1000, 20_000),
-    'conv': Case('5 convolutions of 64 on 10×10×7, dense 128', (10, 10, 7), et.convnet, 32, 100, 1000),
+    'conv': Case(
+        '5 convolutions of 64 on 10×10×7, dense 128', (10, 10, 7), et.convnet, 32, 100, 1000, 'auto'
+    ),
 }
 
 
@@ -111,7 +118,9 @@ def compare(case: Case) -> None:
         steps = inputs[rows], actions[rows], rewards[rows]
         trainer.add_episode(et.Episode.from_arrays(*steps, solved=number % 5 == 0, action_space_size=4))
     model_fn = functools.partial(case.model_fn, output_activation={'policy': 'softmax'})
-    network, model = et.KerasNetwork(signature, model_fn=model_fn, seed=0), keras_model(case.shape)
+    network = et.KerasNetwork(signature, model_fn=model_fn, seed=0, precision=case.precision)
+    model = keras_model(case.shape)
+    trainer.train_epoch(network)
     assert model.count_params() == network.model.count_params()
 
     def fit(model: Any) -> Callable[[], Any]:
@@ -125,7 +134,7 @@ def compare(case: Case) -> None:
                 jax_epochs(case, {'input': inputs, **targets}, model.count_params())
             )
         race(
-            f'{case.title}, a training step of batch {case.batch_size}',
+            f'{case.title}, a training step of batch {case.batch_size} in {network.dtype_policy}',
             (lambda: trainer.train_epoch(network), case.n_steps),
             {name: (epoch, case.n_steps) for name, epoch in epochs.items()},
             ROUNDS,
@@ -141,8 +150,15 @@ def compare(case: Case) -> None:
 def main(names: Sequence[str] = tuple(CASES)) -> None:
     if unknown := set(names) - set(CASES):
         sys.exit(f'There is no case {unknown.pop()!r}. Choose from: {", ".join(CASES)}.')
-    for name in names:
-        compare(CASES[name])
+    if backend := os.environ.get('KERAS_BACKEND'):
+        print(f'On {backend}:', flush=True)
+        for name in names:
+            compare(CASES[name])
+        return
+    for backend in ('tensorflow', 'jax'):
+        subprocess.run(
+            [sys.executable, __file__, *names], env=os.environ | {'KERAS_BACKEND': backend}, check=True
+        )
 
 
 if __name__ == '__main__':

@@ -2,6 +2,8 @@
 
 environment.py check EXTRA      exits with 0 if this interpreter has the requirements
 environment.py install EXTRA    gives them to the checkout's .venv
+
+EXTRA is one from setup.py, or several with commas between them.
 """
 
 import fcntl
@@ -29,7 +31,10 @@ def is_suitable(extra: str) -> bool:
     except ImportError:
         return False
     setup, versions = runpy.run_path(str(ROOT / 'setup.py')), _installed_versions()
-    for needed in map(Requirement, setup['REQUIREMENTS'] + setup['EXTRAS'][extra]):
+    extras = [each for name in extra.split(',') for each in setup['EXTRAS'][name]]
+    for needed in map(Requirement, setup['REQUIREMENTS'] + extras):
+        if needed.name == 'tensorflow' and extra == 'formats,jax':  # JAX trains without it.
+            continue
         if needed.marker is None or needed.marker.evaluate():
             version = versions.get(_normalized(needed.name))
             if version is None or not needed.specifier.contains(version, prereleases=True):

@@ -2,6 +2,8 @@
 # Sets $python to an interpreter that has those requirements, setting up .venv if none does, and puts
 # the checkout on its path. The commands pass -P, which keeps the caller's folder off that path.
 
+[ "${KERAS_BACKEND:-}" != jax ] || extra=$extra,jax
+
 find_suitable_python() {
     active=${VIRTUAL_ENV:-${CONDA_PREFIX:-}}
     for python in ${active:+"$active/bin/python"} "$root/.venv/bin/python" python3 python; do

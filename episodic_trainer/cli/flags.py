@@ -53,6 +53,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, *, minutes: str, workers:
     add_number(parser, '--epochs', "train to N epochs in all, whatever the config's goal")
     add_number(parser, '--seed', 'of the whole run (default: 0)')
     add_number(parser, '--workers', workers)
+    add_number(parser, '--devices', 'with KERAS_BACKEND=jax, split each batch over N devices')
     parser.add_argument(
         '--ray_address', metavar='ADDRESS', help="use this Ray cluster; 'local' starts one on this machine"
     )
@@ -81,6 +82,8 @@ def flag_bindings(args: argparse.Namespace) -> list[str]:
         bindings.append(f'open_dataset.inputs = {args.inputs!r}')
     if args.seed is not None:
         bindings.append(f'Experiment.seed = {check_count("--seed", args.seed, 0)}')
+    if args.devices is not None:
+        bindings.append(f'KerasNetwork.devices = {check_count("--devices", args.devices)}')
     if args.minutes is not None:
         if not 0 < args.minutes < math.inf:
             raise wrong_value('--minutes', 'a finite number above 0, such as 2 or 0.5', args.minutes)

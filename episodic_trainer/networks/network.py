@@ -17,15 +17,16 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature, misfits
 from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
 from episodic_trainer.networks import optimizers
-from episodic_trainer.networks.backend_protocol import Devices, Steps, backend_class
+from episodic_trainer.networks.auto_precision import FLOAT32, AutoPrecision, step_seconds
+from episodic_trainer.networks.backend_protocol import Chunk, Devices, Steps, backend_class
 from episodic_trainer.networks.export.examples import first_rows
 from episodic_trainer.networks.export.export_files import export
 from episodic_trainer.networks.export.freezer import Freezer
 from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
-from episodic_trainer.networks.models.builder import Blueprint, with_origins
-from episodic_trainer.networks.models.graph import Graph, from_json, to_json
+from episodic_trainer.networks.models.builder import Blueprint, wanted_devices, with_origins
+from episodic_trainer.networks.models.graph import Graph, to_json
 from episodic_trainer.networks.models.input_scale import warn_of_large_features
 from episodic_trainer.networks.models.layer_state import LayerState
 from episodic_trainer.networks.models.parts import Layout
@@ -33,7 +34,8 @@ from episodic_trainer.networks.models.picture_inputs import moves_channels
 from episodic_trainer.networks.objective.flat_batch import Rows, chunk_stream
 from episodic_trainer.networks.objective.means import Means
 from episodic_trainer.networks.objective.objective import Objective
-from episodic_trainer.networks.precision import dtype_policy_of
+from episodic_trainer.networks.precision import dtype_policy_of, policy_for
+from episodic_trainer.networks.recipe import recipe_of
 from episodic_trainer.networks.trainable import Flags, Trainable
 from episodic_trainer.support.archive import Path, Saveable
 from episodic_trainer.support.forks import check_not_forked
@@ -68,6 +70,9 @@ class KerasNetwork(Saveable):
             masks, losses and predictions stay in float32. By default it is Keras's global policy.
         device: Where the weights live and the steps run, such as 'GPU:1'. By default the framework chooses.
         devices: On JAX, how many devices share each batch, or their names. The results are those of one.
+        precision: 'auto' trains in bfloat16 where the processor has it and the first steps are faster so,
+            unless a policy is set. A checkpoint holds the choice. 'float32', 'bfloat16' and 'float16' stand
+            for a `dtype_policy`.
 
     Attributes:
         signature: The signature, with the kinds of head that the model has.
@@ -96,6 +101,7 @@ class KerasNetwork(Saveable):
         dtype_policy: str | None = None,
         device: str | None = None,
         devices: MayChange[Devices | None] = None,
+        precision: MayChange[str | None] = None,
     ) -> None:
         check_not_forked()
         self._model_options = {
@@ -103,10 +109,11 @@ class KerasNetwork(Saveable):
             'normalize_inputs': normalize_inputs,
             'input_clip': input_clip,
         }
-        self._blueprint = Blueprint(
-            network_signature, model_fn, normalize_inputs, input_clip, dtype_policy, _wanted(device, devices)
-        )
+        policy, wanted = policy_for(precision, dtype_policy), wanted_devices(device, devices)
+        self._blueprint = Blueprint(network_signature, model_fn, normalize_inputs, input_clip, policy, wanted)
         self._graph = self._blueprint.build(seed)
+        is_auto = precision == 'auto' and policy is None and self.dtype_policy == FLOAT32
+        self._auto = AutoPrecision(self._blueprint) if is_auto else None
         self._layer_state = LayerState(self._graph.model)
         self._rows: list[np.ndarray] | None = None  # A few real inputs, on which copies are checked.
         self._seed, self._weight_decay = seed, weight_decay
@@ -213,6 +220,11 @@ class KerasNetwork(Saveable):
         return list(self._graph.devices)
 
     @property
+    def dtype_policy(self) -> str:
+        """The policy that it trains under, such as 'float32' or 'mixed_bfloat16'."""
+        return dtype_policy_of(self._graph.model)
+
+    @property
     def n_compilations(self) -> int:
         """How many times the training loop has been compiled: once for each shape of batch."""
         return self._backend.n_compilations
@@ -303,6 +315,9 @@ class KerasNetwork(Saveable):
                 self._check(rows, batch_size, with_row_losses)
                 chunk = self._backend.place(rows, batch_size, capacity)
                 running.close()
+                if self._auto and not self._auto.is_chosen:
+                    self._choose_precision(self._auto, chunk, rows, batch_size)
+                    means = Means(self._objective, training=True)
                 if not index:
                     self._rows = first_rows(self.signature, rows.inputs)
                 if not self.n_steps:
@@ -316,6 +331,15 @@ class KerasNetwork(Saveable):
                 if with_row_losses:
                     on_row_losses(np.array(steps.row_losses).ravel()[: rows.size])
         return means.result()
+
+    def _choose_precision(self, auto: AutoPrecision, chunk: Chunk, rows: Rows, batch_size: int) -> None:
+        def compile_anew() -> None:
+            self._compile()
+            self._check(rows, batch_size)
+
+        variables = [*self._graph.model.variables, *self.optimizer.variables]
+        with held_signals:
+            auto.choose(self._graph, lambda: step_seconds(self._backend, variables, chunk), compile_anew)
 
     def _finish(self, rows: Rows, steps: Steps, n_steps: int, means: Means) -> None:
         if not steps.is_finite:
@@ -423,7 +447,7 @@ class KerasNetwork(Saveable):
         optimizer = optimizers.copy_for(self.optimizer, self._graph.model, graph.model)
         twin = self._twin(graph, optimizer, weight_decay=0.0)
         twin._blueprint, twin._first_rates = self._blueprint, self._first_rates
-        twin.missing_code = self.missing_code
+        twin.missing_code, twin._auto = self.missing_code, self._auto and AutoPrecision(self._blueprint)
         if twin._objective.own_code != self._objective.own_code:
             raise UsageError(
                 "A clone would lose the model's compute_loss. Let model_fn build a new model at each call."
@@ -443,6 +467,7 @@ class KerasNetwork(Saveable):
             dtype_policy=None,
             device=None,
             devices=None,
+            precision=None,
             **self._options,
         )
 
@@ -450,29 +475,11 @@ class KerasNetwork(Saveable):
     def _architecture(self) -> str | None:
         return to_json(self._graph.model)
 
-    def _recipe(self) -> dict[str, Any]:
-        """Returns the model, the losses, the metrics and the optimizer as plain data, to load them from."""
-        objective, model = self._objective, self._graph.model
-        return {
-            'architecture': self._architecture,
-            'moves_channels': moves_channels(model),
-            'dtype_policy': dtype_policy_of(model),
-            'optimizer': _describe(self.optimizer),
-            'averages': optimizers.places_of_averages(self.optimizer, model),
-            'undecayed': optimizers.places_of_undecayed(self.optimizer, model),
-            'own_code': objective.own_code,
-            'named_weights': objective.named_weights,
-            # A reader that knows no 'own_code' then asks for a loss, and does not train on the default one.
-            'loss': [None if objective.named_weights is not None else _describe(x) for x in objective.losses],
-            'loss_weights': objective.loss_weights,
-            'metrics': [[text for text in map(_describe, metrics) if text] for metrics in objective.metrics],
-        }
-
     def get_state(self) -> dict[str, Any]:
         self._follow_trainable()
         return {
             **self.signature.get_state(),
-            'recipe': self._recipe(),
+            'recipe': recipe_of(self._objective, self.optimizer, self._architecture),
             'first_rate': self._first_rates[0],
             'other_first_rates': self._first_rates[1:],
             'n_steps': self.n_steps,
@@ -508,7 +515,9 @@ class KerasNetwork(Saveable):
         with self._keeping_channels_last(not state.get('recipe', {}).get('moves_channels')):
             self._take_variables(state)
         self._set_output_scales(state.get('output_scales', []))
-        self.n_steps = state['n_steps']
+        self.n_steps, policy = state['n_steps'], state.get('recipe', {}).get('dtype_policy', FLOAT32)
+        if self._auto and self.n_steps and self._auto.switch(self._graph, policy):
+            self._compile()
         self._layer_state.set_state(state.get('layers', []))
         if not state.get('examples'):
             return ''
@@ -556,31 +565,10 @@ class KerasNetwork(Saveable):
         optimizer = type(self.optimizer).from_config(self.optimizer.get_config())
         twin = self._twin(graph, optimizer, self._weight_decay)
         kept = {name: vars(self)[name] for name in ('_model_options', '_first_rates', '_given_rates')}
-        self.__dict__ = vars(twin) | kept | {'_blueprint': blueprint}
-
-
-def _wanted(device: str | None, devices: Devices | None) -> Devices | None:
-    if devices is None:
-        return None if device is None else [device]
-    if device is not None:
-        raise UsageError("Give device or devices, not both. devices also takes names: ['GPU:1', 'GPU:2'].")
-    if isinstance(devices, list | tuple) and devices:
-        return devices
-    return [devices] if isinstance(devices, str) else check_count('devices', devices)
+        auto = self._auto and AutoPrecision(blueprint)
+        self.__dict__ = vars(twin) | kept | {'_blueprint': blueprint, '_auto': auto}
 
 
 def _with_bfloat16(value: Any) -> Any:
     """NumPy's files have no name for that dtype, and give it back as pairs of bytes."""
     return value.view('bfloat16') if getattr(value, 'dtype', None) == np.dtype('V2') else value
-
-
-def _describe(thing: Any) -> str | None:
-    """Returns JSON for one of Keras's own objects, and `None` for users' code, which is never saved."""
-    if not (thing is None or isinstance(thing, str) or getattr(thing, '__module__', '').startswith('keras.')):
-        return None
-    text = to_json(thing)
-    try:
-        from_json(text or '')
-    except Exception:  # It holds something of the user's, such as a schedule.
-        return None
-    return text

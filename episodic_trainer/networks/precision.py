@@ -4,11 +4,22 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.networks.keras_private import all_layers, own_trainable_weights
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.support.lazy_jax import jax
 
 DTYPE_POLICIES = ('float32', 'mixed_float16', 'mixed_bfloat16')
+
+
+def policy_for(precision: str | None, dtype_policy: str | None) -> str | None:
+    """Joins those two arguments of a network. 'auto' gives way to a policy."""
+    policies = {policy.removeprefix('mixed_'): policy for policy in DTYPE_POLICIES}
+    if precision is None or check_choice('precision', precision, ('auto', *policies)) == 'auto':
+        return dtype_policy
+    if dtype_policy not in (None, policies[precision]):
+        raise UsageError(f'precision is {precision!r}, but dtype_policy is {dtype_policy!r}. Give only one.')
+    return policies[precision]
 
 
 def mixed_layers(model: Any) -> list[Any]:

@@ -46,7 +46,9 @@ def network_from_state(state: dict[str, Any], **options: Any) -> KerasNetwork:
         'metrics': heads.unflatten([*map(from_json, texts)] for texts in recipe['metrics']),
         'weight_decay': 0.0,  # It is in the optimizer's own config.
         'normalize_inputs': False,
-        'dtype_policy': recipe.get('dtype_policy'),
+        'dtype_policy': None if options.get('precision') else recipe.get('dtype_policy'),
+        'precision': None,
+        'devices': None,  # The run's config may name more than there are here.
     }
     losses, missing_code = _saved_losses(recipe, options)
     network = KerasNetwork(signature, **(saved | losses | options))

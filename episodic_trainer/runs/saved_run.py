@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.agents.search.puct import PUCTAgent
+from episodic_trainer.config.active import unbind
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.config.files import load_config
 from episodic_trainer.config.registry import configurable
@@ -117,6 +118,7 @@ def reopen_network(
     except NeedsModelFn:
         if not load_run_config(pathlib.Path(run_dir), bindings):
             raise
+    unbind(['KerasNetwork.devices'])  # There may be fewer here.
     return _network(name or '', state)
 
 

@@ -69,6 +69,11 @@ class Blueprint:
             graph.devices = self._devices
         return graph
 
+    def in_policy(self, policy: str) -> Graph:
+        """Returns another graph, as a dtype policy makes it."""
+        with self._building(0, self._device), default_dtype_policy(policy):
+            return self._call_model_fn()
+
     @contextlib.contextmanager
     def _building(self, seed: int | None, device: str | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -125,6 +130,17 @@ class Blueprint:
                     'This network cannot be cloned, because its model_fn hands out one model that Keras '
                     'cannot copy. Let model_fn build a new model at each call.'
                 ) from error
+
+
+def wanted_devices(device: str | None, devices: Devices | None) -> Devices | None:
+    """Joins those two arguments of a network."""
+    if devices is None:
+        return None if device is None else [device]
+    if device is not None:
+        raise UsageError("Give device or devices, not both. devices also takes names: ['GPU:1', 'GPU:2'].")
+    if isinstance(devices, list | tuple) and devices:
+        return devices
+    return [devices] if isinstance(devices, str) else check_count('devices', devices)
 
 
 def with_origins(graph: Graph, variables: list[Any], values: list[Any]) -> list[Any]:
