@@ -1,12 +1,12 @@
 import functools
 import inspect
+import itertools
 import random
 
 import gin
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import episodic_trainer as et
 from episodic_trainer.networks import gin_names
@@ -44,48 +44,55 @@ def assert_same(first, second, tolerance=0):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance)
 
 
+def loss_and_gradients(weights, batch):
+    """Backpropagation through `MLP` by hand, for weights that are keyed by their shapes."""
+    target, mask, weight = batch.target, batch.mask, batch.weight[:, None]
+    hidden = np.maximum(batch.input @ weights[5, 8] + weights[(8,)], 0)
+    error = hidden @ weights[8, 1] + weights[(1,)] - target['value']
+    share = 0.3 * weight * mask['value'] / max(mask['value'].sum(), 1)
+    policy = mask['policy'] * np.exp(hidden @ weights[8, 3] + weights[(3,)])
+    policy /= policy.sum(1, keepdims=True)
+    loss = (share * error**2).sum() - (batch.weight * np.log((policy * target['policy']).sum(1))).mean()
+    by_value, by_logits = 2 * share * error, weight * (policy - target['policy']) / len(weight)
+    by_hidden = (hidden > 0) * (by_value @ weights[8, 1].T + by_logits @ weights[8, 3].T)
+    layers = [(batch.input, by_hidden), (hidden, by_value), (hidden, by_logits)]
+    return loss, [each for inputs, delta in layers for each in (inputs.T @ delta, delta.sum(0))]
+
+
 @pytest.mark.parametrize('jit_compile', [True, False])
 def test_the_compiled_loop_matches_plain_steps_and_compiles_once(jit_compile):
-    def optimizer(**options):
-        return keras.optimizers.Adam(
-            keras.optimizers.schedules.CosineDecay(0.01, 300), global_clipnorm=0.5, **options
-        )
-
     network = et.KerasNetwork(
         SIGNATURE,
         model_fn=MLP,
-        optimizer=optimizer(),
+        optimizer=keras.optimizers.Adam(
+            keras.optimizers.schedules.CosineDecay(0.01, 300), global_clipnorm=0.5
+        ),
         loss_weights={'value': 0.3},
         weight_decay=0.1,
         jit_compile=jit_compile,
         seed=0,
     )
-    variables = [keras.Variable(each) for each in network.params]
-    by_shape = {tuple(each.shape): each for each in variables}
-    plain = optimizer(weight_decay=0.1)
-    plain.exclude_from_weight_decay([each for each in variables if each.ndim == 1])
-    plain.build(variables)
+    weights = {each.shape: each.astype(float) for each in network.params}
+    means, squares, steps = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0), itertools.count()
 
-    @tf.function
-    def plain_step(inputs, target, mask, weight):
-        with tf.GradientTape() as tape:
-            hidden = tf.nn.relu(inputs @ by_shape[5, 8] + by_shape[(8,)])
-            errors = (hidden @ by_shape[8, 1] + by_shape[(1,)] - target['value']) ** 2
-            value = tf.math.divide_no_nan(
-                tf.reduce_sum(weight[:, None] * mask['value'] * errors), tf.reduce_sum(mask['value'])
-            )
-            logits = tf.where(mask['policy'], hidden @ by_shape[8, 3] + by_shape[(3,)], -1e9)
-            loss = 0.3 * value + tf.reduce_mean(
-                weight * tf.nn.softmax_cross_entropy_with_logits(target['policy'], logits)
-            )
-        plain.apply(tape.gradient(loss, variables), variables)
+    def plain_step(batch):
+        loss, gradients = loss_and_gradients(weights, batch)
+        step = next(steps)
+        rate = 0.005 * (1 + np.cos(np.pi * step / 300))
+        clip = min(1, 0.5 / np.sqrt(sum(np.square(each).sum() for each in gradients)))
+        for gradient in gradients:
+            key = gradient.shape
+            means[key] = 0.9 * means[key] + 0.1 * clip * gradient
+            squares[key] = 0.999 * squares[key] + 0.001 * (clip * gradient) ** 2
+            weights[key] *= 1 - 0.1 * rate * (len(key) == 2)
+            correction = np.sqrt(1 - 0.999 ** (step + 1)) / (1 - 0.9 ** (step + 1))
+            weights[key] -= rate * correction * means[key] / (np.sqrt(squares[key]) + 1e-7)
         return loss
 
     batches = make_batches(280)
     for epoch in (batches[:3], batches[3:10], batches[10:]):
-        losses = [plain_step(each.input, each.target, each.mask, each.weight) for each in epoch]
-        assert train(network, epoch)['loss'] == pytest.approx(np.mean(losses), rel=1e-4)
-    assert_same(network.params, [each.numpy() for each in variables], 2e-4)
+        assert train(network, epoch)['loss'] == pytest.approx(np.mean([*map(plain_step, epoch)]), rel=1e-4)
+    assert_same(network.params, weights.values(), 2e-4)
     assert (network.n_compilations, network.n_steps) == (1, 280)
 
 
@@ -161,7 +168,7 @@ def test_averaging_leaves_the_live_weights_alone_and_serves_the_predictor():
         np.testing.assert_allclose(actual['value'], expected.predict(inputs)['value'], atol=1e-5)
 
 
-def test_predict_is_traced_once_for_all_batch_sizes():
+def test_predict_is_not_traced_for_each_batch_size():
     calls = []
 
     class Counting(keras.layers.Dense):
@@ -176,7 +183,7 @@ def test_predict_is_traced_once_for_all_batch_sizes():
     for size in [*range(65), 9000]:
         inputs = np.random.default_rng(size).normal(size=(size, 5))
         np.testing.assert_allclose(network.predict(inputs), inputs @ kernel + bias, atol=1e-5)
-    assert len(calls) == 1
+    assert len(calls) == {'tensorflow': 1, 'jax': 9}[keras.backend.backend()]  # There, each power of two.
 
 
 def with_state(signature):
@@ -256,7 +263,10 @@ def test_a_nan_loss_names_its_head():
         train(et.KerasNetwork(SIGNATURE, model_fn=MLP), batches)
 
 
+@pytest.mark.tensorflow_only
 def test_a_loss_that_xla_cannot_compile_still_trains():
+    import tensorflow as tf
+
     def loss(target, output):
         return (
             tf.ensure_shape(tf.numpy_function(np.negative, [target], tf.float32), target.shape) - output

@@ -14,6 +14,7 @@ import episodic_trainer as et
 from episodic_trainer.networks import keras_private
 from episodic_trainer.support import tensorflow_private
 
+pytestmark = pytest.mark.tensorflow_only
 PACKAGE = pathlib.Path(et.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text('utf-8') for path in PACKAGE.rglob('*.py')}
 
@@ -102,8 +103,9 @@ def test_private_names_of_keras_are_used_in_one_module():
 
 
 def test_no_import_by_name_hides_keras_or_tensorflow_from_import_linter():
-    by_name = r"(LazyModule|import_module|import_extra)\(\s*'"
-    assert files_matching(by_name + 'keras') == {'networks/lazy_keras.py'}
+    by_name = r"(LazyModule|ThreadedModule|import_module|import_extra)\(\s*'"
+    assert files_matching(by_name + 'keras') == {'networks/keras_private.py', 'networks/lazy_keras.py'}
+    assert files_matching(by_name + 'jax') == {'support/lazy_jax.py'}
     assert files_matching(by_name + 'tensorflow') == {
         'support/lazy_tensorflow.py',
         'support/tensorflow_private.py',

@@ -18,6 +18,7 @@ SIGNATURE = et.NetworkSignature(et.TensorSignature((4,)), et.TensorSignature((1,
 X, Y = (np.random.default_rng(0).normal(size=(8, size)).astype('f') for size in (4, 1))
 
 
+@pytest.mark.tensorflow_only
 def test_like_networks_share_one_compilation_and_nothing_else():
     def trained(seed, jit_compile, weight=1.0):
         model_fn = functools.partial(et.mlp, hidden_sizes=(7,))
@@ -38,6 +39,7 @@ def test_like_networks_share_one_compilation_and_nothing_else():
         assert len(tensorflow_private._compiled) == n_compiled + n_new
 
 
+@pytest.mark.tensorflow_only
 def test_networks_that_differ_in_one_detail_never_run_each_others_program():
     def trained(scale=1.0, seed=0, frozen=0, power=2, decay=0.5, nesterov=False):
         def dense(size):

@@ -84,7 +84,8 @@ def _refuses_wrong_labels(measure: Measure, head: HeadSignature, activation: Hea
     logits = np.full((1, *activation.logits_shape(head)), 0.5)
     n_labels = head.output.shape[-1]
     targets = [np.full((1, *head.target.shape), label) for label in (-1, 0, n_labels - 1, n_labels)]
-    return [np.isfinite(_try(measure, each, logits)).all() for each in targets] == [False, True, True, False]
+    values = [_try(measure, each, logits) for each in targets]  # A one-hot of a wrong label is all zeros.
+    return [np.isfinite(each).all() and each.any() for each in values] == [False, True, True, False]
 
 
 def _ignores_low_logits(measure: Measure, head: HeadSignature) -> bool:

@@ -247,7 +247,7 @@ def misfit(name: str, head: HeadSignature, error: Exception) -> UsageError:
     reason = (str(error).strip() or repr(error)).splitlines()[-1].strip().rstrip('.')
     return UsageError(
         f'The {name} of {head} does not work on the target {head.target.shape} and the output '
-        f'{head.output.shape}: {reason}. Choose one that fits them.'
+        f'{head.output.shape}: {reason}. Choose one that fits them, written with keras.ops.'
     )
 
 

@@ -170,6 +170,7 @@ gc.freeze()
 """
 
 
+@pytest.mark.tensorflow_only
 def test_a_network_works_where_its_weights_are_and_its_files_work_anywhere(tmp_path):
     done = subprocess.run(
         [sys.executable, '-c', ON_A_SECOND_DEVICE, tmp_path], capture_output=True, text=True

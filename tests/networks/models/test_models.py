@@ -136,7 +136,7 @@ def test_the_model_takes_inputs_and_masks():
         signature, model_fn=functools.partial(et.mlp, output_activation={'p': 'softmax'})
     )
     outputs = network.model((np.ones((1, 2)), {'p': np.array([[False, True]]), 'v': np.ones((1, 1))}))
-    assert outputs['p'].numpy().tolist() == [[0, 1]]
+    assert np.array(outputs['p']).tolist() == [[0, 1]]
 
 
 def recurrent_signature(size):

@@ -78,7 +78,7 @@ def forward(tensors, pictures, n_stages):
 
 def encode(pictures, *args, **options):
     inputs = keras.Input(pictures.shape[1:])
-    return keras.Model(inputs, pretrained_resnet(inputs, *args, **options))(np.float32(pictures)).numpy()
+    return np.array(keras.Model(inputs, pretrained_resnet(inputs, *args, **options))(np.float32(pictures)))
 
 
 def random_pictures(n_channels=3):

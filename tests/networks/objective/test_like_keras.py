@@ -129,7 +129,7 @@ def test_stateful_metrics_cover_an_epoch_or_a_validation_set():
     network.evaluate([(X, 1 - Y)])
     results = [network.evaluate(batches), network.train(lambda: batches, 2)]
     for metric in stateful():
-        expected = metric(Y[KEPT], network.predict(X[KEPT])).numpy()
+        expected = np.array(metric(Y[KEPT], network.predict(X[KEPT])))
         keys = [f'{metric.name}/{index}' for index in range(3)] if expected.ndim else [metric.name]
         for result in results:
             np.testing.assert_allclose([result[key] for key in keys], expected, atol=1e-5)

@@ -37,7 +37,11 @@ def test_a_step_is_that_of_keras_on_the_same_losses():
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
             first = super().compute_loss(x, y, y_pred, sample_weight)
             mirrored = self(-x)
-            return first + 0.5 * ops.mean(ops.abs(y_pred - mirrored)) + self.losses[0]
+            return (
+                first
+                + 0.5 * ops.mean(ops.abs(y_pred - mirrored))
+                + 0.01 * ops.sum(ops.abs(mirrored)) / len(X)
+            )
 
     model_fn = functools.partial(plain, activity_regularizer='l1', kernel_regularizer='l2')
     network = network_of(model_fn, loss_fn=symmetric, loss_weights={'symmetry': 0.5}, metrics='mae')

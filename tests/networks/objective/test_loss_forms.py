@@ -21,7 +21,7 @@ NAMES = """
 def test_a_loss_is_listed_as_elementwise_if_it_is_the_mean_of_its_elements(name):
     loss = getattr(keras.losses, name)(reduction=None)
     target, output = np.random.default_rng(0).uniform(0.1, 0.9, (2, 5, 3)).astype(np.float32)
-    elements = loss(target[..., None], output[..., None]).numpy()
+    elements = np.array(loss(target[..., None], output[..., None]))
     assert declared_form(loss).is_elementwise == np.allclose(loss(target, output), elements.mean(-1), 1e-4)
 
 

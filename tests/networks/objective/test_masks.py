@@ -167,7 +167,7 @@ def test_each_epoch_reports_its_own_loss():
 
 def test_the_add_mask_layer_by_itself():
     head, mask = np.array([[1.0, 2.0]]), np.array([[0.0, -3.0]])
-    results = {mode: et.AddMask(mode)([head, mask]).numpy().tolist() for mode in ('loss', 'legal', 'add')}
+    results = {mode: np.array(et.AddMask(mode)([head, mask])).tolist() for mode in ('loss', 'legal', 'add')}
     assert results == {'loss': [[1, 2]], 'legal': [[-1e9, 2]], 'add': [[1, -1]]}
 
 

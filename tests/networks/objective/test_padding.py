@@ -26,9 +26,9 @@ def body():
         [
             keras.Input((2,)),
             dense(activity_regularizer='l2'),
-            layers.Lambda(lambda x: keras.ops.reshape(keras.ops.stack([x, x * x], 1), (-1, 3, 1))),
+            layers.Lambda(lambda x: keras.ops.reshape(keras.ops.stack([x, x * x], 1), (-1, 3, 1)), (3, 1)),
             layers.BatchNormalization(axis=1, momentum=0.5),
-            layers.Lambda(lambda x: keras.ops.sum(keras.ops.reshape(x, (-1, 2, 3)), 1)),
+            layers.Lambda(lambda x: keras.ops.sum(keras.ops.reshape(x, (-1, 2, 3)), 1), (3,)),
         ]
     )
 

@@ -65,9 +65,8 @@ class JaxBackend(Backend):
 
     def _store(self, values: Values) -> None:
         self._stored = [*map(self._placement.first_copy, values)], values
-        with keeping_64_bits():
-            for variable, value in zip(self._variables, self._stored[0], strict=True):
-                assign_directly(variable, value)
+        for variable, value in zip(self._variables, self._stored[0], strict=True):
+            assign_directly(variable, value)
 
     @contextlib.contextmanager
     def _scope(self, values: Values) -> Iterator[Scope]:
@@ -78,13 +77,17 @@ class JaxBackend(Backend):
     def _traced(self, function: Callable[..., Any], *arguments: Any, is_eager: bool = False) -> Any:
         """Returns `function(values, *arguments)` jitted, once it has every variable that it uses."""
         while True:
-            jitted = jax.jit(lambda *each: function(*each), out_shardings=self._placement.whole)
+            jitted = jax.jit(lambda *each: function(*each), inline=True)  # A new one, as JAX keeps traces.
             (function if is_eager else jitted.trace)(self._values(), *arguments)
             if not self._unknown:
                 return function if is_eager else jitted
             self._variables += self._unknown.values()
             self._unknown.clear()
             self._functions.clear()
+
+    def _compiled(self, function: Callable[..., Any], *arguments: Any, is_eager: bool = False) -> Any:
+        traced = self._traced(function, *arguments, is_eager=is_eager)
+        return traced if is_eager else self._placement.compiled(traced)
 
     def place(self, rows: Rows, batch_size: int, capacity: int) -> Chunk:
         nesting: Any
@@ -105,13 +108,13 @@ class JaxBackend(Backend):
         return steps
 
     def _compile_steps(self, chunk: Chunk, with_row_losses: bool) -> Callable[..., tuple[Values, Steps]]:
-        jnp, nesting, whole = jax.numpy, chunk.nesting, self._placement.whole
+        jnp, nesting, placement = jax.numpy, chunk.nesting, self._placement
         zeros = np.zeros(2 * len(self._objective.terms(chunk.batches)) + 2, np.float32)
         table = np.zeros(chunk.arrays[0].shape[:2] if with_row_losses else (), np.float32)
-        start = jax.device_put(Steps(np.int32(0), zeros, zeros, np.True_, table), whole)
+        start = jax.device_put(Steps(np.int32(0), zeros, zeros, np.True_, table), placement.whole)
 
         def step(values: Values, done: Steps, arrays: list[Tensor]) -> tuple[Values, Steps]:
-            batch = self._placement.split([each[done.n_steps] for each in arrays])
+            batch = placement.split([each[done.n_steps] for each in arrays])
             values, loss, summary, row_losses = self._step(values, nesting.unflatten(batch))
             table = done.row_losses.at[done.n_steps].set(row_losses) if with_row_losses else done.row_losses
             return values, Steps(done.n_steps + 1, done.sums + summary, summary, jnp.isfinite(loss), table)
@@ -125,7 +128,7 @@ class JaxBackend(Backend):
         def in_one_call(values: Values, n_steps: Tensor, arrays: list[Tensor]) -> tuple[Values, Steps]:
             values, done = jax.lax.while_loop(
                 lambda state: (state[1].n_steps < n_steps) & state[1].is_finite,
-                lambda state: one_step(*state, arrays),
+                lambda state: traced(*state, arrays),
                 (values, start),
             )
             return values, checked(values, done)
@@ -139,14 +142,15 @@ class JaxBackend(Backend):
             return values, check(values, done)
 
         is_eager = self._is_eager(chunk.batches)
-        one_step, check = self._traced(step, start, chunk.arrays, is_eager=is_eager), jax.jit(checked)
+        traced = self._traced(step, start, chunk.arrays, is_eager=is_eager)
+        one_step, check = traced if is_eager else placement.compiled(traced), placement.compiled(checked)
         if is_eager or self._jit_compile is False:
             return one_by_one
-        if self._jit_compile is None and self._placement.devices[0].platform == 'cpu':
-            program = one_step.trace(self._values(), start, chunk.arrays).jaxpr
+        if self._jit_compile is None and placement.is_cpu:
+            program = traced.trace(self._values(), start, chunk.arrays).jaxpr
             if _has_convolutions(program):  # Inside a loop, they are many times slower there.
                 return one_by_one
-        return jax.jit(in_one_call, out_shardings=whole)
+        return placement.compiled(in_one_call)
 
     def _is_eager(self, rows: Rows) -> bool:
         if is_eager := self._objective.drops_rows(rows):
@@ -210,7 +214,7 @@ class JaxBackend(Backend):
         with self._running():
             key = ('measure', nesting, *(array.shape[1:] for array in arrays))
             if key not in self._functions:
-                self._functions[key] = self._traced(measure, arrays, is_eager=self._is_eager(rows))
+                self._functions[key] = self._compiled(measure, arrays, is_eager=self._is_eager(rows))
             values, results = self._functions[key](self._values(), arrays)
         self._store(values)
         return [*map(np.array, results)]
@@ -229,7 +233,7 @@ class JaxBackend(Backend):
         feed = [np.resize(each, (_rounded_up(size), *each.shape[1:])) for each in feed]
         with self._running():
             if 'forward' not in self._functions:
-                self._functions['forward'] = self._traced(forward, feed)
+                self._functions['forward'] = self._compiled(forward, feed)
             changed, outputs = self._functions['forward'](values := self._values(), feed)
         if any(each is not None for each in changed):  # A model may sample even outside training.
             self._store([old if new is None else new for old, new in zip(values, changed, strict=True)])

@@ -1,5 +1,6 @@
 """Where a network's weights and batches lie."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ from episodic_trainer.core.errors import UsageError
 from episodic_trainer.networks.backend_protocol import Devices
 from episodic_trainer.networks.lazy_keras import Tensor
 from episodic_trainer.support.lazy_jax import jax
+
+# XLA would give YNNPACK all that it can take. With only the matrix products, convolutions train faster.
+_CPU_OPTIONS = {'xla_cpu_experimental_ynn_fusion_type': 'LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT'}
 
 
 def name_of(device: Any) -> str:
@@ -48,7 +52,13 @@ class Placement:
     def __init__(self, names: list[str]) -> None:
         self.devices = [_by_name()[name] for name in names]
         self._mesh = jax.sharding.Mesh(np.array(self.devices), ('rows',))
-        self.whole = self._sharding()
+        self.whole, self.is_cpu = self._sharding(), self.devices[0].platform == 'cpu'
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns a function that runs on these devices, and leaves its results whole on each."""
+        return jax.jit(
+            function, out_shardings=self.whole, compiler_options=_CPU_OPTIONS if self.is_cpu else {}
+        )
 
     def _sharding(self, *axes: str | None) -> Any:
         if len(self.devices) == 1:
