@@ -44,6 +44,8 @@ def wrong_value(name: str, expected: str, value: Any, fix: str = '') -> UsageErr
 
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
     """Returns `value` as an int. A whole float passes, because gin reads `1e6` as one."""
+    if type(value) is int and value >= minimum:
+        return value
     whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
     if not whole or value < minimum:
         raise wrong_value(name, f'a whole number of at least {minimum}', value)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.core import pytree
-from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.episodes import Episode, Transition
 from episodic_trainer.core.errors import UsageError, check_count, check_range, suggestion
 from episodic_trainer.core.players import (
     PLAYER_REWARDS,
@@ -20,6 +20,7 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import as_numbers
 
 _MAX_TABULATED_ACTIONS = 64
+_FLOATS, _BOOL = (np.dtype(np.float64), np.dtype(np.float32)), np.dtype(bool)
 
 
 def field(episode: Episode, name: str) -> PyTree:
@@ -195,6 +196,28 @@ def has_constant_discount(episode: Episode) -> bool:
         and done.shape == (len(steps.reward),)
         and not np.count_nonzero(done[:-1])
     )
+
+
+def plain_rewards(episode: Episode) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns `[T]` rewards and `done`, if they are ordinary arrays and nothing else bears on a return."""
+    steps = episode.transition_batch
+    if (
+        type(steps) is not Transition
+        or steps.discount is not None
+        or type(info := steps.agent_info) is not dict
+    ):
+        return None
+    reward, done = steps.reward, steps.done
+    is_plain = (
+        type(reward) is type(done) is np.ndarray
+        and reward.dtype in _FLOATS
+        and done.dtype == _BOOL
+        and reward.shape == done.shape
+        and reward.ndim == 1
+        and 'player' not in info
+        and PLAYER_REWARDS not in info
+    )
+    return (reward, done) if is_plain else None
 
 
 def knows_final_mover(episode: Episode) -> bool:

@@ -32,14 +32,14 @@ def discounted_sums(a: np.ndarray, discount: float) -> np.ndarray:
     """Returns what `scan` does for `[T]` when every b is `discount`, without a Python loop where it can."""
     if discount == 1:
         return np.add.accumulate(a[::-1], 0, np.float64)[::-1]
-    powers = _powers(discount)[: len(a)]
+    powers = tabulated_powers(discount)[: len(a)]
     if len(powers) < len(a):
         return scan(a, np.full(len(a), discount))
     return np.add.accumulate((a * powers)[::-1])[::-1] / powers
 
 
 @functools.lru_cache(32)
-def _powers(discount: float) -> np.ndarray:
+def tabulated_powers(discount: float) -> np.ndarray:
     """Returns discount ** t from t = 0, for as long as a reward times it stays far from underflow."""
     with np.errstate(under='ignore'):
         powers = discount ** np.arange(4096.0)

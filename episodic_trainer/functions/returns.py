@@ -14,6 +14,7 @@ from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.players import from_seat
 from episodic_trainer.core.pytree import named_leaves
 from episodic_trainer.functions import episode_fields, multistep
+from episodic_trainer.functions.loaded_kernels import loaded_kernels
 
 
 @configurable
@@ -24,6 +25,12 @@ def target_return(episode: Episode, discount: float = 1.0) -> np.ndarray:
     With `agent_info['player_rewards']`, this and the other returns are `[T, P]`: the mover's, the next
     player's and so on.
     """
+    if (kernels := loaded_kernels()) and (steps := episode_fields.plain_rewards(episode)):
+        rewards, done = steps
+        powers = multistep.tabulated_powers(check_range('discount', discount, 0, 1))
+        returns = np.empty((len(rewards), 1), np.float32)
+        if len(rewards) <= len(powers) and kernels.discounted_column(rewards, done, powers, returns):
+            return returns
     return _target(episode, _monte_carlo(episode, discount))
 
 

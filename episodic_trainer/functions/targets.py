@@ -11,6 +11,7 @@ from episodic_trainer.core.errors import UsageError, check_choice, check_count
 from episodic_trainer.core.pytree import PyTree, named_leaves, take, tree_map
 from episodic_trainer.core.signatures import without_text
 from episodic_trainer.functions import episode_fields
+from episodic_trainer.functions.loaded_kernels import loaded_kernels
 
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call.
 
@@ -107,6 +108,10 @@ def target_action_histogram(episode: Episode) -> np.ndarray:
     counts = episode_fields.columns(
         episode_fields.agent_info(episode, 'action_histogram'), "agent_info['action_histogram']"
     )
+    if (kernels := loaded_kernels()) and counts.ndim == 2 and counts.shape[1] <= 128 and counts.flags.carray:
+        shares = np.empty(counts.shape, np.float32)
+        if kernels.shares(counts, shares):
+            return shares
     if np.count_nonzero(counts < _ZERO):
         raise UsageError(
             f"agent_info['action_histogram'] holds {counts.min()}, but it must be visit counts or "

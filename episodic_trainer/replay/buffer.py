@@ -1,31 +1,30 @@
 """The replay buffer."""
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.batches import ReplaySample, SampleInfo
+from episodic_trainer.core.batches import ReplaySample
 from episodic_trainer.core.errors import UsageError, check_choice, check_count
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import misfits
-from episodic_trainer.replay.eviction import EVICTIONS
-from episodic_trainer.replay.hierarchy import PLAIN_KEYS, BucketPath, Hierarchy, bucket_key
-from episodic_trainer.replay.options import MAX_CAPACITY, BufferOptions
+from episodic_trainer.replay.hierarchy import PLAIN_KEYS, BucketPath, bucket_key
+from episodic_trainer.replay.ledger import Ledger
+from episodic_trainer.replay.options import BufferOptions
 from episodic_trainer.replay.origins import Origins, Refill
-from episodic_trainer.replay.priorities import PrioritizedQueues
-from episodic_trainer.replay.queues import SlotQueues
 from episodic_trainer.replay.row_layout import RowLayout
-from episodic_trainer.replay.sources import Source, flat_priorities
-from episodic_trainer.replay.storage import Storage, with_room
+from episodic_trainer.replay.sources import Source, invalid_priorities, paired_priorities
+from episodic_trainer.replay.storage import Storage
 from episodic_trainer.support.archive import Path, Saveable
 from episodic_trainer.support.held_signals import held_signals
 from episodic_trainer.support.versions import check_version
 
+ColumnAdder = Callable[[list[np.ndarray], Sequence[Hashable]], bool]
+
 _STATE_VERSION = 2
-_MAX_SLIM_SERIAL = 2**32  # Serial numbers take 4 bytes a row until this many rows have been added.
 
 
 @configurable
@@ -48,9 +47,6 @@ class HierarchicalReplayBuffer(Source, Saveable):
         directory: If set, rows are kept in scratch files there.
         memory_limit: With `directory`, the bytes of rows up to which they stay in memory.
         compression: 'lz4' keeps leaves of 256 bytes a row or more, such as images, compressed in memory.
-
-    Attributes:
-        n_added: The rows ever added. Rows are numbered from 0 in the order of their arrival.
     """
 
     _archive_kind = 'replay buffer'
@@ -74,25 +70,25 @@ class HierarchicalReplayBuffer(Source, Saveable):
         )
         self.capacity, self.priority_exponent = self._options.capacity, priority_exponent
         self.hierarchy_depth = check_count('hierarchy_depth', hierarchy_depth, 0)
-        self._eviction_kind = EVICTIONS[check_choice('eviction', eviction, EVICTIONS)]
+        check_choice('eviction', eviction, ('fullest', 'oldest'))
         self._lock = threading.RLock()
         layout = RowLayout(datapoint_signature)
         if datapoint_signature is not None and not layout.signatures:
             raise UsageError('datapoint_signature holds no TensorSignature.')
+        self._ledger = Ledger(self.hierarchy_depth, self._options)
         self._start(layout, Storage(layout.signatures, self._options))
 
     def _start(self, layout: RowLayout, storage: Storage) -> None:
         self._layout, self._storage = layout, storage
         self.origins = Origins(layout)
-        self._hierarchy = Hierarchy(self.hierarchy_depth)
-        exponent = self.priority_exponent
-        self._queues = SlotQueues() if exponent is None else PrioritizedQueues(exponent)
-        self._eviction = self._eviction_kind(self._hierarchy, self._queues)
-        self._serial: np.ndarray = np.zeros(0, np.uint32)  # By slot.
-        self.n_added = 0
 
     def __len__(self) -> int:
-        return self._hierarchy.root.count
+        return self._ledger.n_rows
+
+    @property
+    def n_added(self) -> int:
+        """The rows ever added. Rows are numbered from 0 in the order of their arrival."""
+        return self._ledger.n_added
 
     @property
     def datapoint_signature(self) -> PyTree:
@@ -107,7 +103,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
     def bucket_sizes(self) -> dict[BucketPath, int]:
         """Returns the number of rows in each leaf, by its keys."""
         with self._lock:
-            return {leaf.path: leaf.count for leaf in self._hierarchy.root.leaves()}
+            return self._ledger.bucket_sizes()
 
     def statistics(self) -> dict[str, int]:
         """Returns, of one instant, the 'rows' held and those ever 'added'."""
@@ -159,69 +155,37 @@ class HierarchicalReplayBuffer(Source, Saveable):
         return [bucket_key(key, f'buckets[{level}]') for level, key in enumerate(buckets)]
 
     def _insert(self, columns: list[np.ndarray], path: Sequence[Hashable]) -> None:
-        n_new, n_held = len(columns[0]), self._hierarchy.root.count
-        n_free = min(n_new, self.capacity - n_held)
-        if n_free:
-            self._storage.reserve(n_held + n_free)
-            self._serial = with_room(self._serial, n_held + n_free, self.capacity)
-        if self.n_added + n_new > _MAX_SLIM_SERIAL:
-            self._serial = self._serial.astype(np.int64, copy=False)
-
-        leaf, parts = self._eviction.make_room(path, n_free, n_new - n_free, self._serial)
-        if n_free:
-            parts.append(np.arange(n_held, n_held + n_free))
-        slots = np.concatenate(parts, dtype=np.int64) if len(parts) > 1 else parts[0].astype(np.int64)
+        ledger, n_new = self._ledger, len(columns[0])
+        if ledger.n_rows < self.capacity:
+            self._storage.reserve(min(ledger.n_rows + n_new, self.capacity))
+        slots = ledger.insert(tuple(path), n_new)
         if len(slots) < n_new:  # The later of these rows have evicted the earlier.
             columns = [rows[-len(slots) :] for rows in columns]
         for index, column in enumerate(self._storage.columns):
             column.write(slots, columns[index])
-        self.n_added += n_new
-        first = self.n_added - len(slots)
-        self._serial[slots] = np.arange(first, self.n_added, dtype=self._serial.dtype)
-        self._queues.push(leaf.number, slots)
-        if leaf.count == len(slots):
-            self._eviction.note_start(leaf, first)
-
-    def _sample_slots(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        if not self._hierarchy.root.count:
-            raise UsageError('Cannot sample: the replay buffer is empty. Add rows or episodes first.')
-        leaves = self._hierarchy.sample(n, rng)
-        return leaves, self._queues.sample(leaves, rng).astype(np.int64)
 
     def _read(self, slots: np.ndarray) -> PyTree:
         return self._layout.unflatten([column.read(slots) for column in self._storage.columns])
 
-    def _keys(self, slots: np.ndarray) -> np.ndarray:
-        return (self._serial[slots].astype(np.int64) & MAX_CAPACITY) << 32 | slots
-
     def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> PyTree:
         with self._lock:
-            return self._read(self._sample_slots(n_batches * batch_size, rng)[1])
+            return self._read(self._ledger.sample(n_batches * batch_size, rng, self._storage.spans)[0])
 
     def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
         with self._lock:
-            queues = self._queues
-            leaves, slots = self._sample_slots(n_batches * batch_size, rng)
-            priority = (
-                queues.priority[slots] if isinstance(queues, PrioritizedQueues) else np.ones(len(slots))
-            )
-            info = SampleInfo(
-                self._keys(slots), queues.probabilities(leaves, slots), queues.count[leaves], priority
-            )
-            return ReplaySample(info, self._read(slots))
+            drawn = self._ledger.sample(n_batches * batch_size, rng, self._storage.spans)
+            return ReplaySample(self._ledger.describe(drawn), self._read(drawn[0]))
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the priorities of drawn rows, ignoring the keys of rows that have since been evicted."""
-        keys, priorities = flat_priorities(keys, priorities)
-        with self._lock, held_signals:
-            if not isinstance(self._queues, PrioritizedQueues):
-                raise UsageError(
-                    'This buffer draws uniformly. Build it with priority_exponent to use priorities.'
-                )
-            slots = keys & MAX_CAPACITY
-            held = slots < len(self)
-            held[held] = self._keys(slots[held]) == keys[held]
-            self._queues.update(slots[held], priorities[held])
+        keys, priorities = paired_priorities(keys, priorities)
+        if self.priority_exponent is None:
+            raise UsageError(
+                'This buffer draws uniformly. Build it with priority_exponent to use priorities.'
+            )
+        with self._lock:
+            if not self._ledger.update(keys, priorities):
+                raise invalid_priorities(priorities)
 
     def scan(self, max_rows: int, since: int = 0) -> Iterator[PyTree]:
         """Yields every row numbered `since` or later once, in cross-sections of at most `max_rows`."""
@@ -235,7 +199,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
                 return self._read(part)
 
         with self._lock:
-            slots = np.flatnonzero(self._serial[: len(self)] >= since)
+            slots = np.flatnonzero(self._ledger.numbers() >= since)
             n_parts = -(-len(slots) // max_rows)
             return self.n_added, (read(slots[part::n_parts]) for part in range(n_parts))
 
@@ -258,26 +222,12 @@ class HierarchicalReplayBuffer(Source, Saveable):
         return Refill(lean_state, layout, Storage(layout.signatures, self._options))
 
     def _bookkeeping(self) -> dict[str, Any]:
-        queues, n_rows = self._queues, len(self)
-        leaves = list(self._hierarchy.root.leaves())
-        numbers = [leaf.number for leaf in leaves]
-        state = {
+        own = {
             'version': _STATE_VERSION,
             'signature': self._layout.tree,
-            'depth': self.hierarchy_depth,
-            'n_added': self.n_added,
             'rng': self._rng.bit_generator.state,
-            'serial': self._serial[:n_rows],
-            'paths': [leaf.path for leaf in leaves],
-            'counts': queues.count[numbers],
-            'born': self._hierarchy.born[numbers],
-            'slots': np.concatenate([np.zeros(0, np.int32), *map(queues.contents, numbers)]),
         }
-        if isinstance(queues, PrioritizedQueues):
-            state |= {'priority': queues.priority[:n_rows], 'largest_priority': queues.largest}
-            # The shapes of the sum trees decide which row a random number draws.
-            state['segments'] = np.stack([queues.size, queues.first - queues.start], 1)[numbers]
-        return state
+        return own | self._ledger.get_state()
 
     def _layout_for(self, state: dict[str, Any]) -> RowLayout:
         saved = RowLayout(state['signature'])
@@ -300,33 +250,17 @@ class HierarchicalReplayBuffer(Source, Saveable):
                 f'capacity of {self.capacity} and {self.hierarchy_depth} levels. Build it as the saved one '
                 'was.'
             )
+        ledger = Ledger.restored(state, self._options)
         storage = refill.storage if refill else Storage(layout.signatures, self._options)
         if n_rows and not refill:
             columns = dict(zip(RowLayout(state['signature']).describe(), state['columns'], strict=True))
             storage.load([columns[name] for name in layout.describe()], n_rows)
         with self._lock, held_signals:
+            self._rng.bit_generator.state = state['rng']
+            self._ledger = ledger
             self._start(layout, storage)
             if refill:
                 self.origins = refill.origins
-            self.n_added = state['n_added']
-            self._serial = np.array(
-                state['serial'], np.int64 if self.n_added > _MAX_SLIM_SERIAL else np.uint32
-            )
-            self._rng.bit_generator.state = state['rng']
-            segments = None
-            if isinstance(self._queues, PrioritizedQueues):
-                segments = state['segments'].tolist() if 'segments' in state else None
-                self._queues.priority = np.array(state.get('priority', np.ones(n_rows)))
-                self._queues.largest = state.get('largest_priority', 1.0)
-            start = 0
-            leaves = zip(state['paths'], state['counts'].tolist(), state['born'].tolist(), strict=True)
-            for index, (path, count, born) in enumerate(leaves):
-                leaf = self._hierarchy.leaf(path, born)
-                slots = state['slots'][start : start + count]
-                start += count
-                leaf.change_count(count)
-                self._queues.place(leaf.number, slots, *segments[index] if segments else ())
-                self._eviction.note_start(leaf, self._serial.item(slots[0]))
 
 
 @configurable
@@ -347,3 +281,25 @@ class UniformReplayBuffer(HierarchicalReplayBuffer):
     ) -> None:
         options = BufferOptions(capacity, eviction, priority_exponent, directory, memory_limit, compression)
         super().__init__(datapoint_signature, hierarchy_depth=0, seed=seed, **vars(options))
+
+
+def column_adder(store: Any, signature: PyTree) -> ColumnAdder | None:
+    """Returns a quicker `add`, if the store is a plain buffer whose rows have this `signature`'s columns.
+
+    That takes checked columns and plain keys, and says whether it is still quicker: until a `set_state`.
+    """
+    if type(store) not in (HierarchicalReplayBuffer, UniformReplayBuffer):
+        return None
+    layout = store._layout
+    if [*layout.describe().items()] != [*RowLayout(signature).describe().items()]:
+        return None
+
+    def add(columns: list[np.ndarray], path: Sequence[Hashable]) -> bool:
+        with store._lock, held_signals:
+            if store._layout is not layout or not len(columns[0]):
+                store.add(layout.unflatten(columns), path)
+                return False
+            store._insert(columns, path)
+            return True
+
+    return add

@@ -1,117 +1,82 @@
 """Which slots each leaf holds, oldest first."""
 
+from typing import Any
+
 import numpy as np
 
+from episodic_trainer.replay.hierarchy import Hierarchy
+from episodic_trainer.replay.kernels.fields import FIRST, HELD, SIZE, START
+from episodic_trainer.replay.lazy_kernels import kernels
 from episodic_trainer.replay.storage import with_room
 
 
 class SlotQueues:
-    """A queue of slot numbers for every leaf, all inside one array, so that one gather serves any draw.
+    """A queue of slot numbers for every leaf, all inside one array. The hierarchy's table says where.
 
     A queue is a window that slides along a segment of the array, and goes back to the beginning when it
-    reaches the end. Once it has grown or shrunk too far, it moves to a new segment with a quarter to spare.
+    reaches the end. Once it has grown or shrunk too far, it gets a segment with a quarter to spare.
     That costs a few copies for each slot pushed, and keeps the array within twice the slots held.
 
     Attributes:
-        start, size: By leaf number: where its segment begins, and the segment's length.
-        first, count: Likewise for its queue.
+        slots: That array.
+        trees: With priorities, the arrays of `kernels.masses.Trees`.
     """
 
-    _SMALLEST_SEGMENT = 1
-
-    def __init__(self) -> None:
-        self._slots = np.zeros(0, np.int32)
+    def __init__(self, hierarchy: Hierarchy) -> None:
+        self._hierarchy = hierarchy
+        self.slots = np.zeros(0, np.int32)
+        self.trees: Any = None
         self._used = 0
-        self.start, self.size, self.first, self.count = np.zeros((4, 0), np.int64)
 
-    def sample(self, leaves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Returns one slot of each of `leaves`."""
-        offsets = rng.random(len(leaves))
-        offsets *= self.count[leaves]
-        return self._slots.take(self.first[leaves] + offsets.astype(np.int64))
+    def reserve(self, n_slots: int, capacity: int) -> None:
+        """Makes room for whatever is kept by slot."""
 
-    def probabilities(self, leaves: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        """Returns the chance of each slot within its leaf."""
-        return 1 / self.count[leaves]
+    def sample(self, n: int, rng: np.random.Generator, spans: np.ndarray) -> np.ndarray:
+        """Returns `n` draws as `kernels.draws` has them, and starts to load their rows of the `spans`."""
+        odds, drawn = self._hierarchy.odds, np.empty((3, n), np.int64)
+        chances = rng.random(2 * n if len(odds[0]) > 2 else n)
+        kernels.draws.uniformly(self._hierarchy.nodes, self.slots, odds, spans, chances, drawn)
+        return drawn
 
     def contents(self, leaf: int) -> np.ndarray:
         """Returns a view of the leaf's slots, oldest first."""
-        first = self.first.item(leaf)
-        return self._slots[first : first + self.count.item(leaf)]
+        nodes = self._hierarchy.nodes
+        first = nodes.item(leaf, FIRST)
+        return self.slots[first : first + nodes.item(leaf, HELD)]
 
-    def push(self, leaf: int, slots: np.ndarray) -> None:
-        """Appends `slots` to the leaf's queue."""
-        count = self.count.item(leaf) if leaf < len(self.count) else 0
-        if not count:
-            self.place(leaf, slots)
-            return
-        start, size, first = self.start.item(leaf), self.size.item(leaf), self.first.item(leaf)
-        if first + count + len(slots) <= start + size:
-            self.count[leaf] = count + len(slots)
-            self._fill(leaf, first + count, slots)
-            return
-        slots = np.concatenate([self._slots[first : first + count], slots], dtype=np.int32)
-        if self._size_for(len(slots) * 9 // 8) > size:
-            self.place(leaf, slots)
-        else:
-            self._vacate(leaf, first, count)
-            self._settle(leaf, start + self._header(size), slots)
-
-    def pop(self, leaf: int, n: int) -> np.ndarray:
-        """Removes the leaf's `n` oldest slots, and returns a view of them that lasts until the next push."""
-        first, count = self.first.item(leaf), self.count.item(leaf) - n
-        slots = self._slots[first : first + n]
-        self._vacate(leaf, first, n)
-        self.first[leaf], self.count[leaf] = first + n, count
-        if count and 5 * (count + self._SMALLEST_SEGMENT) < 3 * self.size.item(leaf):
-            self.place(leaf, self.contents(leaf))
-        return slots
-
-    def place(self, leaf: int, slots: np.ndarray, size: int = 0, offset: int = 0) -> None:
-        """Gives the leaf a queue of exactly `slots` in a new segment, by default one that suits them."""
+    def move(self, leaf: int, added: np.ndarray, size: int = 0, offset: int = 0) -> None:
+        """Gives the leaf's queue, with slots `added`, a new segment: by default one that suits them."""
+        nodes, slots = self._hierarchy.nodes, np.concatenate([self.contents(leaf), added], dtype=np.int64)
         size = size or self._size_for(len(slots) * 5 // 4)
-        if leaf >= len(self.count):
-            self.start, self.size, self.first, self.count = (
-                with_room(array, leaf + 1) for array in (self.start, self.size, self.first, self.count)
-            )
-        if self._used + size > len(self._slots):
-            self.count[leaf] = 0
+        nodes[leaf, HELD] = 0
+        if self._used + size > len(self.slots):
             self._repack(size)
-        self.start[leaf], self.size[leaf] = self._used, size
-        self._settle(leaf, self._used + (offset or self._header(size)), slots)
+        nodes[leaf, START], nodes[leaf, SIZE] = self._used, size
+        nodes[leaf, FIRST] = self._used + (offset or self._header(size))
         self._used += size
-
-    def _settle(self, leaf: int, first: int, slots: np.ndarray) -> None:
-        self.first[leaf], self.count[leaf] = first, len(slots)
-        self._fill(leaf, first, slots)
+        kernels.queues.push(nodes, self.slots, self.trees, leaf, slots)
 
     def _size_for(self, room: int) -> int:
-        """Returns the size of a segment that has `room` for slots."""
-        return room
+        return kernels.queues.size_for(room, self.trees is not None)
 
     def _header(self, size: int) -> int:
         """Returns how many places at the beginning of a segment are not for slots."""
         return 0
 
-    def _vacate(self, leaf: int, first: int, n: int) -> None:
-        """Notes that `n` places no longer hold slots."""
-
-    def _fill(self, leaf: int, first: int, slots: np.ndarray) -> None:
-        self._slots[first : first + len(slots)] = slots
-
     def _repack(self, room: int) -> None:
         """Copies the segments in use into a new array, which has `room` and a fifth to spare."""
-        leaves = np.flatnonzero(self.count)
-        leaves = leaves[np.argsort(self.start[leaves])]
-        starts, sizes = self.start[leaves], self.size[leaves]
+        nodes = self._hierarchy.nodes
+        leaves = np.flatnonzero(nodes[:, HELD])
+        leaves = leaves[np.argsort(nodes[leaves, START])]
+        starts, sizes = nodes[leaves, START], nodes[leaves, SIZE]
         edges = np.stack([starts, starts + sizes], 1).ravel()
-        lengths = np.diff(edges, prepend=0, append=len(self._slots))  # Of gaps and segments in turn.
+        lengths = np.diff(edges, prepend=0, append=len(self.slots))  # Of gaps and segments in turn.
         in_use = (np.arange(len(lengths)) % 2 == 1).repeat(lengths)
         shifts = np.cumsum(lengths[:-1:2])
-        self.start[leaves] -= shifts
-        self.first[leaves] -= shifts
+        nodes[leaves, START] -= shifts
+        nodes[leaves, FIRST] -= shifts
         self._used = int(sizes.sum())
         self._keep(in_use, self._size_for((self._used + room) * 6 // 5))
 
     def _keep(self, in_use: np.ndarray, length: int) -> None:
-        self._slots = with_room(self._slots[in_use], length, length)
+        self.slots = with_room(self.slots[in_use], length, length)

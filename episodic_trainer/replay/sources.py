@@ -69,18 +69,29 @@ def priority_exponent_of(store: ReplayStore) -> float | None:
 
 def flat_priorities(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
     """Checks the arguments of `update_priorities`, and returns them as flat arrays."""
+    keys, priorities = paired_priorities(keys, priorities)
+    if priorities.size and not 0 <= priorities.min() <= priorities.max() < np.inf:
+        raise invalid_priorities(priorities)
+    return keys.copy(), priorities
+
+
+def paired_priorities(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Is `flat_priorities` without a look at their values."""
     keys, priorities = np.asarray(keys), np.asarray(priorities, np.float64)
     if keys.size and keys.dtype.kind not in 'iu':
         raise UsageError(f'keys must be the integers of SampleInfo.key, but their dtype is {keys.dtype}.')
     if priorities.ndim and priorities.size != keys.size:
         raise UsageError(f'There are {keys.size} keys but {priorities.size} priorities; give one for each.')
-    if priorities.size and not 0 <= priorities.min() <= priorities.max() < np.inf:
-        raise UsageError(
-            f'Priorities must be finite and not negative, but they range from {priorities.min()} to '
-            f'{priorities.max()}. Pass the absolute value of an error.'
-        )
     priorities = priorities.ravel() if priorities.ndim else priorities.repeat(keys.size)
-    return keys.astype(np.int64).ravel(), priorities
+    return keys.astype(np.int64, copy=False).ravel(), priorities
+
+
+def invalid_priorities(priorities: np.ndarray) -> UsageError:
+    """Returns the error for priorities that are negative or not finite."""
+    return UsageError(
+        f'Priorities must be finite and not negative, but they range from {priorities.min()} to '
+        f'{priorities.max()}. Pass the absolute value of an error.'
+    )
 
 
 @configurable

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.replay.options import BufferOptions
 from episodic_trainer.support.compression import lz4_block
@@ -22,7 +22,6 @@ from episodic_trainer.support.locks import try_lock
 
 _MIN_COMPRESSED_ROW_BYTES = 256  # A smaller row would not pay for the bytes object that holds it.
 _BLOCK_BYTES = 1 << 24
-_MIN_TOUCHED_ROW_BYTES = 1024
 _MIN_UNMAPPED_ROW_BYTES = 2048  # A shorter row takes far less time to copy than a system call does.
 
 
@@ -62,11 +61,6 @@ class MemoryColumn:
             self._records.put(slots, rows.ravel().view(self._records.dtype))
 
     def read(self, slots: np.ndarray) -> np.ndarray:
-        if self._row_bytes >= _MIN_TOUCHED_ROW_BYTES:
-            # Copying long rows waits for one page after another. Reading both ends of them all first lets
-            # those waits overlap, which saves a quarter of the time for small images.
-            elements = self.array.reshape(len(self.array), -1)
-            elements[:, 0][slots], elements[:, -1][slots]
         return self.array.take(slots, 0)
 
     def get_state(self, start: int, stop: int) -> Any:
@@ -158,12 +152,17 @@ def _decompress(rows: Any, signature: TensorSignature) -> np.ndarray:
 
 
 class Storage:
-    """The columns of a buffer. Slots are taken from 0 upwards, and reused once all are taken."""
+    """The columns of a buffer. Slots are taken from 0 upwards, and reused once all are taken.
+
+    Attributes:
+        spans: The address and the row length of each column that is read from memory, for prefetching.
+    """
 
     def __init__(self, signatures: list[TensorSignature], options: BufferOptions) -> None:
         self._capacity, self._memory_limit = options.capacity, options.memory_limit
         self._directory = None if options.directory is None else pathlib.Path(options.directory)
         self._n_slots = 0
+        self.spans = np.zeros((0, 2), np.int64)
         self.row_bytes = sum(map(row_bytes, signatures))
         self.columns = [
             CompressedColumn(each)
@@ -197,6 +196,8 @@ class Storage:
                 "replay_buffer_compression='lz4'."
             ) from error
         self._n_slots = n_slots
+        arrays = [each.array for each in self.columns if type(each) in (MemoryColumn, DiskColumn)]
+        self.spans = np.array([(x.ctypes.data, x.strides[0]) for x in arrays], np.int64).reshape(-1, 2)
 
     def load(self, states: list[Any], n_rows: int, first: int = 0) -> None:
         """Fills slots from `first` on with what columns of any kind saved, a block at a time."""
@@ -211,13 +212,15 @@ class Storage:
                     rows = _decompress(blocks, column.signature)
                 else:
                     rows = state[start:stop]
+                if np.shape(rows) != (stop - start, *column.signature.shape):
+                    raise DataError('The saved buffer is damaged: its rows do not fit the rest of it.')
                 column.write(first + np.arange(start, stop), np.asarray(rows, column.signature.dtype))
 
 
 def with_room(array: np.ndarray, size: int, limit: int = sys.maxsize) -> np.ndarray:
-    """Returns `array`, or a longer copy ending in zeros, with from `size` to `limit` elements."""
+    """Returns `array`, or a longer copy ending in zeros, with from `size` to `limit` rows."""
     if size <= len(array):
         return array
-    grown = np.zeros(min(max(size, len(array) * 3 // 2), limit), array.dtype)
+    grown = np.zeros((min(max(size, len(array) * 3 // 2), limit), *array.shape[1:]), array.dtype)
     grown[: len(array)] = array
     return grown

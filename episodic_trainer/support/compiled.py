@@ -1,5 +1,6 @@
 """Compiling functions with Numba. Importing this module imports Numba, so do that only when it is needed."""
 
+import contextlib
 import functools
 import pathlib
 import zlib
@@ -7,6 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
+from llvmlite import ir
+from numba.core import caching
 
 Function = TypeVar('Function', bound=Callable[..., Any])
 
@@ -25,7 +28,14 @@ def _checksum(folder: pathlib.Path) -> int:
     return zlib.crc32(b''.join(source for source in sources if b'support.compiled' in source))
 
 
-def compiled(function: Function) -> Function:
+class _Cache(caching.FunctionCache):
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Skips Numba's import of all that it can compile, SciPy's BLAS included. Compiling still does it."""
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+
+
+def compiled(function: Function, **options: Any) -> Function:
     """Compiles a function at its first call, and keeps the result on disk if any cache folder is writable.
 
     The function cannot make arrays, so its caller passes in those to fill. It may call compiled functions
@@ -33,10 +43,15 @@ def compiled(function: Function) -> Function:
     """
     # Numba notices a change only in the function's own file. It names the cache after the function.
     function.__qualname__ += f'_{_checksum(pathlib.Path(function.__code__.co_filename).parent):08x}'
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:
-        return numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS, **options)(function)
+    with contextlib.suppress(RuntimeError):
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+def checked(function: Function) -> Function:
+    """Is `compiled`, for a function in which an index outside its array raises `IndexError`."""
+    return compiled(function, boundscheck=True, no_cfunc_wrapper=True)
 
 
 def inner(function: Function) -> Function:
@@ -47,3 +62,21 @@ def inner(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """Marks one that is written out wherever it is called, and so may return part of an array."""
     return numba.njit(inline='always', **_OPTIONS)(function)
+
+
+def checked_inner(function: Function) -> Function:
+    """Is `inner`, for what `checked` functions call. LLVM decides whether to write it out there."""
+    return numba.njit(**_INNER | {'boundscheck': True, 'forceinline': False})(function)
+
+
+@numba.extending.intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Starts to load the memory at an address into the cache. No address can do harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, word = ir.PointerType(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = builder.module.declare_intrinsic('llvm.prefetch', [pointer], kind)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return numba.void(numba.intp), generate

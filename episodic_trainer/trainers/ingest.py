@@ -14,7 +14,7 @@ from episodic_trainer.core.errors import UsageError, function_name, suggestion
 from episodic_trainer.core.hooks import HookGroup
 from episodic_trainer.core.protocols import ReplayStore
 from episodic_trainer.functions.episode_fields import solved
-from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
+from episodic_trainer.replay.buffer import ColumnAdder, HierarchicalReplayBuffer, column_adder
 from episodic_trainer.replay.hierarchy import PLAIN_KEYS, bucket_key
 from episodic_trainer.replay.row_layout import RowMismatchError
 from episodic_trainer.support.held_signals import held_signals
@@ -47,6 +47,8 @@ class Ingest:
     def __post_init__(self) -> None:
         self.functions = [*self.row_maker.functions, *self.prepare]
         self._hooks = HookGroup([*self.functions, *self.levels])
+        self._adder_store: ReplayStore | None = None
+        self._adder: ColumnAdder | None = None
 
     def stacks(self, episode: Any) -> list[Any]:
         """Returns the stacks of rows that `add` would store."""
@@ -67,11 +69,18 @@ class Ingest:
                 raise
 
     def _add(self, episode: Any, training: ReplayStore, validation: ReplayStore) -> None:
+        episodes = prepared(episode, self.prepare)
         additions: list[Any] = []
         store, capacity = training, training.capacity
-        for each in prepared(episode, self.prepare):
+        for each in episodes:
             bucket = [_key(each, level) for level in self.levels] if self.levels else []
-            rows = self.row_maker.read(each)
+            results: dict[int, Any] = {}
+            is_plain = store is self._adder_store and len(episodes) == 1 and not self.is_noting
+            if is_plain and self._adder and (columns := self.row_maker.columns(each, results)):
+                if not self._adder(columns, bucket):
+                    self._adder_store = None
+                return
+            rows = self.row_maker.read(each, results)
             if self.validation_fraction and not additions:
                 stated = is_held_out(episode)
                 if falls_to_validation(rows, self.validation_fraction) if stated is None else stated:
@@ -98,6 +107,9 @@ class Ingest:
                 'and extras rows have, and their shapes and dtypes: make the functions give the same every '
                 'time.'
             ) from None
+        signature = self.row_maker.column_signature
+        if store is not self._adder_store and signature and not self.validation_fraction:
+            self._adder_store, self._adder = store, column_adder(store, signature)
 
 
 def _add_and_note(buffer: Any, additions: list[Any]) -> None:

@@ -17,6 +17,7 @@ from episodic_trainer.core.signatures import (
     STATE,
     HeadSignature,
     NetworkSignature,
+    TensorSignature,
     all_finite,
     as_numbers,
     flatten_numbers,
@@ -35,6 +36,10 @@ class EpisodeFunctions:
         self.functions = self._structure.flatten(functions)
         self._labelled = list(zip(self.functions, _labels(what, self._structure, functions), strict=True))
         self.names = ', '.join(dict.fromkeys(function_name(each) for each in self.functions if each))
+
+    def by_leaf(self, nesting: Structure) -> list[tuple[Any, str]] | None:
+        """Returns the function and its label for each leaf of `nesting`, if they are nested like it."""
+        return self._labelled if self._structure.keys == nesting.keys else None
 
     def _call_each(self, episode: Any, results: dict[int, Any]) -> list[Any]:
         given = []
@@ -149,6 +154,8 @@ class RowMaker:
         self.unused_masks = [
             label for path, target_fn, mask_fn, label in parts if mask_fn and not target_fn and path != STATE
         ]
+        self.column_signature: PyTree = None
+        self._plan_columns()
 
     @property
     def functions(self) -> list[Any]:
@@ -156,13 +163,59 @@ class RowMaker:
         groups = (self._input, self._target, self._weight, self._extras)
         return [*(each for group in groups for each in group.functions), *self._masks, self._transform]
 
-    def read(self, episode: Any) -> Batch:
+    def _plan_columns(self) -> None:
+        """Sets up `columns`, unless there is more to rows than a function for each input, target and mask."""
+        signature, heads = self._signature, self._signature.heads
+        inputs = self._input.by_leaf(signature.input_structure)
+        targets = self._target.by_leaf(signature.output_structure)
+        if self._transform is not None or self._has_weight or self._has_extras or not (inputs and targets):
+            return
+        trained = [
+            head.target if function else None for head, (function, _) in zip(heads, targets, strict=True)
+        ]
+        masks = [x.mask if y and z else None for x, y, z in zip(heads, trained, self._masks, strict=True)]
+        leaves = zip([*inputs, *targets], [*signature.inputs, *trained], strict=True)
+        self._leaves = [(*named, leaf) for named, leaf in leaves if leaf]
+        self._masked = [(i, targets[i][0]) for i, mask in enumerate(masks) if mask]
+        if all(function for function, _ in inputs):
+            stored = (
+                [each and TensorSignature(each.shape, each.dtype) for each in part]
+                for part in (signature.inputs, trained, masks)
+            )
+            self.column_signature = vars(self._nest(Batch(*stored)))
+
+    def columns(self, episode: Any, results: dict[int, Any]) -> list[np.ndarray] | None:
+        """Returns the checked rows as the leaves of `column_signature`, sooner than `read` and `finish` can.
+
+        Rows that need a closer look give `None`. `read` then takes the functions' `results` so far.
+        """
+        columns: list[np.ndarray] = []
+        leading = None
+        for function, label, leaf in self._leaves:
+            if (rows := results.get(id(function))) is None:
+                rows = results[id(function)] = call(function, label, episode)
+            try:
+                rows = leaf.conform(rows, label, leading)
+            except UsageError:
+                return None
+            if not all_finite(rows):
+                return None
+            leading = rows.shape[:1]
+            columns.append(rows)
+        for place, (index, function) in enumerate(self._masked):
+            label, target = self._labels.masks[index], np.asarray(results[id(function)])
+            mask = call(self._masks[index], label, episode, target)
+            mask = self._signature.heads[index].conform_mask(mask, label, columns[0].shape[:1])
+            columns.insert(len(self._signature.inputs) + place, mask)
+        return columns
+
+    def read(self, episode: Any, results: dict[int, Any] | None = None) -> Batch:
         """Returns the episode's rows before the transform. Each function runs once.
 
         Their input, target and mask are flat lists in the signature's order, until `finish` nests them.
         """
         signature = self._signature
-        results: dict[int, Any] = {}
+        results = results or {}
         inputs = self._input.per_leaf(episode, results, signature.input_structure, flatten_numbers)
         for index, label in enumerate(self._labels.inputs):
             inputs[index] = as_numbers(inputs[index], label)

@@ -3,6 +3,7 @@
 import collections
 import pathlib
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -170,3 +171,63 @@ def test_rows_of_any_size_and_memory_order_come_back_as_they_were(shape):
     buffer.add({'x': rows[:4:-1], 'number': np.arange(10)[:4:-1]})
     sample = buffer.sample(100)
     np.testing.assert_array_equal(sample['x'], rows[sample['number']])
+
+
+@pytest.mark.parametrize(
+    ('eviction', 'exponent', 'checksum'),
+    [
+        ('fullest', None, 1062692797),
+        ('fullest', 0.6, 2321930518),
+        ('oldest', None, 214981680),
+        ('oldest', 0.6, 1063820101),
+    ],
+)
+def test_a_seed_draws_what_it_did_before_the_buffer_was_compiled(eviction, exponent, checksum):
+    buffer = et.HierarchicalReplayBuffer(NUMBER, 3000, 2, 0, eviction=eviction, priority_exponent=exponent)
+    total = 0
+    for rows, path in random_adds(3, 60, 700, (2, 5)):
+        buffer.add(rows, path)
+        info, drawn = buffer.sample_with_info(40)
+        if exponent:
+            buffer.update_priorities(info.key, drawn % 5)
+        total = zlib.crc32(drawn.astype('<i8'), total)
+    assert total == checksum
+
+
+@pytest.mark.parametrize(
+    ('name', 'spoil'),
+    [
+        ('slots', lambda slots: slots + 10**6),
+        ('slots', lambda slots: slots - 1),
+        ('slots', lambda slots: slots // 2),
+        ('slots', lambda slots: slots[1:]),
+        ('counts', lambda counts: counts + np.array([-30, 30])),
+        ('counts', lambda counts: counts + 1),
+        ('born', lambda born: born * 0),
+        ('paths', lambda paths: paths[:1] * 2),
+        ('paths', lambda paths: [(), paths[1]]),
+        ('n_added', lambda _: 3),
+        ('priority', lambda priority: priority[1:]),
+        ('priority', lambda priority: priority * np.nan),
+        ('largest_priority', lambda _: -1.0),
+        ('segments', lambda segments: segments << 20),
+        ('segments', lambda segments: segments + np.array([0, 40])),
+        ('segments', lambda segments: segments * np.array([1, 0])),
+        ('columns', lambda columns: [columns[0][1:]]),
+    ],
+)
+def test_a_state_that_does_not_add_up_is_refused_and_changes_nothing(name, spoil):
+    buffer = et.HierarchicalReplayBuffer(NUMBER, 99, 1, priority_exponent=1)
+    buffer.add(np.arange(20), ['a'])
+    buffer.add(np.arange(20, 60), ['b'])
+    state = buffer.get_state()
+    with pytest.raises(et.DataError, match='damaged'):
+        buffer.set_state(state | {name: spoil(state[name])})
+    np.testing.assert_equal(buffer.get_state(), state)
+
+
+def test_keys_of_no_row_are_ignored():
+    buffer = et.UniformReplayBuffer(NUMBER, 99, priority_exponent=1)
+    buffer.add([0, 1])
+    buffer.update_priorities([-1, -(2**63), 2, 50, 2**31 - 1, 2**31, 2**63 - 1], 9)
+    assert set(buffer.sample_with_info(50).info.priority) == {1}

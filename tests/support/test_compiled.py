@@ -8,6 +8,8 @@ SCRIPT = """
 import sys
 import episodic_trainer as et
 et.play(et.in_a_row_env, et.RandomAgent()), et.GumbelAgent(), et.PUCTAgent()
+[episode] = et.play('CartPole-v1', et.RandomAgent())
+et.SupervisedTrainer(et.infer_signature(episode, target=et.target_return), priority_exponent=1).get_state()
 assert 'numba' not in sys.modules
 from episodic_trainer.support.compiled import compiled
 
@@ -20,7 +22,7 @@ print(double(21))
 
 
 @pytest.mark.parametrize('is_writable', [True, False])
-def test_numba_waits_for_a_search_and_caches_only_where_it_can(tmp_path, is_writable):
+def test_numba_waits_for_a_search_or_a_row_and_caches_only_where_it_can(tmp_path, is_writable):
     (tmp_path / 'script.py').write_text(SCRIPT)
     if not is_writable:  # A file in a folder's place stops even the superuser.
         (tmp_path / '__pycache__').touch()

@@ -1,0 +1,1 @@
+"""The buffer's compiled loops. Every index in them is checked."""
