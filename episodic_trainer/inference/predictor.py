@@ -6,12 +6,34 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.core.errors import UsageError, check_choice, wrong_value
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature
-from episodic_trainer.inference.runtimes import Program, Wide, is_narrowed
+from episodic_trainer.inference.int8 import checked_int8
+from episodic_trainer.inference.litert_files import has_int8_weights
+from episodic_trainer.inference.runtimes import LiteRTProgram, Program, Wide, is_narrowed
 
+PRECISIONS = ('float32', 'int8')
 _MAX_ROWS = 4096
 _MAX_BYTES = 1 << 22
+
+
+def check_options(precision: str, runtime: str | None) -> None:
+    """Refuses a precision or a runtime that no predictor can be asked for."""
+    check_choice('precision', precision, PRECISIONS)
+    if runtime not in (None, 'jax'):
+        raise wrong_value('runtime', "'jax', or None for the fastest on a CPU", runtime)
+    if runtime and precision == 'int8':
+        raise UsageError("int8 runs on LiteRT, and not on the runtime 'jax'. Ask for one of them.")
+
+
+def checked_feed(signature: NetworkSignature, inputs: PyTree, masks: PyTree, wide: Wide) -> list[np.ndarray]:
+    """Returns the arrays that `feed_signatures` lists."""
+    feed = [
+        x.astype(np.float32, copy=False) if is_narrowed(x.dtype, index, wide) else x
+        for index, x in enumerate(signature.flatten_inputs(inputs))
+    ]
+    return feed + signature.flatten_masks(masks, len(feed[0]))
 
 
 def predict_in_pieces(
@@ -22,12 +44,8 @@ def predict_in_pieces(
     wide: Wide = None,
 ) -> PyTree:
     """Checks `inputs` and `masks`, and feeds them to `run` in pieces small enough to bound its memory."""
-    feed = [
-        x.astype(np.float32, copy=False) if is_narrowed(x.dtype, index, wide) else x
-        for index, x in enumerate(signature.flatten_inputs(inputs))
-    ]
+    feed = checked_feed(signature, inputs, masks, wide)
     size = len(feed[0])
-    feed += signature.flatten_masks(masks, size)
     step = piece_size(feed)
     if not size:
         outputs = [np.zeros((0, *head.output.shape), np.float32) for head in signature.heads]
@@ -74,8 +92,14 @@ class Predictor:
 
     @property
     def runtime(self) -> str:
-        """What runs it: 'litert', 'tensorflow' or 'onnx'."""
+        """What runs it: 'litert', 'tensorflow', 'jax' or 'onnx'."""
         return self._program.name
+
+    @property
+    def precision(self) -> str:
+        """'int8' if any layer multiplies in 8 bits, and otherwise 'float32'."""
+        is_int8 = isinstance(self._program, LiteRTProgram) and has_int8_weights(self._program.content)
+        return 'int8' if is_int8 else 'float32'
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
         """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
@@ -93,3 +117,10 @@ class Predictor:
             if (outputs := session.try_run(feed)) is not None:
                 return self._unflatten(outputs)
         return predict_in_pieces(self.signature, session.run, inputs, masks, self._wide)
+
+
+def in_int8(exact: Predictor, inputs: PyTree, masks: PyTree) -> Predictor:
+    """Returns a predictor in int8, provided that it agrees with the exact one on these rows."""
+    signature, wide = exact.signature, exact._wide
+    feed = checked_feed(signature, inputs, masks, wide)
+    return Predictor(signature, checked_int8(signature, exact._program, feed), wide)

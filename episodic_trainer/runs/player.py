@@ -10,17 +10,30 @@ from episodic_trainer.collection.play import summarize
 from episodic_trainer.config.gin_internals import Reads
 from episodic_trainer.core.protocols import MakesPredictors, Metrics, require
 from episodic_trainer.parallel.pool import WorkerPool
+from episodic_trainer.runs.int8_play import Int8Play
 from episodic_trainer.runs.metrics import Stopwatch
 from episodic_trainer.runs.schedules.position import Moment, Position, Relay, at_last_stage, now
 
 
 class Player:
-    """Collects and evaluates with a snapshot of a network, or of a dict of them, and owns the workers."""
+    """Collects and evaluates with a snapshot of a network, or of a dict of them, and owns the workers.
+
+    Args:
+        runtime: That of the snapshots.
+        int8: If given, it makes the predictors that collect. Evaluations measure the network as it is saved.
+    """
 
     def __init__(
-        self, network: object, collector: Collector | None, evaluate_fn: object, timed: Stopwatch
+        self,
+        network: object,
+        collector: Collector | None,
+        evaluate_fn: object,
+        timed: Stopwatch,
+        runtime: str | None = None,
+        int8: Int8Play | None = None,
     ) -> None:
-        self._network, self._timed = network, timed
+        self._network, self._timed, self._int8 = network, timed, int8
+        self._options = {'runtime': runtime} if runtime else {}  # A user's network may take none.
         self._collector: Any = collector
         self._evaluate_fn: Any = evaluate_fn
         self._evaluator: Any = None if evaluate_fn is None else Collector(evaluate_fn, 'evaluate_fn')
@@ -62,12 +75,15 @@ class Player:
         """Returns the snapshot, or a dict of them."""
         if self._predictor is None:
             with self._timed('predictor'):
-                self._predictor = _snapshot(self._network)
+                self._predictor = _snapshot(self._network, self._options)
         return self._predictor
 
     def collect(self, seed: int, next_seed: int | None = None) -> Iterable[Any]:
         """Returns an epoch's episodes. Given `next_seed`, it starts on those that the next call returns."""
         predictor, moment = self.current_predictor(), now()
+        if self._int8 is not None:
+            with self._timed('predictor'):
+                predictor = self._int8.predictor(predictor)
         ahead, self._ahead = self._ahead, None
         if ahead is None:
             episodes = self._collector.collect(predictor, seed, Relay(self._pool, moment))
@@ -106,7 +122,7 @@ class Player:
         return summarize(evaluator.collect(self.current_predictor(), seed, Relay(self._pool, now())))
 
 
-def _snapshot(network: object) -> Any:
+def _snapshot(network: object, options: dict[str, Any]) -> Any:
     if isinstance(network, Mapping):
-        return {name: _snapshot(each) for name, each in network.items()}
-    return require(network, MakesPredictors, 'Collecting or evaluating').predictor()
+        return {name: _snapshot(each, options) for name, each in network.items()}
+    return require(network, MakesPredictors, 'Collecting or evaluating').predictor(**options)

@@ -11,6 +11,7 @@ from episodic_trainer.config.ownership import calls_unnoted, note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, wrong_value
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
+from episodic_trainer.inference.predictor import check_options
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpointer import Checkpointer
 from episodic_trainer.runs.collected import Collected
@@ -19,6 +20,7 @@ from episodic_trainer.runs.directions import Direction
 from episodic_trainer.runs.folder.config_record import ConfigRecord
 from episodic_trainer.runs.folder.data_intake import DataIntake, WithoutFileRows
 from episodic_trainer.runs.folder.run_folder import RunFolder
+from episodic_trainer.runs.int8_play import Int8Play
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.metrics import Stopwatch, prefixed
 from episodic_trainer.runs.mistakes import point_out_mistakes
@@ -70,6 +72,9 @@ class Run:
             that is better when lower, such as a loss, must fall to its value.
         collect_episodes, collect_steps: A budget for each epoch. `collect_fn` is then called with one
             seed after another until it is met, and workers share those calls.
+        collect_precision: With 'int8', collecting uses `network.predictor(precision='int8')` in each epoch in
+            which that agrees with the exact one. Evaluations and ratings stay exact.
+        predictor_runtime: With 'jax', all play is on a jitted function on the network's own device.
         workers: How many processes collect. With 0 this one does. It changes no result.
         ray_address: The Ray cluster for the workers, by default one for each CPU. 'local' starts one.
         worker_timeout: The seconds after which a worker's call counts as stuck, and is made again by a new
@@ -110,6 +115,8 @@ class Run:
         goal: MayChange[dict[str, float] | None] = None,
         collect_episodes: int | None = None,
         collect_steps: int | None = None,
+        collect_precision: MayChangeInRun[str] = 'float32',
+        predictor_runtime: MayChange[str | None] = None,
         workers: MayChange[int] = 0,
         ray_address: MayChange[str | None] = None,
         worker_timeout: MayChange[float | None] = None,
@@ -136,7 +143,9 @@ class Run:
         if collect_fn is not None:
             collector = Collector(collect_fn, 'collect_fn', collect_episodes, collect_steps)
         self._timed = Stopwatch()
-        self._player = Player(network, collector, evaluate_fn, self._timed)
+        check_options(collect_precision, predictor_runtime)
+        self._int8 = Int8Play(self._trainers) if collect_precision == 'int8' and collector else None
+        self._player = Player(network, collector, evaluate_fn, self._timed, predictor_runtime, self._int8)
         self._fill_fn = fill_fn
         self.n_epochs = None if n_epochs is None else check_count('n_epochs', n_epochs)
         self.minutes = None if minutes is None else check_range('minutes', minutes)
@@ -158,6 +167,7 @@ class Run:
             'collect_fn': collect_fn,
             'evaluate_fn': evaluate_fn,
             'rating': rating,
+            'int8': self._int8,
         }
         hooks |= stateful_callbacks(callbacks)
         saved: Mapping[str, Stateful] = self._trainers
@@ -314,6 +324,8 @@ class Run:
         for name, trainer in self._trainers.items():
             with self._timed('train'):
                 metrics |= prefixed(self._train(trainer, name), 'train', name)
+            if self._int8:
+                self._int8.keep_rows(name, self._networks[name])
             with self._timed('validate'):
                 metrics |= prefixed(trainer.validate(self._networks[name]), 'valid', name)
             metrics |= prefixed(trainer.statistics(), 'replay', name)

@@ -10,8 +10,6 @@ constants: Any = LazyModule('tensorflow.python.framework.convert_to_constants')
 op_callbacks: Any = LazyModule('tensorflow.python.framework.op_callbacks')
 operations: Any = LazyModule('tensorflow.python.framework.op_def_registry')
 saved_model_proto: Any = LazyModule('tensorflow.core.protobuf.saved_model_pb2')
-litert_schema: Any = LazyModule('tensorflow.lite.python.schema_py_generated')
-litert_files: Any = LazyModule('tensorflow.lite.tools.flatbuffer_utils')
 
 # These attributes hold the names of layers or of operations, and change no result.
 _LABELS = ('_class', '_gradient_op_type', '_user_specified_name')

@@ -121,7 +121,7 @@ def test_many_inputs_and_heads_keep_their_places():
     assert [each.item() for each in predictor.predict([[[n]] for n in range(12)])] == list(range(12))
 
 
-@pytest.mark.parametrize('cause', ['model', 'platform'])
+@pytest.mark.parametrize('cause', [pytest.param('model', marks=pytest.mark.tensorflow_only), 'platform'])
 def test_the_fallback_says_so_once_and_is_frozen_and_picklable(cause, monkeypatch):
     if cause == 'platform':
         monkeypatch.setitem(sys.modules, 'ai_edge_litert.interpreter', None)
@@ -136,7 +136,7 @@ def test_the_fallback_says_so_once_and_is_frozen_and_picklable(cause, monkeypatc
     expected = network.predict(inputs)
     network.params = [0 * each for each in network.params]
     for predictor in (predictors[0], pickle.loads(pickle.dumps(predictors[1]))):
-        assert predictor.runtime == 'tensorflow'
+        assert predictor.runtime == keras.backend.backend()
         np.testing.assert_allclose(predictor.predict(inputs), expected, atol=1e-5)
 
 
@@ -158,7 +158,7 @@ def normalized_inputs(_):
     [
         (functools.partial(et.resnet, n_blocks=1, n_filters=4), True),
         (dense_with_batch_norm, True),
-        (normalized_inputs, False),
+        (normalized_inputs, keras.backend.backend() == 'jax'),
     ],
 )
 def test_batch_normalisation_is_folded_into_each_snapshot(model_fn, is_converted_once):

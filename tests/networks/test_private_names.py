@@ -72,7 +72,7 @@ def test_the_insides_of_an_optimizer():
     assert [tuple(each.shape) for each in keras_private.average_variables(optimizer)] == [(3,)]
 
 
-@pytest.mark.parametrize('module', ['constants', 'operations', 'saved_model_proto', 'litert_files'])
+@pytest.mark.parametrize('module', ['constants', 'operations', 'saved_model_proto'])
 def test_the_private_modules_of_tensorflow_have_what_we_call(module):
     users = [SOURCES[name] for name in files_matching(rf'tensorflow_private import .*\b{module}\b')]
     names = {name for text in users for name in re.findall(rf'\b{module}\.(\w+)', text)}
@@ -85,7 +85,6 @@ def test_the_unchecked_calls_of_tensorflow_and_litert():
     assert tensorflow_private.unchecked_call(function)(tf.constant([3.0]))[0].numpy() == [6]
 
     content = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module()).convert()
-    assert tensorflow_private.litert_schema.Model.GetRootAs(content).SubgraphsLength() == 1
     interpreter = Interpreter(model_content=content)
     interpreter.allocate_tensors()
     native = interpreter._interpreter

@@ -1,4 +1,4 @@
-"""From a traced forward pass to the programs of LiteRT, TensorFlow and ONNX Runtime."""
+"""From a forward pass to the programs of LiteRT, TensorFlow and ONNX Runtime."""
 
 import contextlib
 import io
@@ -7,9 +7,10 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from episodic_trainer.inference.runtimes import GraphProgram, LiteRTProgram, import_onnx
+from episodic_trainer.networks.export.portable_ops import FOR_LITERT, FOR_ONNX, StandIns
 from episodic_trainer.support.imports import without_greetings
 from episodic_trainer.support.lazy_tensorflow import tf
 from episodic_trainer.support.tensorflow_private import constants
@@ -17,8 +18,16 @@ from episodic_trainer.support.tensorflow_private import constants
 _ONNX_OPSET = 17
 
 
-def to_litert(function: Any) -> LiteRTProgram:
+class Source(Protocol):
+    """A `Snapshot` on TensorFlow, or the `Recording` of one on JAX."""
+
+    def trace(self, stand_ins: StandIns | None = None) -> Any:
+        """Returns a concrete function that holds the weights as constants."""
+
+
+def to_litert(source: Source) -> LiteRTProgram:
     """Converts with LiteRT's own operations only, so that running needs no TensorFlow."""
+    function = source.trace(FOR_LITERT)
     with _quiet():  # Without a trackable object, the converter keeps the order of inputs and outputs.
         converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
@@ -38,8 +47,9 @@ def to_graph(function: Any) -> GraphProgram:
     return GraphProgram(definition.SerializeToString(), inputs, outputs)
 
 
-def to_onnx(function: Any, input_names: list[str], output_names: list[str]) -> Any:
+def to_onnx(source: Source, input_names: list[str], output_names: list[str]) -> Any:
     """Returns an `onnx.ModelProto` whose tensors have these names."""
+    function = source.trace(FOR_ONNX)
     with _quiet():
         tf2onnx = import_onnx('tf2onnx', 'Exporting to ONNX')
         graph = to_graph(function)
@@ -55,6 +65,12 @@ def to_onnx(function: Any, input_names: list[str], output_names: list[str]) -> A
     for tensor in (*model.graph.input, *model.graph.output):
         tensor.type.tensor_type.shape.dim[0].dim_param = 'batch'
     return model
+
+
+def reason_for(error: Exception) -> str:
+    """Shortens a converter's pages to the line that most likely names the cause."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return next((line for line in lines if line.startswith(('TF Select ops', 'Custom ops'))), lines[0])[:300]
 
 
 @contextlib.contextmanager

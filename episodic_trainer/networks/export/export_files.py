@@ -1,14 +1,23 @@
 """Writing a network for other programs, and reading such a file as a `Predictor`."""
 
+import dataclasses
 import os
 import pathlib
 import re
 import zipfile
 
+import numpy as np
+
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import DataError, UsageError, check_choice
-from episodic_trainer.inference.predictor import Predictor
-from episodic_trainer.networks.export.file_formats import FORMATS
+from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.inference.int8 import int8_if_faster
+from episodic_trainer.inference.predictor import Predictor, check_options
+from episodic_trainer.inference.runtimes import LiteRTProgram
+from episodic_trainer.networks.export.converter_process import require_tensorflow
+from episodic_trainer.networks.export.converters import reason_for
+from episodic_trainer.networks.export.examples import Examples
+from episodic_trainer.networks.export.file_formats import FORMATS, labelled_litert, run_export
 from episodic_trainer.networks.export.label import Label
 from episodic_trainer.networks.export.snapshot import Snapshot, probe
 from episodic_trainer.support.archive import Path, replacing
@@ -33,12 +42,15 @@ def choose_format(path: pathlib.Path, format: str | None) -> str:
 
 
 def export(
-    snapshot: Snapshot, path: Path, format: str | None, precision: str, inputs: object, masks: object
+    snapshot: Snapshot, path: Path, format: str | None, precision: str, inputs: PyTree, masks: PyTree
 ) -> None:
     """Converts, runs the result against the snapshot, and only then writes it."""
-    check_choice('precision', precision, ['float32'])
     path = pathlib.Path(path).expanduser()
     format = choose_format(path, format)
+    check_precision(precision, format)
+    if format != 'keras':
+        require_tensorflow(f'The format {format!r}', "\nThe format 'keras' works without it.")
+    real_feed = snapshot.real_feed(inputs, masks) if precision == 'int8' else None
     file = _destination(path, format)
     if sum(each.nbytes for each in snapshot.values.values()) >= _MAX_BYTES:
         raise UsageError('The weights take over 2 GiB, which no export holds. Use network.save(path).')
@@ -48,19 +60,41 @@ def export(
         examples = None if snapshot.is_random() else snapshot.examples(feed)
         label = Label.of(format, signature, snapshot.wide, examples)
         content = codec.write(snapshot, label)
-        outputs = codec.read(content, label).start().run(feed)
+        outputs = run_export(content, label, feed)
     except UsageError:
         raise
     except Exception as error:  # The converters and the runtimes raise many kinds.
         raise UsageError(
-            f'This model cannot be exported as {format!r}: {_reason(error)}\nTry another format.'
+            f'This model cannot be exported as {format!r}: {reason_for(error)}\nTry another format.'
         ) from error
     if examples and (difference := examples.difference(signature, outputs)):
         raise UsageError(
             f'As {format!r} this model computes something else: {difference}. Try another format.'
         )
+    if real_feed is not None:
+        content = _in_int8(content, label, real_feed)
     with replacing(file) as stream:
         stream.write(content)
+
+
+def check_precision(precision: str, format: str) -> None:
+    check_options(precision, None)
+    if precision == 'int8' and format != 'litert':
+        raise UsageError(f"Only the format 'litert' can be 'int8', and not {format!r}.")
+
+
+def _in_int8(content: bytes, label: Label, feed: list[np.ndarray]) -> bytes:
+    """Widens the noise of the label's examples, since another processor may round differently."""
+    program = int8_if_faster(label.signature, LiteRTProgram(content), feed)
+    if label.examples is None:
+        return program.content
+    rows, exact, noise = label.examples
+    outputs = program.start().run(rows)
+    gaps = [np.abs(ours - theirs)[np.abs(ours) < 1e8] for ours, theirs in zip(exact, outputs, strict=True)]
+    noise = [before + float(gap.max(initial=0)) for before, gap in zip(noise, gaps, strict=True)]
+    return labelled_litert(
+        program.content, dataclasses.replace(label, examples=Examples(rows, outputs, noise))
+    )
 
 
 def _destination(path: pathlib.Path, format: str) -> pathlib.Path:
@@ -106,7 +140,7 @@ def load_predictor(path: Path) -> Predictor:
             f'{path} needs a package that is missing ({error}). Run: pip install {package}'
         ) from error
     except Exception as error:  # The runtimes raise many kinds.
-        raise DataError(f'{path} is damaged, or cannot run here: {_reason(error)}') from error
+        raise DataError(f'{path} is damaged, or cannot run here: {reason_for(error)}') from error
     if examples and (difference := examples.difference(label.signature, outputs, slack=3)):
         raise DataError(
             f'{path} does not compute what it did when it was exported: {difference}. It is damaged, or its '
@@ -144,9 +178,3 @@ def read_export(path: pathlib.Path) -> tuple[Label, bytes]:
             f'{path} is damaged, or is not an export of episodic_trainer: {error}. {how}'
         ) from error
     raise DataError(f'There is no exported network at {path}. {how}')
-
-
-def _reason(error: Exception) -> str:
-    """Shortens a converter's pages to the line that most likely names the cause."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return next((line for line in lines if line.startswith(('TF Select ops', 'Custom ops'))), lines[0])[:300]

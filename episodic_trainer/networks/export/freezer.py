@@ -6,13 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from episodic_trainer.core.errors import check_choice
+from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import all_finite
-from episodic_trainer.inference.predictor import Predictor
-from episodic_trainer.inference.runtimes import LiteRTProgram
+from episodic_trainer.inference.int8 import int8_if_faster
+from episodic_trainer.inference.jitted import JaxProgram
+from episodic_trainer.inference.predictor import Predictor, check_options
+from episodic_trainer.inference.runtimes import LiteRTProgram, Program
 from episodic_trainer.networks.export.batch_norm import Folding
-from episodic_trainer.networks.export.converters import to_graph, to_litert
-from episodic_trainer.networks.export.portable_ops import FOR_LITERT
+from episodic_trainer.networks.export.converter_process import has_tensorflow, require_tensorflow
+from episodic_trainer.networks.export.converters import reason_for, to_graph, to_litert
+from episodic_trainer.networks.export.jax_forward import CPU, is_jax
 from episodic_trainer.networks.export.snapshot import Snapshot, Values
 from episodic_trainer.support.forks import check_not_forked
 
@@ -27,38 +31,63 @@ class Freezer:
     def __init__(self) -> None:
         self._template: Template | None = None
         self._constants: Any = None  # What the template holds that cannot be patched.
+        self._jitted: tuple[Any, JaxProgram] | None = None  # With the same for it.
         self._is_unconvertible = False
         self._count = 0
 
     def freeze(
-        self, snapshot: Snapshot, precision: str, inputs: Any, masks: Any, runtime: str | None
+        self, snapshot: Snapshot, precision: str, inputs: PyTree, masks: PyTree, runtime: str | None
     ) -> Predictor:
-        check_choice('precision', precision, ['float32'])
-        check_choice('runtime', runtime or 'litert', ['litert'])
+        """Does what `KerasNetwork.predictor` describes."""
         check_not_forked()
+        check_options(precision, runtime)
+        if precision == 'int8':
+            require_tensorflow('int8')
+            feed, program = snapshot.real_feed(inputs, masks), self._program(snapshot)
+            return Predictor(
+                snapshot.signature, int8_if_faster(snapshot.signature, program, feed), snapshot.wide
+            )
+        if runtime == 'jax' and not is_jax():
+            raise UsageError("The runtime 'jax' is for a network on JAX. Set KERAS_BACKEND=jax.")
+        program = self._jit(snapshot, snapshot.graph.device) if runtime else self._program(snapshot)
+        return Predictor(snapshot.signature, program, snapshot.wide)
+
+    def _program(self, snapshot: Snapshot) -> Program:
+        if not self._is_unconvertible and not has_tensorflow():
+            self._is_unconvertible = True
+            warnings.warn(
+                'Without TensorFlow, which converts for LiteRT, predictors use a jitted JAX function. That '
+                "is slower on a CPU. Install tensorflow, or ask for the runtime 'jax' to end this warning.",
+                stacklevel=4,
+            )
         if not self._is_unconvertible:
             try:
                 program = self._litert(snapshot)
                 if not (difference := self._difference(program, snapshot)):
-                    return Predictor(snapshot.signature, program, snapshot.wide)
-                reason = f'computes this model wrongly ({difference})'
+                    return program
+                reason = f'LiteRT computes this model wrongly ({difference})'
+            except ImportError:
+                reason = 'LiteRT is not installed'
             except Exception as error:  # The converter and the interpreter raise many kinds.
-                reason = 'is not installed' if isinstance(error, ImportError) else 'cannot run this model'
+                reason = f'LiteRT cannot run this model ({reason_for(error)})'
             self._is_unconvertible = True
-            warnings.warn(
-                f'LiteRT {reason}, so predictors use a compiled TensorFlow function, which is slower.',
-                stacklevel=3,
-            )
-        return Predictor(snapshot.signature, to_graph(snapshot.trace()), snapshot.wide)
+            other = 'a jitted JAX function' if is_jax() else 'a compiled TensorFlow function'
+            warnings.warn(f'{reason}, so predictors use {other}, which is slower.', stacklevel=4)
+        return self._jit(snapshot, CPU) if is_jax() else to_graph(snapshot.trace())
+
+    def _jit(self, snapshot: Snapshot, device: str) -> JaxProgram:
+        forward, constants = snapshot.on_jax, (device, _constants(snapshot))
+        if self._jitted is None or self._jitted[0] != constants:
+            self._jitted = constants, forward.jitted(device)
+        return dataclasses.replace(self._jitted[1], weights=forward.weights)
 
     def _litert(self, snapshot: Snapshot) -> LiteRTProgram:
-        constants = snapshot.wide, {index: each.tolist() for index, each in snapshot.origins.items()}
-        if constants != self._constants:
+        if (constants := _constants(snapshot)) != self._constants:
             LiteRTProgram.check_installed()
             self._constants, self._template = constants, Template.make(snapshot)
         if self._template is not None:
             return self._template.fill(snapshot.values)
-        return to_litert(snapshot.trace(FOR_LITERT))
+        return snapshot.convert(to_litert)
 
     def _difference(self, program: LiteRTProgram, snapshot: Snapshot) -> str:
         """Runs every program. Keras costs more, so it checks the 1st, 2nd, 4th and so on, and overflows."""
@@ -66,6 +95,10 @@ class Freezer:
         session = program.start()
         is_finite = all(map(all_finite, session.run(snapshot.feed(snapshot.wide))))
         return '' if is_finite and self._count.bit_count() > 1 else snapshot.difference(session)
+
+
+def _constants(snapshot: Snapshot) -> Any:
+    return snapshot.wide, {index: each.tolist() for index, each in snapshot.origins.items()}
 
 
 class Template:
@@ -81,7 +114,7 @@ class Template:
         markers = np.arange(_FIRST_MARKER, _FIRST_MARKER + ends[-1], dtype=np.uint32)
         parts = zip(weights, np.split(markers.view(np.float32), ends[:-1]), strict=True)
         marked = {id(each): part.reshape(each.shape) for each, part in parts}
-        content = to_litert(snapshot.with_values(marked | folding.fixed).trace(FOR_LITERT)).content
+        content = snapshot.with_values(marked | folding.fixed).convert(to_litert).content
         self._words = np.frombuffer(content + bytes(-len(content) % 4), np.uint32)
         self._places = np.flatnonzero((self._words >= markers[0]) & (self._words <= markers[-1]))
         self._sources = self._words[self._places] - markers[0]

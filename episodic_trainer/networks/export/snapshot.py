@@ -4,24 +4,31 @@ import contextlib
 import dataclasses
 import functools
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.moments import needs_64_bits
+from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.inference.predictor import checked_feed
 from episodic_trainer.inference.runtimes import Wide, feed_signatures
 from episodic_trainer.networks.backends.tensorflow.calls import HOST, trace_feed
+from episodic_trainer.networks.export import converter_process
 from episodic_trainer.networks.export.examples import Examples
+from episodic_trainer.networks.export.jax_forward import JaxForward, is_jax
 from episodic_trainer.networks.export.portable_ops import StandIns, constant_lookups, standing_in
-from episodic_trainer.networks.lazy_keras import Tensor
+from episodic_trainer.networks.lazy_keras import Tensor, keras
 from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.objective.objective import model_arguments
-from episodic_trainer.networks.precision import in_float32, overriding
+from episodic_trainer.networks.precision import in_float32, keeping_64_bits, overriding
 from episodic_trainer.support.forks import check_not_forked
 from episodic_trainer.support.lazy_tensorflow import tf
 
+Result = TypeVar('Result')
 Values = dict[int, np.ndarray]
 """A value for each of a model's variables, by its `id`."""
 
@@ -61,12 +68,14 @@ class Snapshot:
 
         return [i for i, leaf in enumerate(self.signature.inputs) if leaf.dtype == float and is_needed(i)]
 
-    def __call__(self, *feed: Tensor) -> list[Tensor]:
+    @property
+    def _state(self) -> list[np.ndarray]:
+        return [self.values[id(each)] for each in self.model.variables]
+
+    def _apply(self, state: list[Tensor], feed: Sequence[Tensor]) -> list[Tensor]:
         model = self.model
-        state = [
-            [tf.constant(self.values[id(each)]) for each in variables]
-            for variables in (model.trainable_variables, model.non_trainable_variables)
-        ]
+        with keeping_64_bits():
+            scope = keras.StatelessScope(list(zip(model.variables, state, strict=True)))
         with contextlib.ExitStack() as stack:
             for context in (
                 in_float32(model),
@@ -77,8 +86,20 @@ class Snapshot:
             for index, layer in self.graph.normalizers.items():
                 stack.callback(vars(layer).update, origin=layer.origin)
                 vars(layer).update(origin=self.origins.get(index))  # Zeros are not worth 64 bits.
-            outputs, _ = model.stateless_call(*state, model_arguments(self.signature, feed), training=False)
-        return pytree.leaves(outputs)
+            stack.enter_context(scope)
+            return pytree.leaves(model.call(model_arguments(self.signature, feed), training=False))
+
+    def __call__(self, *feed: Tensor) -> list[Tensor]:
+        return self._apply([*map(tf.constant, self._state)], feed)
+
+    @property
+    def on_jax(self) -> JaxForward:
+        leaves = feed_signatures(self.signature, self.wide)
+        return JaxForward(self._apply, self._state, leaves, self.graph.needs_64_bits(self.signature))
+
+    def convert(self, converter: Callable[..., Result], *arguments: Any) -> Result:
+        """Returns `converter(source, *arguments)`, where the source is something with this `trace`."""
+        return converter_process.call(converter, self.on_jax.record() if is_jax() else self, *arguments)
 
     def with_values(self, values: Values) -> 'Snapshot':
         """Returns a snapshot in which some variables have other values."""
@@ -94,8 +115,10 @@ class Snapshot:
         return trace_feed(self.signature, forward, self.wide)
 
     def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
-        """Returns the heads, computed one operation at a time."""
+        """Returns the heads, computed on the CPU by the framework itself."""
         check_not_forked()
+        if is_jax():
+            return self.on_jax.run(feed)
         with tf.device(HOST):  # A GPU rounds the factors of matrix products.
             return [each.numpy() for each in self(*map(tf.constant, feed))]
 
@@ -105,6 +128,14 @@ class Snapshot:
         feed = probe(self.signature, wide, len(rows[0]) if rows else 3)
         feed[: len(rows)] = [real.astype(like.dtype) for real, like in zip(rows, feed, strict=False)]
         return feed
+
+    def real_feed(self, inputs: PyTree, masks: PyTree) -> list[np.ndarray]:
+        """Returns a feed of the given rows, or else of those from training."""
+        if inputs is None and self.rows is None:
+            raise UsageError('int8 is checked on real rows, and this network has seen none. Pass inputs=.')
+        if inputs is None:
+            inputs = self.signature.input_structure.unflatten(self.rows or [])
+        return checked_feed(self.signature, inputs, masks, self.wide)
 
     def examples(self, feed: list[np.ndarray]) -> Examples:
         """Returns its outputs on `feed`. A second run, on slightly other weights, shows their noise."""
@@ -135,6 +166,8 @@ class Snapshot:
 
     def is_random(self) -> bool:
         """Says whether the model samples random numbers even when it is not training."""
+        if is_jax():
+            return self.on_jax.is_random()
         graph = self.trace().graph.as_graph_def()
         nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
         return any(re.search('Random|Multinomial|TruncatedNormal', node.op) for node in nodes)

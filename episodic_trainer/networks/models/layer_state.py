@@ -103,7 +103,9 @@ def _has_stale_statistics(layer: Any) -> bool:
     if not isinstance(layer, keras.layers.Normalization) or not layer.built or layer.input_mean is not None:
         return False
     pairs = (layer.mean, layer.adapt_mean), (layer.variance, layer.adapt_variance)
-    return any(used.numpy().tobytes() != weight.numpy().tobytes() for used, weight in pairs)
+    return any(
+        keras.ops.convert_to_numpy(used).tobytes() != weight.numpy().tobytes() for used, weight in pairs
+    )
 
 
 def _options(layer: Any) -> list[str]:

@@ -35,11 +35,15 @@ def adapted(layer, data):
 
 def random_model(rng, rows):
     inputs = {'x': keras.Input((3,), name='x'), 'id': keras.Input((), dtype='int64', name='id')}
-    lookup = adapted(layers.IntegerLookup(), rows['id'][:20])
+    if keras.backend.backend() == 'jax':  # Keras looks integers up with TensorFlow alone.
+        index, n_ids = inputs['id'] // 1000 + 5, 25
+    else:
+        lookup = adapted(layers.IntegerLookup(), rows['id'][:20])
+        index, n_ids = lookup(inputs['id']), lookup.vocabulary_size()
     bins = adapted(layers.Discretization(num_bins=4), rows['x'])
     parts = [
         adapted(layers.Normalization(axis=[-1, None][rng.integers(2)]), rows['x'])(inputs['x']),
-        layers.Embedding(lookup.vocabulary_size(), 2)(lookup(inputs['id'])),
+        layers.Embedding(n_ids, 2)(index),
         layers.Flatten()(layers.Embedding(4, 2)(bins(inputs['x']))),
     ]
     hidden = layers.Concatenate()([parts[index] for index in rng.permutation(3)])
@@ -162,6 +166,7 @@ def test_a_constant_feature_is_quiet_and_a_huge_one_is_named():
         network_of().train(lambda: [([[0, 1e9, 0]], [[0, 0, 0]])], 1)
 
 
+@pytest.mark.tensorflow_only
 def test_a_runtime_that_is_wrong_on_real_rows_is_not_used(tmp_path, monkeypatch):
     monkeypatch.delitem(FOR_LITERT, 'Softplus')
     network = network_of(layers.Activation('softplus'), optimizer=keras.optimizers.SGD(0.0))
@@ -197,6 +202,7 @@ class Sampling(layers.Layer):
         return x + self.deviation * keras.random.normal(ops.shape(x))
 
 
+@pytest.mark.tensorflow_only  # JAX refuses to sample without a seed.
 def test_sound_files_load_whatever_their_layers(tmp_path):
     random, narrow = network_of(Sampling(1.0)), network_of(layers.Dense(3, dtype='bfloat16'))
     random.save(tmp_path / 'random')

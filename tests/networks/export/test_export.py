@@ -9,11 +9,11 @@ import zipfile
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import episodic_trainer as et
 from episodic_trainer.core import pytree
+from episodic_trainer.support.lazy_tensorflow import tf
+from episodic_trainer.support.tensorflow_private import saved_model_proto
 
 S = et.TensorSignature
 Pair = collections.namedtuple('Pair', 'vector choice')
@@ -120,6 +120,7 @@ result = [(each.signature, [each.predict(*call) for call in argument]) for each 
         assert_close(outputs, [predictor.predict(*call) for call in calls])
 
 
+@pytest.mark.tensorflow_only
 def test_each_formats_own_runtime_takes_and_gives_tensors_by_path(network, folder):
     program = """
 sys.modules['episodic_trainer'] = None
@@ -221,6 +222,7 @@ def test_a_wrong_format_is_explained(small, name, format, message, tmp_path):
         small.export(tmp_path / name, format)
 
 
+@pytest.mark.tensorflow_only
 def test_a_model_with_python_inside_is_refused_and_the_earlier_export_stays(small, tmp_path):
     def negate(x):
         return tf.ensure_shape(tf.numpy_function(np.negative, [x], tf.float32), x.shape)
@@ -258,7 +260,7 @@ def test_what_is_no_export_says_how_to_make_one(small, tmp_path):
 
 
 def test_a_saved_model_that_does_more_than_compute_is_not_run(folder, tmp_path):
-    saved = SavedModel.FromString((folder / 'net/saved_model.pb').read_bytes())
+    saved = saved_model_proto.SavedModel.FromString((folder / 'net/saved_model.pb').read_bytes())
     saved.meta_graphs[0].graph_def.node.add(name='extra', op='ReadFile')
     (tmp_path / 'saved_model.pb').write_bytes(saved.SerializeToString())
     with pytest.raises(et.DataError, match='operation ReadFile'):
