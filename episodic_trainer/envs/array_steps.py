@@ -13,6 +13,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.players import PLAYER_REWARDS
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import without_text
 from episodic_trainer.envs import gym_internals
 from episodic_trainer.envs.copies import copy_env
 from episodic_trainer.envs.legal_moves import LegalMoves
@@ -57,7 +58,7 @@ ArrayStep: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], Steps]
 
 
 class StepsArrays(Protocol):
-    """An environment with `Discrete` actions, many of whose states a tree search can step in one call."""
+    """An environment with `Discrete` actions, many of whose states a search can step in one call."""
 
     def array_state(self) -> np.ndarray:
         """Returns the present state: always of one shape and dtype, and with all that a step depends on."""
@@ -142,7 +143,7 @@ def _check(env: Any, step: ArrayStep, legal: np.ndarray | None) -> bool:
             ours, theirs = getattr(given, field), result[field]
             if ours is None and field in ('legal', 'truncated') and np.all(theirs == (field == 'legal')):
                 continue
-            if not _is_close(ours, theirs):
+            if not is_close(ours, theirs):
                 raise UsageError(
                     f'{name} disagrees with step. For the action {action} in the state {state!s:.200}, its '
                     f'{field} are {ours!s:.200}, and not {theirs!s:.200}. Make them agree, and set '
@@ -174,8 +175,9 @@ def _walks(env: Any, first: np.ndarray | None, rng: np.random.Generator) -> Iter
             yield state, action, deepcopy(result)
 
 
-def _is_close(ours: PyTree, theirs: PyTree) -> bool:
-    ours, theirs = (pytree.named_leaves(each) for each in (ours, theirs))
+def is_close(ours: PyTree, theirs: PyTree) -> bool:
+    """Says whether two pytrees have the same numbers, but for rounding."""
+    ours, theirs = (pytree.named_leaves(without_text(each)) for each in (ours, theirs))
     return ours.keys() == theirs.keys() and all(
         np.shape(ours[path]) == np.shape(leaf) and np.allclose(ours[path], leaf, 1e-4, 1e-6, equal_nan=True)
         for path, leaf in theirs.items()

@@ -18,6 +18,14 @@ _TASKS = {
         'entry_point': 'episodic_trainer.envs.sokoban:SokobanEnv',
         'max_episode_steps': 200,
     },
+    'episodic_trainer/SlidingPuzzle-v0': {
+        'entry_point': 'episodic_trainer.envs.puzzles.sliding:SlidingPuzzleEnv',
+        'max_episode_steps': 500,
+    },
+    'episodic_trainer/Cube-v0': {
+        'entry_point': 'episodic_trainer.envs.puzzles.cube:CubeEnv',
+        'max_episode_steps': 100,
+    },
 }
 
 

@@ -1,0 +1,1 @@
+"""Puzzles whose moves can be undone: sliding tiles and Rubik's cube."""
