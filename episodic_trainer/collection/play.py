@@ -17,7 +17,15 @@ from episodic_trainer.collection.rollout import Job, Recorder, ask
 from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count, check_range
-from episodic_trainer.core.protocols import Agent, Decision, Metrics, Predicts, Request
+from episodic_trainer.core.protocols import (
+    Agent,
+    Decision,
+    MakesEpisodes,
+    Metrics,
+    Predicts,
+    Request,
+    provides,
+)
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.envs.make import make_env
 
@@ -109,17 +117,35 @@ def iter_episodes(
     if default_max_steps is not None:
         default_max_steps = check_count('default_max_steps', default_max_steps)
     seed = check_count('seed', seed, minimum=0)
-    indices: Iterable[int] = itertools.islice(
-        itertools.count(check_count('first_episode', first_episode, 0)),
-        None if n_episodes is None else check_count('n_episodes', n_episodes),
-    )
+    first = check_count('first_episode', first_episode, 0)
+    numbers = range(first, 2**62 if n_episodes is None else first + check_count('n_episodes', n_episodes))
+    indices: Iterable[int] = numbers
     if n_steps is not None:
         budget = _Budget(check_count('n_steps', n_steps))
         indices, observers = itertools.takewhile(lambda _: budget.n_steps > 0, indices), [*observers, budget]
     jobs = (Job(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))) for index in indices)
     random_opening = check_count('random_opening', random_opening, minimum=0)
+    if provides(agent, MakesEpisodes):
+        if random_opening:
+            raise UsageError(f'{type(agent).__name__} chooses where episodes begin. Use no random_opening.')
+        return _made(
+            env_fn, lambda env: agent.make_episodes(env, seed, numbers, max_steps), indices, observers
+        )
     recorders = new_recorders(env_fn, solved_threshold, max_steps, default_max_steps, random_opening)
     return interleave(recorders, agent, Answerer(predictor), jobs, check_count('n_envs', n_envs), observers)
+
+
+def _made(
+    env_fn: EnvFn,
+    make: Callable[[Any], Iterable[Episode]],
+    indices: Iterable[int],
+    observers: Sequence[Observer],
+) -> Generator[Episode, None, None]:
+    with contextlib.closing(new_recorders(env_fn)) as recorders:
+        for _, episode in zip(indices, make(next(recorders).env), strict=False):
+            for observer in observers:
+                observer(episode)
+            yield episode
 
 
 @dataclasses.dataclass

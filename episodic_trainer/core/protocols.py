@@ -269,6 +269,13 @@ Decision: TypeAlias = tuple[PyTree, dict[str, PyTree]]
 """An action, and the `agent_info` to record with it."""
 
 
+class MakesEpisodes(Protocol):
+    """An agent that makes whole episodes by itself. `play` and a run then never ask it to act."""
+
+    def make_episodes(self, env: Any, seed: int, indices: range, max_steps: int | None, /) -> Iterable[Any]:
+        """Yields an episode for each index, which depends on `seed` and that index alone."""
+
+
 class Agent(Protocol):
     """Chooses actions. One agent plays many episodes at once, so it keeps nothing of them on itself."""
 

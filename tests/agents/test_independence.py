@@ -31,6 +31,7 @@ AGENTS = {
     'puct': (functools.partial(et.PUCTAgent, n_simulations=5, root_noise=0.3, temperature=1.0), DISCRETE),
     'gumbel': (functools.partial(et.GumbelAgent, n_simulations=5, epsilon=0.3), DISCRETE),
     'best_first': (functools.partial(et.BestFirstAgent, max_expansions=5), ['generated', 'levels']),
+    'beam': (functools.partial(et.BeamAgent, width=2, max_depth=4), ['generated']),
     'balancing': (functools.partial(et.BalancingAgent, epsilon=0.3), ['cartpole']),
 }
 

@@ -10,10 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodic_trainer.agents import choices
-from episodic_trainer.agents.search.state_graph import GoalFn, StateGraph, StateNode, fingerprint
-from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome, check_model
+from episodic_trainer.agents.search.state_graph import (
+    NO_GOAL,
+    GoalFn,
+    StateGraph,
+    StateNode,
+    check_goal_fn,
+    fingerprint,
+    quick_model,
+)
+from episodic_trainer.agents.search.state_graph import goal_terminated as goal_terminated
+from episodic_trainer.agents.simulators.model import EnvModel, Model, check_model
 from episodic_trainer.config.registry import configurable
-from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range, wrong_value
+from episodic_trainer.core import pytree
+from episodic_trainer.core.errors import UsageError, check_choice, check_count, check_range
 from episodic_trainer.core.head_kinds import HeadKind
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
@@ -21,11 +31,6 @@ from episodic_trainer.core.signatures import NetworkSignature
 
 _NAME = 'BestFirstAgent'
 _TINY = 1e-12  # No probability is 0, so that every state is reached in the end.
-_NO_GOAL = (
-    "BestFirstAgent found endings, but none of them counts as a goal: they have no info['solved'] or "
-    "info['is_success'], and no positive reward. If any ending will do, set is_goal=goal_terminated (in gin, "
-    "BestFirstAgent.is_goal = @goal_terminated). Otherwise write an is_goal, or give info['solved']."
-)
 _RANDOM = (
     "BestFirstAgent's plan may not be the cheapest: it samples each step once, but the same step gave two "
     'results. PUCTAgent and GumbelAgent average over chance.'
@@ -43,12 +48,6 @@ class _Step(NamedTuple):
     action: int
     agent_info: dict[str, PyTree]
     solves: bool
-
-
-@configurable
-def goal_terminated(outcome: Outcome) -> bool:
-    """An `is_goal` for `BestFirstAgent`, by which any termination is a goal. A time limit is not one."""
-    return outcome.terminated
 
 
 @configurable
@@ -94,10 +93,12 @@ class BestFirstAgent:
         is_goal: Takes the `Outcome` of each imagined step. By default a goal is a terminal state whose info
             has a true 'solved' or 'is_success' (without either, a positive reward).
         model: What to plan with; `EnvModel()` by default.
+        batch_size: How many nodes to expand at once, with one call of the model and of the network. With more
+            than 1, an environment's `array_step` is used, unless `is_goal` is a function of your own.
     """
 
     # An agent that an earlier release pickled has none of these.
-    _by_reward, _heuristic = False, 'steps_to_go'
+    _by_reward, _heuristic, _batch_size = False, 'steps_to_go', 1
     _is_goal: Any = None
     _model: Model = EnvModel()
 
@@ -113,6 +114,7 @@ class BestFirstAgent:
         cost: str = 'steps',
         is_goal: GoalFn | None = None,
         model: Model | None = None,
+        batch_size: int = 1,
     ) -> None:
         self._max_expansions = check_count('max_expansions', max_expansions)
         self._rule = check_choice('rule', rule, ('levin', 'phs*', 'astar'))
@@ -125,10 +127,8 @@ class BestFirstAgent:
         self._lazy = lazy or not (self._weight or solved_weight)  # Then children's estimates rank nothing.
         self._by_reward = check_choice('cost', cost, ('steps', 'reward')) == 'reward'
         self._heuristic = 'value' if self._by_reward else 'steps_to_go'
-        if is_goal is not None and not callable(is_goal):
-            fix = ' In gin, write @goal_terminated without parentheses.'
-            raise wrong_value('is_goal', 'a function of an Outcome', is_goal, fix)
-        self._is_goal, self._model = is_goal, check_model(model)
+        self._is_goal, self._model = check_goal_fn(is_goal), check_model(model)
+        self._batch_size = check_count('batch_size', batch_size)
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
         memory = situation.memory
@@ -146,13 +146,14 @@ class BestFirstAgent:
     def _plan(self, situation: Situation) -> Generator[Request, PyTree, list[_Step]]:
         """Returns the steps to come, last first."""
         n_actions = choices.count_actions(situation.env.action_space, _NAME)
-        graph = StateGraph(situation, self._model, self._is_goal, n_actions)
+        model = self._model if self._batch_size == 1 else quick_model(situation, self._model, self._is_goal)
+        graph = StateGraph(situation, model, self._is_goal, n_actions)
         yield from self._search(graph, situation.signature, n_actions)
         path = graph.path(self._by_reward)
         if graph.goals:
             situation.memory['best_first_saw_goal'] = True
         elif graph.has_unmarked_ending and 'best_first_saw_goal' not in situation.memory:
-            warnings.warn(_NO_GOAL, stacklevel=1)
+            warnings.warn(NO_GOAL.format(agent=_NAME), stacklevel=1)
         if self._by_reward and (yield from graph.varies(path)):
             warnings.warn(_RANDOM, stacklevel=1)
         dead_ends = graph.dead_ends(path[-1][3])
@@ -181,39 +182,43 @@ class BestFirstAgent:
         queue: list[tuple[float, int, float, float, StateNode]] = [(0.0, 0, 0.0, 0.0, graph.root)]
         blank = _Estimate([1 / n_actions] * n_actions, 0.0, 0.0)
         while queue:
-            _, _, cost, log_pi, node = heapq.heappop(queue)
-            if node.is_goal:  # After a positive reward, only h can rule out a greater one further on.
-                is_over = is_over or has_heuristic or rule != 'astar' or not graph.has_gains
-                continue
-            if cost > node.cost if by_reward else node.edges is not None:
-                continue
-            if node.edges is None:
-                if is_over:  # What is left is to reopen nodes, which passes their savings on to the goals.
+            batch: dict[StateNode, tuple[float, float]] = {}
+            size = min(self._batch_size, self._max_expansions - len(graph.expanded)) or 1
+            # A goal waits for the nodes before it, which may lead to a cheaper one.
+            while queue and len(batch) < size and not (batch and queue[0][-1].is_goal):
+                _, _, cost, log_pi, node = heapq.heappop(queue)
+                if node.is_goal:  # After a positive reward, only h can rule out a greater one further on.
+                    is_over = is_over or has_heuristic or rule != 'astar' or not graph.has_gains
                     continue
-                if node.estimate is None and signature is not None:
-                    node.estimate = yield from self._estimate(signature, kind, node, n_actions)
-                yield from graph.expand(node)
+                is_stale = cost > node.cost if by_reward else node.edges is not None
+                # Once it is over, what is left is to reopen nodes, which passes their savings on.
+                if not is_stale and (node.edges is not None or not is_over):
+                    batch.setdefault(node, (cost, log_pi))
+            if new := [node for node in batch if node.edges is None]:
+                yield from self._estimate(signature, kind, new, n_actions)
+                yield from graph.expand(new)
                 is_over = len(graph.expanded) == self._max_expansions
                 if graph.goals and not by_reward:
                     return
-            own = node.estimate or blank
-            for edge in node.edges or ():
-                _, action, reward, child = edge
-                is_new_way = graph.relax(edge) if by_reward else child.edges is None
-                if not is_new_way or (child.state is None and not child.is_goal):
-                    continue
-                if child.is_goal:
-                    child.estimate = blank
-                elif child.estimate is None and not self._lazy and signature is not None:
-                    child.estimate = yield from self._estimate(signature, kind, child, n_actions)
+            ways = []
+            for node, (cost, log_pi) in batch.items():
+                own = node.estimate or blank
+                for edge in node.edges or ():
+                    _, action, reward, child = edge
+                    is_new_way = graph.relax(edge) if by_reward else child.edges is None
+                    if is_new_way and (child.state is not None or child.is_goal):
+                        if child.is_goal:
+                            child.estimate = blank
+                        log_child = log_pi + math.log(own.policy[action] + _TINY)
+                        ways.append((child, child.cost if by_reward else cost + 1, log_child, reward, own))
+            if not self._lazy:
+                yield from self._estimate(signature, kind, [way[0] for way in ways], n_actions)
+            for child, cost, log_pi, reward, own in ways:
                 _, to_go, penalty = child.estimate or own
                 if by_reward and has_heuristic and child.estimate is None:
                     to_go += reward / self._weight  # The parent's h includes this step.
-                child_cost = child.cost if by_reward else cost + 1
-                log_child = log_pi + math.log(own.policy[action] + _TINY)
-                priority = self._priority(rule, child, child_cost, log_child, to_go)
-                priority += self._solved_weight * penalty
-                heapq.heappush(queue, (priority, next(count), child_cost, log_child, child))
+                priority = self._priority(rule, child, cost, log_pi, to_go) + self._solved_weight * penalty
+                heapq.heappush(queue, (priority, next(count), cost, log_pi, child))
             if is_over and not by_reward:
                 return
 
@@ -231,9 +236,30 @@ class BestFirstAgent:
         )
 
     def _estimate(
-        self, signature: NetworkSignature, kind: HeadKind | None, node: StateNode, n_actions: int
-    ) -> Generator[Request, PyTree, _Estimate]:
-        outputs = yield Request(node.observation, choices.head_masks(signature, node.legal))
+        self,
+        signature: NetworkSignature | None,
+        kind: HeadKind | None,
+        nodes: list[StateNode],
+        n_actions: int,
+    ) -> Generator[Request, PyTree, None]:
+        """Asks the network about those of some nodes that have no estimate."""
+        nodes = [node for node in dict.fromkeys(nodes) if node.estimate is None]
+        if signature is None or not nodes:
+            return
+        if self._batch_size == 1:
+            for node in nodes:
+                outputs = yield Request(node.observation, choices.head_masks(signature, node.legal))
+                node.estimate = self._read(outputs, kind, node, n_actions)
+            return
+        everything = np.ones(n_actions, bool)
+        legal = np.array([everything if node.legal is None else node.legal for node in nodes])
+        masks = pytree.tree_map(lambda _: legal, choices.head_masks(signature, everything))
+        outputs = yield Request(pytree.stack([node.observation for node in nodes]), masks, batched=True)
+        heads = {name: outputs[name] for name in ('policy', self._heuristic, 'solved') if name in outputs}
+        for row, node in enumerate(nodes):
+            node.estimate = self._read({name: x[row] for name, x in heads.items()}, kind, node, n_actions)
+
+    def _read(self, outputs: PyTree, kind: HeadKind | None, node: StateNode, n_actions: int) -> _Estimate:
         policy = choices.priors(kind, outputs['policy'], node.legal) if kind else [1 / n_actions] * n_actions
         to_go = outputs[self._heuristic].item() if self._weight else 0.0
         solved = outputs['solved'].item() if self._solved_weight else 1.0

@@ -1,18 +1,22 @@
 """The graph of states that a best-first search has found."""
 
+import inspect
 import math
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from episodic_trainer.agents import choices
+from episodic_trainer.agents.simulators.array_model import ArrayModel
 from episodic_trainer.agents.simulators.env_copies import Simulator, can_rewind, detached
 from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome, quick_outcomes
+from episodic_trainer.config.registry import configurable
 from episodic_trainer.core import pytree
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import UsageError, wrong_value
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.envs.array_steps import array_step_of
 from episodic_trainer.envs.make import says_solved
 
 GoalFn: TypeAlias = Callable[[Outcome], bool]
@@ -21,8 +25,36 @@ GoalFn: TypeAlias = Callable[[Outcome], bool]
 Edge: TypeAlias = tuple['StateNode', int, float, 'StateNode']
 """A step: where it starts, its action's index, its reward, and where it leads."""
 
+NO_GOAL = (
+    "{agent} found endings, but none of them counts as a goal: they have no info['solved'] or "
+    "info['is_success'], and no positive reward. If any ending will do, set is_goal=goal_terminated (in gin, "
+    "{agent}.is_goal = @goal_terminated). Otherwise write an is_goal, or give info['solved']."
+)
+
 _ROUNDING = 1e-5  # The share of a loop's rewards that float32 arithmetic may leave over.
 _N_REPEATS = 3
+
+
+@configurable
+def goal_terminated(outcome: Outcome) -> bool:
+    """An `is_goal` for `BestFirstAgent`, by which any termination is a goal. A time limit is not one."""
+    return outcome.terminated
+
+
+def check_goal_fn(is_goal: GoalFn | None) -> GoalFn | None:
+    """Returns a search's `is_goal` argument."""
+    if is_goal is not None and not callable(is_goal):
+        fix = ' In gin, write @goal_terminated without parentheses.'
+        raise wrong_value('is_goal', 'a function of an Outcome', is_goal, fix)
+    return is_goal
+
+
+def quick_model(situation: Situation, model: Model, is_goal: GoalFn | None) -> Model:
+    """Returns an `ArrayModel` in place of an `EnvModel` where it can, unless `is_goal` may need an info."""
+    needs_info = is_goal is not None and inspect.unwrap(is_goal) is not inspect.unwrap(goal_terminated)
+    if type(model) is not EnvModel or needs_info or (step := array_step_of(situation.env)) is None:
+        return model
+    return ArrayModel(situation, step)
 
 
 class StateNode:
@@ -67,7 +99,7 @@ class StateGraph:
         state = model.start(situation)
         if isinstance(model, EnvModel):  # It seeds its generators once, which must not move the dead ends.
             situation.rng.bit_generator.state = luck
-        self._key = _key_function(state, situation.env)
+        self._key = _array_key if isinstance(model, ArrayModel) else key_function(state, situation.env)
         key = self._key(state, situation.observation)
         self.root = StateNode(state, situation.observation, choices.legal_actions(situation))
         self.root.cost = 0.0
@@ -83,18 +115,19 @@ class StateGraph:
                 f'but it returned {key!r:.60}.'
             ) from error
 
-    def expand(self, node: StateNode) -> Generator[Request, PyTree, None]:
-        """Generates a node's children, with one call of the model."""
+    def expand(self, parents: Sequence[StateNode]) -> Generator[Request, PyTree, None]:
+        """Generates some nodes' children, with one call of the model."""
         nodes, is_goal, first = self._nodes, self._is_goal, self._moves.start
-        allowed = choices.allowed_actions(node.legal, self._n_actions)
-        actions = [first + action for action in allowed]
+        moves = [(x, action) for x in parents for action in choices.allowed_actions(x.legal, self._n_actions)]
+        actions = [first + action for _, action in moves]
         outcomes: Iterable[tuple[Any, ...]]  # Naming the fields of every step would cost a tenth of the time.
         if type(self._model) is EnvModel:
-            outcomes = quick_outcomes(node.state, actions)
+            outcomes = quick_outcomes([node.state for node, _ in moves], actions)
         else:
-            outcomes = yield from self._model.step(self._situation, [node.state] * len(actions), actions)
-        node.edges = []
-        for action, outcome in zip(allowed, outcomes, strict=True):
+            outcomes = yield from self._model.step(self._situation, [x.state for x, _ in moves], actions)
+        for node in parents:
+            node.edges = []
+        for (node, action), outcome in zip(moves, outcomes, strict=True):
             state, observation, reward, terminated, _, info, _ = outcome
             # Goals and endings are not merged, because they may look like other states.
             if is_goal(Outcome(*outcome)) if is_goal else terminated and self._solves(reward, info):
@@ -105,8 +138,8 @@ class StateGraph:
             elif (child := nodes.get(key := self._key(state, observation))) is None:  # type: ignore[assignment]
                 legal = self._moves.read(observation, info)
                 child = nodes[key] = StateNode(state, observation, legal)
-            node.edges.append((node, action, reward, child))
-        self.expanded.append(node)
+            node.edges.append((node, action, reward, child))  # type: ignore[union-attr]
+        self.expanded += parents
 
     def _solves(self, reward: float, info: dict[str, Any]) -> bool:
         solved = says_solved(info)
@@ -190,7 +223,7 @@ class StateGraph:
             node.edges = None
 
 
-def _key_function(root: Any, env: Any) -> Callable[[Any, PyTree], Hashable]:
+def key_function(root: Any, env: Any) -> Callable[[Any, PyTree], Hashable]:
     """Returns what tells states apart: `clone_state()` if they are `EnvModel`'s, or else the observation."""
     simulator = root[0] if isinstance(root, tuple) and root else None
     if not (isinstance(simulator, Simulator) and can_rewind(env)):
@@ -198,6 +231,10 @@ def _key_function(root: Any, env: Any) -> Callable[[Any, PyTree], Hashable]:
     if simulator.rewinds:
         return lambda state, _: state[1]
     return lambda state, _: state[1].unwrapped.clone_state()
+
+
+def _array_key(state: np.ndarray, observation: PyTree) -> Hashable:
+    return state.tobytes()
 
 
 def _closes_loop(edge: Edge) -> bool:

@@ -108,11 +108,10 @@ def imagine(state: tuple[Simulator, Any, float], action: PyTree) -> tuple[Any, .
 
 
 def quick_outcomes(
-    state: tuple[Simulator, Any, float], actions: Sequence[PyTree]
+    states: Sequence[tuple[Simulator, Any, float]], actions: Sequence[PyTree]
 ) -> Iterator[tuple[Any, ...]]:
-    """Is `imagine` for many actions, but quicker, by looking out for neither luck nor a time limit."""
-    simulator, saved, _ = state
-    for action in actions:
+    """Is `imagine` for many steps, but quicker, by looking out for neither luck nor a time limit."""
+    for (simulator, saved, _), action in zip(states, actions, strict=True):
         after, (observation, reward, terminated, truncated, info) = simulator.step(saved, action)
         reward = reward if type(reward) is float else as_reward(reward)
         yield (simulator, after, math.inf), observation, reward, terminated, truncated, info, False
