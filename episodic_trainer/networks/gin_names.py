@@ -30,6 +30,7 @@ PARAMETERS = {
         'AdamW': _ADAM + 'amsgrad',
         'Lamb': _ADAM,
         'Lion': _OPTIMIZER + 'beta_1 beta_2',
+        'Muon': 'learning_rate weight_decay adam_weight_decay adam_lr_ratio momentum ns_steps exclude_layers',
         'Nadam': _ADAM,
         'RMSprop': _OPTIMIZER + 'rho momentum epsilon centered',
         'SGD': _OPTIMIZER + 'momentum nesterov',

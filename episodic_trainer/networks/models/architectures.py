@@ -58,6 +58,29 @@ def mlp(
 
 
 @configurable
+def gated_mlp(
+    signature: NetworkSignature,
+    *,
+    n_blocks: int = 2,
+    width: int = 128,
+    output_activation: PyTree = None,
+    output_zero_init: PyTree = True,
+) -> Any:
+    """Flattens and joins all inputs, and passes them through residual blocks of gated units.
+
+    Each unit is the product of a ReLU and a linear one. That learns whether two discrete inputs match
+    much sooner than `mlp` or `resnet` does.
+    """
+    width, dense = check_count('width', width), keras.layers.Dense
+    inputs = make_inputs(signature.input)
+    hidden = dense(width)(join(input_features(signature, inputs).values()))
+    for _ in range(check_count('n_blocks', n_blocks)):
+        normal = keras.layers.LayerNormalization(center=False, scale=False)(hidden)
+        hidden = hidden + dense(width)(dense(width, 'relu')(normal) * dense(width)(normal))
+    return _model(signature, inputs, hidden, output_activation, output_zero_init)
+
+
+@configurable
 def convnet(
     signature: NetworkSignature,
     *,
