@@ -8,7 +8,6 @@ replayed in a new environment.
 
 import argparse
 import dataclasses
-import itertools
 import json
 import pathlib
 import statistics
@@ -24,36 +23,21 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 
 import episodic_trainer as et  # noqa: E402
+from benchmarks.puzzle import CountingPredictor  # noqa: E402
+from episodic_trainer.agents.symmetric import SymmetricPredictor  # noqa: E402
 from episodic_trainer.core.errors import check_count  # noqa: E402
 from episodic_trainer.envs.sokoban.env import SokobanEnv  # noqa: E402
 from episodic_trainer.runs.saved_run import reopen_run  # noqa: E402
+from episodic_trainer.support.text import open_text  # noqa: E402
 
 SCOPE = 'evaluation'
 
 
-class SymmetricPredictor:
+def averaged(predictor: Any, count: int) -> SymmetricPredictor:
     """Averages a predictor over the first `count` of the board's 8 turns and mirror images."""
-
-    def __init__(self, predictor: Any, count: int) -> None:
-        self.signature, self._predictor = predictor.signature, predictor
-        shape = self.signature.input.shape
-        symmetries = et.square_symmetries({'policy': 'moves'}, 'grid')
-        squares, moves = np.arange(np.prod(shape)).reshape(1, *shape), np.arange(4)[None]
-        chosen = [symmetries[index] for index in (5, 1, 3, 0, 2, 4, 6)[: count - 1]]
-        self._squares = np.concatenate([squares, *(each.input(squares) for each in chosen)])
-        self._moves = np.concatenate([moves, *(each.heads['policy'](moves) for each in chosen)]).argsort()
-        self.n_rows = 0
-
-    def predict(self, inputs: np.ndarray, masks: Any = None) -> dict[str, np.ndarray]:
-        size, count = len(inputs), len(self._squares)
-        self.n_rows += size * count
-        images = inputs.reshape(size, -1).take(self._squares, 1).reshape(-1, *inputs.shape[1:])
-        outputs = {
-            k: v.reshape(size, count, *v.shape[1:]) for k, v in self._predictor.predict(images).items()
-        }
-        outputs['policy'] = np.take_along_axis(outputs['policy'], self._moves[None], 2)
-        # A head that is laid out on the board is not used by the search.
-        return {name: rows.mean(1) if rows.ndim == 3 else rows[:, 0] for name, rows in outputs.items()}
+    heads = {head.path: 'grid' for head in predictor.signature.heads if len(head.output.shape) == 3}
+    symmetries = et.square_symmetries(heads | {'policy': 'moves'}, 'grid')
+    return SymmetricPredictor(predictor, [symmetries[index] for index in (5, 1, 3, 0, 2, 4, 6)[: count - 1]])
 
 
 @dataclasses.dataclass
@@ -107,27 +91,51 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
+def read_shortest(path: str, n_levels: int) -> list[int]:
+    """Returns the fewest moves of each level."""
+    with open_text(path) as file:
+        words = file.read().split()
+    if len(words) != n_levels or not all(word.isdecimal() for word in words):
+        raise et.UsageError(f'{path} must hold a whole number for each of the {n_levels:,} levels, in order.')
+    return [*map(int, words)]
+
+
+def over_shortest(results: Sequence[Result], shortest: Sequence[int]) -> dict[str, Any]:
+    """Compares the moves that were taken with the fewest, summed over the solved levels."""
+    pairs = [(len(result.actions), n) for result, n in zip(results, shortest, strict=False) if result.actions]
+    if any(length < fewest for length, fewest in pairs):
+        raise et.UsageError('A solution is shorter than --shortest allows, so that file is for other levels.')
+    taken, fewest = np.sum(pairs, 0).tolist() if pairs else (0, 0)
+    return {
+        'mean_shortest': fewest / len(pairs) if pairs else None,
+        'length_over_shortest': taken / fewest if pairs else None,
+    }
+
+
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     limit = None if args.n_levels is None else check_count('--n_levels', args.n_levels)
-    levels = list(itertools.islice(et.read_sokoban_levels(args.levels), limit))
+    levels = list(et.read_sokoban_levels(args.levels))
+    shortest, levels = args.shortest and read_shortest(args.shortest, len(levels)), levels[:limit]
     cap = check_count('--max_expansions', args.max_expansions)
     _, predictor = reopen_run(args.run, args.gin_param)
     with gin.config_scope(SCOPE):
         agent = et.BestFirstAgent(max_expansions=cap)
-    averaged, start = SymmetricPredictor(predictor, args.symmetries), time.perf_counter()
-    results = search(levels, agent, averaged)
+    counted, start = CountingPredictor(predictor), time.perf_counter()
+    results = search(levels, agent, averaged(counted, args.symmetries))
     seconds = time.perf_counter() - start
     for index, (level, result) in enumerate(zip(levels, results, strict=True)):
         if result.actions and not replays(level, result.actions):
             raise AssertionError(f'The solution of level {index} does not replay.')
-    costs = {'symmetries': args.symmetries, 'network_rows': averaged.n_rows, 'seconds': round(seconds, 1)}
-    return summarize(results) | {'max_expansions': cap} | costs
+    costs = {'symmetries': args.symmetries, 'network_rows': counted.n_rows, 'seconds': round(seconds, 1)}
+    lengths = over_shortest(results, shortest) if shortest else {}
+    return summarize(results) | lengths | {'max_expansions': cap} | costs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument('run', metavar='RUN', help="a run's folder")
     parser.add_argument('--levels', required=True, metavar='FILE', help='a Boxoban, .xsb or .sok file')
+    parser.add_argument('--shortest', metavar='FILE', help="each level's fewest moves, one a line")
     parser.add_argument('--max_expansions', type=int, default=2000, metavar='N', help='for each level')
     parser.add_argument('--n_levels', type=int, metavar='N', help='use only the first so many')
     parser.add_argument('--symmetries', type=int, default=8, choices=(1, 2, 4, 8), help='to average over')
@@ -136,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         figures = measure(args)
-    except et.UsageError as error:
+    except (et.UsageError, OSError) as error:
         print(f'error: {error}', file=sys.stderr)
         return 2
     print(json.dumps(figures) if args.json else '\n'.join(f'{k:<18} {v}' for k, v in figures.items()))

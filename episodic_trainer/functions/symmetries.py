@@ -44,13 +44,13 @@ class Symmetry:
 
         inputs = Structure(rows.input)
         arrays = inputs.flatten(rows.input)
-        for index, function in _maps(inputs, self.input, 'Symmetry.input'):
+        for index, function in leaf_maps(inputs, self.input, 'Symmetry.input'):
             if not (rows.has_state and inputs.keys[index][0] == STATE):
-                arrays[index] = _move(function, arrays[index], leading, inputs.label('input', index))
+                arrays[index] = move_rows(function, arrays[index], leading, inputs.label('input', index))
 
         heads = Structure(rows.target)
         targets, masks = heads.flatten(rows.target), heads.broadcast(rows.mask, 'mask', default=None)
-        for index, function in _maps(heads, self.heads, 'Symmetry.heads'):
+        for index, function in leaf_maps(heads, self.heads, 'Symmetry.heads'):
             target, mask = targets[index], masks[index]
             if target is not None:
                 targets[index] = _move_target(function, target, mask, leading, heads.label('target', index))
@@ -149,7 +149,7 @@ def _assign(index: np.ndarray, array: np.ndarray, rows: np.ndarray) -> None:
     array[index] = rows
 
 
-def _maps(structure: Structure, maps: PyTree, what: str) -> list[tuple[int, ArrayMap]]:
+def leaf_maps(structure: Structure, maps: PyTree, what: str) -> list[tuple[int, ArrayMap]]:
     """Returns the leaves that change, by index, with their maps."""
     found = structure.broadcast(maps, what, default=None)
     if any(map(pytree.is_container, found)):
@@ -157,7 +157,7 @@ def _maps(structure: Structure, maps: PyTree, what: str) -> list[tuple[int, Arra
     return [(index, function) for index, function in enumerate(found) if function is not None]
 
 
-def _move(function: ArrayMap, array: np.ndarray, leading: int, what: str) -> np.ndarray:
+def move_rows(function: ArrayMap, array: np.ndarray, leading: int, what: str) -> np.ndarray:
     """Applies `function` with the `leading` batch and time axes merged into one."""
     rows = array.reshape(math.prod(array.shape[:leading]), *array.shape[leading:])
     try:
@@ -183,14 +183,14 @@ def _move_target(
     else:
         is_label = single and count > 1 and not (target % 1 > 0).any()
     if not is_label:
-        return _move(function, target, leading, what)
+        return move_rows(function, target, leading, what)
     if count == 1 or not single:
         raise UsageError(
             f'{what} holds integer labels, which a symmetry can move only if there is one a row and the head '
             "has a 'legal' mask to number the classes. Use one-hot targets, or leave this head out of "
             'Symmetry.heads if its labels do not change.'
         )
-    sources = _move(function, np.arange(count).reshape(1, *classes), 1, what).ravel()
+    sources = move_rows(function, np.arange(count).reshape(1, *classes), 1, what).ravel()
     renamed, labelled = target.copy(), (target >= 0) & (target < count)
     renamed[labelled] = np.argsort(sources)[target[labelled].astype(int)]
     return renamed
@@ -202,9 +202,9 @@ def _move_mask(function: ArrayMap, mask: np.ndarray, leading: int, what: str) ->
     rows = mask.reshape(-1, math.prod(shape))
     if (rows == rows[:, :1]).all():
         return mask
-    if (_move(function, np.ones((1, *shape), np.float32), 1, what) != 1).any():
+    if (move_rows(function, np.ones((1, *shape), np.float32), 1, what) != 1).any():
         raise UsageError(
             f'{what} varies within a row, so its symmetry must only move elements, but it changes their '
             'values. Write a transform of your own for this head.'
         )
-    return _move(function, mask, leading, what)
+    return move_rows(function, mask, leading, what)

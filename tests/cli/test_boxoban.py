@@ -13,6 +13,14 @@ from episodic_trainer.envs.sokoban.level_arrays import as_text
 LEVELS = [et.generate_sokoban_level(np.random.default_rng(seed), (6, 6), 2) for seed in range(6)]
 
 
+class Uniform:
+    heads = {'policy': et.TensorSignature((4,))}  # noqa: RUF012
+    signature = et.NetworkSignature(et.TensorSignature((6, 6, 4), np.uint8), heads)
+
+    def predict(self, inputs, masks=None):
+        return {'policy': np.full((len(inputs), 4), 0.25)}
+
+
 def test_the_config_asks_for_its_levels(command):
     assert 'sokoban_from_files.levels=' in command('train', 'boxoban', status=2).err
 
@@ -33,24 +41,24 @@ def test_a_tiny_run_is_measured(command, tmp_path, capfd):
     first, second = curves.read_metrics('run')
     assert second['train/loss'] < first['train/loss']
 
+    gin.clear_config()
+    breadth_first = et.BestFirstAgent(rule='levin', max_expansions=2000)
+    shortest = [len(each.actions) for each in boxoban.search(LEVELS, breadth_first, Uniform())]
+    (tmp_path / 'shortest.txt').write_text('\n'.join(map(str, shortest)))
+
     def measure(cap):
         gin.clear_config()
-        assert boxoban.main(['run', '--levels', 'levels.txt', '--max_expansions', cap, '--json']) == 0
+        files = ['--levels', 'levels.txt', '--shortest', 'shortest.txt']
+        assert boxoban.main(['run', *files, '--max_expansions', cap, '--json']) == 0
         return json.loads(capfd.readouterr().out)
 
     ample, starved = measure('2000'), measure('1')  # A level has fewer than 2,000 states.
     assert ample['solved'] == ample['levels'] == 6 and 2 <= ample['mean_length'] <= ample['mean_expansions']
+    assert ample['length_over_shortest'] == pytest.approx(6 * ample['mean_length'] / sum(shortest))
     assert (starved['solved'], starved['mean_expansions'], starved['mean_length']) == (0, 1, None)
 
 
 def test_the_search_keeps_the_levels_in_order_and_wrong_solutions_are_caught():
-    class Uniform:
-        heads = {'policy': et.TensorSignature((4,))}  # noqa: RUF012
-        signature = et.NetworkSignature(et.TensorSignature((6, 6, 4), np.uint8), heads)
-
-        def predict(self, inputs, masks=None):
-            return {'policy': np.full((len(inputs), 4), 0.25)}
-
     results = boxoban.search(LEVELS, et.BestFirstAgent(rule='levin'), Uniform())
     for level, result in zip(LEVELS, results, strict=True):
         assert boxoban.replays(level, result.actions)
@@ -62,14 +70,15 @@ def test_averaging_over_symmetries_leaves_a_symmetric_predictor_alone(count):
     class Neighbours:
         """Its policy is the squares above, right of, below and left of the centre."""
 
-        signature = et.NetworkSignature(et.TensorSignature((3, 3, 1)), et.TensorSignature((4,)))
+        heads = {'policy': et.TensorSignature((4,)), 'steps_to_go': et.TensorSignature((1,))}  # noqa: RUF012
+        signature = et.NetworkSignature(et.TensorSignature((3, 3, 1)), heads)
 
         def predict(self, inputs, masks=None):
             self.n_different = len(np.unique(inputs, axis=0))
             return {'policy': inputs[:, [0, 1, 2, 1], [1, 2, 1, 0], 0], 'steps_to_go': inputs[:, 1, 1]}
 
     boards, inner = np.random.default_rng(0).random((5, 3, 3, 1)), Neighbours()
-    averaged = boxoban.SymmetricPredictor(inner, count).predict(boards)
+    averaged = boxoban.averaged(inner, count).predict(boards)
     assert inner.n_different == 5 * count
     for name, expected in inner.predict(boards).items():
         np.testing.assert_allclose(averaged[name], expected)
