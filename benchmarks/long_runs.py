@@ -4,7 +4,9 @@ Usage: python benchmarks/long_runs.py [memory] [checkpoints]
 """
 
 import functools
+import itertools
 import os
+import pathlib
 import sys
 import tempfile
 import time
@@ -51,9 +53,9 @@ def memory() -> None:
         )
 
 
-def checkpoints(seconds: float = 430) -> None:
-    """Trains on a full buffer of 2 GB of frames, of which each epoch replaces some."""
-    shape, n_rows = (32, 32, 4), 2 * 10**9 // 4096
+def checkpoints(seconds: float = 120, n_bytes: int = 2 * 10**9) -> None:
+    """Trains on a full buffer of 2 GB of frames, of which each epoch replaces 1,000."""
+    shape, n_rows = (32, 32, 4), n_bytes // 4096
     frames = np.random.default_rng(0).integers(256, size=(1001, *shape), dtype=np.uint8)
     episode = et.Episode.from_arrays(frames, np.zeros(1000, int), np.ones(1000))
     signature = et.NetworkSignature(et.TensorSignature(shape, np.uint8), et.TensorSignature((1,)))
@@ -70,21 +72,43 @@ def checkpoints(seconds: float = 430) -> None:
             os.fsync(file.fileno())
             plain = time.perf_counter() - start
         os.remove(file.name)
+        print(f'A plain write of a buffer of {n_bytes / 1e6:,.0f} MB: {plain:.2f} s')
+        listings: list[dict[pathlib.Path, int]] = []  # Each is from just before an epoch's save.
+
+        def list_files(*_: Any) -> None:
+            files = pathlib.Path(folder, 'checkpoints').rglob('*.*')
+            listings.append({each: each.stat().st_size for each in files})
+
+        def build(**options: Any) -> et.Run:
+            return et.Run(trainer, network, lambda *_: [episode], folder, progress=False, **options)
+
+        run = build(n_epochs=12, checkpoint_share=1, callbacks=[list_files])
+        run.run()
+        written = [sum(b[x] for x in b.keys() - a.keys()) for a, b in itertools.pairwise(listings)]
+        saves = [metrics['time/save'] for metrics in run.history[1:]]  # Logged with the epoch after.
+        for name, part in ('The first checkpoint', slice(1)), ('One an epoch later', slice(1, None)):
+            size, duration = np.median(written[part]), np.median(saves[part])
+            print(f'  {name}: {size / 1e6:,.1f} MB in {duration:.3f} s, {duration / plain:.3f}× as long')
+        print(f'  On disk with two checkpoints: {sum(listings[-1].values()) / n_bytes:.2f}× the buffer')
+
+        marks: list[float] = []
 
         def stop_in_time(run: et.Run, metrics: dict[str, Any]) -> None:
-            if time.perf_counter() - start > seconds:
+            marks.append(time.perf_counter())
+            list_files()
+            if marks[-1] - marks[0] > seconds:
                 run.stop()
 
-        options = {'n_epochs': 10**6, 'callbacks': [stop_in_time], 'progress': False}
-        run, start = et.Run(trainer, network, lambda *_: [episode], folder, **options), time.perf_counter()
+        listings.clear()
+        run = build(n_epochs=10**6, callbacks=[stop_in_time])
         run.run()
-        total = time.perf_counter() - start
-    # All that no epoch accounts for is counted as saving: mostly the last checkpoint, which follows them.
-    saves = [metrics.get('time/save', 0) for metrics in run.history]
-    saves.append(total - sum(metrics['time/epoch'] for metrics in run.history))
-    long = [each for each in saves if each > plain / 4]
-    print(f'Checkpoints of a 2 GB buffer: {sum(saves) / total:.1%} of a run of {total:.0f} s')
-    print(f'  {len(long)} of {np.mean(long):.1f} s, {np.mean(long) / plain:.2f}× a plain write of the bytes')
+        end = time.perf_counter()
+    saving = sum(metrics.get('time/save', 0) for metrics in run.history[13:]) + end - marks[-1]
+    n_saves = 1 + sum(a != b for a, b in itertools.pairwise(listings))
+    print(
+        f'Resumed for {end - marks[0]:.0f} s: {n_saves} checkpoints in {len(marks)} epochs took '
+        f'{saving / (end - marks[0]):.1%} of the time'
+    )
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The replay buffer."""
 
+import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from episodic_trainer.replay.ledger import Ledger
 from episodic_trainer.replay.options import BufferOptions
 from episodic_trainer.replay.origins import Origins, Refill
 from episodic_trainer.replay.row_layout import RowLayout
+from episodic_trainer.replay.saved_rows import APART_VERSION, Lineage, LiveRows, load_rows
 from episodic_trainer.replay.sources import Source, invalid_priorities, paired_priorities
 from episodic_trainer.replay.storage import Storage
 from episodic_trainer.support.archive import Path, Saveable
@@ -76,6 +78,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
         if datapoint_signature is not None and not layout.signatures:
             raise UsageError('datapoint_signature holds no TensorSignature.')
         self._ledger = Ledger(self.hierarchy_depth, self._options)
+        self._lineage = Lineage(secrets.randbits(63), None)
         self._start(layout, Storage(layout.signatures, self._options))
 
     def _start(self, layout: RowLayout, storage: Storage) -> None:
@@ -209,25 +212,24 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the state. It shares the rows' memory, so save it before adding more."""
-        columns = [column.get_state(0, len(self)) for column in self._storage.columns]
-        return self._bookkeeping() | {'columns': columns}
+        with self._lock:
+            columns = [column.get_state(len(self)) for column in self._storage.columns]
+            return {
+                'version': _STATE_VERSION,
+                'signature': self._layout.tree,
+                'rng': self._rng.bit_generator.state,
+                **self._ledger.get_state(),
+                'columns': LiveRows(columns, self._lineage, columns, [(0, len(self))]),
+            }
 
     def lean_state(self) -> dict[str, Any] | None:
         """Returns the state without the rows of `origins`, for `refill`; `None` if it would lack no row."""
-        return self.origins.lean(self._bookkeeping(), self._storage) if self.origins.lots else None
+        return self.origins.lean(self.get_state()) if self.origins.lots else None
 
     def refill(self, lean_state: dict[str, Any]) -> Refill:
         """Begins to put a whole state together. The buffer stays as it is."""
         layout = self._layout_for(lean_state)
         return Refill(lean_state, layout, Storage(layout.signatures, self._options))
-
-    def _bookkeeping(self) -> dict[str, Any]:
-        own = {
-            'version': _STATE_VERSION,
-            'signature': self._layout.tree,
-            'rng': self._rng.bit_generator.state,
-        }
-        return own | self._ledger.get_state()
 
     def _layout_for(self, state: dict[str, Any]) -> RowLayout:
         saved = RowLayout(state['signature'])
@@ -240,10 +242,12 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
     def set_state(self, state: dict[str, Any]) -> None:
         version = state.get('version', 1)
-        check_version('The saved buffer', version, _STATE_VERSION)
+        check_version('The saved buffer', version, APART_VERSION)
         if version == 1:
             state = state | {'counts': state['leaves'][:, 0], 'born': state['leaves'][:, 3]}
         layout, n_rows, refill = self._layout_for(state), len(state['serial']), state.get('refill')
+        if 'lots' in state and not refill:
+            raise UsageError('The saved buffer lacks the rows that came from files. Resume its run.')
         if state['depth'] != self.hierarchy_depth or n_rows > self.capacity:
             raise UsageError(
                 f'The saved buffer has {n_rows} rows under {state["depth"]} levels, but this one has a '
@@ -252,12 +256,14 @@ class HierarchicalReplayBuffer(Source, Saveable):
             )
         ledger = Ledger.restored(state, self._options)
         storage = refill.storage if refill else Storage(layout.signatures, self._options)
-        if n_rows and not refill:
-            columns = dict(zip(RowLayout(state['signature']).describe(), state['columns'], strict=True))
-            storage.load([columns[name] for name in layout.describe()], n_rows)
+        if not refill:
+            load_rows(state, layout, storage)
         with self._lock, held_signals:
             self._rng.bit_generator.state = state['rng']
             self._ledger = ledger
+            self._lineage = Lineage(
+                secrets.randbits(63), state['stored'].token if 'stored' in state else None
+            )
             self._start(layout, storage)
             if refill:
                 self.origins = refill.origins

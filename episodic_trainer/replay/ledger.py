@@ -90,7 +90,7 @@ class Ledger:
         state = {
             'depth': hierarchy.depth,
             'n_added': self.n_added,
-            'serial': self.numbers(),
+            'serial': self.numbers().copy(),
             'paths': [hierarchy.paths[leaf] for leaf in leaves.tolist()],
             'counts': nodes[:, COUNT].copy(),
             'born': hierarchy.born[leaves],

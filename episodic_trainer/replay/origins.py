@@ -9,6 +9,7 @@ import numpy as np
 
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.replay.row_layout import RowLayout
+from episodic_trainer.replay.saved_rows import LiveRows, load_rows, packed, unpacked
 from episodic_trainer.replay.storage import Storage
 
 _MAX_GAPS = 256  # Each stretch of rows that is saved is an array of its own.
@@ -36,8 +37,8 @@ class Origins:
                 digest.update(np.ascontiguousarray(columns[name]).data)
         return int.from_bytes(digest.digest()[:8]) >> 1
 
-    def lean(self, state: dict[str, Any], storage: Storage) -> dict[str, Any] | None:
-        """Completes a buffer's `state`, which lacks columns, for `Refill`; `None` if it needs all rows."""
+    def lean(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns a buffer's `state` without the lots' rows, for `Refill`; `None` if it needs all rows."""
         serial, lots = state['serial'], np.array(self.lots, np.int64).reshape(-1, 3)
         place = np.searchsorted(lots[:, :2].ravel(), serial, 'right')  # It is odd inside a lot.
         gaps = np.flatnonzero(np.diff(place % 2 == 1, prepend=False, append=False)).reshape(-1, 2)
@@ -45,15 +46,13 @@ class Origins:
         if not len(gaps):
             return None
         edges = np.concatenate([[0], gaps.ravel(), [len(serial)]]).reshape(-1, 2).tolist()
+        rows, kept = state.pop('columns'), [(start, stop) for start, stop in edges if start < stop]
+        pieces = [(start, stop, [column[start:stop] for column in rows]) for start, stop in kept]
         return state | {
-            'serial': _packed(serial),
-            'slots': _packed(state['slots']),
+            'serial': packed(serial),
+            'slots': packed(state['slots']),
             'lots': lots[np.bincount(place, minlength=2 * len(lots))[1::2] > 0],
-            'pieces': [
-                (start, stop, [column.get_state(start, stop) for column in storage.columns])
-                for start, stop in edges
-                if start < stop
-            ],
+            'pieces': LiveRows(pieces, rows.lineage, rows.columns, kept),
         }
 
 
@@ -66,20 +65,16 @@ class Refill:
     """
 
     def __init__(self, state: dict[str, Any], layout: RowLayout, storage: Storage) -> None:
-        serial, self._layout, self.storage = _unpacked(state['serial']), layout, storage
+        serial, self._layout, self.storage = unpacked(state['serial']), layout, storage
         self.origins = Origins(layout)
         self.origins.lots = state['lots'].tolist()
-        self.state = state | {'serial': serial, 'slots': _unpacked(state['slots']), 'refill': self}
+        self.state = state | {'serial': serial, 'slots': unpacked(state['slots']), 'refill': self}
         self._slots = np.argsort(serial, kind='stable')
         self._serial = serial[self._slots]
         self.missing: dict[int, list[int]] = collections.defaultdict(list)
         for first, _, digest in self.origins.lots:
             self.missing[digest].append(first)
-        storage.reserve(len(serial))
-        names = RowLayout(state['signature']).describe()
-        for start, stop, saved in state['pieces']:
-            columns = dict(zip(names, saved, strict=True))
-            storage.load([columns[name] for name in layout.describe()], stop - start, start)
+        load_rows(self.state, layout, storage)
 
     def put(self, stacks: Sequence[PyTree], digest: int) -> None:
         """Writes rows, which have this digest, wherever the buffer had them."""
@@ -91,17 +86,3 @@ class Refill:
                 for column, rows in zip(self.storage.columns, columns, strict=True):
                     column.write(self._slots[held], rows[chosen])
                 first += n_rows
-
-
-def _packed(numbers: np.ndarray) -> np.ndarray:
-    """Returns the first number and the length of each stretch that counts up, or `numbers` if fewer."""
-    starts = np.flatnonzero(np.diff(numbers.astype(np.int64), prepend=-2) != 1)
-    stretches = np.stack([numbers[starts], np.diff(starts, append=len(numbers))])
-    return stretches if stretches.nbytes < numbers.nbytes else numbers
-
-
-def _unpacked(packed: np.ndarray) -> np.ndarray:
-    if packed.ndim == 1:
-        return packed.astype(np.int64)
-    firsts, lengths = packed
-    return np.arange(lengths.sum()) + np.repeat(firsts - np.cumsum(lengths) + lengths, lengths)

@@ -17,6 +17,7 @@ import numpy as np
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.replay.options import BufferOptions
+from episodic_trainer.support.archive import Packable
 from episodic_trainer.support.compression import lz4_block
 from episodic_trainer.support.locks import try_lock
 
@@ -63,8 +64,9 @@ class MemoryColumn:
     def read(self, slots: np.ndarray) -> np.ndarray:
         return self.array.take(slots, 0)
 
-    def get_state(self, start: int, stop: int) -> Any:
-        return self.array[start:stop]
+    def get_state(self, n_rows: int) -> Any:
+        """Returns the first rows, as something that can be indexed like an array of them."""
+        return self.array[:n_rows]
 
 
 class DiskColumn(MemoryColumn):
@@ -114,8 +116,8 @@ class WideDiskColumn(DiskColumn):
             self._file.readinto(row.data)
         return rows
 
-    def get_state(self, start: int, stop: int) -> Any:
-        return self._mapped(len(self.array))[start:stop]  # Its pages go when the state does.
+    def get_state(self, n_rows: int) -> Any:
+        return self._mapped(len(self.array))[:n_rows]  # Its pages go when the state does.
 
 
 def _remove(descriptor: int, name: str) -> None:
@@ -141,9 +143,32 @@ class CompressedColumn(MemoryColumn):
     def read(self, slots: np.ndarray) -> np.ndarray:
         return _decompress(self.array[slots], self.signature)
 
-    def get_state(self, start: int, stop: int) -> Any:
-        rows = self.array[start:stop]
-        return {'lz4': np.frombuffer(b''.join(rows), np.uint8), 'ends': np.cumsum([0, *map(len, rows)])}
+    def get_state(self, n_rows: int) -> Any:
+        return CompressedRows(self.array[:n_rows].copy())
+
+
+class CompressedRows(Packable):
+    """The state of a `CompressedColumn`: an array of `bytes`, which are joined only for saving."""
+
+    def __init__(self, blocks: np.ndarray) -> None:
+        self.blocks = blocks
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def __getitem__(self, index: slice | np.ndarray) -> 'CompressedRows':
+        return CompressedRows(self.blocks[index])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CompressedRows) and self.blocks.tolist() == other.blocks.tolist()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.blocks))
+
+    def packed(self) -> dict[str, np.ndarray]:
+        ends = np.cumsum([0, *map(len, self.blocks)])
+        return {'lz4': np.frombuffer(b''.join(self.blocks), np.uint8), 'ends': ends}
 
 
 def _decompress(rows: Any, signature: TensorSignature) -> np.ndarray:
@@ -199,22 +224,29 @@ class Storage:
         arrays = [each.array for each in self.columns if type(each) in (MemoryColumn, DiskColumn)]
         self.spans = np.array([(x.ctypes.data, x.strides[0]) for x in arrays], np.int64).reshape(-1, 2)
 
-    def load(self, states: list[Any], n_rows: int, first: int = 0) -> None:
-        """Fills slots from `first` on with what columns of any kind saved, a block at a time."""
-        self.reserve(first + n_rows)
+    def load(self, states: list[Any], slots: np.ndarray, index: np.ndarray) -> None:
+        """Fills reserved slots with the rows at `index` in what columns of any kind saved, by blocks."""
         step = 1 + _BLOCK_BYTES // (1 + self.row_bytes)
         for column, state in zip(self.columns, states, strict=True):
-            for start in range(0, n_rows, step):
-                stop = min(start + step, n_rows)
-                if isinstance(state, dict):
-                    ends = state['ends']
-                    blocks = [state['lz4'][ends[row] : ends[row + 1]] for row in range(start, stop)]
-                    rows = _decompress(blocks, column.signature)
-                else:
-                    rows = state[start:stop]
-                if np.shape(rows) != (stop - start, *column.signature.shape):
-                    raise DataError('The saved buffer is damaged: its rows do not fit the rest of it.')
-                column.write(first + np.arange(start, stop), np.asarray(rows, column.signature.dtype))
+            for start in range(0, len(slots), step):
+                part = slice(start, start + step)
+                try:
+                    rows = _rows_at(state, index[part], column.signature)
+                except (IndexError, ValueError) as error:
+                    raise DataError(
+                        f'The saved buffer is damaged: its rows do not fit it: {error}'
+                    ) from error
+                column.write(slots[part], rows)
+
+
+def _rows_at(state: Any, index: np.ndarray, signature: TensorSignature) -> np.ndarray:
+    if isinstance(state, CompressedRows):
+        return _decompress(state.blocks[index], signature)
+    if isinstance(state, dict):
+        edges = zip(state['ends'][index].tolist(), state['ends'][index + 1].tolist(), strict=True)
+        return _decompress([state['lz4'][start:stop] for start, stop in edges], signature)
+    rows = state[index[0] : index[-1] + 1] if index[-1] - index[0] < len(index) else state[index]
+    return np.asarray(rows, signature.dtype).reshape(len(index), *signature.shape)
 
 
 def with_room(array: np.ndarray, size: int, limit: int = sys.maxsize) -> np.ndarray:

@@ -11,11 +11,36 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.hooks import HookGroup, state_holder, state_holders
 from episodic_trainer.core.protocols import Stateful
+from episodic_trainer.runs.folder.checkpoints import RowCost
 from episodic_trainer.runs.folder.run_folder import RunFolder
 
 _BEST_KEEPS = ('settings', 'position')  # What playing its networks needs of the run's progress.
 _FREE_SECONDS = 0.25
 _ASSUMED_BYTES_PER_SECOND = 2.5e8  # Until a save has been timed.
+_LEAST_TIMED_BYTES = 1 << 24  # The time for fewer is mostly that of waiting for the disk once.
+
+
+class SaveTime:
+    """Foresees how long a save will take: a fixed time, and that for the rows of the epochs that it covers.
+
+    Attributes:
+        latest: The seconds that the latest took.
+    """
+
+    def __init__(self) -> None:
+        self._bytes_per_second = _ASSUMED_BYTES_PER_SECOND
+        self.latest: float | None = None
+
+    def note(self, seconds: float, rows: RowCost, n_epochs: int) -> None:
+        """Learns from a save of so many epochs."""
+        if rows.n_written >= _LEAST_TIMED_BYTES and rows.seconds:
+            self._bytes_per_second = rows.n_written / rows.seconds
+        self.latest, self._fixed = seconds, max(0, seconds - rows.n_written / self._bytes_per_second)
+        self._bytes_per_epoch, self._most_bytes = rows.n_written / n_epochs, rows.n_needed
+
+    def expected(self, n_epochs: int) -> float:
+        """Returns the seconds for a save of so many epochs, once one has been noted."""
+        return self._fixed + min(n_epochs * self._bytes_per_epoch, self._most_bytes) / self._bytes_per_second
 
 
 class Checkpointer:
@@ -47,7 +72,7 @@ class Checkpointer:
     def start(self) -> dict[str, Any]:
         """Starts the clock, and returns the state to resume from; `{}` if there is none."""
         self._started, self._seconds_spent = time.perf_counter(), 0.0
-        self._seconds_per_save: float | None = None
+        self._save_time, self._n_epochs = SaveTime(), 1  # The epochs that a save would cover.
         self._unsaved_best: dict[str, Any] | None = None
         return self._folder.state_to_resume()
 
@@ -72,29 +97,35 @@ class Checkpointer:
     def save(self, progress: dict[str, Any], is_required: bool) -> None:
         """Writes the run's `progress` with the parts' states, if that is required or there is time."""
         if not (is_required or self._is_affordable()):
+            self._n_epochs += 1
             return
         start = time.perf_counter()
         self._folder.sync_metrics()
         state = progress | {kind: self._states(kind) for kind in self._parts}
         best = self._unsaved_best and {key: progress[key] for key in _BEST_KEEPS} | self._unsaved_best
-        self._folder.checkpoints.write(state, best, self._keep)
+        rows = self._folder.checkpoints.write(state, best, self._keep)
         self.saved_epoch, self._unsaved_best = progress['epoch'], None
-        self._seconds_per_save = time.perf_counter() - start
-        self._seconds_spent += self._seconds_per_save
+        seconds = time.perf_counter() - start
+        self._save_time.note(seconds, rows, self._n_epochs)
+        self._seconds_spent, self._n_epochs = self._seconds_spent + seconds, 1
 
     @property
     def seconds_per_save(self) -> float:
-        """How long the latest save took, or before any, a guess from the size of the states."""
-        if self._seconds_per_save is None:
-            leaves = pytree.leaves([self._states(kind) for kind in self._parts])
-            n_bytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
-            self._seconds_per_save = n_bytes / _ASSUMED_BYTES_PER_SECOND
-        return self._seconds_per_save
+        """How long a save would take now. Before any, that is a guess from the size of the states."""
+        if self._save_time.latest is None:
+            states = {kind: self._states(kind) for kind in self._parts}
+            rows = RowCost(*self._folder.checkpoints.rows.count_bytes(states), seconds=0)
+            n_bytes = sum(leaf.nbytes for leaf in pytree.leaves(states) if isinstance(leaf, np.ndarray))
+            self._save_time.note((n_bytes + rows.n_written) / _ASSUMED_BYTES_PER_SECOND, rows, self._n_epochs)
+        return self._save_time.expected(self._n_epochs)
 
     def _is_affordable(self) -> bool:
+        if self._share == 1:
+            return True
         allowance = max(_FREE_SECONDS, self._share * (time.perf_counter() - self._started))
+        seconds = self.seconds_per_save
         # Time for the last checkpoint, which is always written, is set aside from the start.
-        return self._share == 1 or self._seconds_spent + 2 * self.seconds_per_save <= allowance
+        return self._seconds_spent + seconds + min(seconds, self._save_time.latest or 0) <= allowance
 
     def _states(self, kind: str) -> dict[str, Any]:
         return {name: part.get_state() for name, part in self._parts[kind].items()}

@@ -4,6 +4,7 @@ An archive is an uncompressed zip. Its `manifest.json` holds `{"kind", "version"
 array of the state is a member `N.npy`.
 """
 
+import abc
 import collections
 import contextlib
 import functools
@@ -113,6 +114,14 @@ class Saveable:
         self.set_state(read_archive(path, self._archive_kind))
 
 
+class Packable(abc.ABC):
+    """A part of a state that is put into arrays only if it is saved."""
+
+    @abc.abstractmethod
+    def packed(self) -> Any:
+        """Returns what is saved, and later read, in its place."""
+
+
 def _file(path: Path, kind: str) -> pathlib.Path:
     path = pathlib.Path(path)
     return path / f'{kind.replace(" ", "_")}.ckpt' if path.is_dir() else path
@@ -138,6 +147,8 @@ def encode(node: Any, arrays: list[np.ndarray]) -> Any:
         if hasattr(node, '_fields'):
             return {'namedtuple': [type(node).__name__, node._fields, items]}
         return items if isinstance(node, list) else {'tuple': items}
+    if isinstance(node, Packable):
+        return encode(node.packed(), arrays)
     raise UsageError(f'Cannot save {node!r}: a state holds only arrays, numbers, strings and containers.')
 
 

@@ -95,7 +95,8 @@ def totals(run):
 
 
 def episodes_saved(run):
-    return round(run.folder.checkpoints.files()[0].stat().st_size / EPISODE_BYTES)
+    files = [run.folder.checkpoints.files()[0], *run.folder.path.glob('checkpoints/rows/*')]
+    return round(sum(each.stat().st_size for each in files) / EPISODE_BYTES)
 
 
 def halves(episode):
@@ -152,6 +153,7 @@ def doubled(episodes):
     ],
 )
 def test_only_rows_that_cannot_be_made_again_are_saved(tmp_path, monkeypatch, options, n_saved):
+    monkeypatch.setattr('episodic_trainer.runs.folder.row_files._SMALL_BYTES', 2 * EPISODE_BYTES)
     monkeypatch.chdir(tmp_path)
     write(tmp_path / 'data/a.npz', range(8))
     whole = train(tmp_path / 'whole', 3, **options())
