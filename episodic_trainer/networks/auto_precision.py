@@ -68,7 +68,8 @@ class AutoPrecision:
 
 def step_seconds(backend: Backend, variables: list[Any], chunk: Chunk) -> float:
     """Returns the least time that a few steps take, once compiled. It leaves `variables` as they were."""
-    before, times = backend.read(variables), []
+    before = backend.read(variables)
+    times: list[float] = []
     try:
         while len(times) < 3 or sum(times[1:]) < _SECONDS:
             start = time.perf_counter()

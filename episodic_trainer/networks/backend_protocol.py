@@ -47,7 +47,7 @@ class Backend(Protocol):
     """Runs one network's model and objective. It takes and gives NumPy arrays."""
 
     n_compilations: int  # Of its training loop.
-    runs_ahead = False  # Whether `take_steps` may return before the steps have ended.
+    runs_ahead: bool = False  # Whether `take_steps` may return before the steps have ended.
 
     def __init__(self, objective: Any, optimizer: Any, jit_compile: bool | None) -> None:
         """Takes an `Objective`, and an optimizer that is built for its model."""

@@ -68,6 +68,23 @@ def without_greetings() -> Iterator[None]:
             os.write(2, b''.join(line for line in captured if not _GREETING.match(line)))
 
 
+def _import_explaining(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        missing = str(error.name).partition('.')[0]
+        if missing == 'jax':
+            import_extra('jax', 'jax', 'KERAS_BACKEND=jax')
+        if missing == 'tensorflow':
+            other = ', or train on JAX with KERAS_BACKEND=jax' if name == 'keras' else ''
+            raise MissingFramework(f'This needs TensorFlow. Run "pip install tensorflow"{other}.') from error
+        raise
+
+
+class MissingFramework(UsageError, ImportError):
+    """TensorFlow is not installed."""
+
+
 class LazyModule:
     """Stands for a module, and imports it when one of its attributes is first read."""
 
@@ -83,11 +100,12 @@ class LazyModule:
         if self._name not in sys.modules:
             os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
             os.environ.setdefault('TF_FORCE_GPU_ALLOW_GROWTH', 'true')  # So that trials can share a GPU.
+            os.environ.setdefault('XLA_PYTHON_CLIENT_PREALLOCATE', 'false')  # The same for JAX.
             with without_greetings(), contextlib.ExitStack() as undo:
                 if gc.isenabled():  # A large import makes very many objects and frees hardly any.
                     gc.disable()
                     undo.callback(gc.enable)
-                importlib.import_module(self._name)
+                _import_explaining(self._name)
         module = importlib.import_module(self._name)  # This waits for another thread's import to end.
         self._is_ready = True
         return getattr(module, attribute)

@@ -4,10 +4,17 @@ import warnings
 from typing import Any
 
 import numpy as np
+import optree
 
+from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.networks.keras_private import rate_holder
 from episodic_trainer.networks.lazy_keras import Tensor, keras
+
+
+def flatten(rows: Rows) -> tuple[list[np.ndarray], Any]:
+    """Returns the arrays, and their nesting, which can be hashed and has `unflatten`."""
+    return optree.tree_flatten(rows)  # type: ignore[arg-type]
 
 
 def padded_batches(rows: np.ndarray, n_batches: int, batch_size: int, copy: bool = False) -> np.ndarray:

@@ -157,3 +157,11 @@ def test_a_growing_validation_set_is_measured_whole():
     for size in (70, 300, 301):
         inputs = np.linspace(0, 1, size)[:, None]
         assert network.evaluate([(inputs, 0 * inputs)])['loss'] == pytest.approx((inputs**2).mean())
+
+
+def test_a_variable_that_is_made_at_each_step_is_named():
+    def loss_fn(model, batch):
+        return {'loss': model(batch.input) * keras.random.normal((), seed=keras.random.SeedGenerator(0))}
+
+    with pytest.raises(et.UsageError, match='SeedGenerator'):
+        et.KerasNetwork(LINE, model_fn=one_weight, loss_fn=loss_fn).train(lambda: [([[1]], None)], 1)

@@ -1,30 +1,30 @@
 """A network's model and objective as JAX functions."""
 
-import contextlib
-import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optree
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.networks.backend_protocol import Backend, Chunk, Steps
 from episodic_trainer.networks.backends.jax import devices, endings
 from episodic_trainer.networks.backends.jax.scope import Scope, gradients_of
-from episodic_trainer.networks.backends.steps import applied, padded_batches, schedule_of, warn_of_untrained
+from episodic_trainer.networks.backends.jax.state import State, Values
+from episodic_trainer.networks.backends.steps import (
+    applied,
+    flatten,
+    padded_batches,
+    schedule_of,
+    warn_of_untrained,
+)
 from episodic_trainer.networks.keras_private import assign_directly
 from episodic_trainer.networks.lazy_keras import Tensor
 from episodic_trainer.networks.objective.forward_pass import has_own_layers
 from episodic_trainer.networks.objective.objective import Objective, model_arguments
 from episodic_trainer.networks.precision import in_float32, keeping_64_bits
-from episodic_trainer.support.forks import check_not_forked
 from episodic_trainer.support.lazy_jax import jax
-
-Values = list[Tensor]
-"""One for each of the variables that the back end knows."""
 
 
 class JaxBackend(Backend):
@@ -41,70 +41,27 @@ class JaxBackend(Backend):
         self._objective, self._graph = objective, objective.graph
         self._optimizer, self._jit_compile = optimizer, jit_compile
         self._placement = devices.Placement(self._graph.devices)
-        self._is_wide = self._graph.needs_64_bits(objective.signature)
-        own = [*self._graph.model.variables, *objective.variables, *optimizer.variables]
-        fitting = [each for each in own if self._is_wide or each.value.dtype.itemsize < 8]
-        self._variables = list({id(each): each for each in fitting}.values())
-        self._n_own = len(self._variables)  # Others, which a user's code reads, join them when it is traced.
-        self._unknown: dict[int, Any] = {}
-        self._functions: dict[Any, Callable[..., Any]] = {}
-        self._stored: tuple[Values, Values] = [], []  # What the variables were last given, and its copies.
+        variables = [*self._graph.model.variables, *objective.variables, *optimizer.variables]
+        self._state = State(variables, self._placement, self._graph.needs_64_bits(objective.signature))
         self.n_compilations = 0
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        check_not_forked()
-        with keeping_64_bits(self._is_wide), jax.default_device(self._placement.devices[0]):
-            yield
-
-    def _values(self) -> Values:
-        values, (stored, copies) = [each.value for each in self._variables], self._stored
-        if len(values) == len(stored) and all(map(operator.is_, values, stored)):
-            return copies
-        return jax.device_put(values, self._placement.whole)
-
-    def _store(self, values: Values) -> None:
-        self._stored = [*map(self._placement.first_copy, values)], values
-        for variable, value in zip(self._variables, self._stored[0], strict=True):
-            assign_directly(variable, value)
-
-    @contextlib.contextmanager
-    def _scope(self, values: Values) -> Iterator[Scope]:
-        pairs = zip(self._variables, values, strict=True)
-        with endings.losses_on_logits(), Scope(pairs, self._unknown) as scope:
-            yield scope
-
-    def _traced(self, function: Callable[..., Any], *arguments: Any, is_eager: bool = False) -> Any:
-        """Returns `function(values, *arguments)` jitted, once it has every variable that it uses."""
-        while True:
-            jitted = jax.jit(lambda *each: function(*each), inline=True)  # A new one, as JAX keeps traces.
-            (function if is_eager else jitted.trace)(self._values(), *arguments)
-            if not self._unknown:
-                return function if is_eager else jitted
-            self._variables += self._unknown.values()
-            self._unknown.clear()
-            self._functions.clear()
-
-    def _compiled(self, function: Callable[..., Any], *arguments: Any, is_eager: bool = False) -> Any:
-        traced = self._traced(function, *arguments, is_eager=is_eager)
-        return traced if is_eager else self._placement.compiled(traced)
-
     def place(self, rows: Rows, batch_size: int, capacity: int) -> Chunk:
-        nesting: Any
-        arrays, nesting = optree.tree_flatten(rows)  # type: ignore[arg-type]
+        arrays, nesting = flatten(rows)
         # JAX reads them later, when a stream may have reused its own.
         arrays = [padded_batches(array, capacity, batch_size, copy=True) for array in arrays]
-        with self._running():
+        with self._state.running():
             return Chunk(rows.size // batch_size, self._placement.put_batches(arrays), nesting)
 
     def take_steps(self, chunk: Chunk, with_row_losses: bool) -> Steps:
         key = (chunk.nesting, with_row_losses, schedule_of(self._optimizer), *(x.shape for x in chunk.arrays))
-        with self._running():
-            if key not in self._functions:
-                self._functions[key] = self._compile_steps(chunk, with_row_losses)
+        with self._state.running():
+            if key not in self._state.functions:
+                self._state.functions[key] = self._compile_steps(chunk, with_row_losses)
                 self.n_compilations += 1
-            values, steps = self._functions[key](self._values(), np.int32(chunk.n_steps), chunk.arrays)
-        self._store(values)
+            values, steps = self._state.functions[key](
+                self._state.values(), np.int32(chunk.n_steps), chunk.arrays
+            )
+        self._state.store(values)
         return steps
 
     def _compile_steps(self, chunk: Chunk, with_row_losses: bool) -> Callable[..., tuple[Values, Steps]]:
@@ -120,7 +77,7 @@ class JaxBackend(Backend):
             return values, Steps(done.n_steps + 1, done.sums + summary, summary, jnp.isfinite(loss), table)
 
         def checked(values: Values, done: Steps) -> Steps:
-            with self._scope(values):
+            with self._state.scope(values):
                 weights = [each.value for each in self._graph.model.weights if 'float' in each.dtype]
             are_finite = [done.is_finite, *(jnp.isfinite(each).all() for each in weights)]
             return done._replace(is_finite=jnp.stack(are_finite).all())
@@ -142,12 +99,12 @@ class JaxBackend(Backend):
             return values, check(values, done)
 
         is_eager = self._is_eager(chunk.batches)
-        traced = self._traced(step, start, chunk.arrays, is_eager=is_eager)
+        traced = self._state.traced(step, start, chunk.arrays, is_eager=is_eager)
         one_step, check = traced if is_eager else placement.compiled(traced), placement.compiled(checked)
         if is_eager or self._jit_compile is False:
             return one_by_one
         if self._jit_compile is None and placement.is_cpu:
-            program = traced.trace(self._values(), start, chunk.arrays).jaxpr
+            program = traced.trace(self._state.values(), start, chunk.arrays).jaxpr
             if _has_convolutions(program):  # Inside a loop, they are many times slower there.
                 return one_by_one
         return placement.compiled(in_one_call)
@@ -164,28 +121,26 @@ class JaxBackend(Backend):
     def _step(self, values: Values, batch: Rows) -> tuple[Values, Tensor, Tensor, Tensor]:
         """Returns the values after a step, and what `Objective.training_loss` gave, with the norm added."""
         jnp, optimizer, own = jax.numpy, self._optimizer, self._graph.model.trainable_variables
-        outside = [
-            each for each in self._variables[self._n_own :] if each.trainable and 'float' in each.dtype
-        ]
-        before = dict(zip(map(id, self._variables), values, strict=True))
+        outside = [each for each in self._state.outside if each.trainable and 'float' in each.dtype]
+        before = dict(zip(map(id, self._state.variables), values, strict=True))
 
         def scaled_loss(weights: list[Tensor]) -> tuple[Tensor, Any]:
             now = before | dict(zip(map(id, own + outside), weights, strict=True))
-            with self._scope(list(now.values())) as scope:
+            with self._state.scope(list(now.values())) as scope:
                 measured = self._objective.training_loss(batch, scope.scan)
-                return optimizer.scale_loss(measured[0]), (scope.values_of(self._variables), *measured)
+                return optimizer.scale_loss(measured[0]), (scope.values_of(self._state.variables), *measured)
 
         watched = [before[id(each)] for each in own + outside]
         gradients, (values, loss, summary, row_losses) = gradients_of(scaled_loss, watched)
         warn_of_untrained(
             [v.path for g, v in zip(gradients[len(own) :], outside, strict=True) if g is not None]
         )
-        with self._scope(values) as scope:
+        with self._state.scope(values) as scope:
             pairs = applied(optimizer, gradients[: len(own)], own)
             norm = jnp.sqrt(sum(jnp.square(gradient.astype('float32')).sum() for gradient, _ in pairs))
             norm /= optimizer.scale_loss(1.0)
             _apply(optimizer, pairs, own)
-            values = scope.values_of(self._variables)
+            values = scope.values_of(self._state.variables)
         norm = jnp.where(jnp.isfinite(norm), norm, 0.0)  # Loss scaling overflows on purpose, and skips.
         return values, loss, jnp.append(summary, norm), row_losses
 
@@ -202,42 +157,25 @@ class JaxBackend(Backend):
         return [np.sum(each, 0, float) for each in zip(*pieces, strict=True)]
 
     def _measure(self, rows: Rows) -> list[np.ndarray]:
-        nesting: Any
-        arrays, nesting = optree.tree_flatten(rows)  # type: ignore[arg-type]
+        arrays, nesting = flatten(rows)
 
-        def measure(values: Values, arrays: list[Tensor]) -> tuple[Values, list[Tensor]]:
-            with self._scope(values) as scope:
-                batch = nesting.unflatten(self._placement.split([*map(jax.numpy.asarray, arrays)]))
-                sums, counts, penalty, _ = self._objective.measure(batch, scope.scan, training=False)
-                return scope.values_of(self._variables), [*map(jax.numpy.stack, (sums, counts)), penalty]
+        def measure(scope: Scope, tensors: list[Tensor]) -> list[Tensor]:
+            sums, counts, penalty, _ = self._objective.measure(nesting.unflatten(tensors), scope.scan, False)
+            return [*map(jax.numpy.stack, (sums, counts)), penalty]
 
-        with self._running():
-            key = ('measure', nesting, *(array.shape[1:] for array in arrays))
-            if key not in self._functions:
-                self._functions[key] = self._compiled(measure, arrays, is_eager=self._is_eager(rows))
-            values, results = self._functions[key](self._values(), arrays)
-        self._store(values)
-        return [*map(np.array, results)]
+        key = (nesting, *(array.shape[1:] for array in arrays))
+        return self._state.call(key, measure, arrays, self._is_eager(rows))
 
     def forward(self, feed: list[np.ndarray]) -> list[np.ndarray]:
         signature, model, size = self._objective.signature, self._graph.model, len(feed[0])
 
-        def forward(values: Values, feed: list[Tensor]) -> tuple[Values, list[Tensor]]:
-            with in_float32(model), self._scope(values) as scope:
-                outputs = model(model_arguments(signature, self._placement.split(feed)), training=False)
-            after = scope.values_of(self._variables)
-            return [
-                None if old is new else new for old, new in zip(values, after, strict=True)
-            ], pytree.leaves(outputs)
+        def forward(scope: Scope, tensors: list[Tensor]) -> list[Tensor]:
+            with in_float32(model):
+                return pytree.leaves(model(model_arguments(signature, tensors), training=False))
 
-        feed = [np.resize(each, (_rounded_up(size), *each.shape[1:])) for each in feed]
-        with self._running():
-            if 'forward' not in self._functions:
-                self._functions['forward'] = self._compiled(forward, feed)
-            changed, outputs = self._functions['forward'](values := self._values(), feed)
-        if any(each is not None for each in changed):  # A model may sample even outside training.
-            self._store([old if new is None else new for old, new in zip(values, changed, strict=True)])
-        return [np.array(each)[:size] for each in outputs]
+        padded = 1 << (size - 1).bit_length()  # To a power of two, so that few sizes are compiled.
+        feed = [np.resize(each, (padded, *each.shape[1:])) for each in feed]
+        return [each[:size] for each in self._state.call('forward', forward, feed)]
 
     def read(self, variables: list[Any]) -> list[np.ndarray]:
         return [np.array(each.value, each.dtype) for each in variables]
@@ -278,8 +216,3 @@ def _has_convolutions(program: Any) -> bool:
         if step.primitive.name == 'conv_general_dilated' or any(map(_has_convolutions, inner)):
             return True
     return False
-
-
-def _rounded_up(size: int) -> int:
-    """Returns the next power of two, so that few sizes are compiled."""
-    return 1 << (size - 1).bit_length()

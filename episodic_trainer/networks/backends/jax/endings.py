@@ -74,7 +74,8 @@ def endings(model: Any) -> list[Ending]:
     undoable: list[str | None] = []
 
     def look(inputs: list[Tensor]) -> list[Tensor]:
-        _thread.kinds = kinds = {}
+        kinds: dict[int, tuple[str, Tensor]] = {}
+        _thread.kinds = kinds
         try:
             with keras.StatelessScope():
                 outputs = pytree.leaves(model(inputs))

@@ -7,14 +7,19 @@ import warnings
 from typing import Any
 
 import numpy as np
-import optree
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.inference.runtimes import operations_in
 from episodic_trainer.networks.backend_protocol import Backend, Chunk, Devices, Ending, Steps
-from episodic_trainer.networks.backends.steps import applied, padded_batches, schedule_of, warn_of_untrained
+from episodic_trainer.networks.backends.steps import (
+    applied,
+    flatten,
+    padded_batches,
+    schedule_of,
+    warn_of_untrained,
+)
 from episodic_trainer.networks.backends.tensorflow.calls import HOST, OnArrays, on_arrays, trace, trace_feed
 from episodic_trainer.networks.keras_private import logits_behind
 from episodic_trainer.networks.lazy_keras import Tensor, keras
@@ -40,8 +45,7 @@ class TensorFlowBackend(Backend):
         self.n_compilations = 0
 
     def place(self, rows: Rows, batch_size: int, capacity: int) -> Chunk:
-        nesting: Any
-        arrays, nesting = optree.tree_flatten(rows)  # type: ignore[arg-type]
+        arrays, nesting = flatten(rows)
         arrays = [padded_batches(array, capacity, batch_size) for array in arrays]
         return Chunk(rows.size // batch_size, arrays, nesting)
 
@@ -122,9 +126,7 @@ class TensorFlowBackend(Backend):
             sums, counts, penalty, _ = self._objective.measure(batch, _scan, training=False)
             return tf.stack(sums), tf.stack(counts), penalty
 
-        arrays: list[np.ndarray]
-        nesting: Any
-        arrays, nesting = optree.tree_flatten(rows)  # type: ignore[arg-type]
+        arrays, nesting = flatten(rows)
         size = rows.size if self._needs_known_size else None
         specs = [tf.TensorSpec((size, *array.shape[1:]), array.dtype) for array in arrays]
         key = (nesting, *specs)
