@@ -115,7 +115,7 @@ class Run:
         goal: MayChange[dict[str, float] | None] = None,
         collect_episodes: int | None = None,
         collect_steps: int | None = None,
-        collect_precision: MayChangeInRun[str] = 'float32',
+        collect_precision: str = 'float32',
         predictor_runtime: MayChange[str | None] = None,
         workers: MayChange[int] = 0,
         ray_address: MayChange[str | None] = None,
