@@ -60,7 +60,7 @@ def disagreement(head: HeadSignature, exact: np.ndarray, rough: np.ndarray) -> s
     is_usual = np.abs(exact) < _ILLEGAL if head.mask_mode != 'loss' else np.isfinite(exact)
     if not np.isfinite(rough[is_usual]).all() or (np.abs(rough[~is_usual]) < _ILLEGAL).any():
         return f'{head} is not finite, or not masked, in other places'
-    values = np.ma.array(exact, float, mask=~is_usual)
+    values: Any = np.ma.array(exact, float, mask=~is_usual)
     errors = np.ma.array(rough, float, mask=~is_usual) - values
     if isinstance(head.kind, CategoricalKind | BernoulliKind):
         moved = abs(errors).sum(-1) / 2 if isinstance(head.kind, CategoricalKind) else abs(errors)

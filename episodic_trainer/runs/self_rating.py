@@ -88,7 +88,7 @@ class SelfRating:
         """Returns the metrics of the networks, and leaves no trace of them unless `keep`."""
         try:
             with seeded_globals(seed):
-                self._make_predictors(networks)
+                self._make_predictors(networks, predictor)
             points = self._play(predictor, seed)
         except Exception as error:  # The training is sound, and should not end for want of a metric.
             self._n_games = 0
@@ -140,7 +140,7 @@ class SelfRating:
             points[-1, index], points[index, -1] = score, len(games) - score
         return points
 
-    def _make_predictors(self, networks: Mapping[str, Any]) -> None:
+    def _make_predictors(self, networks: Mapping[str, Any], present: Any) -> None:
         """Makes those that a resume has left out, on clones, so that the run's networks are not touched."""
         if missing := [each for each in self._selves if each.predictor is None]:
             clones: dict[str, Any] = {
@@ -149,7 +149,7 @@ class SelfRating:
             for earlier in missing:
                 for name, clone in clones.items():
                     clone.set_state(earlier.states[name])
-                predictors = {name: clone.predictor() for name, clone in clones.items()}
+                predictors = {name: _like(present, name, clone) for name, clone in clones.items()}
                 earlier.predictor = predictors.get('', predictors)
 
     def get_state(self) -> dict[str, Any]:
@@ -166,6 +166,12 @@ class SelfRating:
         self._selves = [_Self(**each) for each in state['selves']]
         self._ratings, self._covariance = state['ratings'], state['covariance']
         self._n_ratings, self._longest = state['n'], state['longest']
+
+
+def _like(present: Any, name: str, network: Any) -> Any:
+    """Returns a network's predictor on the runtime of the present one, since each rounds in its own way."""
+    is_jitted = getattr(present[name] if name else present, 'runtime', None) == 'jax'
+    return network.predictor(runtime='jax') if is_jitted else network.predictor()
 
 
 def _states(networks: Mapping[str, Any]) -> dict[str, Any]:

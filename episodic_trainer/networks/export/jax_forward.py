@@ -68,7 +68,7 @@ class JaxForward:
         [rows] = jax.export.symbolic_shape('rows')
         with jax.enable_x64(self.is_64_bit), jax.disable_jit():
             traced = jax.make_jaxpr(self.function)(self.weights, self._specs(rows))
-        recorder, weights = _Recorder(rows), jax.tree.leaves(self.weights)
+        recorder, weights = _Recorder(rows, self.leaves), jax.tree.leaves(self.weights)
         inputs = [*map(recorder.new, traced.in_avals[len(weights) :])]
         constants = [*map(np.asarray, weights, (each.dtype for each in traced.in_avals))]
         outputs = recorder.call(traced, [*constants, *inputs])
@@ -99,13 +99,20 @@ def _is_python_float(array: Any) -> bool:
 class _Recorder:
     """Flattens a jaxpr and those that it calls into plain data."""
 
-    def __init__(self, rows: Any) -> None:
+    def __init__(self, rows: Any, leaves: list[TensorSignature]) -> None:
+        # JAX bisects with unsigned indices, and widens constants once any input has 64 bits. The runtimes
+        # compute in neither type, so those are kept only for a model that is fed them.
+        fed = {leaf.dtype.name for leaf in leaves}
+        self._renamed = {a: b for a, b in (('uint32', 'int32'), ('float64', 'float32')) if a not in fed}
         self.steps: list[Step] = []
         self._rows, self._numbers = rows, itertools.count()
 
     def new(self, array: Any) -> Value:
-        dtype = 'float32' if _is_python_float(array) else str(array.dtype)
+        dtype = 'float32' if _is_python_float(array) else self._dtype(array)
         return Value(next(self._numbers), self._plain(array.shape), dtype)
+
+    def _dtype(self, array: Any) -> str:
+        return self._renamed.get(str(array.dtype), str(array.dtype))
 
     def _cast(self, operand: Any, dtype: str) -> Any:
         if isinstance(operand, np.ndarray):
@@ -123,7 +130,9 @@ class _Recorder:
         )
 
         def read(atom: Any) -> Any:
-            return np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, 'val') else known[atom]
+            return (
+                np.asarray(atom.val).astype(self._dtype(atom.aval)) if hasattr(atom, 'val') else known[atom]
+            )
 
         for equation in jaxpr.eqns:
             name, inputs, options = equation.primitive.name, [*map(read, equation.invars)], equation.params
@@ -134,7 +143,7 @@ class _Recorder:
                 dtype = 'float32' if any(_is_python_float(x.aval) for x in equation.outvars) else 'float64'
                 for place, atom in enumerate(equation.invars):
                     if _is_python_float(atom.aval) and name != 'convert_element_type':
-                        inputs[place] = self._cast(inputs[place], dtype)
+                        inputs[place] = self._cast(inputs[place], self._renamed.get(dtype, dtype))
                 self.steps.append(
                     Step(name, inputs, outputs, {k: self._plain(v) for k, v in options.items()})
                 )

@@ -178,7 +178,7 @@ def _gather(
     offsets, collapsed, indexed, shared, shared_by_indices = dimension_numbers
     fixed, starts = tf.get_static_value(indices), [0] * x.shape.rank
     is_slice = indices.shape.rank == 1 and fixed is not None
-    columns = [] if is_slice else [column for column, axis in enumerate(indexed) if axis in collapsed]
+    columns = [] if is_slice else [column for column, axis in enumerate(indexed) if slice_sizes[axis] == 1]
     for column, axis in enumerate(indexed):
         if column not in columns:  # Along this axis it takes a slice, which must be the same for all.
             _require(fixed is not None and not np.ptp(fixed[..., column]), 'gathering of windows')
@@ -200,7 +200,11 @@ def _gather(
     else:
         x = tf.gather_nd(x, indices, len(shared))
     places = [axis for axis in range(len(shape)) if axis not in offsets]
-    return _transposed(x, np.argsort([*(places[axis] for axis in order), *offsets]).tolist())
+    kept = dict(zip((i for i in range(len(starts)) if i not in (*collapsed, *shared)), offsets, strict=True))
+    x = _transposed(
+        x, np.argsort([*(places[axis] for axis in order), *(kept[axis] for axis in rest)]).tolist()
+    )
+    return x if x.shape.rank == len(shape) else _reshape(x, shape)
 
 
 def _iota(shape: Sequence[int], dtype: str, dimension: int, **_: Any) -> Tensor:

@@ -36,7 +36,7 @@ def adapted(layer, data):
 def random_model(rng, rows):
     inputs = {'x': keras.Input((3,), name='x'), 'id': keras.Input((), dtype='int64', name='id')}
     if keras.backend.backend() == 'jax':  # Keras looks integers up with TensorFlow alone.
-        index, n_ids = inputs['id'] // 1000 + 5, 25
+        index, n_ids = ops.cast(inputs['id'], 'int32') // 1000 + 5, 25
     else:
         lookup = adapted(layers.IntegerLookup(), rows['id'][:20])
         index, n_ids = lookup(inputs['id']), lookup.vocabulary_size()
