@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +18,7 @@ from episodic_trainer.support.lazy_jax import jax
 
 CPU = 'CPU:0'
 _CALLS = ('jit', 'closed_call', 'custom_jvp_call', 'custom_vjp_call', 'remat2')
+_compiled: dict[str, Any] = {}
 
 
 def is_jax() -> bool:
@@ -38,8 +38,7 @@ class JaxForward:
         """Returns the heads, computed on the CPU. It traces each time, since a layer may have changed."""
         with jax.enable_x64(self.is_64_bit), jax.default_device(jax.local_devices(backend='cpu')[0]):
             lowered = jax.jit(lambda *each: self.function(*each), keep_unused=True).lower(self.weights, feed)
-            compiled = _compile(_Lowered(lowered.as_text(), lowered))
-            return [*map(np.array, compiled(self.weights, feed))]
+            return [*map(np.array, _compile(lowered)(self.weights, feed))]
 
     def _specs(self, size: Any) -> list[Any]:
         narrowed = jax.dtypes.canonicalize_dtype
@@ -80,15 +79,14 @@ class JaxForward:
         return Recording([leaf.dtype for leaf in self.leaves], inputs, steps[::-1], outputs)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Lowered:
-    text: str
-    lowered: Any = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(32)
-def _compile(program: _Lowered) -> Any:
-    return program.lowered.compile({'xla_backend_optimization_level': 0})  # It runs on a few rows.
+def _compile(lowered: Any) -> Any:
+    """Shares the latest few compilations. They run on a few rows, which is not worth optimising."""
+    text = lowered.as_text()
+    compiled = _compiled.pop(text, None) or lowered.compile({'xla_backend_optimization_level': 0})
+    _compiled[text] = compiled
+    for old in list(_compiled)[:-32]:
+        _compiled.pop(old, None)
+    return compiled
 
 
 def _is_python_float(array: Any) -> bool:
@@ -130,9 +128,8 @@ class _Recorder:
         )
 
         def read(atom: Any) -> Any:
-            return (
-                np.asarray(atom.val).astype(self._dtype(atom.aval)) if hasattr(atom, 'val') else known[atom]
-            )
+            value = np.asarray(atom.val) if hasattr(atom, 'val') else known[atom]
+            return value if isinstance(value, Value) else value.astype(self._dtype(atom.aval), copy=False)
 
         for equation in jaxpr.eqns:
             name, inputs, options = equation.primitive.name, [*map(read, equation.invars)], equation.params
