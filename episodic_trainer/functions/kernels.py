@@ -1,4 +1,4 @@
-"""Compiled twins of the NumPy in the commonest targets. Importing this module imports Numba.
+"""Compiled twins of the NumPy in the commonest targets and checks. Importing this module imports Numba.
 
 Each gives the very bits that NumPy does, because checkpoints hold digests of rows.
 """
@@ -46,3 +46,12 @@ def _sum(x: np.ndarray) -> np.float32:
     for i in range(end, len(x)):
         total += x[i]
     return total
+
+
+@checked
+def all_finite(numbers: np.ndarray) -> bool:
+    """Says whether a flat array of float32 is free of NaN and infinity."""
+    is_finite = True
+    for index in range(len(numbers)):
+        is_finite &= abs(numbers[index]) < np.float32(np.inf)
+    return is_finite

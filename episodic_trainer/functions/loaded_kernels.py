@@ -7,11 +7,12 @@ from typing import Any
 
 def loaded_kernels() -> Any:
     """Returns the module `kernels`; `None` if that would mean importing Numba."""
-    return _imported() if 'numba' in sys.modules else None
+    return imported_kernels() if 'numba' in sys.modules else None
 
 
 @functools.cache
-def _imported() -> Any:
+def imported_kernels() -> Any:
+    """Returns the module `kernels`."""
     from episodic_trainer.functions import kernels
 
     return kernels

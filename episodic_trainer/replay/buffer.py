@@ -177,7 +177,8 @@ class HierarchicalReplayBuffer(Source, Saveable):
     def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
         with self._lock:
             drawn = self._ledger.sample(n_batches * batch_size, rng, self._storage.spans)
-            return ReplaySample(self._ledger.describe(drawn), self._read(drawn[0]))
+            rows = self._read(drawn[0])  # First, while they are in the cache.
+            return ReplaySample(self._ledger.describe(drawn), rows)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the priorities of drawn rows, ignoring the keys of rows that have since been evicted."""

@@ -68,10 +68,13 @@ class Ledger:
         return slots
 
     def sample(self, n: int, rng: np.random.Generator, spans: np.ndarray) -> np.ndarray:
-        """Returns `[3, n]`, with the slots first. `spans` are those of the storage that they are for."""
+        """Returns `n` draws as `kernels.draws` has them, with the slots first. See there for `spans`."""
         if not self.n_rows:
             raise UsageError('Cannot sample: the replay buffer is empty. Add rows or episodes first.')
-        return self._queues.sample(n, rng, spans)
+        hierarchy, queues = self._hierarchy, self._queues
+        return kernels.draws.sample(
+            hierarchy.nodes, queues.slots, queues.trees, hierarchy.odds, spans, n, rng
+        )
 
     def describe(self, drawn: np.ndarray) -> SampleInfo:
         """Returns the info of what `sample` gave, of which only the slots then remain."""
@@ -97,7 +100,7 @@ class Ledger:
             'slots': np.concatenate([np.zeros(0, np.int32), *map(self._queues.contents, leaves.tolist())]),
         }
         if trees := self._queues.trees:
-            state |= {'priority': trees[1][: self.n_rows], 'largest_priority': trees[3].item(1)}
+            state |= {'priority': trees[1][: self.n_rows, 0].copy(), 'largest_priority': trees[3].item(1)}
             # The shapes of the sum trees decide which row a random number draws.
             state['segments'] = np.stack([nodes[:, SIZE], nodes[:, FIRST] - nodes[:, START]], 1)
         return state

@@ -26,20 +26,15 @@ class PrioritizedQueues(SlotQueues):
 
     def __init__(self, hierarchy: Hierarchy, exponent: float, priority: np.ndarray, largest: float) -> None:
         super().__init__(hierarchy)
-        homes = np.zeros((len(priority), 2), np.uint32)
-        self.trees = np.zeros((0, WIDTH)), priority, homes, np.array([exponent, largest], np.float64)
+        self.trees = np.zeros((0, WIDTH)), None, None, np.array([exponent, largest], np.float64)
+        self._hold(np.stack([priority, np.zeros(len(priority))], 1))
 
     def reserve(self, n_slots: int, capacity: int) -> None:
-        masses, priority, homes, settings = self.trees
-        self.trees = masses, *(with_room(each, n_slots, capacity) for each in (priority, homes)), settings
+        if n_slots > len(self.trees[1]):
+            self._hold(with_room(self.trees[1], n_slots, capacity))
 
-    def sample(self, n: int, rng: np.random.Generator, spans: np.ndarray) -> np.ndarray:
-        odds, drawn, descend = self._hierarchy.odds, np.empty((3, n), np.int64), kernels.draws.descend
-        arrays = self._hierarchy.nodes, self.slots, self.trees[0], odds, spans
-        n_left = descend(*arrays, True, rng.random(2 * n if len(odds[0]) > 2 else n), drawn)
-        while n_left:
-            n_left = descend(*arrays, False, rng.random(n_left), drawn)
-        return drawn
+    def _hold(self, records: np.ndarray) -> None:
+        self.trees = self.trees[0], records, records.view(np.uint32), self.trees[3]
 
     def _header(self, size: int) -> int:
         return size // WIDTH - 1
@@ -57,12 +52,14 @@ def importance_weights(info: SampleInfo, beta: float) -> np.ndarray:
     Sizes and probabilities are those within a leaf, so the weights undo the priorities and leave the
     hierarchy's balancing alone. A mixer's demonstrations are scaled apart from its other rows.
     """
-    weights = np.power(info.table_size * info.probability, -beta, dtype=np.float64, order='C')
-    keys, scaled = np.asarray(info.key, np.int64), np.empty(weights.shape, np.float32)
-    if weights.size:
-        keys = keys if keys.shape == weights.shape else np.broadcast_to(keys, weights.shape)
-        kernels.draws.scale(weights.ravel(), keys.ravel(), weights.shape[-1], scaled.ravel())
-    return scaled
+    keys, chances, sizes = np.asarray(info.key), np.asarray(info.probability), np.asarray(info.table_size)
+    if not keys.shape == chances.shape == sizes.shape:
+        keys, chances, sizes = map(np.array, np.broadcast_arrays(keys, chances, sizes))
+    weights = np.empty(keys.shape, np.float32)
+    if keys.size:
+        batches = weights.reshape(-1, keys.shape[-1])
+        kernels.draws.weights(keys.ravel(), chances.ravel(), sizes.ravel(), float(beta), batches)
+    return weights
 
 
 @configurable

@@ -31,13 +31,6 @@ class SlotQueues:
     def reserve(self, n_slots: int, capacity: int) -> None:
         """Makes room for whatever is kept by slot."""
 
-    def sample(self, n: int, rng: np.random.Generator, spans: np.ndarray) -> np.ndarray:
-        """Returns `n` draws as `kernels.draws` has them, and starts to load their rows of the `spans`."""
-        odds, drawn = self._hierarchy.odds, np.empty((3, n), np.int64)
-        chances = rng.random(2 * n if len(odds[0]) > 2 else n)
-        kernels.draws.uniformly(self._hierarchy.nodes, self.slots, odds, spans, chances, drawn)
-        return drawn
-
     def contents(self, leaf: int) -> np.ndarray:
         """Returns a view of the leaf's slots, oldest first."""
         nodes = self._hierarchy.nodes

@@ -59,7 +59,7 @@ class MemoryColumn:
     def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
         """Stores rows that have the column's own shape and dtype."""
         if self._row_bytes:
-            self._records.put(slots, rows.ravel().view(self._records.dtype))
+            self._records[slots] = rows.ravel().view(self._records.dtype)
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         return self.array.take(slots, 0)

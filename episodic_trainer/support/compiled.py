@@ -1,6 +1,7 @@
 """Compiling functions with Numba. Importing this module imports Numba, so do that only when it is needed."""
 
 import contextlib
+import ctypes
 import functools
 import pathlib
 import zlib
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import caching
 
@@ -80,3 +82,27 @@ def prefetch(_: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
 
     return numba.void(numba.intp), generate
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.py_object, ctypes.c_char_p)(
+    ('PyCapsule_GetPointer', ctypes.pythonapi)
+)
+
+
+def source_of(bits: np.random.BitGenerator) -> int:
+    """Returns what `next_chance` takes: the address of NumPy's `bitgen_t`. Hold `bits.lock` to use it."""
+    return _capsule_pointer(bits.capsule, b'BitGenerator')
+
+
+@numba.extending.intrinsic
+def next_chance(_: Any, source: Any) -> Any:
+    """Returns what `Generator.random()` would. Numba's own way in takes 20 µs for each new generator."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        state = ir.IntType(8).as_pointer()
+        function = ir.FunctionType(ir.DoubleType(), [state]).as_pointer()
+        fields = ir.LiteralStructType([state, state, state, function])  # The last is `next_double`.
+        bitgen = builder.load(builder.inttoptr(arguments[0], fields.as_pointer()))
+        return builder.call(builder.extract_value(bitgen, 3), [builder.extract_value(bitgen, 0)])
+
+    return numba.float64(numba.intp), generate

@@ -131,28 +131,22 @@ def check_levels(levels: Sequence[Level] | Level | None) -> tuple[Level, ...]:
 
 def _key(episode: Any, level: Level) -> Hashable:
     """Returns the episode's key at one level of the hierarchy."""
-    key = _read(episode, level)
+    if not isinstance(level, str):
+        key = level(episode)
+    elif (key := getattr(episode, level, None)) is not None:
+        key = bool(key) if level == 'solved' else key
+    elif level in (info := getattr(episode, 'info', None) or {}):
+        key = info[level]
+    elif level == 'solved':
+        key = solved(episode)
+    elif not hasattr(episode, level):
+        raise UsageError(
+            f'The hierarchy level {level!r} is neither an attribute of the episode nor a key of its info, '
+            f'which has {list(info)}.{suggestion(level, [*map(str, info), *dir(episode)])}'
+        )
     if type(key) in PLAIN_KEYS:
         return key
     return bucket_key(key, f'The level {level if isinstance(level, str) else function_name(level)!r}')
-
-
-def _read(episode: Any, level: Level) -> Any:
-    if callable(level):
-        return level(episode)
-    if (key := getattr(episode, level, None)) is not None:
-        return bool(key) if level == 'solved' else key
-    info = getattr(episode, 'info', None) or {}
-    if level in info:
-        return info[level]
-    if level == 'solved':
-        return solved(episode)
-    if hasattr(episode, level):
-        return None
-    raise UsageError(
-        f'The hierarchy level {level!r} is neither an attribute of the episode nor a key of its info, which '
-        f'has {list(info)}.{suggestion(level, [*map(str, info), *dir(episode)])}'
-    )
 
 
 def falls_to_validation(rows: Batch, fraction: float) -> bool:

@@ -25,7 +25,10 @@ from episodic_trainer.core.signatures import (
 )
 from episodic_trainer.functions.chain import call_prepare, flat_map
 from episodic_trainer.functions.episode_fields import is_plain_list
+from episodic_trainer.functions.loaded_kernels import imported_kernels
 from episodic_trainer.support.compression import CompressedEpisode
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 class EpisodeFunctions:
@@ -190,18 +193,20 @@ class RowMaker:
         Rows that need a closer look give `None`. `read` then takes the functions' `results` so far.
         """
         columns: list[np.ndarray] = []
-        leading = None
+        kernels = imported_kernels()  # The rows are for a buffer, which has Numba.
         for function, label, leaf in self._leaves:
             if (rows := results.get(id(function))) is None:
                 rows = results[id(function)] = call(function, label, episode)
             try:
-                rows = leaf.conform(rows, label, leading)
+                rows = leaf.conform(rows, label)
             except UsageError:
                 return None
-            if not all_finite(rows):
+            is_finite = kernels.all_finite(rows.ravel()) if leaf.dtype is _FLOAT32 else all_finite(rows)
+            if not is_finite or (columns and len(rows) != len(columns[0])):
                 return None
-            leading = rows.shape[:1]
             columns.append(rows)
+        if not self._masked:
+            return columns
         for place, (index, function) in enumerate(self._masked):
             label, target = self._labels.masks[index], np.asarray(results[id(function)])
             mask = call(self._masks[index], label, episode, target)

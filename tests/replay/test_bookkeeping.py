@@ -231,3 +231,12 @@ def test_keys_of_no_row_are_ignored():
     buffer.add([0, 1])
     buffer.update_priorities([-1, -(2**63), 2, 50, 2**31 - 1, 2**31, 2**63 - 1], 9)
     assert set(buffer.sample_with_info(50).info.priority) == {1}
+
+
+@pytest.mark.parametrize('kind', [np.random.PCG64, np.random.MT19937, np.random.Philox])
+def test_a_draw_takes_its_numbers_from_any_generator(kind):
+    buffer = et.UniformReplayBuffer(NUMBER, 1000)
+    buffer.add(np.arange(1000))
+    ours, theirs = np.random.Generator(kind(0)), np.random.Generator(kind(0))
+    np.testing.assert_array_equal(buffer.draw_rows(2, 5, ours), (1000 * theirs.random(10)).astype(int))
+    assert ours.random() == theirs.random()

@@ -72,3 +72,13 @@ def test_a_uniform_buffer_refuses_priorities():
 
 def test_linear_schedule():
     assert [et.LinearSchedule(0.4, 1, 10)(step) for step in (0, 5, 10, 99)] == pytest.approx([0.4, 0.7, 1, 1])
+
+
+@pytest.mark.parametrize('beta', [0, 0.4, -1])
+def test_importance_weights_are_scaled_by_batch_and_by_source(beta):
+    rng = np.random.default_rng(0)
+    keys, chances = np.array([[0, -1, 5, -9], [1, 2, 3, 4]]), rng.random((4, 2)).T
+    weights = (7 * chances) ** -beta
+    for group in (weights[0, ::2], weights[0, 1::2], weights[1]):
+        group /= group.max()
+    np.testing.assert_allclose(et.importance_weights(et.SampleInfo(keys, chances, 7, 1), beta), weights, 1e-6)

@@ -2,32 +2,58 @@
 
 Most of the time would go to waiting for memory, so each loop asks early for what the next one reads.
 `spans` has the address and the row length of each array whose rows are about to be read.
-`out` has a column for each draw: its slot, its leaf, and its place in the array of slots.
+`out` has a column for each draw: its slot, its leaf, its place in the array of slots, and room to work in.
 """
 
 import numpy as np
 
 from episodic_trainer.replay.kernels.fields import FIRST, HELD, SIZE, START, WIDTH
 from episodic_trainer.replay.kernels.masses import Trees, block_sum, weigh
-from episodic_trainer.support.compiled import checked, checked_inner, prefetch
+from episodic_trainer.support.compiled import checked, checked_inner, next_chance, prefetch, source_of
 
 _LOW_BITS = 2**31 - 1
+_AHEAD = 24  # So many rows' work takes as long as a load from memory.
 
 Odds = tuple[np.ndarray, np.ndarray]
 """The leaves by rank, and `[pieces, 3]`: where each piece of the map to ranks begins, its rank and slope."""
 
 
+def sample(
+    nodes: np.ndarray,
+    queue: np.ndarray,
+    trees: Trees | None,
+    odds: Odds,
+    spans: np.ndarray,
+    n: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Returns `out` for `n` draws."""
+    bits, out = rng.bit_generator, np.empty((4, n), np.int64)
+    with bits.lock:
+        _draw(nodes, queue, trees and trees[0], odds, spans, source_of(bits), out)
+    return out
+
+
 @checked
-def uniformly(
-    nodes: np.ndarray, queue: np.ndarray, odds: Odds, spans: np.ndarray, chances: np.ndarray, out: np.ndarray
+def _draw(
+    nodes: np.ndarray,
+    queue: np.ndarray,
+    masses: np.ndarray | None,
+    odds: Odds,
+    spans: np.ndarray,
+    source: int,
+    out: np.ndarray,
 ) -> None:
-    """Fills `out`. `chances` has a number for each draw's leaf, if there are several, then for each slot."""
-    n = out.shape[1]
-    for row in range(n):
-        leaf = out[1, row] = _leaf(odds, chances[row])
-        offset = np.int64(chances[len(chances) - n + row] * nodes[leaf, HELD])
-        place = out[2, row] = nodes[leaf, FIRST] + offset
-        prefetch(np.intp(queue.ctypes.data) + 4 * place)
+    """Chooses all the leaves, and then the places. What a seed draws depends on that order."""
+    for row in range(out.shape[1]):
+        out[1, row] = _leaf(odds, next_chance(source)) if len(odds[0]) > 2 else odds[0][0]
+    if masses is None:
+        for row in range(out.shape[1]):
+            leaf = out[1, row]
+            place = out[2, row] = nodes[leaf, FIRST] + np.int64(next_chance(source) * nodes[leaf, HELD])
+            prefetch(np.intp(queue.ctypes.data) + 4 * place)
+    else:
+        _descend(nodes, queue, masses, source, out)
     _look_up(queue, spans, out)
 
 
@@ -54,62 +80,61 @@ def _look_up(queue: np.ndarray, spans: np.ndarray, out: np.ndarray) -> None:
                 prefetch(address + length * out[0, row] + length - 1)
 
 
-@checked
-def descend(
-    nodes: np.ndarray,
-    queue: np.ndarray,
-    masses: np.ndarray,
-    odds: Odds,
-    spans: np.ndarray,
-    is_first: bool,
-    chances: np.ndarray,
-    out: np.ndarray,
-) -> int:
-    """Takes each draw that is at a sum one level down, with a number each. Returns how many are still at one.
+@checked_inner
+def _descend(nodes: np.ndarray, queue: np.ndarray, masses: np.ndarray, source: int, out: np.ndarray) -> None:
+    """Takes all the draws down their sum trees together, a level at a time.
 
-    Once none is, `out` is filled. The first call chooses the leaves too, as `uniformly` does.
+    Each level takes two short loops, since the processor cannot overlap the rounds of one long one.
     """
-    n, n_left = out.shape[1], 0
-    used = len(chances) - n if is_first else 0
-    if is_first:
-        for row in range(n):
-            leaf = out[1, row] = _leaf(odds, chances[row])
-            out[0, row] = nodes[leaf, START] // WIDTH  # The block to choose in next, or -1.
-    for row in range(n):
-        block = out[0, row]
-        if block < 0:
-            continue
-        start, n_sums = nodes[out[1, row], START], nodes[out[1, row], SIZE] // WIDTH - 1
-        place = out[2, row] = block * WIDTH + _choose(masses[block], chances[used])
-        used += 1
-        is_sum, below = place - start < n_sums, start // WIDTH + place - start + 1
-        n_left += is_sum
-        out[0, row] = below if is_sum else -1
-        address = np.intp(masses.ctypes.data) + 8 * WIDTH * below
-        address = address if is_sum else np.intp(queue.ctypes.data) + 4 * place
-        prefetch(address)
-        prefetch(address + 64 * is_sum)
-        prefetch(address + 120 * is_sum)
-    if not n_left:
-        _look_up(queue, spans, out)
-    return n_left
+    n_left, waiting, rests = out.shape[1], out[0], out[3].view(np.float64)
+    for row in range(n_left):
+        waiting[row], out[2, row] = row, nodes[out[1, row], START]
+    while n_left:
+        for index in range(n_left):
+            row = np.uint32(waiting[index])
+            quarter, rests[row] = _choose_quarter(
+                masses[np.uint32(out[2, row] // WIDTH)], next_chance(source)
+            )
+            out[2, row] += quarter
+        n_deeper = 0
+        for index in range(n_left):
+            row = np.uint32(waiting[index])
+            leaf, place = np.uint32(out[1, row]), out[2, row]
+            place += _choose_cell(masses[np.uint32(place // WIDTH)], place % WIDTH, rests[row])
+            start = nodes[leaf, START]
+            is_sum, below = (
+                place - start < nodes[leaf, SIZE] // WIDTH - 1,
+                start + (place - start + 1) * WIDTH,
+            )
+            out[2, row], waiting[np.uint32(n_deeper)] = below if is_sum else place, row
+            n_deeper += is_sum
+            address = np.intp(masses.ctypes.data) + 8 * below
+            address = address if is_sum else np.intp(queue.ctypes.data) + 4 * place
+            prefetch(address)
+            prefetch(address + 64 * is_sum)
+            prefetch(address + 120 * is_sum)
+        n_left = n_deeper
 
 
 @checked_inner
-def _choose(x: np.ndarray, chance: float) -> int:
-    """Returns the cell at which a block's running sum passes this share of its total: never an empty one."""
+def _choose_quarter(x: np.ndarray, chance: float) -> tuple[int, float]:
+    """Returns the first of the four cells in which this share of a block's total ends, and how far in."""
     d, c = (x[15] + x[14]) + (x[13] + x[12]), (x[8] + x[9]) + (x[10] + x[11])
     a, b = (x[0] + x[1]) + (x[2] + x[3]), (x[4] + x[5]) + (x[6] + x[7])
     threshold = chance * (a + b + c + d)
-    n_past = int(a <= threshold) + int(a + b <= threshold) + int(a + b + c <= threshold)
-    cell = 4 * n_past
+    n = int(a <= threshold) + int(a + b <= threshold) + int(a + b + c <= threshold)
     # The factors are 0 or 1, in a form that LLVM does not turn into branches, which could only be guessed.
-    one = a * ((n_past + 3) >> 2) + b * (n_past >> 1) + c * ((n_past + 1) >> 2) + x[cell]
-    two = one + x[cell + 1]
-    cell += int(one <= threshold) + int(two <= threshold) + int(two + x[cell + 2] <= threshold)
-    while not x[cell]:  # The quarter was summed in another order, and may be a little more than its cells.
-        cell -= 1
-    return cell
+    return 4 * n, threshold - (a * ((n + 3) >> 2) + b * (n >> 1) + c * ((n + 1) >> 2))
+
+
+@checked_inner
+def _choose_cell(x: np.ndarray, first: int, rest: float) -> int:
+    """Returns how many cells from `first` on add up to no more than `rest`. The next one is never empty."""
+    two = x[first] + x[first + 1]
+    n = int(x[first] <= rest) + int(two <= rest) + int(two + x[first + 2] <= rest)
+    while not x[first + n]:  # The quarter was summed in another order, and may be a little over its cells.
+        n -= 1
+    return n
 
 
 @checked
@@ -117,20 +142,21 @@ def describe(
     nodes: np.ndarray, trees: Trees | None, serial: np.ndarray, out: np.ndarray, real: np.ndarray
 ) -> None:
     """Turns leaves into their sizes and places into keys. `real` gets the probabilities and priorities."""
-    for row in range(out.shape[1]):
-        prefetch(np.intp(serial.ctypes.data) + serial.strides[0] * out[0, row])
-        if trees is not None:
-            prefetch(np.intp(trees[1].ctypes.data) + 8 * out[0, row])
-    for row in range(out.shape[1]):
+    for row in range(-_AHEAD, out.shape[1]):
+        if row + _AHEAD < out.shape[1]:
+            prefetch(np.intp(serial.ctypes.data) + serial.strides[0] * out[0, row + _AHEAD])
+            if trees is not None:
+                prefetch(np.intp(trees[1].ctypes.data) + 16 * out[0, row + _AHEAD])
+        if row < 0:
+            continue
         slot, leaf, place = out[0, row], out[1, row], out[2, row]
         out[1, row], out[2, row] = nodes[leaf, HELD], _key(serial, slot)
         if trees is None:
             real[0, row], real[1, row] = 1 / nodes[leaf, HELD], 1.0
         else:
-            masses, priorities, homes, _ = trees
-            prefetch(np.intp(homes.ctypes.data) + 8 * slot)  # For `update`.
+            masses, priorities, _, _ = trees
             total = block_sum(masses, nodes[leaf, START] // WIDTH)
-            real[0, row], real[1, row] = masses[place // WIDTH, place % WIDTH] / total, priorities[slot]
+            real[0, row], real[1, row] = masses[place // WIDTH, place % WIDTH] / total, priorities[slot, 0]
 
 
 @checked_inner
@@ -148,11 +174,14 @@ def update(
         if not 0 <= given[row] < np.inf:
             return False
     for row in range(len(keys)):
+        if row + _AHEAD < len(keys):
+            prefetch(np.intp(serial.ctypes.data) + serial.strides[0] * (keys[row + _AHEAD] & _LOW_BITS))
+            prefetch(np.intp(homes.ctypes.data) + 16 * (keys[row + _AHEAD] & _LOW_BITS))
         slot = keys[row] & _LOW_BITS
         if slot < n_rows and _key(serial, slot) == keys[row]:
-            priority = priorities[slot] = given[row]
+            priority = priorities[slot, 0] = given[row]
             settings[1] = priority if priority > settings[1] else settings[1]
-            root, cell = nodes[homes[slot, 0], START] // WIDTH, np.int64(homes[slot, 1])
+            root, cell = nodes[homes[slot, 2], START] // WIDTH, np.int64(homes[slot, 3])
             masses[root + cell // WIDTH, cell % WIDTH] = weigh(priority, settings[0])
             while cell >= WIDTH:
                 cell = cell // WIDTH - 1
@@ -161,14 +190,19 @@ def update(
 
 
 @checked
-def scale(weights: np.ndarray, keys: np.ndarray, batch_size: int, out: np.ndarray) -> None:
-    """Divides each weight by the largest in its batch whose key has the same sign."""
-    for start in range(0, len(weights), batch_size):
-        negative = positive = 0.0
-        for row in range(start, start + batch_size):
+def weights(keys: np.ndarray, chances: np.ndarray, sizes: np.ndarray, beta: float, out: np.ndarray) -> None:
+    """Fills `[batches, rows]` with each weight over the largest in its batch whose key has the same sign."""
+    sign = -1 if beta < 0 else 1
+    for batch in range(len(out)):
+        start, negative, positive = batch * out.shape[1], np.inf, np.inf
+        for row in range(start, start + out.shape[1]):
+            odds = sign * sizes[row] * chances[row]  # The lowest has the largest weight.
             if keys[row] < 0:
-                negative = weights[row] if weights[row] > negative else negative
+                negative = odds if odds < negative else negative
             else:
-                positive = weights[row] if weights[row] > positive else positive
-        for row in range(start, start + batch_size):
-            out[row] = weights[row] / (negative if keys[row] < 0 else positive)
+                positive = odds if odds < positive else positive
+        negative, positive = (sign * negative) ** -beta, (sign * positive) ** -beta
+        for row in range(start, start + out.shape[1]):
+            out[batch, row - start] = (sizes[row] * chances[row]) ** -beta / (
+                negative if keys[row] < 0 else positive
+            )

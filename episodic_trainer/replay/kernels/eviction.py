@@ -81,7 +81,7 @@ def insert(
         if serial.shape[1] > 1:
             serial[slot, 1] = number >> 32
         if trees is not None:
-            trees[1][slot] = trees[3][1]
+            trees[1][slot, 0] = trees[3][1]
     return n, emptied, push(nodes, queue, trees, leaf, slots[:n])
 
 

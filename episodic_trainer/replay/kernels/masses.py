@@ -8,7 +8,11 @@ from episodic_trainer.replay.kernels.fields import FIRST, HELD, START, WIDTH
 from episodic_trainer.support.compiled import checked_inner
 
 Trees: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-"""The masses in blocks; each slot's priority; its leaf and cell; the exponent and the largest priority."""
+"""The masses, in blocks; two views of a record for each slot; and the exponent and the largest priority.
+
+A record is 16 bytes, so that one wait for memory brings it all: as floats, the priority in column 0, and as
+32-bit integers, the slot's leaf and cell in columns 2 and 3.
+"""
 
 _MIN_MASS, _MAX_MASS = 1e-100, 1e100  # A leaf of zero priorities is still drawn from, and no sum overflows.
 
@@ -36,10 +40,10 @@ def reweigh(nodes: np.ndarray, queue: np.ndarray, trees: Trees, leaf: int, first
     for place in range(first, stop):
         if begin <= place < end:
             slot = queue[place]
-            if priorities[slot] != priority:
-                priority = priorities[slot]
+            if priorities[slot, 0] != priority:
+                priority = priorities[slot, 0]
                 mass = weigh(priority, settings[0])
-            homes[slot, 0], homes[slot, 1] = leaf, place - start
+            homes[slot, 2], homes[slot, 3] = leaf, place - start
         masses[place // WIDTH, place % WIDTH] = mass if begin <= place < end else 0.0
     low, high = first - start, stop - 1 - start
     while high >= WIDTH:
