@@ -22,6 +22,10 @@ _INNER: dict[str, Any] = _OPTIONS | {
     'no_cfunc_wrapper': True,
     'forceinline': True,
 }
+_intrinsic: Any = numba.extending.intrinsic
+
+int64: Any = np.int64
+"""Converts to an `int`. Numba would compile a function again for each constant that it is given bare."""
 
 
 @functools.cache
@@ -68,10 +72,11 @@ def inlined(function: Function) -> Function:
 
 def checked_inner(function: Function) -> Function:
     """Is `inner`, for what `checked` functions call. LLVM decides whether to write it out there."""
-    return numba.njit(**_INNER | {'boundscheck': True, 'forceinline': False})(function)
+    options: dict[str, Any] = _INNER | {'boundscheck': True, 'forceinline': False}
+    return numba.njit(**options)(function)
 
 
-@numba.extending.intrinsic
+@_intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Starts to load the memory at an address into the cache. No address can do harm."""
 
@@ -94,7 +99,7 @@ def source_of(bits: np.random.BitGenerator) -> int:
     return _capsule_pointer(bits.capsule, b'BitGenerator')
 
 
-@numba.extending.intrinsic
+@_intrinsic
 def next_chance(_: Any, source: Any) -> Any:
     """Returns what `Generator.random()` would. Numba's own way in takes 20 µs for each new generator."""
 

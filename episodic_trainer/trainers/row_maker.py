@@ -181,11 +181,11 @@ class RowMaker:
         self._leaves = [(*named, leaf) for named, leaf in leaves if leaf]
         self._masked = [(i, targets[i][0]) for i, mask in enumerate(masks) if mask]
         if all(function for function, _ in inputs):
-            stored = (
+            stored = [
                 [each and TensorSignature(each.shape, each.dtype) for each in part]
                 for part in (signature.inputs, trained, masks)
-            )
-            self.column_signature = vars(self._nest(Batch(*stored)))
+            ]
+            self.column_signature = vars(self._nest(Batch(stored[0], stored[1], stored[2])))
 
     def columns(self, episode: Any, results: dict[int, Any]) -> list[np.ndarray] | None:
         """Returns the checked rows as the leaves of `column_signature`, sooner than `read` and `finish` can.

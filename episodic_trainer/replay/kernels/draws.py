@@ -9,7 +9,7 @@ import numpy as np
 
 from episodic_trainer.replay.kernels.fields import FIRST, HELD, SIZE, START, WIDTH
 from episodic_trainer.replay.kernels.masses import Trees, block_sum, weigh
-from episodic_trainer.support.compiled import checked, checked_inner, next_chance, prefetch, source_of
+from episodic_trainer.support.compiled import checked, checked_inner, int64, next_chance, prefetch, source_of
 
 _LOW_BITS = 2**31 - 1
 _AHEAD = 24  # So many rows' work takes as long as a load from memory.
@@ -50,7 +50,7 @@ def _draw(
     if masses is None:
         for row in range(out.shape[1]):
             leaf = out[1, row]
-            place = out[2, row] = nodes[leaf, FIRST] + np.int64(next_chance(source) * nodes[leaf, HELD])
+            place = out[2, row] = nodes[leaf, FIRST] + int64(next_chance(source) * nodes[leaf, HELD])
             prefetch(np.intp(queue.ctypes.data) + 4 * place)
     else:
         _descend(nodes, queue, masses, source, out)
@@ -64,7 +64,7 @@ def _leaf(odds: Odds, chance: float) -> int:
     while n > 1:
         low += n // 2 * (pieces[low + n // 2, 0] <= chance)
         n -= n // 2
-    return leaves[np.int64(pieces[low, 2] * (chance - pieces[low, 0]) + pieces[low, 1])]
+    return leaves[int64(pieces[low, 2] * (chance - pieces[low, 0]) + pieces[low, 1])]
 
 
 @checked_inner
@@ -87,8 +87,8 @@ def _descend(nodes: np.ndarray, queue: np.ndarray, masses: np.ndarray, source: i
     Each level takes two short loops, since the processor cannot overlap the rounds of one long one.
     """
     n_left, waiting, rests = out.shape[1], out[0], out[3].view(np.float64)
-    for row in range(n_left):
-        waiting[row], out[2, row] = row, nodes[out[1, row], START]
+    for index in range(n_left):
+        waiting[index], out[2, index] = index, nodes[out[1, index], START]
     while n_left:
         for index in range(n_left):
             row = np.uint32(waiting[index])
@@ -161,7 +161,7 @@ def describe(
 
 @checked_inner
 def _key(serial: np.ndarray, slot: int) -> int:
-    return (np.int64(serial[slot, 0]) & _LOW_BITS) << 32 | slot
+    return (int64(serial[slot, 0]) & _LOW_BITS) << 32 | slot
 
 
 @checked
@@ -181,7 +181,7 @@ def update(
         if slot < n_rows and _key(serial, slot) == keys[row]:
             priority = priorities[slot, 0] = given[row]
             settings[1] = priority if priority > settings[1] else settings[1]
-            root, cell = nodes[homes[slot, 2], START] // WIDTH, np.int64(homes[slot, 3])
+            root, cell = nodes[homes[slot, 2], START] // WIDTH, int64(homes[slot, 3])
             masses[root + cell // WIDTH, cell % WIDTH] = weigh(priority, settings[0])
             while cell >= WIDTH:
                 cell = cell // WIDTH - 1

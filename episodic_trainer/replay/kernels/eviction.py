@@ -21,7 +21,7 @@ from episodic_trainer.replay.kernels.fields import (
 )
 from episodic_trainer.replay.kernels.masses import Trees
 from episodic_trainer.replay.kernels.queues import pop, push
-from episodic_trainer.support.compiled import checked, checked_inner
+from episodic_trainer.support.compiled import checked, checked_inner, int64
 
 
 @checked
@@ -43,12 +43,12 @@ def insert(
         that it emptied, or 0, with the others along their `LINK`s; and whether `push` took the slots.
     """
     n_held, n_over = nodes[0, COUNT], len(slots) - n_free
-    n, emptied = np.int64(0), np.int64(0)
+    n, emptied = int64(0), int64(0)
     if by_age:
         n_over = n_held if n_held < n_over else n_over
         while n < n_over:
             loser = _loser(nodes)
-            first, held, run = nodes[loser, FIRST], nodes[loser, HELD], np.int64(1)
+            first, held, run = nodes[loser, FIRST], nodes[loser, HELD], int64(1)
             oldest = _number(serial, queue[first])
             while run < held and n + run < n_over and _number(serial, queue[first + run]) == oldest + run:
                 run += 1
@@ -87,13 +87,13 @@ def insert(
 
 @checked_inner
 def _number(serial: np.ndarray, slot: int) -> int:
-    return np.int64(serial[slot, 0]) + (np.int64(serial[slot, 1]) << 32 if serial.shape[1] > 1 else 0)
+    return int64(serial[slot, 0]) + (int64(serial[slot, 1]) << 32 if serial.shape[1] > 1 else 0)
 
 
 @checked_inner
 def _share_out(nodes: np.ndarray, leaf: int, n: int) -> int:
     """Counts in `n` rows that each evict one from the fullest. Returns the leaf, which links the losers."""
-    last, one, by_age = leaf, np.int64(1), np.bool_(False)
+    last, one, by_age = leaf, int64(1), n < 0  # False, but no constant.
     for done in range(n):
         count(nodes, leaf, one, by_age)
         loser = _loser(nodes)
@@ -110,7 +110,7 @@ def _share_out(nodes: np.ndarray, leaf: int, n: int) -> int:
 
 @checked_inner
 def _loser(nodes: np.ndarray) -> int:
-    node = np.int64(0)
+    node = int64(0)
     while nodes[node, TOP]:
         node = nodes[node, TOP]
     return node
@@ -162,7 +162,7 @@ def _without(nodes: np.ndarray, top: int, node: int) -> int:
         nodes[before, BELOW if nodes[before, BELOW] == node else NEXT] = following
         nodes[following, BEFORE] = before
     one, nodes[node, BELOW] = nodes[node, BELOW], 0
-    pairs = rest = np.int64(0)
+    pairs = rest = int64(0)
     while one:
         other = nodes[one, NEXT]
         following = nodes[other, NEXT] if other else 0

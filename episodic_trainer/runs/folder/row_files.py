@@ -141,7 +141,7 @@ class RowFiles:
         """Checks the files that a checkpoint's state, or a part of it, needs. Returns it for `set_state`."""
         found: dict[int | None, _Saved] = {}
 
-        def find_rows(_: Place, buffer: dict[str, Any]) -> dict[str, Any]:
+        def find_rows(place: Place, buffer: dict[str, Any]) -> dict[str, Any]:
             if _FILES not in buffer:
                 return buffer
             serial = unpacked(buffer['serial'])
