@@ -17,9 +17,9 @@ from episodic_trainer.replay.ledger import Ledger
 from episodic_trainer.replay.options import BufferOptions
 from episodic_trainer.replay.origins import Origins, Refill
 from episodic_trainer.replay.row_layout import RowLayout
-from episodic_trainer.replay.saved_rows import APART_VERSION, Lineage, LiveRows, load_rows
+from episodic_trainer.replay.saved_rows import APART_VERSION, Lineage, TracedCount, load_rows
 from episodic_trainer.replay.sources import Source, invalid_priorities, paired_priorities
-from episodic_trainer.replay.storage import Storage
+from episodic_trainer.replay.storage import Storage, unjoined_rows
 from episodic_trainer.support.archive import Path, Saveable
 from episodic_trainer.support.held_signals import held_signals
 from episodic_trainer.support.versions import check_version
@@ -214,18 +214,21 @@ class HierarchicalReplayBuffer(Source, Saveable):
     def get_state(self) -> dict[str, Any]:
         """Returns the state. It shares the rows' memory, so save it before adding more."""
         with self._lock:
-            columns = [column.get_state(len(self)) for column in self._storage.columns]
+            n_added = TracedCount(self.n_added)
+            n_added.lineage = self._lineage
             return {
                 'version': _STATE_VERSION,
                 'signature': self._layout.tree,
                 'rng': self._rng.bit_generator.state,
                 **self._ledger.get_state(),
-                'columns': LiveRows(columns, self._lineage, columns, [(0, len(self))]),
+                'n_added': n_added,
+                'columns': [column.get_state(len(self)) for column in self._storage.columns],
             }
 
     def lean_state(self) -> dict[str, Any] | None:
         """Returns the state without the rows of `origins`, for `refill`; `None` if it would lack no row."""
-        return self.origins.lean(self.get_state()) if self.origins.lots else None
+        with unjoined_rows():
+            return self.origins.lean(self.get_state()) if self.origins.lots else None
 
     def refill(self, lean_state: dict[str, Any]) -> Refill:
         """Begins to put a whole state together. The buffer stays as it is."""

@@ -92,7 +92,6 @@ class Ledger:
         nodes = hierarchy.nodes[leaves]
         state = {
             'depth': hierarchy.depth,
-            'n_added': self.n_added,
             'serial': self.numbers().copy(),
             'paths': [hierarchy.paths[leaf] for leaf in leaves.tolist()],
             'counts': nodes[:, COUNT].copy(),

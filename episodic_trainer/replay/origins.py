@@ -9,7 +9,7 @@ import numpy as np
 
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.replay.row_layout import RowLayout
-from episodic_trainer.replay.saved_rows import LiveRows, load_rows, packed, unpacked
+from episodic_trainer.replay.saved_rows import load_rows, packed, unpacked
 from episodic_trainer.replay.storage import Storage
 
 _MAX_GAPS = 256  # Each stretch of rows that is saved is an array of its own.
@@ -46,13 +46,12 @@ class Origins:
         if not len(gaps):
             return None
         edges = np.concatenate([[0], gaps.ravel(), [len(serial)]]).reshape(-1, 2).tolist()
-        rows, kept = state.pop('columns'), [(start, stop) for start, stop in edges if start < stop]
-        pieces = [(start, stop, [column[start:stop] for column in rows]) for start, stop in kept]
+        rows = state['n_added'].columns = state.pop('columns')
         return state | {
             'serial': packed(serial),
             'slots': packed(state['slots']),
             'lots': lots[np.bincount(place, minlength=2 * len(lots))[1::2] > 0],
-            'pieces': LiveRows(pieces, rows.lineage, rows.columns, kept),
+            'pieces': [(start, stop, [x[start:stop] for x in rows]) for start, stop in edges if start < stop],
         }
 
 

@@ -26,17 +26,15 @@ class Lineage(NamedTuple):
     parent: int | None
 
 
-class LiveRows(list[Any]):
-    """A state's 'columns' or 'pieces'. It is saved as any list is, but a run can tell which rows are new.
+class TracedCount(int):
+    """A state's 'n_added', by which a run can tell which rows are new. To all others it is a number.
 
     Attributes:
-        columns: The state of each column, for all slots.
-        stretches: Where each run of the slots to be saved starts and stops.
+        columns: If the state has only 'pieces' of its columns, the whole ones.
     """
 
-    def __init__(self, items: list[Any], lineage: Lineage, columns: list[Any], stretches: list[Any]) -> None:
-        super().__init__(items)
-        self.lineage, self.columns, self.stretches = lineage, columns, stretches
+    lineage: Lineage
+    columns: list[Any] | None = None
 
 
 @dataclasses.dataclass

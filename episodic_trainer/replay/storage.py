@@ -1,8 +1,10 @@
 """The pool of rows: one column for each leaf of the row's pytree, addressed by slot number."""
 
 import contextlib
+import contextvars
 import errno
 import io
+import itertools
 import math
 import mmap
 import os
@@ -10,6 +12,7 @@ import pathlib
 import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,18 @@ from episodic_trainer.support.locks import try_lock
 _MIN_COMPRESSED_ROW_BYTES = 256  # A smaller row would not pay for the bytes object that holds it.
 _BLOCK_BYTES = 1 << 24
 _MIN_UNMAPPED_ROW_BYTES = 2048  # A shorter row takes far less time to copy than a system call does.
+
+_is_unjoined = contextvars.ContextVar('is_unjoined', default=False)
+
+
+@contextlib.contextmanager
+def unjoined_rows() -> Iterator[None]:
+    """Inside it, states have compressed rows as `CompressedRows`, which spares copying them all."""
+    before = _is_unjoined.set(True)
+    try:
+        yield
+    finally:
+        _is_unjoined.reset(before)
 
 
 def row_bytes(signature: TensorSignature) -> int:
@@ -65,7 +80,6 @@ class MemoryColumn:
         return self.array.take(slots, 0)
 
     def get_state(self, n_rows: int) -> Any:
-        """Returns the first rows, as something that can be indexed like an array of them."""
         return self.array[:n_rows]
 
 
@@ -144,11 +158,12 @@ class CompressedColumn(MemoryColumn):
         return _decompress(self.array[slots], self.signature)
 
     def get_state(self, n_rows: int) -> Any:
-        return CompressedRows(self.array[:n_rows].copy())
+        rows = CompressedRows(self.array[:n_rows].copy())
+        return rows if _is_unjoined.get() else rows.packed()
 
 
 class CompressedRows(Packable):
-    """The state of a `CompressedColumn`: an array of `bytes`, which are joined only for saving."""
+    """Compressed rows: an array of `bytes`, which are joined only for saving."""
 
     def __init__(self, blocks: np.ndarray) -> None:
         self.blocks = blocks
@@ -159,8 +174,11 @@ class CompressedRows(Packable):
     def __getitem__(self, index: slice | np.ndarray) -> 'CompressedRows':
         return CompressedRows(self.blocks[index])
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, CompressedRows) and self.blocks.tolist() == other.blocks.tolist()
+    @classmethod
+    def unpacked(cls, state: dict[str, np.ndarray]) -> 'CompressedRows':
+        """Undoes `packed`."""
+        data, edges = state['lz4'].data, itertools.pairwise(state['ends'].tolist())
+        return cls(np.array([bytes(data[start:stop]) for start, stop in edges], object))
 
     @property
     def nbytes(self) -> int:

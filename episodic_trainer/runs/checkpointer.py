@@ -11,6 +11,7 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.hooks import HookGroup, state_holder, state_holders
 from episodic_trainer.core.protocols import Stateful
+from episodic_trainer.replay.storage import unjoined_rows
 from episodic_trainer.runs.folder.checkpoints import RowCost
 from episodic_trainer.runs.folder.run_folder import RunFolder
 
@@ -128,7 +129,8 @@ class Checkpointer:
         return self._seconds_spent + seconds + min(seconds, self._save_time.latest or 0) <= allowance
 
     def _states(self, kind: str) -> dict[str, Any]:
-        return {name: part.get_state() for name, part in self._parts[kind].items()}
+        with unjoined_rows():
+            return {name: part.get_state() for name, part in self._parts[kind].items()}
 
 
 def _named_holders(hooks: Mapping[str, Any]) -> dict[str, Stateful]:

@@ -17,7 +17,8 @@ import numpy as np
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import DataError
 from episodic_trainer.replay.row_layout import RowLayout
-from episodic_trainer.replay.saved_rows import APART_VERSION, LiveRows, StoredRows, packed, unpacked
+from episodic_trainer.replay.saved_rows import APART_VERSION, StoredRows, TracedCount, packed, unpacked
+from episodic_trainer.replay.storage import CompressedRows
 from episodic_trainer.support.archive import read_archive, write_archive
 
 _KIND = 'file of rows'
@@ -35,6 +36,15 @@ class _File(NamedTuple):
     name: str
     n_rows: int
     size: int
+
+
+class _Rows(NamedTuple):
+    """The rows in a buffer's state: whole columns, and where the slots to be saved start and stop."""
+
+    columns: list[Any]
+    stretches: list[tuple[int, int]]
+    n_rows: int
+    row_bytes: float
 
 
 @dataclasses.dataclass
@@ -74,7 +84,7 @@ class RowFiles:
         def count(place: Place, buffer: dict[str, Any]) -> None:
             if rows := _large_rows(buffer):
                 n_unsaved = len(self._plan(place, buffer, rows, sizes)[1])
-                counts[:] += n_unsaved * _row_bytes(rows), _n_rows(rows) * _row_bytes(rows)
+                counts[:] += n_unsaved * rows.row_bytes, rows.n_rows * rows.row_bytes
 
         _map_buffers(count, state)
         return counts[0], counts[1]
@@ -90,9 +100,9 @@ class RowFiles:
             if not (rows := _large_rows(buffer)):
                 return buffer
             saved, unsaved = self._plan(place, buffer, rows, sizes)
-            counts[:] += len(unsaved) * _row_bytes(rows), _n_rows(rows) * _row_bytes(rows)
+            counts[:] += len(unsaved) * rows.row_bytes, rows.n_rows * rows.row_bytes
             serial, names = _numbers(buffer['serial']), RowLayout(buffer['signature']).describe()
-            step = 1 + int(_MAX_FILE_BYTES / _row_bytes(rows))
+            step = 1 + int(_MAX_FILE_BYTES / rows.row_bytes)
             for start in range(0, len(unsaved), step):
                 slots, name = (
                     unsaved[start : start + step],
@@ -105,7 +115,7 @@ class RowFiles:
                 saved.files.append(_File(name, len(slots), (self._folder / name).stat().st_size))
                 saved.homes[slots] = len(saved.files)
             written[place] = _compact(saved)
-            apart = {key: value for key, value in buffer.items() if value is not rows}
+            apart = {key: value for key, value in buffer.items() if key not in ('columns', 'pieces')}
             apart |= {key: packed(buffer[key]) for key in ('serial', 'slots') if buffer[key].ndim == 1}
             files = [each.name for each in saved.files]
             return apart | {'version': APART_VERSION, 'stretches': rows.stretches, _FILES: files}
@@ -116,12 +126,13 @@ class RowFiles:
         return state | ({'row_files': names} if names else {}), counts[0], counts[1]
 
     def _plan(
-        self, place: Place, buffer: dict[str, Any], rows: LiveRows, sizes: dict[str, int]
+        self, place: Place, buffer: dict[str, Any], rows: _Rows, sizes: dict[str, int]
     ) -> tuple[_Saved, np.ndarray]:
         """Returns the buffer in the files that it will go on using, and the slots that are to be written."""
         serial, before = _numbers(buffer['serial']), self._written.get(place)
-        if before is None or before.token != rows.lineage.token:
-            before = self._read.get(rows.lineage.parent)
+        lineage = buffer['n_added'].lineage
+        if before is None or before.token != lineage.token:
+            before = self._read.get(lineage.parent)
         is_wanted, homes, files = np.zeros(len(serial), bool), np.zeros(len(serial), np.int32), []
         for start, stop in rows.stretches:
             is_wanted[start:stop] = True
@@ -131,10 +142,10 @@ class RowFiles:
             n_live = np.bincount(homes, minlength=1 + len(before.files))[1:]
             n_live *= [sizes.get(each.name) == each.size for each in before.files]  # Any that is lost.
             n_stored = np.array([each.n_rows for each in before.files])
-            is_kept = _worth_keeping(n_live, n_stored, _n_rows(rows), _row_bytes(rows))
+            is_kept = _worth_keeping(n_live, n_stored, rows.n_rows, rows.row_bytes)
             homes = np.append(0, np.cumsum(is_kept) * is_kept)[homes]
             files = [each for each, kept in zip(before.files, is_kept, strict=True) if kept]
-        saved = _Saved(rows.lineage.token, buffer['n_added'], files, homes)
+        saved = _Saved(lineage.token, int(buffer['n_added']), files, homes)
         return saved, np.flatnonzero(is_wanted & (homes == 0))
 
     def read(self, state: Any) -> Any:
@@ -213,29 +224,29 @@ def _numbers(serial: np.ndarray) -> np.ndarray:
     return serial if serial.ndim == 1 else unpacked(serial)
 
 
-def _live_rows(node: dict[Any, Any]) -> LiveRows | None:
-    rows = node.get('columns', node.get('pieces'))
-    return rows if isinstance(rows, LiveRows) and 'serial' in node else None
-
-
-def _large_rows(buffer: dict[str, Any]) -> LiveRows | None:
-    rows = _live_rows(buffer)
-    return rows if rows and _n_rows(rows) and _n_rows(rows) * _row_bytes(rows) >= _SMALL_BYTES else None
-
-
-def _n_rows(rows: LiveRows) -> int:
-    return sum(stop - start for start, stop in rows.stretches)
-
-
-def _row_bytes(rows: LiveRows) -> float:
-    """Returns the mean size of some rows, which differ if they are compressed."""
-    sample = [column[:: 1 + len(column) // 256] for column in rows.columns]
-    return sum(column.nbytes / len(column) for column in sample)
+def _large_rows(buffer: dict[str, Any]) -> _Rows | None:
+    """Returns the rows in a buffer's state, if they are worth files of their own."""
+    if 'pieces' in buffer:
+        columns, stretches = buffer['n_added'].columns, [piece[:2] for piece in buffer['pieces']]
+    elif 'columns' in buffer:
+        columns, stretches = buffer['columns'], [(0, len(buffer['serial']))]
+    else:
+        return None
+    if not (n_rows := sum(stop - start for start, stop in stretches)):
+        return None
+    columns = [CompressedRows.unpacked(each) if isinstance(each, dict) else each for each in columns]
+    sample = [column[:: 1 + len(column) // 256] for column in columns]  # Compressed rows differ in size.
+    row_bytes = sum(column.nbytes / len(column) for column in sample)
+    return _Rows(columns, stretches, n_rows, row_bytes) if n_rows * row_bytes >= _SMALL_BYTES else None
 
 
 def _map_buffers(function: Callable[[Place, dict[str, Any]], Any], node: Any, place: Place = ()) -> Any:
     """Applies `function` to the state of each buffer within `node`."""
-    if isinstance(node, dict) and (_FILES in node or _live_rows(node) is not None):
+    if (
+        isinstance(node, dict)
+        and 'serial' in node
+        and (_FILES in node or type(node.get('n_added')) is TracedCount)
+    ):
         return function(place, node)
     if not pytree.is_container(node):
         return node

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.core import pytree
 from episodic_trainer.parallel.cluster import connect
 from episodic_trainer.runs.checkpointer import SaveTime
 from episodic_trainer.runs.folder import row_files
@@ -150,6 +151,13 @@ def test_rows_that_a_callback_rewrites_are_saved_again_and_its_own_saves_are_who
     trainer.restore(tmp_path / 'trainer.ckpt')
     np.testing.assert_equal(trainer.get_state(), run.trainer.get_state())
     assert trainer.replay_buffer.get_state()['version'] == 2
+
+
+def test_a_state_that_a_user_asks_for_is_plain_arrays(tmp_path):
+    run = build(tmp_path, 1, replay_buffer_compression='lz4')
+    run.run()
+    leaves = pytree.leaves(run.trainer.replay_buffer.get_state()['columns'])
+    assert [leaf.dtype for leaf in leaves] == [np.int64, np.uint8, np.float32]
 
 
 def test_a_checkpoint_names_no_file_outside_its_rows(tmp_path):
