@@ -50,7 +50,7 @@ CHECKS = [
     'tensorboard>=2.20',
     'types-tqdm',
 ]
-JAX = ['jax>=0.10,<0.11']  # support/forks.py uses a private part.
+JAX = ['flatbuffers>=24.3', 'jax>=0.10,<0.11']  # support/forks.py uses a private part.
 OPEN_SPIEL = ['open-spiel>=1.6']
 ONNX = ['onnxruntime>=1.20', 'tf2onnx>=1.17']
 OPTUNA = ['optuna>=4.0']

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import random
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -157,6 +158,14 @@ def note_logits(output: Tensor, logits: Tensor) -> None:
 def _tensor_attributes() -> Any:
     """Returns the module that notes things on tensors, also on those of JAX, which take no attributes."""
     return importlib.import_module('keras.src.backend.common.tensor_attributes')
+
+
+def leave_tensorflow_unimported() -> None:
+    """Has Keras count TensorFlow as missing until it is imported, which it does to test a type."""
+    module = importlib.import_module('keras.src.utils.module_utils').tensorflow
+    usual = type(module)
+    available = property(lambda self: 'tensorflow' in sys.modules and usual.available.fget(self))
+    module.__class__ = type(usual.__name__, (usual,), {'available': available})
 
 
 def backend_nn() -> Any:

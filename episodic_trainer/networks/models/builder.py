@@ -48,7 +48,8 @@ class Blueprint:
         if dtype_policy is not None:
             check_choice('dtype_policy', dtype_policy, DTYPE_POLICIES)
         self._asked_policy, self._policy = dtype_policy, dtype_policy or keras.config.dtype_policy()
-        self._devices = [] if devices is None else backend_class().find_devices(devices)
+        backend = backend_class()  # It prepares Keras, before any layer is made.
+        self._devices = [] if devices is None else backend.find_devices(devices)
         self._device = self._devices[0] if self._devices else None
         structure = signature.input_structure
         wishes = structure.broadcast(normalize_inputs, 'normalize_inputs', default=False)

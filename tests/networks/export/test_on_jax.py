@@ -113,11 +113,13 @@ def test_a_jitted_predictor_is_a_snapshot_on_the_networks_device_and_compiles_fe
 def test_without_tensorflow_the_predictor_is_jitted_and_what_cannot_work_says_why(tmp_path):
     program = """
 import sys
-sys.modules['tensorflow'] = None
 import numpy as np, pytest
 import episodic_trainer as et
 network = et.KerasNetwork(et.NetworkSignature(et.TensorSignature((4,)), et.TensorSignature((2,))))
 rows = np.eye(4, dtype='float32')
+network.save('saved')
+assert network.clone().predictor(runtime='jax') and 'tensorflow' not in sys.modules
+sys.modules['tensorflow'] = None
 with pytest.warns(UserWarning, match='Without TensorFlow'):
     predictor = network.predictor()
 network.export('net.keras')

@@ -44,6 +44,8 @@ class JaxBackend(Backend):
         variables = [*self._graph.model.variables, *objective.variables, *optimizer.variables]
         self._state = State(variables, self._placement, self._graph.needs_64_bits(objective.signature))
         self.n_compilations = 0
+        # Only discrete values are ever narrowed, and they fit in 32 bits.
+        warnings.filterwarnings('ignore', 'Explicitly requested dtype u?int64', module='keras')
 
     def place(self, rows: Rows, batch_size: int, capacity: int) -> Chunk:
         arrays, nesting = flatten(rows)
