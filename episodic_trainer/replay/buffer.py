@@ -172,12 +172,12 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
     def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> PyTree:
         with self._lock:
-            return self._read(self._ledger.sample(n_batches * batch_size, rng, self._storage.spans)[0])
+            return self._read(self._ledger.sample(n_batches * batch_size, rng)[0])
 
     def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
         with self._lock:
-            drawn = self._ledger.sample(n_batches * batch_size, rng, self._storage.spans)
-            rows = self._read(drawn[0])  # First, while they are in the cache.
+            drawn = self._ledger.sample(n_batches * batch_size, rng)
+            rows = self._read(drawn[0])  # First, so that an update finds the rest in the cache.
             return ReplaySample(self._ledger.describe(drawn), rows)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
@@ -200,7 +200,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
         def read(part: np.ndarray) -> PyTree:
             with self._lock:
-                return self._read(part)
+                return self._read(np.ascontiguousarray(part))
 
         with self._lock:
             slots = np.flatnonzero(self._ledger.numbers() >= since)

@@ -67,14 +67,12 @@ class Ledger:
             queues.move(leaf, slots)
         return slots
 
-    def sample(self, n: int, rng: np.random.Generator, spans: np.ndarray) -> np.ndarray:
-        """Returns `n` draws as `kernels.draws` has them, with the slots first. See there for `spans`."""
+    def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Returns `n` draws as `kernels.draws` has them, with the slots first."""
         if not self.n_rows:
             raise UsageError('Cannot sample: the replay buffer is empty. Add rows or episodes first.')
         hierarchy, queues = self._hierarchy, self._queues
-        return kernels.draws.sample(
-            hierarchy.nodes, queues.slots, queues.trees, hierarchy.odds, spans, n, rng
-        )
+        return kernels.draws.sample(hierarchy.nodes, queues.slots, queues.trees, hierarchy.odds, n, rng)
 
     def describe(self, drawn: np.ndarray) -> SampleInfo:
         """Returns the info of what `sample` gave, of which only the slots then remain."""

@@ -19,6 +19,7 @@ import numpy as np
 
 from episodic_trainer.core.errors import DataError, UsageError
 from episodic_trainer.core.signatures import TensorSignature
+from episodic_trainer.replay.lazy_kernels import kernels
 from episodic_trainer.replay.options import BufferOptions
 from episodic_trainer.support.archive import Packable
 from episodic_trainer.support.compression import lz4_block
@@ -58,10 +59,11 @@ class MemoryColumn:
         self.array = array
         # NumPy scatters rows three times as fast when each is one opaque element.
         self._records = np.ndarray(len(array), f'V{self._row_bytes}', array)
+        self._bytes = np.ndarray((len(array), self._row_bytes), np.uint8, array)
 
     def grow(self, n_slots: int) -> None:
         shape = (n_slots, *self.signature.shape)
-        del self._records
+        del self._records, self._bytes
         try:  # Unlike a copy, this never holds the rows twice.
             self.array.resize(shape, refcheck=True)
         except ValueError:  # Someone holds a view, such as the state that is being saved.
@@ -77,7 +79,10 @@ class MemoryColumn:
             self._records[slots] = rows.ravel().view(self._records.dtype)
 
     def read(self, slots: np.ndarray) -> np.ndarray:
-        return self.array.take(slots, 0)
+        rows = np.empty((len(slots), *self.signature.shape), self.signature.dtype)
+        if self._row_bytes:
+            kernels.draws.gather(self._bytes, slots, rows.ravel().view(np.uint8))
+        return rows
 
     def get_state(self, n_rows: int) -> Any:
         return self.array[:n_rows]
@@ -195,17 +200,12 @@ def _decompress(rows: Any, signature: TensorSignature) -> np.ndarray:
 
 
 class Storage:
-    """The columns of a buffer. Slots are taken from 0 upwards, and reused once all are taken.
-
-    Attributes:
-        spans: The address and the row length of each column that is read from memory, for prefetching.
-    """
+    """The columns of a buffer. Slots are taken from 0 upwards, and reused once all are taken."""
 
     def __init__(self, signatures: list[TensorSignature], options: BufferOptions) -> None:
         self._capacity, self._memory_limit = options.capacity, options.memory_limit
         self._directory = None if options.directory is None else pathlib.Path(options.directory)
         self._n_slots = 0
-        self.spans = np.zeros((0, 2), np.int64)
         self.row_bytes = sum(map(row_bytes, signatures))
         self.columns = [
             CompressedColumn(each)
@@ -239,8 +239,6 @@ class Storage:
                 "replay_buffer_compression='lz4'."
             ) from error
         self._n_slots = n_slots
-        arrays = [each.array for each in self.columns if type(each) in (MemoryColumn, DiskColumn)]
-        self.spans = np.array([(x.ctypes.data, x.strides[0]) for x in arrays], np.int64).reshape(-1, 2)
 
     def load(self, states: list[Any], slots: np.ndarray, index: np.ndarray) -> None:
         """Fills reserved slots with the rows at `index` in what columns of any kind saved, by blocks."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import caching
+from numba.core import caching, cgutils
 
 Function = TypeVar('Function', bound=Callable[..., Any])
 
@@ -87,6 +87,17 @@ def prefetch(_: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
 
     return numba.void(numba.intp), generate
+
+
+@_intrinsic
+def copy_bytes(_: Any, to: Any, start: Any, length: Any) -> Any:
+    """Is C's `memcpy`, on addresses. The caller must have checked them."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(each, cgutils.voidptr_t) for each in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return numba.void(numba.intp, numba.intp, numba.intp), generate
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.py_object, ctypes.c_char_p)(

@@ -1,7 +1,6 @@
-"""Turning random numbers into slots, and setting the priorities of those slots' rows.
+"""Turning random numbers into slots, reading those slots' rows, and setting their priorities.
 
 Most of the time would go to waiting for memory, so each loop asks early for what the next one reads.
-`spans` has the address and the row length of each array whose rows are about to be read.
 `out` has a column for each draw: its slot, its leaf, its place in the array of slots, and room to work in.
 """
 
@@ -9,7 +8,15 @@ import numpy as np
 
 from episodic_trainer.replay.kernels.fields import FIRST, HELD, SIZE, START, WIDTH
 from episodic_trainer.replay.kernels.masses import Trees, block_sum, weigh
-from episodic_trainer.support.compiled import checked, checked_inner, int64, next_chance, prefetch, source_of
+from episodic_trainer.support.compiled import (
+    checked,
+    checked_inner,
+    copy_bytes,
+    int64,
+    next_chance,
+    prefetch,
+    source_of,
+)
 
 _LOW_BITS = 2**31 - 1
 _AHEAD = 24  # So many rows' work takes as long as a load from memory.
@@ -23,14 +30,13 @@ def sample(
     queue: np.ndarray,
     trees: Trees | None,
     odds: Odds,
-    spans: np.ndarray,
     n: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
     """Returns `out` for `n` draws."""
     bits, out = rng.bit_generator, np.empty((4, n), np.int64)
     with bits.lock:
-        _draw(nodes, queue, trees and trees[0], odds, spans, source_of(bits), out)
+        _draw(nodes, queue, trees and trees[0], odds, source_of(bits), out)
     return out
 
 
@@ -40,7 +46,6 @@ def _draw(
     queue: np.ndarray,
     masses: np.ndarray | None,
     odds: Odds,
-    spans: np.ndarray,
     source: int,
     out: np.ndarray,
 ) -> None:
@@ -54,7 +59,8 @@ def _draw(
             prefetch(np.intp(queue.ctypes.data) + 4 * place)
     else:
         _descend(nodes, queue, masses, source, out)
-    _look_up(queue, spans, out)
+    for row in range(out.shape[1]):
+        out[0, row] = queue[out[2, row]]
 
 
 @checked_inner
@@ -65,19 +71,6 @@ def _leaf(odds: Odds, chance: float) -> int:
         low += n // 2 * (pieces[low + n // 2, 0] <= chance)
         n -= n // 2
     return leaves[int64(pieces[low, 2] * (chance - pieces[low, 0]) + pieces[low, 1])]
-
-
-@checked_inner
-def _look_up(queue: np.ndarray, spans: np.ndarray, out: np.ndarray) -> None:
-    """Turns places into slots."""
-    for row in range(out.shape[1]):
-        out[0, row] = queue[out[2, row]]
-    for span in range(len(spans)):
-        address, length = spans[span, 0], spans[span, 1]
-        for row in range(out.shape[1]):
-            prefetch(address + length * out[0, row])
-            if length > 16:
-                prefetch(address + length * out[0, row] + length - 1)
 
 
 @checked_inner
@@ -206,3 +199,20 @@ def weights(keys: np.ndarray, chances: np.ndarray, sizes: np.ndarray, beta: floa
             out[batch, row - start] = (sizes[row] * chances[row]) ** -beta / (
                 negative if keys[row] < 0 else positive
             )
+
+
+@checked
+def gather(column: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
+    """Copies rows of `[slots, bytes]` into the flat bytes `out`."""
+    start, length = np.intp(column.ctypes.data), column.shape[1]
+    if len(out) != length * len(slots) or column.strides[0] != length:
+        raise IndexError('The rows do not fit.')
+    for row in range(-_AHEAD, len(slots)):
+        if row + _AHEAD < len(slots):
+            prefetch(start + length * slots[row + _AHEAD])
+            if length > 16:
+                prefetch(start + length * slots[row + _AHEAD] + length - 1)
+        if row >= 0:
+            if not 0 <= slots[row] < len(column):
+                raise IndexError('There is no such slot.')
+            copy_bytes(np.intp(out.ctypes.data) + length * row, start + length * slots[row], length)
