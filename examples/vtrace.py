@@ -14,7 +14,7 @@ import episodic_trainer as et
 
 ENV = 'CartPole-v1'
 DISCOUNT = 0.95
-ENTROPY_BONUS = 0.05
+ENTROPY_BONUS = 0.2
 
 
 def vtrace_targets(batch: et.Batch, network: et.KerasNetwork) -> et.Batch:
