@@ -237,6 +237,8 @@ def test_mistakes_end_with_a_few_lines(command, arguments, message):
 TRAINED_ELSEWHERE = (
     'cartpole',
     'boxoban',
+    'fifteen_puzzle',
+    'cube',
     'imitate_solved',
     'connect_four',
     'tic_tac_toe',
