@@ -8,6 +8,7 @@ from episodic_trainer.agents.choices import legal_actions
 from episodic_trainer.agents.deployed import Policy
 from episodic_trainer.agents.exploring import ExploringAgent
 from episodic_trainer.agents.policy import PolicyAgent
+from episodic_trainer.agents.search.beam import BeamAgent
 from episodic_trainer.agents.search.best_first import BestFirstAgent, goal_terminated
 from episodic_trainer.agents.search.gumbel import GumbelAgent
 from episodic_trainer.agents.search.puct import PUCTAgent
@@ -15,6 +16,8 @@ from episodic_trainer.agents.search.search_tree import SearchTree
 from episodic_trainer.agents.search.shooting import ShootingAgent
 from episodic_trainer.agents.simulators.learned_model import LearnedModel
 from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome
+from episodic_trainer.agents.symmetric import SymmetricAgent, SymmetricPredictor
+from episodic_trainer.agents.walks import ReversedWalks
 from episodic_trainer.collection.arena import play_arena
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.env_check import EnvReport, check_env
@@ -45,6 +48,7 @@ from episodic_trainer.core.protocols import (
     Cloneable,
     Evaluates,
     Learner,
+    MakesEpisodes,
     MakesPredictors,
     NormalizesInputs,
     Predicts,
@@ -167,7 +171,14 @@ from episodic_trainer.networks.heads.flow import FlowMatching
 from episodic_trainer.networks.heads.mixture import GaussianMixture
 from episodic_trainer.networks.heads.output_heads import make_inputs, make_output_heads
 from episodic_trainer.networks.lazy_keras import own_layers as _layers
-from episodic_trainer.networks.models.architectures import convnet, ensemble, mlp, recurrent, resnet
+from episodic_trainer.networks.models.architectures import (
+    convnet,
+    ensemble,
+    gated_mlp,
+    mlp,
+    recurrent,
+    resnet,
+)
 from episodic_trainer.networks.models.keypoints import Keypoints
 from episodic_trainer.networks.models.pretrained import pretrained_resnet
 from episodic_trainer.networks.models.towers import towers
@@ -177,6 +188,7 @@ from episodic_trainer.rankings.results import SweepResults, read_sweep
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer, UniformReplayBuffer
 from episodic_trainer.replay.mixer import AdversarialSample, FixedRatio, Interleaved, Mixer, WholeBatches
 from episodic_trainer.replay.priorities import LinearSchedule, importance_weights
+from episodic_trainer.replay.row_queue import RowQueue
 from episodic_trainer.replay.service.actor import ServiceGoneError
 from episodic_trainer.replay.service.client import ReplayService
 from episodic_trainer.replay.service.limiter import LimiterTimeoutError
@@ -215,6 +227,7 @@ __all__ = [
     'Agent',
     'BalancingAgent',
     'Batch',
+    'BeamAgent',
     'BernoulliKind',
     'BestFirstAgent',
     'BootstrapTargets',
@@ -256,6 +269,7 @@ __all__ = [
     'Learner',
     'LimiterTimeoutError',
     'LinearSchedule',
+    'MakesEpisodes',
     'MakesPredictors',
     'Mixer',
     'Model',
@@ -280,7 +294,9 @@ __all__ = [
     'ReplayService',
     'ReplayStore',
     'Request',
+    'ReversedWalks',
     'RewardNormalizer',
+    'RowQueue',
     'Run',
     'RunningMoments',
     'SampleInfo',
@@ -302,6 +318,8 @@ __all__ = [
     'SupervisedTrainer',
     'Sweep',
     'SweepResults',
+    'SymmetricAgent',
+    'SymmetricPredictor',
     'Symmetry',
     'TFRecordObserver',
     'TensorBoard',
@@ -335,6 +353,7 @@ __all__ = [
     'floor_rewards',
     'from_curriculum',
     'from_schedule',
+    'gated_mlp',
     'generalized_advantages',
     'generate_sokoban_level',
     'goal_terminated',
