@@ -1,10 +1,12 @@
 """The replay service's rows per second, beside those of the buffer that it serves.
 
 Rows are 16 + 1 + 4 floats, in a full buffer of 200,000 with 10 buckets. Each side of the service is a Ray
-task that waits for one call before it makes the next; the local buffer is called from threads.
+task that makes one call after another; the local buffer is called from threads. The clock stops
+once the last row is in the buffer.
 """
 
 import concurrent.futures
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
@@ -17,14 +19,16 @@ from episodic_trainer.parallel.cluster import connect
 
 CAPACITY, SECONDS = 200_000, 1.0
 Job = tuple[str, int]
-"""'add' or 'sample', and the rows in a call."""
+"""'add', 'batched add' or 'sample', and the rows in a call."""
 
 CASES: list[list[Job]] = [
     [('add', 100)],
+    [('batched add', 100)],
     [('add', 10_000)],
     [('sample', 256)],
     [('sample', 16_384)],
     [('add', 100), ('sample', 256)],
+    [('batched add', 100), ('sample', 256)],
     [('add', 10_000), ('sample', 16_384)],
 ]
 
@@ -39,13 +43,17 @@ def rate(buffer: Any, job: Job, start: float) -> float:
     """Returns the rows per second of `job`, which warms up until the clock reaches `start`."""
     (side, n), buckets = job, itertools.cycle(range(10))
     stacked, n_calls = rows(n), 0
-    call = (lambda: buffer.add(stacked, [next(buckets)])) if side == 'add' else lambda: buffer.sample(n)
-    while time.time() < start:
-        call()
-    began = time.perf_counter()
-    while (seconds := time.perf_counter() - began) < SECONDS:
-        call()
-        n_calls += 1
+    call = (lambda: buffer.sample(n)) if side == 'sample' else lambda: buffer.add(stacked, [next(buckets)])
+    is_batched = side == 'batched add' and isinstance(buffer, et.ReplayService)
+    with buffer.batched() if is_batched else contextlib.nullcontext():
+        while time.time() < start:
+            call()
+        before, began = buffer.n_added, time.perf_counter()
+        while time.perf_counter() - began < SECONDS:
+            call()
+            n_calls += 1
+    seconds = time.perf_counter() - began
+    assert side == 'sample' or buffer.n_added - before == n * n_calls
     return n * n_calls / seconds
 
 
@@ -72,12 +80,12 @@ def main() -> None:
             return threads.submit(rate, *arguments)
 
         rates(service, CASES[-1], in_task)  # Starts both workers.
-        print(f'{"Replay service, rows per second":52}{"service":>12}{"local buffer":>14}')
+        print(f'{"Replay service, rows per second":60}{"service":>12}{"local buffer":>14}')
         for jobs in CASES:
             results = zip(jobs, rates(service, jobs, in_task), rates(local, jobs, in_thread), strict=True)
             for (side, n), served, own in results:
                 title = f'{side} {n:,} a call' + (', while the other side runs' if len(jobs) > 1 else '')
-                print(f'  {title:50}{served:12,.0f}{own:14,.0f}', flush=True)
+                print(f'  {title:58}{served:12,.0f}{own:14,.0f}', flush=True)
 
 
 if __name__ == '__main__':

@@ -1,8 +1,11 @@
 """The replay buffer as a service, which many processes share."""
 
+import contextlib
 import copy
+import functools
 import math
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -15,8 +18,10 @@ from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.replay.buffer import HierarchicalReplayBuffer
 from episodic_trainer.replay.options import BufferOptions
+from episodic_trainer.replay.row_layout import RowLayout
 from episodic_trainer.replay.service.actor import RemoteServer
 from episodic_trainer.replay.service.limiter import Limiter
+from episodic_trainer.replay.service.outbox import Outbox
 from episodic_trainer.replay.sources import Source, flat_priorities
 from episodic_trainer.support.archive import Path, Saveable
 
@@ -99,11 +104,14 @@ class ReplayService(Source, Saveable):
 
     def _link(self, server: RemoteServer) -> None:
         self._server, self.name, self.address = server, server.name, str(server.address)
-        self.capacity, self.hierarchy_depth, self.priority_exponent, self._tolerance = self._call('settings')
+        self._outboxes: dict[int, Outbox] = {}  # By the thread that is inside `batched`.
+        settings = self._call('settings')
+        self.capacity, self.hierarchy_depth, self.priority_exponent, self._ratio, self._tolerance = settings
 
     def close(self) -> None:
         """Ends the service if this handle started it, and otherwise only lets go of it."""
-        self._server.close()
+        with contextlib.closing(self._server):
+            self._flush()
 
     def __enter__(self) -> Self:
         return self
@@ -113,6 +121,10 @@ class ReplayService(Source, Saveable):
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)  # Closing a copy must not end the service.
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._flush()
+        return vars(self) | {'_outboxes': {}}
 
     def __repr__(self) -> str:
         return f'<ReplayService {self.name!r} at {self.address}>'
@@ -156,10 +168,46 @@ class ReplayService(Source, Saveable):
         additions = list(additions)
         if not all(isinstance(each, tuple | list) and len(each) == 2 for each in additions):
             raise UsageError('add_all takes a list of (stacked, buckets) pairs. For one stack, call add.')
-        if additions:
-            self._call('add', additions)
+        outbox = self._outboxes.get(threading.get_ident())
+        if not additions or (outbox and outbox.put(additions)):
+            return
+        self._call('add', additions)
+        if outbox and not outbox.layout.signatures:  # The first rows may be what decides it.
+            outbox.layout = RowLayout(self.datapoint_signature)
+
+    @contextlib.contextmanager
+    def batched(self) -> Iterator[None]:
+        """Inside it, this thread's additions return once they are checked and copied, and travel together.
+
+        The thread's other calls, and the end of the block, first wait for them and raise their errors.
+        """
+        thread = threading.get_ident()
+        if thread in self._outboxes:
+            try:
+                yield
+            finally:
+                self._flush()
+            return
+        max_rows = self._tolerance / (self._ratio or 1)
+        outbox = Outbox(functools.partial(self._call_now, 'add_each'), self.hierarchy_depth, max_rows)
+        self._outboxes[thread] = outbox
+        try:
+            yield
+        finally:
+            del self._outboxes[thread]
+            outbox.close()
+
+    def _flush(self) -> None:
+        """Under a ratio, another thread's rows may be waiting for the very draw that is to follow."""
+        for thread, outbox in self._outboxes.copy().items():
+            if self._ratio is None or thread == threading.get_ident():
+                outbox.flush()
 
     def _call(self, method: str, *arguments: Any) -> Any:
+        self._flush()
+        return self._call_now(method, *arguments)
+
+    def _call_now(self, method: str, *arguments: Any) -> Any:
         return self._server.call(method, *arguments, timeout=check_range('timeout', self.timeout))
 
     def _sample(self, method: str, n_batches: int, /, **arguments: Any) -> Any:

@@ -122,10 +122,16 @@ class ReplayServer:
         why = self._limiter.why_no_draw if side == 'sample' else self._limiter.why_no_add
         return (queue if n_others else '') + why(first.n_rows, self._buffer.n_added)
 
-    def settings(self) -> tuple[int, int, float | None, float]:
+    def settings(self) -> tuple[int, int, float | None, float | None, float]:
         """Returns what never changes, which handles keep."""
-        buffer = self._buffer
-        return buffer.capacity, buffer.hierarchy_depth, buffer.priority_exponent, self._limiter.tolerance
+        buffer, limiter = self._buffer, self._limiter
+        return (
+            buffer.capacity,
+            buffer.hierarchy_depth,
+            buffer.priority_exponent,
+            limiter.ratio,
+            limiter.tolerance,
+        )
 
     def forward(self, name: str, *arguments: Any) -> Any:
         """Reads an attribute of the buffer, or calls a method of it that the limiter has no say in."""
@@ -150,6 +156,13 @@ class ReplayServer:
                 return HeldBack('add', n_rows)
         buffer.add_all(additions)
         return None
+
+    def add_each(self, calls: Sequence[Sequence[tuple[PyTree, Sequence[Any]]]]) -> HeldBack | int:
+        """Carries out calls of `add` up to the first that must wait. Returns how many, if any."""
+        for n_done, additions in enumerate(calls):
+            if held_back := self.add(additions):
+                return n_done or held_back
+        return len(calls)
 
     def sample(self, n_rows: int, method: str, arguments: dict[str, Any]) -> Any:
         """Calls a drawing method of the buffer. Returns the result, and the new state of a given `rng`."""

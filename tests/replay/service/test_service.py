@@ -1,4 +1,6 @@
 import collections
+import concurrent.futures
+import contextlib
 import copy
 import functools
 import json
@@ -161,12 +163,77 @@ def test_a_waiting_add_that_is_stopped_never_lands(ray, limited, force):
     assert held(limited) == list(range(40))
 
 
+def test_batched_calls_give_what_single_ones_do_and_are_seen_by_their_caller(service):
+    results = []
+    for buffer, block in ((service, service.batched()), (local(), contextlib.nullcontext())):
+        reused, key, seen = rows(0, 3), ['a'], []
+        with block:
+            for n in range(0, 900, 3):
+                for name, column in rows(n, n + 3).items():
+                    reused[name][:] = column
+                key[0] = n % 4
+                buffer.add(reused, key)
+                if n % 150 == 60:
+                    seen.append([len(buffer), buffer.n_added, buffer.sample_with_info(4)])
+            buffer.add_all([(rows(900, 903), np.array([7])), (rows(903, 904), [np.int8(7)])])
+            buffer.add(rows(904, 200_000), ['large'])
+            buffer.add({'n': [5], 'twice': [[10, -10]]}, [(1, 'x')])
+        results.append([seen, buffer.sample_with_info(99), held(buffer)])
+    assert_same(*results)
+
+
+def test_a_batched_mistake_is_refused_in_its_own_call_and_the_rest_arrives(service):
+    other, good = copy.copy(service), (rows(0, 3), ['a'])
+    with pytest.raises(ZeroDivisionError), service.batched():
+        for bad, message in [
+            (({'n': np.arange(3)}, ['a']), 'lacks the key'),
+            ((rows(0, 3) | {'n': [0.5, 1, 2]}, ['a']), 'cannot store'),
+            ((rows(0, 3), []), 'list of 1 keys'),
+            ((rows(0, 3), 'a'), 'list of 1 keys'),
+            ((rows(0, 3), [np.nan]), r'buckets\[0\] is NaN'),
+        ]:
+            service.add(*good)
+            with pytest.raises(et.UsageError, match=message):
+                service.add_all([good, bad])
+        service.add(*good)
+        assert pickle.loads(pickle.dumps(service)).n_added == 18
+        with service.batched():
+            service.add(*good)
+        assert other.n_added == 21
+        service.add(*good)
+        eventually(lambda: other.n_added == 24)  # No further call is needed.
+        service.add(*good)
+        raise ZeroDivisionError
+    assert other.n_added == 27
+
+
+def test_the_limiter_holds_batched_rows_back_and_then_their_writer(limited):
+    learner, limited.timeout = copy.copy(limited), 0.05
+    with pytest.raises(et.LimiterTimeoutError, match='last 5 rows .* were not added'), limited.batched():
+        for n in range(0, 50, 5):  # The limiter admits 35 rows, and 15 may be on their way.
+            limited.add(rows(n, n + 5), ['a'])
+        with pytest.raises(et.LimiterTimeoutError, match='more must be sampled.*15 rows .* still waiting'):
+            limited.add(rows(900, 905), ['a'])
+        assert learner.n_added == 35
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:  # It shares the writer's handle.
+            thread.submit(limited.sample, 20).result()
+        eventually(lambda: learner.n_added == 45)
+        learner.sample(10)
+        eventually(lambda: learner.n_added == 50)
+        with pytest.raises(et.UsageError, match='never admit 31 rows'):
+            limited.add(rows(900, 931), ['a'])
+        limited.add(rows(900, 905), ['a'])
+    learner.sample(50)
+    assert held(learner) == list(range(50))
+
+
 def test_collectors_on_two_nodes_and_two_learners_keep_the_ratio_and_lose_nothing(
     ray, ray_cluster, limited, tmp_path
 ):
     def collect(service, name, episodes):
-        for episode in episodes:
-            service.add(episode, [name])
+        with service.batched() if name else contextlib.nullcontext():
+            for episode in episodes:
+                service.add(episode, [name])
         return ray.get_runtime_context().get_node_id()
 
     def learn(service):
@@ -260,7 +327,10 @@ def test_a_dead_service_says_so_even_when_another_has_taken_its_name(ray):
         waiting = ray.remote(lambda service: service.sample(1)).remote(first)
         eventually(lambda: first.statistics()['waiting_to_sample'] == 1)
         actor = ray.get_actor('mortal', 'episodic_trainer.replay')
-        os.kill(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+        with pytest.raises(et.ServiceGoneError, match='last 2 rows .* may not have'), first.batched():
+            first.add(rows(3, 4))
+            os.kill(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+            first.add(rows(4, 6))
         for call in (lambda: ray.get(waiting), lambda: len(first), lambda: first.add(rows(0, 1))):
             with pytest.raises(et.ServiceGoneError, match="'mortal' is gone.*restore a checkpoint"):
                 call()
