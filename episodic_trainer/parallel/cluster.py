@@ -125,7 +125,8 @@ def _join(ray: ModuleType, address: str) -> None:
             address = ray_private.running_cluster(ray)
         except ConnectionError:
             raise UsageError(f"The Ray address 'auto' found no cluster on this machine. {_ADVICE}") from None
-    is_near = _answering_host(address) in _LOOPBACK
+    host, port = _answering_at(address)
+    is_near = host in _LOOPBACK
     path = [str(_PACKAGE.parent)] if is_near and not _IS_INSTALLED else []
     try:
         with ray_private.joining_settings(ray, is_near), _environment_kept(), _handlers_kept():
@@ -142,6 +143,11 @@ def _join(ray: ModuleType, address: str) -> None:
             f"Cannot join the Ray cluster at '{address}': {reason}\nThis machine must run one of its nodes "
             '(`ray start --address`), with the same versions of Ray and Python, and have its token if any.'
         ) from error
+    if is_near and '://' not in address and (host := ray.util.get_node_ip_address()) not in _LOOPBACK:
+        _leave(
+            ray
+        )  # The cluster is open to other machines, which need our code and an address of use to them.
+        _join(ray, f'[{host}]:{port}' if ':' in host else f'{host}:{port}')
 
 
 def _leave(ray: ModuleType) -> None:
@@ -149,8 +155,8 @@ def _leave(ray: ModuleType) -> None:
         ray.shutdown()
 
 
-def _answering_host(address: str) -> str:
-    """Returns the address's host if it answers as a gRPC server. Ray itself would keep trying for minutes."""
+def _answering_at(address: str) -> tuple[str, int]:
+    """Returns the host and port if a gRPC server answers there. Ray itself would keep trying for minutes."""
     try:
         url = urllib.parse.urlsplit(address if '://' in address else f'//{address}')
         host, port = url.hostname, url.port or (_CLIENT_PORT if url.scheme else None)
@@ -166,7 +172,7 @@ def _answering_host(address: str) -> str:
                     raise OSError("something else listens there, perhaps Ray's dashboard")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"No Ray cluster answers at '{address}' ({error}). {_ADVICE}") from None
-    return host
+    return host, port
 
 
 def _shows_worker_output() -> bool:

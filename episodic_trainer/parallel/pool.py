@@ -208,11 +208,15 @@ class WorkerPool(contextlib.AbstractContextManager['WorkerPool']):
             changed = {key: part for key, part in job.parts.items() if sent.get(key) != part}
             sent |= changed
             attempt = self._attempts[job.number] = _Attempt(job, link)
+            was_idle = True
             try:
+                if job.deaths:  # This worker may have been lost with the last one's node.
+                    link.call(b'')
+                was_idle = born < job.number
                 reply = link.call(pickle.dumps((changed, job.name, job.arguments)))
             except ChildLost as error:
                 del self._attempts[job.number]
-                self._retry(attempt, str(error), was_idle=born < job.number)
+                self._retry(attempt, str(error), was_idle)
                 return
             del self._attempts[job.number]
             seconds = time.monotonic() - attempt.start

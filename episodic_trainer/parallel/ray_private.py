@@ -25,7 +25,7 @@ class NodeHolder:
         is_head = 'gcs_address' not in options
         ensure_token_if_auth_enabled(create_token_if_missing=is_head)
         parameters = RayParams(
-            node_ip_address='127.0.0.1',
+            node_ip_address=options.pop('node_ip_address', '127.0.0.1'),
             resources={'TPU': 0, **options.pop('resources', {})},  # Ray asks a metadata server about TPUs.
             include_dashboard=False,
             no_monitor=True,

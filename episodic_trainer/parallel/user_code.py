@@ -17,6 +17,7 @@ from typing import Any
 from episodic_trainer.config.gin_internals import imported_by_configs
 from episodic_trainer.config.module_folders import add_module_folder, path_entry
 from episodic_trainer.core.errors import UsageError, suggestion
+from episodic_trainer.parallel import variables
 from episodic_trainer.parallel.transfer import Deferred
 from episodic_trainer.support.imports import gym, is_users_code
 
@@ -105,6 +106,8 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # typ
         imports: The modules to import at once, for what they register.
         env_specs: The environments that are registered with Gymnasium, apart from its own.
         folder: The working directory, which the worker enters if its machine has it too.
+        carried: The environment variables that the worker sets.
+        variables: By module name, the script's too, those that it reads.
     """
 
     def __init__(self) -> None:
@@ -117,9 +120,19 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # typ
         self.imports = [name for name in imported if not _needs_tensorflow(name, self.sources, set())]
         specs = gym.registry.values() if 'gymnasium' in sys.modules else ()
         self.env_specs = [_portable(s) for s in specs if not str(s.entry_point).startswith('gymnasium.')]
-        self.folder = os.getcwd()
+        self.folder, self.carried = os.getcwd(), variables.carried()
+        self.variables = {name: variables.read_by([source]) for name, (_, source) in self.sources.items()}
+        if script := _own_file('', sys.modules.get('__main__')):
+            with contextlib.suppress(OSError):
+                self.variables['__main__'] = variables.read_by([pathlib.Path(script).read_bytes()])
+
+    def differences(self) -> list[str]:
+        """In a worker, returns a warning for each variable that differs, of the modules imported so far."""
+        imported = [self.variables.pop(name) for name in self.variables.keys() & sys.modules.keys()]
+        return [message for expected in imported for message in variables.differences(expected)]
 
     def install(self) -> None:
+        os.environ.update(self.carried)
         with contextlib.suppress(OSError):
             os.chdir(self.folder)
         sys.meta_path.insert(0, self)

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import socket
 import sys
 import traceback
 import warnings
@@ -47,10 +48,13 @@ class Worker:
                         'Keep agents and environments in modules that do not import it.',
                         stacklevel=1,
                     )
-                reply = Reply(result, None, [str(each.message) for each in caught], read_bindings())
-                return dumps(reply, 'the episodes from the workers')
+                messages = [str(each.message) for each in caught] + self._differences()
+                return dumps(Reply(result, None, messages, read_bindings()), 'the episodes from the workers')
             except (Exception, SystemExit) as error:
-                return dumps(Reply(None, _portable(error), [], set()), 'an error')
+                return dumps(Reply(None, _portable(error), self._differences(), set()), 'an error')
+
+    def _differences(self) -> list[str]:
+        return self._parts['code'].differences() if 'code' in self._parts else []
 
     def close(self) -> None:
         """A worker has nothing to clean up."""
@@ -59,7 +63,8 @@ class Worker:
         self._unread |= parts  # After an error, the next job tries the rest again.
         for key, content in list(self._unread.items()):
             if key == 'code':
-                pickle.loads(content).install()
+                self._parts[key] = pickle.loads(content)
+                self._parts[key].install()
             elif key == 'bindings':
                 self._parts['scope'] = load_bindings(content)
             else:
@@ -79,5 +84,5 @@ def _portable(error: BaseException) -> Exception:
         kind = original_type(error)
         with contextlib.suppress(Exception):
             portable = pickle.loads(dumps(error if kind is type(error) else kind(str(error)), 'an error'))
-    portable.add_note(f'It was raised in a worker:\n{trace}')
+    portable.add_note(f'It was raised in a worker on {socket.gethostname()}:\n{trace}')
     return portable

@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import math
-import os
 import pathlib
+import secrets
+import socket
 import tempfile
 import time
 import warnings
+import zlib
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.parallel import variables
 from episodic_trainer.parallel.child import Child
-from episodic_trainer.parallel.cluster import connect
+from episodic_trainer.parallel.cluster import connect, import_ray
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.sweeps.processes import Command, count_cores
 
@@ -21,7 +24,10 @@ LOST = 1000
 """In place of an exit status, when the node went away."""
 
 _LOCK_SECONDS = 20
+_NODE_LOCK_SECONDS = 300  # A network file system keeps a lost machine's locks for a while.
 _PROBE_SECONDS = 120
+_NODE_CHECK_SECONDS = 5
+_CLAIM = '.claim'  # In a trial's folder: the mark of its latest start on Ray, and that node's id.
 
 Launcher: TypeAlias = 'LocalLauncher | RayLauncher'
 Job: TypeAlias = 'Child | RayJob'
@@ -29,14 +35,18 @@ Job: TypeAlias = 'Child | RayJob'
 
 @contextlib.contextmanager
 def open_launcher(
-    folder: pathlib.Path, workers: int | None, ray_address: str | None, resources: dict[str, float]
+    folder: pathlib.Path,
+    modules: list[str],
+    workers: int | None,
+    ray_address: str | None,
+    resources: dict[str, float],
 ) -> Iterator[Launcher]:
     if ray_address is None:
         yield LocalLauncher(workers or count_cores())
         return
     with connect(ray_address) as ray:
         launcher = RayLauncher(ray, workers, resources)
-        launcher.check_nodes_see(folder)
+        launcher.check_nodes_see(folder, modules)
         yield launcher
 
 
@@ -49,13 +59,13 @@ class LocalLauncher:
         return self.workers
 
     def start(self, command: Command) -> Job:
-        return _start_trial(command, max(1, count_cores() // self.workers))
+        return _start_trial(command, max(1, count_cores() // self.workers), _LOCK_SECONDS)
 
 
-def _start_trial(command: Command, n_threads: int) -> Child:
+def _start_trial(command: Command, n_threads: int, patience: float) -> Child:
     """Gives a trial that was killed a moment ago the time to let go of its folder."""
     if command.log.exists():
-        with contextlib.suppress(UsageError), RunFolder(command.log.parent).locked(_LOCK_SECONDS):
+        with contextlib.suppress(UsageError), RunFolder(command.log.parent).locked(patience):
             pass
     return command.start(n_threads)
 
@@ -82,36 +92,77 @@ class RayLauncher:
         return self._workers or max(1, sum(self._room().values()))
 
     def start(self, command: Command) -> Job:
-        return RayJob(self._ray, self._task.remote(command, math.ceil(self._resources['CPU'])))
+        mark = secrets.token_hex(8)
+        task = self._task.remote(command, math.ceil(self._resources['CPU']), mark)
+        return RayJob(self._ray, task, command.log.with_name(_CLAIM), mark)
 
-    def check_nodes_see(self, folder: pathlib.Path) -> None:
-        """Refuses a folder that some node does not share with this machine."""
+    def check_nodes_see(self, folder: pathlib.Path, modules: list[str]) -> None:
+        """Refuses a folder that some node does not share, and modules of the user's that differ there."""
         ray, nodes = self._ray, list(self._room())
         if not nodes:
             warnings.warn(f'No Ray node has {self._resources}. Trials wait until one joins.', stacklevel=1)
             return
-        hosts = {node['NodeID']: node['NodeManagerHostname'] for node in ray.nodes()}
+        sources = _read_sources(modules)
+        checksums = {file: zlib.crc32(source) for file, source in sources.items()}
         on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        probe = ray.remote(num_cpus=0, max_retries=0)(lambda path: os.path.exists(path))
+        probe = ray.remote(num_cpus=0, max_retries=0)(_probe)
         with tempfile.NamedTemporaryFile(prefix='.probe-', dir=folder) as token:
-            path = os.path.abspath(token.name)
-            asked = {probe.options(scheduling_strategy=on_node(id, False)).remote(path): id for id in nodes}
-            for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_PROBE_SECONDS)[0]:
+            ours = pathlib.Path(token.name).absolute(), checksums, variables.read_by(sources.values())
+            asked = [probe.options(scheduling_strategy=on_node(id, False)).remote(*ours) for id in nodes]
+            for answer in ray.wait(asked, num_returns=len(asked), timeout=_PROBE_SECONDS)[0]:
                 with contextlib.suppress(ray.exceptions.RayError):  # A lost node gets no trial either.
-                    if not ray.get(answer):
-                        host = hosts[asked[answer]]
-                        raise UsageError(
-                            f'The Ray node {host} does not see {folder.absolute()}. Give an --output_dir on '
-                            'a file system that every node has at the same path.'
-                        )
+                    refusal, messages = ray.get(answer)
+                    if refusal:
+                        raise UsageError(refusal)
+                    for message in messages:
+                        warnings.warn(message, stacklevel=1)
 
 
-def _run_on_node(command: Command, n_threads: int) -> int:
-    process = _start_trial(command, n_threads)
+def _read_sources(modules: list[str]) -> dict[str, bytes]:
+    sources = {}
+    for module in map(pathlib.Path, modules):
+        for file in module.rglob('*.py') if module.is_dir() else [module]:
+            with contextlib.suppress(OSError):
+                sources[str(file)] = file.read_bytes()
+    return sources
+
+
+def _not_shared(folder: pathlib.Path) -> str:
+    return (
+        f'The Ray node {socket.gethostname()} does not see {folder}. Give an --output_dir on a file system '
+        'that every node has at the same path.'
+    )
+
+
+def _probe(token: pathlib.Path, checksums: dict[str, int], read: dict[str, int]) -> tuple[str, list[str]]:
+    """Returns why trials cannot run on this node, if so, and any warnings."""
+    if not token.exists():
+        return _not_shared(token.parent), []
+    sources = _read_sources(list(checksums))
+    for file, checksum in checksums.items():
+        if file not in sources or zlib.crc32(sources[file]) != checksum:
+            fault = 'has another version of' if file in sources else 'does not see'
+            return (
+                f'The Ray node {socket.gethostname()} {fault} {file}. Keep your modules on a file system '
+                'that every node has at the same path, or copy them to that path on each.'
+            ), []
+    return '', variables.differences(read)
+
+
+def _run_on_node(command: Command, n_threads: int, mark: str) -> int:
+    """Gives way to a later start of the same trial: Ray does not end a task on a node that is cut off."""
+    if not command.log.parent.is_dir():  # The node has joined since the check.
+        raise UsageError(_not_shared(command.log.parent))
+    claim = command.log.with_name(_CLAIM)
+    claim.write_text(f'{mark} {import_ray().get_runtime_context().get_node_id()}')
+    process = _start_trial(command, n_threads, _NODE_LOCK_SECONDS)
     while True:
         try:
             while (status := process.poll()) is None:
                 time.sleep(0.1)
+                with contextlib.suppress(OSError):
+                    if not claim.read_text().startswith(mark):
+                        process.kill()
             return status
         except KeyboardInterrupt:  # This is how a task hears of `ray.cancel`.
             process.interrupt()
@@ -123,10 +174,23 @@ class RayJob:
 
     ray: Any
     task: Any
+    claim: pathlib.Path
+    mark: str
+    checked: float = dataclasses.field(default_factory=time.monotonic)
+
+    def _has_lost_node(self) -> bool:
+        """Ray goes on waiting for a task on a node that is cut off, even once it counts the node as dead."""
+        if time.monotonic() - self.checked < _NODE_CHECK_SECONDS:
+            return False
+        self.checked = time.monotonic()
+        lost = [f'{self.mark} {node["NodeID"]}' for node in self.ray.nodes() if not node['Alive']]
+        with contextlib.suppress(OSError):
+            return self.claim.read_text() in lost
+        return False
 
     def poll(self) -> int | None:
         if not self.ray.wait([self.task], timeout=0)[0]:
-            return None
+            return LOST if self._has_lost_node() else None
         errors = self.ray.exceptions
         try:
             return self.ray.get(self.task)

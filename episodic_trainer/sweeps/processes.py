@@ -8,6 +8,7 @@ import re
 import signal
 import time
 
+from episodic_trainer.parallel import variables
 from episodic_trainer.parallel.child import Child, thread_limits
 
 _TENSORFLOW_THREADS = ('TF_NUM_INTRAOP_THREADS', 'TF_NUM_INTEROP_THREADS', 'NPROC')  # The last is XLA's.
@@ -23,6 +24,7 @@ class Command:
         log: The file that its output is added to.
         path: Where else to look for modules, beyond where the process that starts it looks.
         keeps_stderr: Whether its standard error is that of the process that starts it.
+        carried: Environment variables to set, on top of those of the process that starts it.
     """
 
     arguments: list[str]
@@ -30,11 +32,12 @@ class Command:
     path: list[str]
     cwd: str = dataclasses.field(default_factory=os.getcwd)
     keeps_stderr: bool = False
+    carried: dict[str, str] = dataclasses.field(default_factory=variables.carried)
 
     def start(self, n_threads: int) -> Child:
         limits = thread_limits(n_threads) | dict.fromkeys(_TENSORFLOW_THREADS, str(n_threads))
         # Without growth, the first process takes all of a GPU's memory.
-        environment = {'TF_FORCE_GPU_ALLOW_GROWTH': 'true', **os.environ, **limits}
+        environment = {'TF_FORCE_GPU_ALLOW_GROWTH': 'true', **os.environ, **self.carried, **limits}
         cwd = self.cwd if os.path.isdir(self.cwd) else None
         with self.log.open('a') as log:
             print(f'{_HEADING} {time.strftime("%Y-%m-%d %H:%M:%S")}', file=log, flush=True)

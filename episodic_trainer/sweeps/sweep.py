@@ -267,7 +267,8 @@ class Sweep:
             search = Search(self._search, plan.grid, maximize, n_startup, manifest.seeds[0])
         if self._early_stopping:
             rule = MedianRule(maximize, n_startup, self._grace_epochs)
-        with open_launcher(folder.path, self._workers, self._ray_address, self._ray_resources) as launcher:
+        where = self._workers, self._ray_address, self._ray_resources
+        with open_launcher(folder.path, plan.modules, *where) as launcher:
             folder.write_manifest(manifest)
             for name in (tables.CSV, tables.BEST):  # They would speak of the sweep as it was.
                 (folder.path / name).unlink(missing_ok=True)

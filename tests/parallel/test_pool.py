@@ -226,3 +226,20 @@ def test_registering_an_environment_again_in_a_worker_is_no_cause_for_a_warning(
     module, pool = mine
     call(pool, lambda: module.gymnasium.register('Corridor-v0', module.Corridor))
     assert not [each for each in recwarn if 'Overriding' in str(each.message)]
+
+
+def test_a_job_is_not_blamed_for_the_idle_workers_that_died_with_its_own(tmp_path, monkeypatch):
+    def wait_once(_):
+        if not (tmp_path / 'died').exists():
+            (tmp_path / 'died').touch()
+            time.sleep(600)
+        return 'done'
+
+    monkeypatch.setattr('episodic_trainer.parallel.pool._MAX_DEATHS', 2)
+    with WorkerPool(2) as pool, pytest.warns(UserWarning, match='A worker died'):
+        result = pool.prepare(wait_once, 'collect_fn', None)()  # Both workers start after this.
+        while not ((tmp_path / 'died').exists() and len(pool._ready) == 2):
+            time.sleep(0.02)
+        for link in sorted(pool._links.values(), key=lambda link: link is pool._attempts[0].link):
+            link.kill()
+        assert result() == 'done'

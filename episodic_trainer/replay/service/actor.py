@@ -59,7 +59,9 @@ class RemoteServer:
             here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
                 ray.get_runtime_context().get_node_id(), soft=True
             )
-            options = {'num_cpus': 0, 'scheduling_strategy': here, 'enable_task_events': False} | options
+            if 'scheduling_strategy' not in options:  # Ray sends an actor that reserves nothing to any node.
+                options = {'scheduling_strategy': here, 'memory': 1} | options
+            options = {'num_cpus': 0, 'enable_task_events': False} | options
             options |= {'name': link.name, 'namespace': _NAMESPACE}
             try:
                 actor = _actor_class(ray).options(max_restarts=0, **options).remote(*arguments)

@@ -50,7 +50,8 @@ class Outbox:
 
     def put(self, additions: Additions) -> bool:
         """Accepts a copy, once there is room. Returns false for a call that is large or may be refused."""
-        checked, n_rows, n_bytes = [], 0, 0
+        checked: list[Any] = []
+        n_rows = n_bytes = 0
         for stacked, buckets in additions:
             if not (self.layout.signatures and isinstance(buckets, list | tuple)):
                 return False
