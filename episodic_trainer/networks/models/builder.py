@@ -20,6 +20,7 @@ from episodic_trainer.networks.keras_private import seeding_layers
 from episodic_trainer.networks.lazy_keras import keras, own_layers
 from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides, to_json
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
+from episodic_trainer.support.forks import check_not_forked
 
 _ORIGIN_DTYPES = {'float64': 'float64'} | dict.fromkeys(('int32', 'uint32', 'int64', 'uint64'), 'int64')
 _using_random = threading.RLock()
@@ -77,6 +78,7 @@ class Blueprint:
 
     @contextlib.contextmanager
     def _building(self, seed: int | None, device: str | None) -> Iterator[None]:
+        check_not_forked()
         with contextlib.ExitStack() as stack:
             stack.enter_context(in_scope(self._scope))
             stack.enter_context(detecting_channels(self.detects_channels))
