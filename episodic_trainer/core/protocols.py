@@ -232,12 +232,14 @@ class Request(NamedTuple):
         masks: Its masks, for some or all of the heads.
         batched: Says that the input and the masks have a batch axis, of any size. So has the answer.
         network: Which of a dict of predictors is asked. By default it is the one named 'agent'.
+        entry_point: Which of its entry points is asked, if not the network as a whole.
     """
 
     input: PyTree
     masks: PyTree = None
     batched: bool = False
     network: str | None = None
+    entry_point: str | None = None
 
 
 @dataclasses.dataclass

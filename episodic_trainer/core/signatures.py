@@ -7,8 +7,9 @@ import itertools
 import json
 import numbers
 import operator
+import types
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -319,12 +320,14 @@ class NetworkSignature:
             from its model. They play no part in equality.
         horizons: If the network sees a history and gives chunks of actions, how. Outside equality too.
         interface: What `load_policy` needs besides, such as the action space. Outside equality too.
+        entry_points: The signatures of the model's other functions, by name. Outside equality too.
         inputs: The leaves of `input`, in the order of `input_structure`.
         heads: A `HeadSignature` for each head, in the order of `output_structure`.
     """
 
     horizons: Horizons | None = None
     interface: Interface | None = None
+    entry_points: Mapping[str, 'NetworkSignature'] = types.MappingProxyType({})
 
     def __init__(
         self,
@@ -385,10 +388,16 @@ class NetworkSignature:
         result.interface = dataclasses.replace(self.interface or Interface(), **facts)
         return result
 
+    def with_entry_points(self, signatures: Mapping[str, 'NetworkSignature']) -> 'NetworkSignature':
+        """Returns a copy that has these entry points, and no others."""
+        result = copy.copy(self)
+        result.entry_points = {name: each.for_acting() for name, each in signatures.items()}
+        return result
+
     def for_acting(self) -> 'NetworkSignature':
         """Returns a copy that has the heads' kinds, but nothing that belongs to Keras or to training."""
         bare = NetworkSignature(*self._shapes, None, self.horizons)
-        bare.interface = self.interface
+        bare.interface, bare.entry_points = self.interface, dict(self.entry_points)
         return bare.with_kinds([head.kind for head in self.heads])
 
     def get_state(self) -> dict[str, Any]:
@@ -417,7 +426,7 @@ class NetworkSignature:
         return (
             functools.partial(NetworkSignature, kinds=None, horizons=self.horizons),
             self._shapes,
-            {'heads': self.heads, 'interface': self.interface},
+            {'heads': self.heads, 'interface': self.interface, 'entry_points': dict(self.entry_points)},
         )
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """A trained network, frozen for acting."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,9 +70,18 @@ class Predictor:
 
     Attributes:
         signature: The network's, with the kind of each head.
+        entry_points: A predictor for each of the model's other functions, by name.
     """
 
-    def __init__(self, signature: NetworkSignature, program: Program, wide: Wide = ()) -> None:
+    def __init__(
+        self,
+        signature: NetworkSignature,
+        program: Program,
+        wide: Wide = (),
+        entry_points: Mapping[str, 'Predictor'] | None = None,
+    ) -> None:
+        self.entry_points = dict(entry_points or {})
+        signature = signature.with_entry_points({name: x.signature for name, x in self.entry_points.items()})
         self.signature, self._program, self._wide = signature.for_acting(), program, wide
         self._threads = threading.local()  # A shared interpreter gives wrong answers in silence.
         self._flatten = signature.input_structure.flatten
@@ -88,7 +97,11 @@ class Predictor:
         self._legal_keys = [head.path for head in self._masked] if only_legal else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Predictor, (self.signature, self._program, self._wide)
+        return Predictor, (self.signature, self._program, self._wide, self.entry_points)
+
+    def with_entry_points(self, entry_points: Mapping[str, 'Predictor']) -> 'Predictor':
+        """Returns a copy that has these entry points, such as those that were exported one by one."""
+        return Predictor(self.signature, self._program, self._wide, entry_points)
 
     @property
     def runtime(self) -> str:
@@ -123,4 +136,4 @@ def in_int8(exact: Predictor, inputs: PyTree, masks: PyTree) -> Predictor:
     """Returns a predictor in int8, provided that it agrees with the exact one on these rows."""
     signature, wide = exact.signature, exact._wide
     feed = checked_feed(signature, inputs, masks, wide)
-    return Predictor(signature, checked_int8(signature, exact._program, feed), wide)
+    return Predictor(signature, checked_int8(signature, exact._program, feed), wide, exact.entry_points)

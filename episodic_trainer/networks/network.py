@@ -19,6 +19,7 @@ from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
 from episodic_trainer.networks import optimizers
 from episodic_trainer.networks.auto_precision import FLOAT32, AutoPrecision, step_seconds
 from episodic_trainer.networks.backend_protocol import Chunk, Devices, Steps, backend_class
+from episodic_trainer.networks.entry_point import EntryPoint
 from episodic_trainer.networks.export.examples import first_rows
 from episodic_trainer.networks.export.export_files import export
 from episodic_trainer.networks.export.freezer import Freezer
@@ -26,7 +27,7 @@ from episodic_trainer.networks.export.snapshot import Snapshot
 from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.networks.models.architectures import mlp
 from episodic_trainer.networks.models.builder import Blueprint, wanted_devices, with_origins
-from episodic_trainer.networks.models.graph import Graph, to_json
+from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.models.input_scale import warn_of_large_features
 from episodic_trainer.networks.models.layer_state import LayerState
 from episodic_trainer.networks.models.parts import Layout
@@ -118,7 +119,8 @@ class KerasNetwork(Saveable):
         self._rows: list[np.ndarray] | None = None  # A few real inputs, on which copies are checked.
         self._seed, self._weight_decay = seed, weight_decay
         kinds = [activation.output_kind() for activation in self._graph.activations]
-        self.signature = network_signature.with_kinds(kinds)
+        entries = {name: entry.signature for name, entry in self._graph.entry_points.items()}
+        self.signature = network_signature.with_kinds(kinds).with_entry_points(entries)
         with keras.device(self.device):
             self.optimizer = optimizers.build_optimizer(optimizer, weight_decay, self._graph.model)
         self._first_rates = optimizers.fixed_rates(self.optimizer)
@@ -208,6 +210,11 @@ class KerasNetwork(Saveable):
         graph, heads = self._graph, self.signature.output_structure
         inputs = self.signature.input_structure.unflatten(graph.inputs)
         return keras.Model((inputs, heads.unflatten(graph.masks)), heads.unflatten(graph.model.outputs))
+
+    @functools.cached_property
+    def entry_points(self) -> dict[str, EntryPoint]:
+        """The other functions that the model has declared by `with_entry_points`."""
+        return {name: EntryPoint(self, name) for name in self.signature.entry_points}
 
     @property
     def device(self) -> str:
@@ -425,7 +432,7 @@ class KerasNetwork(Saveable):
         averages = optimizers.moving_averages(self.optimizer, model)
         if averaged and averages and self.optimizer.iterations.numpy():  # They begin with the first step.
             values |= {id(weight): average.numpy() for weight, average in averages}
-        return Snapshot(self.signature, self._graph, values, self._rows)
+        return Snapshot.of(self.signature, self._graph, values, self._rows)
 
     @property
     def n_observed_inputs(self) -> int | None:
@@ -473,7 +480,7 @@ class KerasNetwork(Saveable):
 
     @functools.cached_property
     def _architecture(self) -> str | None:
-        return to_json(self._graph.model)
+        return self._graph.architecture()
 
     def get_state(self) -> dict[str, Any]:
         self._follow_trainable()

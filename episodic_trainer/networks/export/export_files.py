@@ -4,6 +4,7 @@ import dataclasses
 import os
 import pathlib
 import re
+import warnings
 import zipfile
 
 import numpy as np
@@ -75,6 +76,12 @@ def export(
         content = _in_int8(content, label, real_feed)
     with replacing(file) as stream:
         stream.write(content)
+    if snapshot.entry_points:
+        warnings.warn(
+            f'{path} holds the network without its entry points {list(snapshot.entry_points)}. Write each '
+            'to a file of its own with network.entry_points[name].export(path).',
+            stacklevel=3,
+        )
 
 
 def check_precision(precision: str, format: str) -> None:

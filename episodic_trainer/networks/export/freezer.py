@@ -1,5 +1,6 @@
 """Turning snapshots of one model into `Predictor`s, with as few conversions as possible."""
 
+import collections
 import dataclasses
 import warnings
 from typing import Any
@@ -34,6 +35,7 @@ class Freezer:
         self._jitted: tuple[Any, JaxProgram] | None = None  # With the same for it.
         self._is_unconvertible = False
         self._count = 0
+        self._entry_points: dict[str, Freezer] = collections.defaultdict(Freezer)
 
     def freeze(
         self, snapshot: Snapshot, precision: str, inputs: PyTree, masks: PyTree, runtime: str | None
@@ -41,16 +43,20 @@ class Freezer:
         """Does what `KerasNetwork.predictor` describes."""
         check_not_forked()
         check_options(precision, runtime)
+        entries = {
+            name: self._entry_points[name].freeze(entry, 'float32', None, None, runtime)
+            for name, entry in snapshot.entry_points.items()
+        }
         if precision == 'int8':
             require_tensorflow('int8')
             feed, program = snapshot.real_feed(inputs, masks), self._program(snapshot)
             return Predictor(
-                snapshot.signature, int8_if_faster(snapshot.signature, program, feed), snapshot.wide
+                snapshot.signature, int8_if_faster(snapshot.signature, program, feed), snapshot.wide, entries
             )
         if runtime == 'jax' and not is_jax():
             raise UsageError("The runtime 'jax' is for a network on JAX. Set KERAS_BACKEND=jax.")
         program = self._jit(snapshot, snapshot.graph.device) if runtime else self._program(snapshot)
-        return Predictor(snapshot.signature, program, snapshot.wide)
+        return Predictor(snapshot.signature, program, snapshot.wide, entries)
 
     def _program(self, snapshot: Snapshot) -> Program:
         if not self._is_unconvertible and not has_tensorflow():

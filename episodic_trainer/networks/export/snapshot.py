@@ -39,12 +39,25 @@ class Snapshot:
 
     Attributes:
         rows: A few real rows of each input leaf, if the network has seen any.
+        entry_points: A snapshot of each of the model's other functions, which `graph` is without.
     """
 
     signature: NetworkSignature
     graph: Graph
     values: Values
     rows: list[np.ndarray] | None = None
+    entry_points: dict[str, 'Snapshot'] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, signature: NetworkSignature, graph: Graph, values: Values, rows: list[np.ndarray] | None
+    ) -> 'Snapshot':
+        """Returns the snapshot of a graph that may have entry points."""
+        real, entries = dict(zip(map(id, graph.inputs), rows or (), strict=False)), {}
+        for name, (own, entry) in graph.entry_points.items():
+            own_rows = [real[id(x)] for x in entry.inputs if id(x) in real]
+            entries[name] = cls(own, entry, values, own_rows if len(own_rows) == len(entry.inputs) else None)
+        return cls(signature, graph.alone, values, rows, entries)
 
     @property
     def model(self) -> Any:

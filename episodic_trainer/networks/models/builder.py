@@ -18,7 +18,8 @@ from episodic_trainer.networks.backend_protocol import Devices, backend_class
 from episodic_trainer.networks.heads.output_heads import make_inputs, mask_input
 from episodic_trainer.networks.keras_private import seeding_layers
 from episodic_trainer.networks.lazy_keras import keras, own_layers
-from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides, to_json
+from episodic_trainer.networks.models.entry_points import reconnected
+from episodic_trainer.networks.models.graph import Graph, build_graph, graph_from_json, overrides
 from episodic_trainer.networks.precision import DTYPE_POLICIES, default_dtype_policy, dtype_policy_of
 from episodic_trainer.support.forks import check_not_forked
 
@@ -109,6 +110,8 @@ class Blueprint:
             own_layers.RunningNormalization(self._clip, _ORIGIN_DTYPES.get(x.dtype))(x) if on else x
             for x, on in zip(inputs, self._normalized, strict=True)
         ]
+        if inner.entry_points:
+            return reconnected(inner, inner.entry_points, outer, inputs, normalized)
         pairs = zip(inner.activations, inner.logits_of([*normalized, *masks]), strict=True)
         heads = [own_layers.Activate(activation)(logits) for activation, logits in pairs]
         return Graph(keras.Model([*inputs, *masks], heads), inner.source)
@@ -122,7 +125,7 @@ class Blueprint:
     def _copy(self, graph: Graph) -> Graph:
         with self._building(0, graph.device):
             # The saved form comes first, because `model_fn` may read bindings that have since changed.
-            saved = None if overrides(graph.source, 'compute_loss') else to_json(graph.model)  # It is code.
+            saved = None if overrides(graph.source, 'compute_loss') else graph.architecture()  # It is code.
             rebuilt = graph_from_json(saved) or self._call_model_fn()
             if not {*map(id, rebuilt.model.weights)} & {*map(id, graph.model.weights)}:
                 return rebuilt

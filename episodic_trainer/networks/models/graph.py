@@ -3,8 +3,8 @@
 import functools
 import json
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, function_name
@@ -17,6 +17,14 @@ from episodic_trainer.networks.heads.output_heads import finish_head, make_input
 from episodic_trainer.networks.keras_private import all_layers, consumers, producer
 from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers, picture_layers
 from episodic_trainer.networks.precision import mixed_layers
+from episodic_trainer.support.archive import decode, encode
+
+
+class EntryGraph(NamedTuple):
+    """An entry point of a model."""
+
+    signature: NetworkSignature
+    graph: 'Graph'
 
 
 class Graph:
@@ -28,9 +36,12 @@ class Graph:
         activations: Each head's.
         normalizers: The `RunningNormalization` layers, by the index of the input that each reads.
         source: What `model_fn` returned, unless this was rebuilt without it.
+        entry_points: Its other functions. `model` owns their layers too, whether it calls them or not.
     """
 
-    def __init__(self, model: Any, source: Any = None) -> None:
+    def __init__(
+        self, model: Any, source: Any = None, entry_points: Mapping[str, EntryGraph] | None = None
+    ) -> None:
         self.model, self.source = model, source
         last_layers = [producer(output) for output in model.outputs]
         self.activations: list[HeadActivation] = [layer.head for layer in last_layers]
@@ -39,6 +50,26 @@ class Graph:
         self.inputs, self.masks = model.inputs[:n_inputs], model.inputs[n_inputs:]
         layers = [layer for layer in model.layers if isinstance(layer, own_layers.RunningNormalization)]
         self.normalizers = {i: each for each in layers for i, x in enumerate(self.inputs) if each.input is x}
+        self.entry_points = dict(entry_points or {})
+        if self.entry_points:  # Keras tracks the layers in an attribute.
+            models = [entry.graph.model for entry in self.entry_points.values()]
+            self.model.entry_models, self.logits_model.entry_models = models, models
+
+    @functools.cached_property
+    def alone(self) -> 'Graph':
+        """The same without its entry points, and without the weights that only they use."""
+        return Graph(keras.Model(self.model.inputs, self.model.outputs)) if self.entry_points else self
+
+    def architecture(self) -> str | None:
+        """Returns the text that `graph_from_json` takes, or `None` if that would need code."""
+        if not self.entry_points:
+            return to_json(self.model)
+        models = [self.model, *(entry.graph.model for entry in self.entry_points.values())]
+        inputs = {id(x): x for model in models for x in model.inputs}
+        whole = to_json(keras.Model([*inputs.values()], [x for model in models for x in model.outputs]))
+        parts = [([[*inputs].index(id(x)) for x in model.inputs], len(model.outputs)) for model in models]
+        signatures = [(name, encode(x.signature.get_state(), [])) for name, x in self.entry_points.items()]
+        return whole and json.dumps({'whole': json.loads(whole), 'parts': parts, 'entry_points': signatures})
 
     @functools.cached_property
     def device(self) -> str:
@@ -99,9 +130,26 @@ def graph_from_json(architecture: str | None) -> Graph | None:
     """Rebuilds an architecture, provided that all its layers are registered."""
     own_layers.AddMask, picture_layers.RandomShift  # noqa: B018  (Importing them registers them.)
     try:
-        return Graph(from_json(architecture or ''))
+        saved = json.loads(architecture or '')
+        return (
+            _with_entry_points(**saved) if 'entry_points' in saved else Graph(from_json(architecture or ''))
+        )
     except Exception:  # Keras refuses unknown classes and lambdas in several ways.
         return None
+
+
+def _with_entry_points(whole: Any, parts: list[Any], entry_points: list[Any]) -> Graph:
+    model = from_json(json.dumps(whole))
+    outputs = iter(model.outputs)
+    main, *others = [
+        keras.Model([model.inputs[index] for index in inputs], [next(outputs) for _ in range(n_outputs)])
+        for inputs, n_outputs in parts
+    ]
+    entries = {
+        name: EntryGraph(NetworkSignature.from_state(decode(state, None)), Graph(other))
+        for (name, state), other in zip(entry_points, others, strict=True)
+    }
+    return Graph(main, None, entries)
 
 
 def build_graph(model_fn: Callable[[NetworkSignature], Any], signature: NetworkSignature) -> Graph:

@@ -80,6 +80,12 @@ class Layout:
         self.heads = {head.path: head.output for head in signature.heads}
         flows = [_Flow((path,), columns=(path,)) for path in self.inputs]
         self._ends = dict(zip(self.heads, self._walk(graph.model, flows, ''), strict=True))
+        by_input = dict(zip(map(id, graph.inputs), flows, strict=True))
+        for name, (own, entry) in graph.entry_points.items():
+            heads = {_join(name, head.path): head.output for head in own.heads}
+            ends = self._walk(entry.model, [by_input.get(id(x), _Flow()) for x in entry.inputs], '')
+            self.heads |= heads
+            self._ends.update(zip(heads, ends, strict=True))
         for head, flow in self._ends.items():
             for part in flow.parts:
                 part.heads |= {head}
@@ -197,7 +203,7 @@ class Pairing:
 
 def _pair(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, str]:
     """Pairs leaves by path. A lone leaf has none, and goes with the other side's only one of its shape."""
-    if '' in ours or '' in theirs:
+    if ('' in ours) != ('' in theirs):
         pairs = list(itertools.product(ours, theirs))
         alike = [(our, their) for our, their in pairs if ours[our].shape == theirs[their].shape]
         return dict(pairs if len(pairs) == 1 else alike if len(alike) == 1 else [])

@@ -35,6 +35,9 @@ class ForwardPass:
     def in_mode(self, training: bool) -> 'ForwardPass':
         return ForwardPass(self.signature, self.graph, self._scan, training)
 
+    def through(self, signature: NetworkSignature, graph: Graph) -> 'ForwardPass':
+        return ForwardPass(signature, graph, self._scan, self.training)
+
     def logits(self, inputs: list[Tensor], masks: list[Tensor], valid: Tensor) -> list[Tensor]:
         """Returns the heads' logits, with any time axis of windows folded into the batch axis."""
         signature = self.signature

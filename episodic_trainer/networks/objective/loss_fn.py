@@ -34,6 +34,7 @@ class LossModel:
     def __init__(self, forward: ForwardPass, valid: Tensor) -> None:
         self._forward, self._valid, self.training = forward, valid, forward.training
         self._has_run_unmasked = self._was_given_valid = False
+        self._entered: list[LossModel] = []
 
     def __call__(self, inputs: PyTree, masks: PyTree = None, training: bool | None = None) -> PyTree:
         """Returns the heads' outputs, for rows or windows. `training=False` turns training off for a call."""
@@ -42,6 +43,37 @@ class LossModel:
     def logits(self, inputs: PyTree, masks: PyTree = None, training: bool | None = None) -> PyTree:
         """Returns the heads before their activations, and after their masks."""
         return self._run(inputs, masks, training, activates=False)
+
+    def losses(self, targets: PyTree, logits: PyTree) -> PyTree:
+        """Returns each head's own loss, summed over a row's elements; `None` where the target is."""
+        ops, signature = keras.ops, self._forward.signature
+        heads, results = signature.output_structure, []
+        given = heads.broadcast(targets, 'targets', default=None), heads.flatten(logits, 'logits')
+        for head, activation, target, x in zip(
+            signature.heads, self._forward.graph.activations, *given, strict=True
+        ):
+            if target is None:
+                results.append(None)
+                continue
+            rank = len(target.shape) - len(head.target.shape)  # 2 for windows.
+            loss = activation.loss(*(ops.reshape(each, (-1, *each.shape[rank:])) for each in (target, x)))
+            loss = ops.sum(loss, tuple(range(1, len(loss.shape)))) if len(loss.shape) > 1 else loss
+            results.append(ops.reshape(loss, (-1, *target.shape[1:rank])))
+        return heads.unflatten(results)
+
+    def entry_point(self, name: str) -> 'LossModel':
+        """Returns one of the model's entry points, to be called in the same ways."""
+        entries = self._forward.graph.entry_points
+        if name not in entries:
+            raise UsageError(f'The model has no entry point {name!r}: it declares {list(entries)}.')
+        model = LossModel(self._forward.through(*entries[name]), self._valid)
+        self._entered.append(model)
+        return model
+
+    @property
+    def _normalizes_padding(self) -> bool:
+        models = [self, *self._entered]
+        return any(x._has_run_unmasked for x in models) and not any(x._was_given_valid for x in models)
 
     def get_layer(self, name: str) -> Any:
         """Returns a layer or a model inside this one, at any depth."""
@@ -54,12 +86,17 @@ class LossModel:
     @contextlib.contextmanager
     def without_padding(self, valid: Tensor) -> Iterator[None]:
         """Keeps the rows where `valid` is false out of batch normalisation, in the calls made meanwhile."""
-        previous, self._valid, self._was_given_valid = self._valid, valid, True
+        previous, self._was_given_valid = self._valid, True
         try:
+            self._set_valid(valid)
             with without_padding(self._forward.graph.model, valid):
                 yield
         finally:
-            self._valid = previous
+            self._set_valid(previous)
+
+    def _set_valid(self, valid: Tensor) -> None:
+        for model in (self, *self._entered):
+            model._valid = valid
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(users_model(self._forward.graph), name)
@@ -199,7 +236,7 @@ class LossFn:
                 'It is traced, and gets tensors without values: write it with keras.ops.'
             ) from error
         if not self.quantities:
-            self._normalizes_padding = model._has_run_unmasked and not model._was_given_valid
+            self._normalizes_padding = model._normalizes_padding
         is_named = isinstance(losses, Mapping) and all(isinstance(name, str) for name in losses)
         if not is_named or not losses or not all(map(ops.is_tensor, losses.values())):
             raise UsageError(
