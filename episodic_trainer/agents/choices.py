@@ -80,10 +80,12 @@ def find_head(signature: NetworkSignature, path: str, agent: str) -> HeadSignatu
     return signature.heads[paths.index(path)]
 
 
-def check_head(signature: NetworkSignature, path: str, agent: str, *shapes: tuple[int, ...]) -> HeadSignature:
+def check_head(
+    signature: NetworkSignature, path: str, agent: str, *shapes: tuple[int, ...], carries_state: bool = False
+) -> HeadSignature:
     """Returns a head to plan by, which must have one of the `shapes`."""
-    if signature.is_recurrent:
-        raise UsageError(f'{agent} cannot plan with a recurrent network. Use PolicyAgent.')
+    if signature.is_recurrent and not carries_state:
+        raise UsageError(f'{agent} cannot plan with a recurrent network. Use GumbelAgent or PUCTAgent.')
     head = find_head(signature, path, agent)
     if head.output.shape not in shapes:
         raise UsageError(f'{agent} needs {head} to have shape {shapes[0]}, not {head.output.shape}.')

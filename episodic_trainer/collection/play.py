@@ -302,7 +302,8 @@ def _as_they_end(
     idle, search = [], tree_search_of(agent)
     if search is not None and (first := [*itertools.islice(jobs, n_envs)]):
         idle, jobs = [next(recorders)], itertools.chain(first, jobs)
-        if not first[0][1].actions and can_play_arrays(idle[0], search):
+        remembers = search.holds_moves or (answerer.signature is not None and answerer.signature.is_recurrent)
+        if not (first[0][1].actions or remembers) and can_play_arrays(idle[0], search):
             yield from ArrayPlay(idle[0], search, answerer, len(first)).episodes(jobs)
             return
     running: dict[int, tuple[Generator[Request, PyTree, Episode], Recorder]] = {}

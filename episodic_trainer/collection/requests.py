@@ -59,7 +59,7 @@ class Answerer:
                 f"Of the predictors {list(named)}, none is named '{AGENT}', so it is unclear which one the "
                 'agent acts on. Give that one this name.'
             )
-        self._batchers = {name: _Batcher(each) for name, each in everyone.items()}
+        self._batchers: dict[Any, _Batcher] = {name: _Batcher(each) for name, each in everyone.items()}
         self.signature = None if default is None else default.signature
         self.signatures = {name: each.signature for name, each in named.items()}
 
@@ -76,7 +76,7 @@ class Answerer:
 
     def answer(self, requests: Sequence[Request | SearchOrder]) -> Iterable[Any]:
         """Returns the outputs for each request, and the decision for each order."""
-        groups: dict[tuple[str | None, int], list[Any]] = {}
+        groups: dict[tuple[str | None, Any], list[Any]] = {}
         keys = [*map(_group_of, requests)]
         if keys.count(keys[0]) == len(keys):
             return self._answer_alike(requests)
@@ -88,7 +88,7 @@ class Answerer:
     def _answer_alike(self, requests: Sequence[Any]) -> Iterable[Any]:
         first = requests[0]
         if type(first) is not SearchOrder:
-            return self._batcher(first.network).answer(requests)
+            return self._batcher(first.network, first.entry_point).answer(requests)
         situations = [order.situation for order in requests]
         oracle = self.oracle(first.agent, first.network)
         decisions, _ = self.finish(first.agent.search_together(situations, oracle))
@@ -122,9 +122,9 @@ class Answerer:
         for batcher in self._batchers.values():
             batcher.caches.clear()
 
-    def _batcher(self, name: str | None) -> '_Batcher':
+    def _batcher(self, name: str | None, entry_point: str | None = None) -> '_Batcher':
         if name in self._batchers:
-            return self._batchers[name]
+            return self._batchers[name] if entry_point is None else self._batchers[name].entered(entry_point)
         if not self._batchers:
             raise UsageError('The agent asked the network, but no predictor was given to answer it.')
         given = f'the predictors are {list(self.signatures)}' if self.signatures else 'it has no name'
@@ -134,9 +134,9 @@ class Answerer:
         )
 
 
-def _group_of(request: Any) -> tuple[str | None, int]:
+def _group_of(request: Any) -> tuple[str | None, Any]:
     if isinstance(request, Request):
-        return request.network, 0
+        return request.network, request.entry_point
     if type(request) is SearchOrder:
         return request.network, id(request.agent)
     raise UsageError(f'An agent may yield only Request(input, masks), but it yielded {request!r:.80}.')
@@ -152,7 +152,13 @@ class _DirectOracle:
         self, estimates: Estimates, steps: Steps, rows: np.ndarray
     ) -> Generator[Request, PyTree, tuple[Sequence[np.ndarray], np.ndarray]]:
         yield from ()
-        return self.answerer._batcher(self.side).evaluate(estimates, steps, rows, self.cache_size)
+        cache_size = self.cache_size if estimates.entry_point is None else 0  # Latents seldom repeat.
+        batcher = self.answerer._batcher(self.side, estimates.entry_point)
+        return batcher.evaluate(estimates, steps, rows, cache_size)
+
+    def ask(self, inputs: PyTree, entry_point: str) -> Generator[Request, PyTree, PyTree]:
+        yield from ()
+        return self.answerer._batcher(self.side, entry_point)._predictor.predict(inputs, None)
 
     def follow(
         self, thoughts: list[Generator[Request, PyTree, Any]]
@@ -177,6 +183,19 @@ class _Batcher:
         self._names = dict.fromkeys(keys[0] for keys in self._outputs.keys).keys() if is_flat else None
         self._is_one_array = self._inputs.paths == ['']
         self.caches: dict[Any, Any] = {}
+        self._entered: dict[str, _Batcher] = {}
+
+    def entered(self, name: str) -> '_Batcher':
+        """Returns the batcher for one of the predictor's entry points."""
+        if name not in self._entered:
+            entries = getattr(self._predictor, 'entry_points', {})
+            if name not in entries:
+                raise UsageError(
+                    f'The agent asked the entry point {name!r}, but the network has {list(entries)}.'
+                    f'{suggestion(str(name), entries)}'
+                )
+            self._entered[name] = _Batcher(entries[name])
+        return self._entered[name]
 
     def _flatten(self, inputs: list[PyTree]) -> list[list[Any]]:
         try:

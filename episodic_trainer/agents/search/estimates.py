@@ -5,11 +5,12 @@ import functools
 import numpy as np
 
 from episodic_trainer.agents import choices
+from episodic_trainer.agents.search.recurrence import Recurrence
 from episodic_trainer.agents.simulators.steppers import Game
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.head_kinds import CategoricalKind, LinearKind, ValueKind
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.core.signatures import STATE, NetworkSignature
 
 
 class Estimates:
@@ -18,28 +19,36 @@ class Estimates:
     Attributes:
         widths: Those of what `read` returns.
         need_legal: Whether that depends on the legal moves.
+        entry_point: The one whose heads they are, if not the network's own.
+        recurrence: That of a recurrent network, whose next states are then read too.
     """
 
-    def __init__(self, signature: NetworkSignature, game: Game, agent: str) -> None:
+    def __init__(self, signature: NetworkSignature, game: Game, agent: str, entry_point: str | None) -> None:
+        signature = signature if entry_point is None else signature.entry_points[entry_point]
+        self.entry_point = entry_point
+        self.recurrence = Recurrence(signature, agent) if signature.is_recurrent else None
+        check_head = functools.partial(choices.check_head, carries_state=True)
         self._game, self._agent, self._structure = game, agent, signature.output_structure
         paths, per_action = self._structure.paths, (game.n_actions,)
         self._has_value = 'value' in paths or 'qualities' not in paths or game.n_values > 1
         if self._has_value:
-            choices.check_head(signature, 'value', agent, (game.n_values,), *[()] * (game.n_values == 1))
+            check_head(signature, 'value', agent, (game.n_values,), *[()] * (game.n_values == 1))
         else:
-            choices.check_head(signature, 'qualities', agent, per_action)
+            check_head(signature, 'qualities', agent, per_action)
         self._kind = None
         # A head with one element an action may be a policy under another name. It must not be ignored.
-        others = [head for head in signature.heads if head.path not in ('value', 'qualities')]
+        known = ['value', 'qualities', *[STATE] * signature.is_recurrent]
+        others = [head for head in signature.heads if head.path.partition('/')[0] not in known]
         if 'policy' in paths or any(head.output.shape == per_action for head in others):
-            self._kind = choices.guess_kind(choices.check_head(signature, 'policy', agent, per_action), None)
+            self._kind = choices.guess_kind(check_head(signature, 'policy', agent, per_action), None)
         self._masked = [
             head.mask_mode == 'legal' and head.output.shape == per_action for head in signature.heads
         ]
         self._names = None  # Those of the masked heads, in the form for which a predictor has its fast path.
         if all(len(keys) == 1 for keys in self._structure.keys):
             self._names = [path for path, is_masked in zip(paths, self._masked, strict=True) if is_masked]
-        self.widths = 0 if self._kind is None else game.n_actions, game.n_values
+        self.widths: tuple[int, ...] = 0 if self._kind is None else game.n_actions, game.n_values
+        self.widths += (self.recurrence.size,) if self.recurrence else ()
         self._needs_no_softmax = self._kind is None or type(self._kind) is CategoricalKind
         self.need_legal = any(self._masked) or not (self._has_value and self._needs_no_softmax)
 
@@ -51,8 +60,8 @@ class Estimates:
             return dict.fromkeys(self._names, legal)
         return self._structure.unflatten([legal if is_masked else None for is_masked in self._masked])
 
-    def read(self, outputs: PyTree, legal: np.ndarray | None, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns float32 priors, `[B, A]` or else `[B, 0]`, and `[B, n_values]` values."""
+    def read(self, outputs: PyTree, legal: np.ndarray | None, size: int) -> tuple[np.ndarray, ...]:
+        """Returns float32 priors, `[B, A]` or else `[B, 0]`, `[B, n_values]` values, and any next states."""
         if self._has_value:
             values = outputs['value']
         else:
@@ -65,7 +74,7 @@ class Estimates:
             raise UsageError(f'The network does not give the shapes of its signature: {error}.') from error
         if not self._needs_no_softmax:
             policy = self._probabilities(policy, np.broadcast_to(_allowed(legal), policy.shape))
-        return policy, values
+        return (policy, values, self.recurrence.pack(outputs[STATE])) if self.recurrence else (policy, values)
 
     def _probabilities(self, scores: np.ndarray, legal: np.ndarray) -> np.ndarray:
         if type(self._kind) in (ValueKind, LinearKind):

@@ -38,6 +38,7 @@ class Subtree(NamedTuple):
 
     forest: Forest
     states: np.ndarray
+    memories: np.ndarray | None
     settings: dict[str, Any]
     node: int
 
@@ -57,10 +58,12 @@ class Search:
         settings: Fields of `records.TREE`.
         game, stepper, oracle: What the episodes share.
         estimates: How to read the network, if there is one.
+        root_estimates: The same at the roots.
 
     Attributes:
         forest: The trees, once `run` has begun.
         states: The stepper's state of each node that is not terminal, at the node's index `state`.
+        memories: Likewise, the state that a recurrent network gave there. The roots' come first.
     """
 
     def __init__(
@@ -70,14 +73,21 @@ class Search:
         stepper: Stepper,
         oracle: Oracle,
         estimates: Estimates | None,
+        root_estimates: Estimates | None,
     ) -> None:
         self.settings = settings | {'n_actions': game.n_actions, 'first_action': game.first_action}
         self.game = game
         self._stepper, self._oracle, self._estimates = stepper, oracle, estimates
+        self._root_estimates, self.recurrence = root_estimates, estimates and estimates.recurrence
         self._no_estimates = np.zeros((1, 0), np.float32), np.zeros((1, game.n_values), np.float32)
 
     def run(
-        self, roots: Steps, seeds: np.ndarray, limits: np.ndarray, kept: Sequence[Subtree | None] | None
+        self,
+        roots: Steps,
+        seeds: np.ndarray,
+        limits: np.ndarray,
+        kept: Sequence[Subtree | None] | None,
+        memories: np.ndarray | None = None,
     ) -> Generator[Request, PyTree, tuple[np.ndarray, dict[str, np.ndarray]]]:
         """Returns `[B]` actions, and the `[B, ...]` entries of `agent_info`.
 
@@ -86,6 +96,7 @@ class Search:
             seeds: `[B]`, of the searches' random numbers.
             limits: `[B]`: the steps until a time limit.
             kept: If subtrees are reused, what each episode's last search knew of its present state.
+            memories: For a recurrent network, the rows of the states with which it meets the roots.
         """
         size, stepper, game = len(seeds), self._stepper, self.game
         keys = _NO_NUMBERS if kept is None else stepper.keys(roots)
@@ -104,10 +115,13 @@ class Search:
         while True:
             if n_leaves:
                 rows = leaves[0, :n_leaves]
-                if self._estimates is None:
+                estimates = self._root_estimates if is_at_roots else self._estimates
+                if self.recurrence and memories is not None:
+                    steps = steps._replace(observations=self.recurrence.inputs(steps.observations, memories))
+                if estimates is None:
                     answer = self._no_estimates, np.zeros(n_leaves, np.int64)
                 else:
-                    answer = yield from self._oracle.evaluate(self._estimates, steps, rows)
+                    answer = yield from self._oracle.evaluate(estimates, steps, rows)
                 self._expand(steps, rows, leaves, *answer)
             if is_at_roots:
                 for subtree in subtrees:
@@ -117,6 +131,8 @@ class Search:
             if not (n_walks := descend(self.forest, walks, n_walks)):
                 return self._conclude(size)
             states = self.states.take(walks[STATES, :n_walks], 0)
+            if self.memories is not None:  # Each new node begins with its parent's.
+                memories = self.memories.take(walks[STATES, :n_walks], 0)
             steps = yield from stepper.step(
                 walks[TREES, :n_walks], states, walks[ACTIONS, :n_walks], walks[SEEDS, :n_walks]
             )
@@ -147,6 +163,7 @@ class Search:
                 f'{game.n_actions:,} actions are too many to hold. Lower n_simulations or n_envs.'
             )
         self.states = np.empty((n_nodes, *states.shape[1:]), states.dtype)
+        self.memories = np.empty((n_nodes, self.recurrence.size), np.float32) if self.recurrence else None
         rewards, values, totals = np.empty((3, n_nodes, game.n_players))
         self.forest = Forest(
             _tree(*self.settings.items()).repeat(size),
@@ -177,7 +194,9 @@ class Search:
         outputs: Sequence[np.ndarray],
         entries: np.ndarray,
     ) -> None:
-        (policy, values), first = outputs, self._add_states(steps.states, rows)
+        (policy, values, *memories), first = outputs, self._add_states(steps.states, rows)
+        if self.memories is not None:
+            self.memories[first : self._n_states] = memories[0][entries]
         self._reserve(len(rows) * self.game.n_actions)
         legal = _NO_ROWS if steps.legal is None else steps.legal
         bad = expand(self.forest, leaves, first, legal, policy, values, entries)
@@ -195,7 +214,10 @@ class Search:
         self._reserve(min(len(order) * self.game.n_actions, int(old.forest.used[1])))
         start = self.forest.used[0]
         count = graft(self.forest, root, old.forest, order)
-        first = self._add_states(old.states, old.forest.nodes['state'][order[1:count]])
+        rows = old.forest.nodes['state'][order[1:count]]
+        first = self._add_states(old.states, rows)
+        if self.memories is not None and old.memories is not None:
+            self.memories[first : self._n_states] = old.memories[rows]
         self.forest.nodes['state'][start : start + count - 1] = np.arange(first, self._n_states)
 
     def _conclude(self, size: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -216,7 +238,7 @@ class Search:
 
     def subtree(self, root: int) -> Subtree:
         """Returns one of the finished trees."""
-        return Subtree(self.forest, self.states, self.settings, root)
+        return Subtree(self.forest, self.states, self.memories, self.settings, root)
 
 
 @functools.lru_cache(64)

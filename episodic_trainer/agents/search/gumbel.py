@@ -31,6 +31,9 @@ class GumbelAgent(TreeSearch):
         value_scale: The weight of the returns found against the priors.
         root_noise: The scale of the Gumbel noise. 1 explores as the policy does; use 0 to evaluate.
         epsilon: The chance of playing a uniformly random legal move instead. What is recorded is the same.
+        longest_hold: Above 1, such a move is held while it is legal, for a random time up to so many steps:
+            k or more with the chance 1/k. That could cut every episode short, so half of them then make no
+            random move, and each of the others draws its own chance, from 0 to `epsilon`.
         model: What to plan with; by default the environment.
         value_range: The lowest and highest value, such as `(-1, 1)` in a game. Q is then scaled by these,
             so that small differences stay small.
@@ -46,6 +49,7 @@ class GumbelAgent(TreeSearch):
         value_scale: float = 0.1,
         root_noise: float = 1.0,
         epsilon: float = 0.0,
+        longest_hold: int = 1,
         model: Model | None = None,
         value_range: Sequence[float] | None = None,
         winning_reward: float | None = None,
@@ -69,6 +73,7 @@ class GumbelAgent(TreeSearch):
         self._value_scale = check_range('value_scale', value_scale)
         self._root_noise = check_range('root_noise', root_noise)
         self._epsilon = check_range('epsilon', epsilon, high=1)
+        self._longest_hold = check_count('longest_hold', longest_hold)
 
     def _rule(self) -> dict[str, Any]:
         return {
@@ -76,5 +81,5 @@ class GumbelAgent(TreeSearch):
             'n_candidates': min(self._n_candidates, self._n_simulations),
             'value_scale': self._value_scale,
             'root_noise': max(self._root_noise, _TIE_BREAK),
-            'epsilon': self._epsilon,
+            'epsilon': self._epsilon if self._longest_hold == 1 else 0.0,
         }

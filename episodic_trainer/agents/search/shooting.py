@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.agents import choices
+from episodic_trainer.agents.search.recurrence import Recurrence
 from episodic_trainer.agents.search.witness import note_search
-from episodic_trainer.agents.simulators.model import Model, check_model
+from episodic_trainer.agents.simulators.model import Model, check_model, entry_point_of, first_state
 from episodic_trainer.config.registry import configurable
+from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import check_choice, check_count, check_range
 from episodic_trainer.core.head_kinds import sample_index, sharpen
 from episodic_trainer.core.players import PLAYER_REWARDS, from_seat, mover, player_indices, signed_discount
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import flatten_numbers
+from episodic_trainer.core.signatures import STATE, NetworkSignature, flatten_numbers
 from episodic_trainer.support.imports import gym
 
 
@@ -55,10 +57,20 @@ class ShootingAgent:
         self._discount = check_range('discount', discount, high=1)
         self._takes_mean = check_choice('aggregate', aggregate, ('mean', 'max')) == 'mean'
         self._epsilon = check_range('epsilon', epsilon, high=1)
-        self._model = check_model(model)
+        self._model = check_model(model, may_be_latent=True)
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
         note_search(self)
+        signature = situation.signature
+        if signature is None or not signature.is_recurrent:
+            return (yield from self._decide(situation))
+        recurrence = Recurrence(signature, 'ShootingAgent')
+        [input] = recurrence.inputs([situation.observation], recurrence.held([situation]))
+        situation.memory[STATE] = pytree.tree_map(np.array, (yield Request(input))[STATE])
+        action, agent_info = yield from self._decide(situation)
+        return action, agent_info | {STATE: input[STATE]}
+
+    def _decide(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
         space, rng = situation.env.action_space, situation.rng
         legal = choices.legal_actions(situation)
         if not isinstance(space, gym.spaces.Discrete):
@@ -94,11 +106,14 @@ class ShootingAgent:
         movers = [first_mover] * len(actions)
         returns: list[Any] = [0.0] * len(actions)
         weights = [1.0] * len(actions)  # The product of each rollout's signed discounts so far.
-        running, states = list(range(len(actions))), [self._model.start(situation)] * len(actions)
-        unfinished: dict[int, PyTree] = {}  # The last observations of those that end with a value.
+        first, signature = (yield from first_state(self._model, situation)), situation.signature
+        running, states = list(range(len(actions))), [first] * len(actions)
+        unfinished: dict[int, PyTree] = {}  # The network's last inputs, for those that end with a value.
+        recurrent = signature if signature is not None and signature.is_recurrent else None
+        memories = dict.fromkeys(running, situation.memory.get(STATE))
         for steps_left in reversed(range(self._horizon)):
             outcomes = yield from self._model.step(situation, states, actions)
-            stepped, running, states, masks = running, [], [], []
+            stepped, running, states, masks, inputs = running, [], [], [], []
             for index, outcome in zip(stepped, outcomes, strict=True):
                 reward = np.asarray(outcome.info[PLAYER_REWARDS], float) if n_players else outcome.reward
                 returns[index] += weights[index] * reward
@@ -111,16 +126,23 @@ class ShootingAgent:
                     next_mover = None if first_mover is None else mover(outcome.info, players)
                     weights[index] *= signed_discount(self._discount, movers[index], next_mover)
                 movers[index] = next_mover
+                seen = outcome.observation
+                seen = {'observation': seen, STATE: memories[index]} if recurrent else seen
                 if outcome.truncated or not steps_left:
-                    unfinished[index] = outcome.observation
+                    unfinished[index] = seen
                 else:
+                    inputs.append(seen)
                     running.append(index)
                     states.append(outcome.state)
                     masks.append(read_legal(outcome.observation, outcome.info))
             if not running:
                 break
+            if recurrent:
+                following = (yield _request(recurrent, inputs, None))[STATE]
+                memories = {index: pytree.take(following, row) for row, index in enumerate(running)}
             actions = _random_actions(situation, masks)
-        values = yield from _values(situation, list(unfinished.values()), n_players or 1)
+        entry_point = entry_point_of(self._model, signature)
+        values = yield from _values(signature, entry_point, list(unfinished.values()), n_players or 1)
         if n_players:
             values = from_seat(values, -player_indices([movers[i] for i in unfinished], n_players, 'info'))
         for index, value in zip(unfinished, values if n_players else values[:, 0].tolist(), strict=True):
@@ -140,18 +162,23 @@ def _own(return_: Any) -> float:
 
 
 def _values(
-    situation: Situation, observations: list[PyTree], size: int
+    signature: NetworkSignature | None, entry_point: str | None, inputs: list[PyTree], size: int
 ) -> Generator[Request, PyTree, np.ndarray]:
     """Returns `[N, size]` float64."""
-    signature = situation.signature
-    if not observations or signature is None or 'value' not in signature.output_structure.paths:
-        return np.zeros((len(observations), size))
+    if signature is not None and entry_point is not None:
+        signature = signature.entry_points[entry_point]
+    if not inputs or signature is None or 'value' not in signature.output_structure.paths:
+        return np.zeros((len(inputs), size))
     shapes: list[tuple[int, ...]] = [(1,), ()] if size == 1 else [(size,)]
-    choices.check_head(signature, 'value', 'ShootingAgent', *shapes)
-    inputs = signature.input_structure
-    leaves = zip(*(flatten_numbers(inputs, each, 'The observation') for each in observations), strict=True)
-    outputs = yield Request(inputs.unflatten(map(np.array, leaves)), batched=True)
+    choices.check_head(signature, 'value', 'ShootingAgent', *shapes, carries_state=True)
+    outputs = yield _request(signature, inputs, entry_point)
     return outputs['value'].reshape(-1, size).astype(np.float64)
+
+
+def _request(signature: NetworkSignature, inputs: list[PyTree], entry_point: str | None) -> Request:
+    structure = signature.input_structure
+    leaves = zip(*(flatten_numbers(structure, each, 'The observation') for each in inputs), strict=True)
+    return Request(structure.unflatten(map(np.array, leaves)), batched=True, entry_point=entry_point)
 
 
 def _random_actions(situation: Situation, masks: list[np.ndarray | None]) -> list[PyTree]:

@@ -13,7 +13,14 @@ import numpy as np
 from episodic_trainer.agents import choices
 from episodic_trainer.agents.search.estimates import Estimates
 from episodic_trainer.agents.search.witness import note_search
-from episodic_trainer.agents.simulators.model import EnvModel, Model, check_model
+from episodic_trainer.agents.simulators.latent_model import (
+    REPRESENTATION,
+    LatentModel,
+    LatentStepper,
+    check_network,
+    latent_states,
+)
+from episodic_trainer.agents.simulators.model import EnvModel, Model, check_model, entry_point_of, first_state
 from episodic_trainer.agents.simulators.steppers import (
     ArrayStepper,
     Game,
@@ -26,14 +33,14 @@ from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError, check_count, check_range
 from episodic_trainer.core.protocols import Decision, Request, Situation
 from episodic_trainer.core.pytree import PyTree
-from episodic_trainer.core.signatures import NetworkSignature
+from episodic_trainer.core.signatures import STATE, NetworkSignature
 from episodic_trainer.envs import array_steps
 from episodic_trainer.envs.array_steps import ArrayStep, Steps
 from episodic_trainer.envs.variables import layers
 from episodic_trainer.support.imports import LazyModule
 
 CACHE_SIZE = 1 << 25
-_HEADS = ('value', 'policy', 'qualities')
+_HEADS = ('value', 'policy', 'qualities', STATE)
 _forest: Any = LazyModule('episodic_trainer.agents.search.forest')
 
 
@@ -42,7 +49,7 @@ class TreeSearch(abc.ABC):
 
     # An agent that an earlier release pickled has none of these.
     _value_width, _winning_reward, _n_quick, _quick_share = 0.0, math.nan, 0, 0.0
-    reuses_subtree, cache_size = False, CACHE_SIZE
+    reuses_subtree, cache_size, _epsilon, _longest_hold = False, CACHE_SIZE, 0.0, 1
 
     def __init__(
         self,
@@ -59,7 +66,12 @@ class TreeSearch(abc.ABC):
     ) -> None:
         self._n_simulations = check_count('n_simulations', n_simulations)
         self._discount = check_range('discount', discount, high=1)
-        self._model = check_model(model)
+        self._model = check_model(model, may_be_latent=True)
+        if isinstance(model, LatentModel) and (reuse_subtree or winning_reward is not None):
+            raise UsageError(
+                'A LatentModel only estimates what follows, so it proves nothing, and no real state is one '
+                'that it has searched. Leave winning_reward and reuse_subtree unset.'
+            )
         if value_range is not None:
             if np.shape(value_range) != (2,) or not -math.inf < value_range[0] < value_range[1] < math.inf:
                 raise UsageError(f'value_range must be (lowest, highest), but it is {value_range!r:.80}.')
@@ -75,6 +87,16 @@ class TreeSearch(abc.ABC):
     @abc.abstractmethod
     def _rule(self) -> dict[str, Any]:
         """Returns the fields of `records.TREE` that say how actions are chosen."""
+
+    @property
+    def plans_in_latents(self) -> bool:
+        """Whether its model is a `LatentModel`, so that it can `search_observed`."""
+        return type(self._model) is LatentModel
+
+    @property
+    def holds_moves(self) -> bool:
+        """Whether it explores by holding random moves, which the compiled search knows nothing of."""
+        return self._longest_hold > 1 and self._epsilon > 0
 
     def for_play(self, n_simulations: int | None = None) -> Self:
         """Returns a copy that plays as well as it can: with no noise, random moves or quick searches."""
@@ -101,16 +123,51 @@ class TreeSearch(abc.ABC):
         for (game, step), indices in groups.items():
             own = [memories[index] for index in indices]
             members = [situations[index] for index in indices]
-            stepper, roots, limits = self._roots(game, step, oracle, members, own)
+            stepper, roots, limits = yield from self._roots(game, step, oracle, members, own)
             search = self.new_search(game, stepper, oracle, members[0].signature)
             kept = [*map(self._kept, own, members)] if self.reuses_subtree else None
             seeds = np.array([memory.next_seed() for memory in own])
-            actions, info = yield from search.run(roots, seeds, np.array(limits), kept)
+            held = search.recurrence and search.recurrence.held(members)
+            actions, info = yield from search.run(roots, seeds, np.array(limits), kept, held)
             for row, (index, action) in enumerate(zip(indices, actions.tolist(), strict=True)):
+                if self.holds_moves:
+                    action = self._explore(action, info['legal_actions'][row], own[row], members[row].rng)
                 decisions[index] = action, {key: rows[row] for key, rows in info.items()}
+                if search.recurrence:
+                    decisions[index][1][STATE] = search.recurrence.unpack(held[row])
+                    members[row].memory[STATE] = search.recurrence.unpack(search.memories[row])
                 if kept:
                     own[row].kept = self, len(members[row].actions), search.subtree(row)
         return decisions, search
+
+    def search_observed(
+        self,
+        game: Game,
+        oracle: Oracle,
+        signature: NetworkSignature | None,
+        observations: PyTree,
+        legal: np.ndarray,
+        seeds: np.ndarray,
+    ) -> Generator[Request, PyTree, dict[str, np.ndarray]]:
+        """Returns the `agent_info` for a batch of observations, with their legal moves and seeds."""
+        check_network(signature, game)
+        latents = yield from oracle.ask(observations, REPRESENTATION)
+        players = np.zeros(len(seeds), np.int64)  # All that it records is from the mover's side.
+        roots = root_steps(latent_states(latents, players), latents, legal, players)
+        search = self.new_search(game, LatentStepper(game, oracle, signature), oracle, signature)
+        return (yield from search.run(roots, seeds, np.full(len(seeds), array_steps.NO_LIMIT), None))[1]
+
+    def _explore(self, action: int, legal: np.ndarray, memory: '_Memory', rng: np.random.Generator) -> int:
+        if memory.epsilon is None:
+            memory.epsilon = self._epsilon * max(0.0, rng.uniform(-1, 1))
+        if not (memory.n_held and legal[memory.held]):
+            memory.n_held = 0
+            if rng.random() >= memory.epsilon:
+                return action
+            memory.held = int(rng.choice(legal.nonzero()[0]))
+            memory.n_held = min(int(1 / (1 - rng.random())), self._longest_hold)
+        memory.n_held -= 1
+        return memory.game.first_action + memory.held
 
     def _kept(self, memory: '_Memory', situation: Situation) -> Any:
         agent, n_played, subtree = memory.kept
@@ -133,8 +190,12 @@ class TreeSearch(abc.ABC):
             'n_quick': min(self._n_quick, self._n_simulations),
             'quick_share': self._quick_share,
         }
-        estimates = signature and _estimates(_Same(signature), game, type(self).__name__)
-        return _forest.Search(settings, game, stepper, oracle, estimates)
+        below = entry_point_of(self._model, signature)
+        estimates = [
+            signature and _estimates(_Same(signature), game, type(self).__name__, entry_point)
+            for entry_point in (below, below if self.plans_in_latents else None)
+        ]
+        return _forest.Search(settings, game, stepper, oracle, *estimates)
 
     def describe_game(self, action_space: Any, seats: Seats) -> Game:
         """Describes an environment, which must be one that it can search."""
@@ -155,20 +216,28 @@ class TreeSearch(abc.ABC):
         oracle: Oracle,
         situations: list[Situation],
         memories: list['_Memory'],
-    ) -> tuple[Stepper, Steps, list[int]]:
+    ) -> Generator[Request, PyTree, tuple[Stepper, Steps, list[int]]]:
         """Returns a stepper, the present states in its form, and the steps that are left in each."""
         stepper: Stepper
-        size, observations = len(situations), [each.observation for each in situations]
+        size = len(situations)
+        observations: PyTree = [each.observation for each in situations]
         legal = _stack_legal([*map(choices.legal_actions, situations)], game.n_actions)
         if legal is not None and not legal.any(1).all():
             raise choices.no_action()
         seats = [memory.seats for memory in memories]
         players = [own.of(each.info) for own, each in zip(seats, situations, strict=True)]
-        if step is None:
-            states = np.fromiter(map(self._model.start, situations), object, size)
-            readers = [*zip(map(choices.legal_moves, situations), seats, strict=True)]
+        limits = [array_steps.NO_LIMIT] * size
+        if self.plans_in_latents:
+            firsts = yield from oracle.follow([*map(self._model.start, situations)])
+            observations = np.array([latent for latent, _ in firsts])
+            states = latent_states(observations, np.array(players))
+            stepper = LatentStepper(game, oracle, situations[0].signature)
+        elif step is None:
+            firsts = yield from oracle.follow([first_state(self._model, each) for each in situations])
+            states = np.fromiter(firsts, object, size)
+            # A model may make up a name for a player, which the episode's own seats must not keep.
+            readers = [*zip(map(choices.legal_moves, situations), map(copy.copy, seats), strict=True)]
             stepper = ModelStepper(self._model, game, oracle, situations, readers)
-            limits = [array_steps.NO_LIMIT] * size
         else:
             array_steps.draws_luck(situations[0].env, step, None if legal is None else legal[0])
             states = np.array([layers(each.env)[-1].array_state() for each in situations])
@@ -211,12 +280,21 @@ def _stack_legal(masks: list[np.ndarray | None], n_actions: int) -> np.ndarray |
 
 @dataclasses.dataclass
 class _Memory:
-    """What an episode keeps between searches. `kept` is the last one's agent, time and tree."""
+    """What an episode keeps between searches.
+
+    Attributes:
+        kept: The last one's agent, time and tree.
+        epsilon: Its chance of beginning to hold a move.
+        held, n_held: The index of that move, and for how many more steps.
+    """
 
     game: Game
     seats: Seats
     seed: int
     kept: tuple[Any, int, Any] = (None, 0, None)
+    epsilon: float | None = None
+    held: int = 0
+    n_held: int = 0
 
     def next_seed(self) -> int:
         self.seed += 1
@@ -237,8 +315,8 @@ class _Same:
 
 
 @functools.lru_cache(16)
-def _estimates(signature: _Same, game: Game, agent: str) -> Estimates:
-    return Estimates(signature.value, game, agent)
+def _estimates(signature: _Same, game: Game, agent: str, entry_point: str | None) -> Estimates:
+    return Estimates(signature.value, game, agent, entry_point)
 
 
 class _OneAtATime:
@@ -251,10 +329,14 @@ class _OneAtATime:
         for row in rows.tolist():
             masks = estimates.masks(None if steps.legal is None else steps.legal[row])
             observation = given[row] if type(given) is list else pytree.take(given, row)
-            answers.append((yield Request(observation, masks)))
-        outputs = {head: np.array([each[head] for each in answers]) for head in _HEADS if head in answers[0]}
+            answers.append((yield Request(observation, masks, entry_point=estimates.entry_point)))
+        heads = [head for head in _HEADS if head in answers[0]]
+        outputs = pytree.stack([{head: each[head] for head in heads} for each in answers])
         legal = None if steps.legal is None else steps.legal[rows]
         return estimates.read(outputs, legal, len(rows)), np.arange(len(rows))
+
+    def ask(self, inputs: PyTree, entry_point: str) -> Generator[Request, PyTree, PyTree]:
+        return (yield Request(inputs, batched=True, entry_point=entry_point))
 
     def follow(
         self, thoughts: list[Generator[Request, PyTree, Any]]

@@ -1,5 +1,6 @@
 """What planners imagine the future with, and the first such model: the environment itself."""
 
+import inspect
 import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from episodic_trainer.config.registry import configurable
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request, Situation
 from episodic_trainer.core.pytree import PyTree
+from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.envs.spaces import as_reward
 
 
@@ -32,10 +34,14 @@ class Outcome(NamedTuple):
 
 
 class Model(Protocol):
-    """Says what would follow. A state never changes, so a planner may step from it many times."""
+    """Says what would follow. A state never changes, so a planner may step from it many times.
+
+    If its outcomes' observations are for one of the network's entry points, and not for the network as a
+    whole, it names that one in an attribute `entry_point`.
+    """
 
     def start(self, situation: Situation) -> Any:
-        """Returns the present state."""
+        """Returns the present state. It may be a generator, which asks a network for that."""
 
     def step(
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
@@ -43,14 +49,41 @@ class Model(Protocol):
         """Returns the outcome of each action in its state. It is a generator, and may ask a network."""
 
 
-def check_model(model: Model | None) -> Model:
-    """Returns a planner's `model` argument, or the default one."""
+def first_state(model: Model, situation: Situation) -> Generator[Request, PyTree, Any]:
+    """Returns what a model's `start` does, after passing on any requests."""
+    state = model.start(situation)
+    return (yield from state) if inspect.isgenerator(state) else state
+
+
+def entry_point_of(model: Model, signature: NetworkSignature | None) -> str | None:
+    """Returns the name of the entry point that judges a model's outcomes, or `None` for the whole network."""
+    name = getattr(model, 'entry_point', None)
+    if name is None or signature is None:
+        return None
+    if name not in signature.entry_points or signature.is_recurrent:
+        raise UsageError(
+            f'{type(model).__name__} needs the entry point {name!r}, in a network that is not recurrent. '
+            f'This one has {list(signature.entry_points)}.'
+        )
+    return name
+
+
+def check_model(model: Model | None, *, may_be_latent: bool = False) -> Model:
+    """Returns a planner's `model` argument, or the default one.
+
+    A planner that takes `may_be_latent` models goes through `first_state` and `entry_point_of`.
+    """
     if model is None:
         return EnvModel()
     if isinstance(model, type) or not (hasattr(model, 'start') and hasattr(model, 'step')):
         raise UsageError(
             f'model must be an object with start and step methods, but it is {model!r:.80}. '
             'In gin, write @LearnedModel() with parentheses.'
+        )
+    if not may_be_latent and (inspect.isgeneratorfunction(model.start) or hasattr(model, 'entry_point')):
+        raise UsageError(
+            f'This planner needs observations, and {type(model).__name__} plans in states that come from '
+            'the network. Use GumbelAgent, PUCTAgent or ShootingAgent.'
         )
     return model
 

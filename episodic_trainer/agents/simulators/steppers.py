@@ -42,6 +42,9 @@ class Oracle(Protocol):
     ) -> Generator[Request, PyTree, tuple[Sequence[np.ndarray], np.ndarray]]:
         """Returns what `estimates` reads from the network, and the entry in it for each of some steps."""
 
+    def ask(self, inputs: PyTree, entry_point: str) -> Generator[Request, PyTree, PyTree]:
+        """Returns the outputs of one of the network's entry points, for a batch."""
+
     def follow(
         self, thoughts: list[Generator[Request, PyTree, Any]]
     ) -> Generator[Request, PyTree, list[Any]]:
