@@ -96,7 +96,7 @@ class Reanalysis:
             for (seed, length, _, _), end, rng in zip(rows, ends, rngs, strict=True)
         )
         recorders = play.new_recorders(self._env_fn, random_opening=self._opening)
-        answerer = Answerer(_frozen(self._network))
+        answerer = Answerer(frozen(self._network))
         episodes = list(play.interleave(recorders, self._agent, answerer, jobs, self._n_envs))
         for episode, (seed, _, checksum, solved) in zip(episodes, rows, strict=True):
             if _checksum(episode) != checksum:
@@ -116,9 +116,10 @@ class Reanalysis:
         self._table, self._actions = pytree.tree_map(np.array, (state['table'], state['actions']))
 
 
-def _frozen(network: Any) -> Any:
+def frozen(network: Any) -> Any:
+    """Returns a predictor of a network, or a dict of them."""
     if isinstance(network, dict):
-        return {name: _frozen(each) for name, each in network.items()}
+        return {name: frozen(each) for name, each in network.items()}
     return network.predictor() if hasattr(network, 'predictor') else network
 
 

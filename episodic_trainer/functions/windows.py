@@ -13,10 +13,13 @@ from episodic_trainer.core.signatures import STATE
 
 
 @configurable
-def windows(rows: Batch, length: int, period: int | None = None, burn_in: int = 0) -> Batch:
+def windows(
+    rows: Batch, length: int, period: int | None = None, burn_in: int = 0, to_end: bool = False
+) -> Batch:
     """Cuts one episode's `[T, ...]` rows into `[N, length, ...]` windows, for the trainer's `transform=`.
 
-    The last window is padded with zeros. No window is made that would add no step to the loss.
+    The last window is padded with zeros. No window is made that would add no step to the loss, unless
+    `to_end` is set.
 
     Args:
         rows: If they have a recurrent state (`rows.has_state`), each window keeps only its first state.
@@ -24,6 +27,7 @@ def windows(rows: Batch, length: int, period: int | None = None, burn_in: int = 
         period: The steps from one window's start to the next. With the default, `length - burn_in`,
             each step counts once; a shorter one repeats steps, and a longer one skips some.
         burn_in: The steps at the start of every window but the first that only warm up the state.
+        to_end: Whether windows go on beginning up to the last step, for a loss that unrolls from the first.
 
     Returns:
         The windows. Their `valid` is false on padding and burn-in; masks are zero on padding alone.
@@ -36,7 +40,7 @@ def windows(rows: Batch, length: int, period: int | None = None, burn_in: int = 
         raise UsageError('These rows are windows already. Apply windows only once.')
     size = rows.size
     # A later window must reach past the one before it, and past its own burn-in.
-    starts = np.arange(0, max(min(size, 1), size - max(length - period, burn_in)), period)
+    starts = np.arange(0, max(min(size, 1), size - max(0 if to_end else length - period, burn_in)), period)
     steps = starts[:, None] + np.arange(length)
     padding = steps >= size
     valid = ~padding

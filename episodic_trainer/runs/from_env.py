@@ -4,11 +4,14 @@ from episodic_trainer.config.active import bind, written_values
 from episodic_trainer.config.bindings import Config
 from episodic_trainer.runs.defaults.env_defaults import lacks_recipe, with_env_defaults
 from episodic_trainer.runs.defaults.env_survey import survey_env
+from episodic_trainer.runs.defaults.recipes.in_latents import plans_in_latents
 from episodic_trainer.runs.experiment import Experiment
 
 
 def bind_env_defaults(*, always: bool = False) -> list[str]:
     """Completes a config that names an environment but no agent, data or targets. What it sets stays.
+
+    A config that plans in a `LatentModel` is fitted to its environment too.
 
     Args:
         always: Completes it even if it has an agent or targets.
@@ -17,7 +20,7 @@ def bind_env_defaults(*, always: bool = False) -> list[str]:
         A few lines that say what was chosen, and why.
     """
     given = Config(values=written_values())
-    if not (always or lacks_recipe(given)):
+    if not (always or lacks_recipe(given) or plans_in_latents(given)):
         return []
     config, reasons = with_env_defaults(given, survey_env(Experiment()))
     bind(config.without(given.values).values)

@@ -243,6 +243,7 @@ TRAINED_ELSEWHERE = (
     'connect_four',
     'tic_tac_toe',
     'world_model',
+    'muzero',
     'robot',
     'offline',
 )

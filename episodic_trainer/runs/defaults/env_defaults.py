@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from episodic_trainer.agents.simulators.latent_model import check_actions
 from episodic_trainer.config.bindings import Config, references
 from episodic_trainer.core.errors import UsageError, counted
 from episodic_trainer.envs.names import ENV
@@ -12,6 +13,7 @@ from episodic_trainer.networks.gin_names import PARAMETERS
 from episodic_trainer.runs.defaults.env_inputs import inputs_of, with_inputs
 from episodic_trainer.runs.defaults.env_survey import EnvSurvey
 from episodic_trainer.runs.defaults.recipes.choice import choose_recipe
+from episodic_trainer.runs.defaults.recipes.in_latents import latent_search, plans_in_latents
 from episodic_trainer.runs.defaults.recipes.recipe import Task
 
 DISCOUNT = 'discount'
@@ -51,6 +53,8 @@ def keys_of_one_env(config: Config) -> set[str]:
 
 def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[str, str]]:
     """Returns `config` with whatever it leaves open, and the reasons by topic."""
+    if is_latent := plans_in_latents(config):
+        check_actions(survey.action_space)
     if subspaces(survey.action_space) is not None:
         raise UsageError(
             f'The actions are nested, {survey.action_space!r:.120}, and no recipe acts in such a space. Wrap '
@@ -60,7 +64,8 @@ def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[s
     reasons['Observations'] = '; '.join(map(str, inputs)) + '.'
     config = with_inputs(config, survey, inputs)
     discount, why = _discount(config, survey)
-    recipe, because = choose_recipe(Task(survey, inputs, discount, config))
+    task = Task(survey, inputs, discount, config)
+    recipe, because = (latent_search(task), 'as the config says') if is_latent else choose_recipe(task)
     config = recipe.beneath(config).with_default('Run.n_epochs', None)
     if survey.time_limit is None:
         limit, reasons['Time limit'] = _time_limit(survey)
