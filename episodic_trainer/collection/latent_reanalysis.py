@@ -74,7 +74,7 @@ class LatentReanalysis:
         refreshed = [] if self._rows is None else self._refresh(episode, self._ratio * self._n_new)
         rows = pytree.concatenate(self._new if self._rows is None else [self._rows, *self._new])
         starts = np.flatnonzero(rows['length'])
-        first = starts[min(np.searchsorted(starts, len(rows['length']) - self._capacity), len(starts) - 1)]
+        first = starts[starts >= len(rows['length']) - self._capacity].min(initial=starts[-1])
         self._rows, self._new, self._n_new = pytree.take(rows, slice(first, None)), [], 0
         return [episode, *refreshed]
 
@@ -91,7 +91,7 @@ class LatentReanalysis:
         found = self._search(rows, like, rng)
         ends = np.cumsum([*map(len, spans)]).tolist()
         places = map(slice, [0, *ends], ends)
-        return [_episode(*pytree.take((rows, found), place), like) for place in places]
+        return [_episode(pytree.take(rows, place), pytree.take(found, place), like) for place in places]
 
     def _search(self, rows: PyTree, like: Episode, rng: np.random.Generator) -> dict[str, np.ndarray]:
         answerer, search, parts = Answerer(frozen(self._network)), tree_search_of(self._agent), []
@@ -148,6 +148,8 @@ def _rows_of(episode: Episode) -> PyTree:
         'length': np.where(np.arange(length + 1), 0, length),
         'solved': np.full(length + 1, -1 if episode.solved is None else episode.solved, np.int8),
     }
+    if steps.discount is not None:
+        rows['discount'] = extended(steps.discount)
     for key in steps.agent_info.keys() & {'player', PLAYER_REWARDS}:
         rows[key] = extended(steps.agent_info[key], final.get(key))
     return rows
@@ -161,6 +163,7 @@ def _episode(rows: PyTree, found: dict[str, np.ndarray], like: Episode) -> Episo
         rows['action'][:-1],
         rows['reward'][:-1],
         terminated=has_ended,
+        discount=rows['discount'][:-1] if 'discount' in rows else None,
         agent_info={key: each[:-1] for key, each in info.items()},
         final_agent_info=None if has_ended else {k: x[-1] for k, x in info.items() if k != PLAYER_REWARDS},
         solved=None if solved < 0 else bool(solved),

@@ -80,7 +80,8 @@ class Predictor:
         wide: Wide = (),
         entry_points: Mapping[str, 'Predictor'] | None = None,
     ) -> None:
-        self.entry_points = dict(entry_points or {})
+        self.signature: NetworkSignature
+        self.entry_points: dict[str, Predictor] = dict(entry_points or {})
         signature = signature.with_entry_points({name: x.signature for name, x in self.entry_points.items()})
         self.signature, self._program, self._wide = signature.for_acting(), program, wide
         self._threads = threading.local()  # A shared interpreter gives wrong answers in silence.

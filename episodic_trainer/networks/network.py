@@ -19,7 +19,7 @@ from episodic_trainer.inference.predictor import Predictor, predict_in_pieces
 from episodic_trainer.networks import optimizers
 from episodic_trainer.networks.auto_precision import FLOAT32, AutoPrecision, step_seconds
 from episodic_trainer.networks.backend_protocol import Chunk, Devices, Steps, backend_class
-from episodic_trainer.networks.entry_point import EntryPoint
+from episodic_trainer.networks.export.entry_point import EntryPoint
 from episodic_trainer.networks.export.examples import first_rows
 from episodic_trainer.networks.export.export_files import export
 from episodic_trainer.networks.export.freezer import Freezer

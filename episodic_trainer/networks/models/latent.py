@@ -164,7 +164,8 @@ def unrolled_loss(model: Any, batch: Batch, gradient_scale: float = 0.5) -> dict
 
     happened = {name: extras[name][:, :-1] for name in ('reward', 'next_mover')}
     losses = dynamics.losses(happened, pytree.tree_map(lambda *each: ops.stack(each, 1), *events))
-    losses |= predict.losses(batch.target, predict.logits(imagined, batch.mask))
+    masks = batch.mask | {'value': ops.where(batch.valid[..., None], batch.mask['value'], 1.0)}
+    losses |= predict.losses(batch.target, predict.logits(imagined, masks), masks)
     counted = {
         'value': is_known,
         'policy': is_real,

@@ -44,22 +44,31 @@ class LossModel:
         """Returns the heads before their activations, and after their masks."""
         return self._run(inputs, masks, training, activates=False)
 
-    def losses(self, targets: PyTree, logits: PyTree) -> PyTree:
-        """Returns each head's own loss, summed over a row's elements; `None` where the target is."""
-        ops, signature = keras.ops, self._forward.signature
-        heads, results = signature.output_structure, []
-        given = heads.broadcast(targets, 'targets', default=None), heads.flatten(logits, 'logits')
-        for head, activation, target, x in zip(
-            signature.heads, self._forward.graph.activations, *given, strict=True
-        ):
-            if target is None:
-                results.append(None)
-                continue
-            rank = len(target.shape) - len(head.target.shape)  # 2 for windows.
-            loss = activation.loss(*(ops.reshape(each, (-1, *each.shape[rank:])) for each in (target, x)))
-            loss = ops.sum(loss, tuple(range(1, len(loss.shape)))) if len(loss.shape) > 1 else loss
-            results.append(ops.reshape(loss, (-1, *target.shape[1:rank])))
-        return heads.unflatten(results)
+    def losses(self, targets: PyTree, logits: PyTree, masks: PyTree = None) -> PyTree:
+        """Returns each head's own loss for each row or step, or `None` if it has no target.
+
+        That is a sum over its elements, each times any 'loss' mask.
+        """
+        heads = self._forward.signature.output_structure
+        given = (
+            heads.broadcast(x, 'The arguments of losses', default=None) for x in (targets, logits, masks)
+        )
+        return heads.unflatten(map(self._loss, range(len(heads)), *given))
+
+    def _loss(self, index: int, target: Tensor, logits: Tensor, mask: Tensor) -> Tensor:
+        if target is None:
+            return None
+        ops, head = keras.ops, self._forward.signature.heads[index]
+        rank = len(target.shape) - len(head.target.shape)  # 2 for windows.
+
+        def folded(x: Tensor) -> Tensor:
+            return ops.reshape(x, (-1, *x.shape[rank:]))
+
+        loss = self._forward.graph.activations[index].loss(folded(target), folded(logits))
+        if mask is not None and head.mask_mode == 'loss':
+            loss *= align(folded(mask), loss)
+        loss = ops.sum(loss, tuple(range(1, len(loss.shape)))) if len(loss.shape) > 1 else loss
+        return ops.reshape(loss, (-1, *target.shape[1:rank]))
 
     def entry_point(self, name: str) -> 'LossModel':
         """Returns one of the model's entry points, to be called in the same ways."""

@@ -43,9 +43,11 @@ def test_steps_past_the_end_are_absorbing_after_a_termination_and_left_out_after
         final_agent_info={'player': 0},
         action_space_size=2,
     )
-    rows = et.Batch(
-        observations[:3], {'value': values, 'policy': policies}, None, None, unroll_extras(episode)
+    targets, masks = (
+        {'value': values, 'policy': policies},
+        {'value': np.ones(3), 'policy': np.array([1, 0, 1])},
     )
+    rows = et.Batch(observations[:3], targets, masks, extras=unroll_extras(episode))
     metrics = network.evaluate(et.windows(rows, LENGTH, 1, to_end=True))
 
     def ask(name, inputs):
@@ -59,7 +61,7 @@ def test_steps_past_the_end_are_absorbing_after_a_termination_and_left_out_after
             time, heads = start + step, ask('prediction', latent)
             is_real = time < 3
             losses['value'].append((heads['value'][0] - (values[time, 0] if is_real else 0)) ** 2)
-            if is_real:
+            if is_real and time != 1:
                 losses['policy'].append(-policies[time] @ np.log(heads['policy']))
             if is_real and step:
                 losses['consistency'].append(

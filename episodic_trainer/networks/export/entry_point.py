@@ -28,7 +28,9 @@ class EntryPoint:
         network = self._network
         network._follow_layers()
         if self._forward is None or self._forward[0] is not network._backend:
-            objective = Objective(*network._graph.entry_points[self._name], None, None, None)
+            objective = Objective(
+                self.signature, network._graph.entry_points[self._name].graph, None, None, None
+            )
             self._forward = network._backend, backend_class()(objective, network.optimizer, None).forward
         return predict_in_pieces(self.signature, self._forward[1], inputs, masks)
 
