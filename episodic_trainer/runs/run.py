@@ -12,6 +12,7 @@ from episodic_trainer.config.registry import MayChange, MayChangeInRun, configur
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, wrong_value
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
 from episodic_trainer.inference.predictor import check_options
+from episodic_trainer.replay.service.client import ReplayService
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpointer import Checkpointer
 from episodic_trainer.runs.collected import Collected
@@ -365,14 +366,18 @@ class Run:
 
     def _store(self, episodes: Iterable[Any]) -> Metrics:
         collected = Collected()
-        for episode in episodes:
-            with self._timed('store'):
-                for trainer in self._trainers.values():
-                    trainer.add_episode(episode)
-            if self._rating:
-                self._rating.observe(episode)
-            collected.add(episode)
-            self._vitals.add(episode)
+        with contextlib.ExitStack() as batches:
+            for trainer in self._trainers.values():
+                if isinstance(store := getattr(trainer, 'replay_buffer', None), ReplayService):
+                    batches.enter_context(store.batched())
+            for episode in episodes:
+                with self._timed('store'):
+                    for trainer in self._trainers.values():
+                        trainer.add_episode(episode)
+                if self._rating:
+                    self._rating.observe(episode)
+                collected.add(episode)
+                self._vitals.add(episode)
         return collected.metrics()
 
     def _train(self, trainer: Trainer, name: str) -> Metrics:
