@@ -26,8 +26,20 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile('seeded')
 
 BACKEND = os.environ.setdefault('KERAS_BACKEND', 'tensorflow')
+# The tests' models are so small that compiling them takes far longer than running them.
+QUICK_XLA = os.environ.setdefault(
+    'XLA_FLAGS',
+    '--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1 '
+    '--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true',
+)
 if BACKEND == 'jax':
     os.environ.setdefault('JAX_NUM_CPU_DEVICES', '2')
+    os.environ.setdefault('JAX_DISABLE_MOST_OPTIMIZATIONS', '1')
+    import jax
+
+    os.environ['XLA_FLAGS'] += ' --xla_cpu_use_fusion_emitters=false'
+    jax.numpy.zeros(1)  # JAX reads the flags now. TensorFlow would abort on that last one.
+    os.environ['XLA_FLAGS'] = QUICK_XLA
 
 QUICK_FOLDERS = ('tests/core/', 'tests/envs/', 'tests/formats/', 'tests/functions/')
 
