@@ -1,7 +1,6 @@
 """Choosing between float32 and bfloat16 by timing a network's own training steps."""
 
 import contextlib
-import importlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ from episodic_trainer.networks.keras_private import all_layers
 from episodic_trainer.networks.models.builder import Blueprint
 from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.precision import dtype_policy_of, mixed_layers
+from episodic_trainer.support.processor import has_instructions
 
 FLOAT32, BFLOAT16 = 'float32', 'mixed_bfloat16'
 _LEAST_GAIN = 1.1  # A smaller one may be noise, and is not worth the rounding.
@@ -19,10 +19,7 @@ _SECONDS, _N_STEPS = 0.3, 2
 
 def has_bfloat16(device: str) -> bool:
     """Says whether a device is an accelerator, or a processor with instructions for bfloat16."""
-    if 'CPU' not in device:
-        return True
-    features = importlib.import_module('llvmlite.binding').get_host_cpu_features()
-    return any(features.get(name) for name in ('avx512bf16', 'amx-bf16', 'bf16'))
+    return 'CPU' not in device or has_instructions('avx512bf16', 'amx-bf16', 'bf16')
 
 
 class AutoPrecision:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.core.batches import Batch
-from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.inference.int8 import TooSmallForInt8
-from episodic_trainer.inference.predictor import Predictor, in_int8
+from episodic_trainer.inference.predictor import PRECISIONS, Predictor, check_options, in_int8
+from episodic_trainer.support.processor import has_instructions
 from episodic_trainer.trainers.probe import Probe
 
 _MAX_ROWS = 128
@@ -25,11 +26,11 @@ class Int8Play:
     They are its state. The choice depends on them and on the weights alone, so a resumed run makes the same.
     """
 
-    def __init__(self, trainers: Mapping[str, Any]) -> None:
+    def __init__(self, trainers: Mapping[str, Any], is_quiet: bool = False) -> None:
         self._trainers = trainers
         self._rows: dict[str, dict[str, list[Any]]] = {}
         self._too_small: set[str] = set()
-        self._has_warned = False
+        self._has_warned = is_quiet
 
     def keep_rows(self, name: str, network: Any) -> None:
         """Takes the rows from the trainer, which has just trained the network of this name."""
@@ -66,6 +67,16 @@ class Int8Play:
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._rows = dict(state['rows'])
+
+
+def int8_play(precision: str, runtime: str | None, trainers: Mapping[str, Any]) -> Int8Play | None:
+    """Returns what a run's `collect_precision` asks for. 'auto' asks only where int8 is likely to pay."""
+    is_auto = check_choice('collect_precision', precision, (*PRECISIONS, 'auto')) == 'auto'
+    if is_auto:
+        pays = not runtime and has_instructions('avx512vnni', 'avxvnni', 'dotprod')
+        precision = 'int8' if pays else 'float32'
+    check_options(precision, runtime)
+    return Int8Play(trainers, is_quiet=is_auto) if precision == 'int8' else None
 
 
 def _few_rows(signature: NetworkSignature, rows: Batch) -> dict[str, list[Any]]:

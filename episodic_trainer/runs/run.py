@@ -11,7 +11,6 @@ from episodic_trainer.config.ownership import calls_unnoted, note_given
 from episodic_trainer.config.registry import MayChange, MayChangeInRun, configurable
 from episodic_trainer.core.errors import DivergenceError, UsageError, check_count, check_range, wrong_value
 from episodic_trainer.core.protocols import Learner, Metrics, Stateful, require
-from episodic_trainer.inference.predictor import check_options
 from episodic_trainer.replay.service.client import ReplayService
 from episodic_trainer.runs.callbacks import Callback, EarlyStopping, check_callbacks, stateful_callbacks
 from episodic_trainer.runs.checkpointer import Checkpointer
@@ -21,7 +20,7 @@ from episodic_trainer.runs.directions import Direction
 from episodic_trainer.runs.folder.config_record import ConfigRecord
 from episodic_trainer.runs.folder.data_intake import DataIntake, WithoutFileRows
 from episodic_trainer.runs.folder.run_folder import RunFolder
-from episodic_trainer.runs.int8_play import Int8Play
+from episodic_trainer.runs.int8_play import int8_play
 from episodic_trainer.runs.interruption import Interruption
 from episodic_trainer.runs.metrics import Stopwatch, prefixed
 from episodic_trainer.runs.mistakes import point_out_mistakes
@@ -74,7 +73,8 @@ class Run:
         collect_episodes, collect_steps: A budget for each epoch. `collect_fn` is then called with one
             seed after another until it is met, and workers share those calls.
         collect_precision: With 'int8', collecting uses `network.predictor(precision='int8')` in each epoch in
-            which that agrees with the exact one. Evaluations and ratings stay exact.
+            which that agrees with the exact one. Evaluations and ratings stay exact. 'auto' does the same
+            without warnings, on a processor with 8-bit dot products.
         predictor_runtime: With 'jax', all play is on a jitted function on the network's own device.
         workers: How many processes collect. With 0 this one does. It changes no result.
         ray_address: The Ray cluster for the workers, by default one for each CPU. 'local' starts one.
@@ -116,7 +116,7 @@ class Run:
         goal: MayChange[dict[str, float] | None] = None,
         collect_episodes: int | None = None,
         collect_steps: int | None = None,
-        collect_precision: str = 'float32',
+        collect_precision: MayChange[str] = 'float32',
         predictor_runtime: MayChange[str | None] = None,
         workers: MayChange[int] = 0,
         ray_address: MayChange[str | None] = None,
@@ -144,8 +144,8 @@ class Run:
         if collect_fn is not None:
             collector = Collector(collect_fn, 'collect_fn', collect_episodes, collect_steps)
         self._timed = Stopwatch()
-        check_options(collect_precision, predictor_runtime)
-        self._int8 = Int8Play(self._trainers) if collect_precision == 'int8' and collector else None
+        int8 = int8_play(collect_precision, predictor_runtime, self._trainers)
+        self._int8 = int8 if collector else None
         self._player = Player(network, collector, evaluate_fn, self._timed, predictor_runtime, self._int8)
         self._fill_fn = fill_fn
         self.n_epochs = None if n_epochs is None else check_count('n_epochs', n_epochs)

@@ -69,7 +69,7 @@ def test_a_reference_is_the_exported_function_and_pickles_by_name():
 def test_what_may_change_on_resume():
     names = 'n_epochs goal workers ray_address keep_checkpoints checkpoint_share progress tensorboard'
     in_sweep = {f'Run.{name}' for name in [*names.split(), 'worker_timeout', 'minutes', 'predictor_runtime']}
-    in_sweep |= {'KerasNetwork.devices', 'KerasNetwork.precision'}
+    in_sweep |= {'KerasNetwork.devices', 'KerasNetwork.precision', 'Run.collect_precision'}
     stopping = {f'EarlyStopping.{name}' for name in inspect.signature(et.EarlyStopping).parameters}
     assert changeable_keys(in_sweep=True) == in_sweep
     rating = {

@@ -10,6 +10,7 @@ import episodic_trainer as et
 from episodic_trainer.core.head_kinds import BernoulliKind, CategoricalKind, LinearKind
 from episodic_trainer.inference.int8 import disagreement
 from episodic_trainer.inference.litert_files import schema, unpack
+from episodic_trainer.runs import int8_play
 
 S = et.TensorSignature
 RNG = np.random.default_rng(0)
@@ -161,6 +162,15 @@ def test_a_run_falls_back_with_one_warning_and_a_direct_call_is_refused(tmp_path
     assert sum('int8' in str(each.message) for each in caught) == 1
     with pytest.raises(et.UsageError, match='On 8 real rows, int8 disagrees'):
         run.network.predictor(precision='int8')
+
+
+@pytest.mark.parametrize(
+    ('instructions', 'runtime', 'is_int8'),
+    [({'avx2'}, None, False), ({'avx2', 'avxvnni'}, None, True), ({'dotprod'}, 'jax', False)],
+)
+def test_auto_takes_int8_only_where_it_pays(instructions, runtime, is_int8, monkeypatch):
+    monkeypatch.setattr(int8_play, 'has_instructions', lambda *names: bool(instructions & set(names)))
+    assert (int8_play.int8_play('auto', runtime, {}) is not None) == is_int8
 
 
 def test_a_small_model_stays_as_it_is():

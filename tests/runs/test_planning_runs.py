@@ -50,7 +50,7 @@ def test_the_benchmark_finds_every_line_that_a_weak_player_loses():
 
 def test_connect_four_with_reanalysis_resumes_exactly_and_meets_the_bot(command, capfd, tmp_path):
     bind = [*SHORT, 'Experiment.reanalysis_fn=@Reanalysis', 'Reanalysis.period=4', 'Run.evaluate_every=1']
-    bind += ['convnet.n_layers=1', 'convnet.n_filters=2']
+    bind += ['convnet.n_layers=1', 'convnet.n_filters=2', "KerasNetwork.precision='float32'"]
     bind += ['GumbelAgent.n_simulations=4', 'SupervisedTrainer.prepare=@RewardNormalizer()']
     for folder, epochs in (('whole', 3), ('parts', 2), ('parts', 3)):
         command('train', 'connect_four', '--output_dir', tmp_path / folder, '--epochs', epochs, bind=bind)
