@@ -14,6 +14,7 @@ from episodic_trainer.agents.search.gumbel import GumbelAgent
 from episodic_trainer.agents.search.puct import PUCTAgent
 from episodic_trainer.agents.search.search_tree import SearchTree
 from episodic_trainer.agents.search.shooting import ShootingAgent
+from episodic_trainer.agents.simulators.latent_model import LatentModel
 from episodic_trainer.agents.simulators.learned_model import LearnedModel
 from episodic_trainer.agents.simulators.model import EnvModel, Model, Outcome
 from episodic_trainer.agents.symmetric import SymmetricAgent, SymmetricPredictor
@@ -21,6 +22,7 @@ from episodic_trainer.agents.walks import ReversedWalks
 from episodic_trainer.collection.arena import play_arena
 from episodic_trainer.collection.collector import InGroups
 from episodic_trainer.collection.env_check import EnvReport, check_env
+from episodic_trainer.collection.latent_reanalysis import LatentReanalysis
 from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.play import decide, iter_episodes, play, search_tree, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
@@ -154,6 +156,7 @@ from episodic_trainer.functions.transitions import (
     n_step_transitions,
     sarsa_transitions,
 )
+from episodic_trainer.functions.unrolls import unroll_extras
 from episodic_trainer.functions.windows import flatten_sequences, windows
 from episodic_trainer.inference.predictor import Predictor
 from episodic_trainer.networks import gin_names as _keras_names
@@ -168,6 +171,7 @@ from episodic_trainer.networks.heads.activations import (
 )
 from episodic_trainer.networks.heads.feature_head import FeatureHead
 from episodic_trainer.networks.heads.flow import FlowMatching
+from episodic_trainer.networks.heads.log_value import LogCategoricalValue
 from episodic_trainer.networks.heads.mixture import GaussianMixture
 from episodic_trainer.networks.heads.output_heads import make_inputs, make_output_heads
 from episodic_trainer.networks.lazy_keras import own_layers as _layers
@@ -179,7 +183,9 @@ from episodic_trainer.networks.models.architectures import (
     recurrent,
     resnet,
 )
+from episodic_trainer.networks.models.entry_points import with_entry_points
 from episodic_trainer.networks.models.keypoints import Keypoints
+from episodic_trainer.networks.models.latent import latent_network, unrolled_loss
 from episodic_trainer.networks.models.pretrained import pretrained_resnet
 from episodic_trainer.networks.models.towers import towers
 from episodic_trainer.networks.network import KerasNetwork
@@ -265,10 +271,13 @@ __all__ = [
     'Interleaved',
     'KerasNetwork',
     'Keypoints',
+    'LatentModel',
+    'LatentReanalysis',
     'LearnedModel',
     'Learner',
     'LimiterTimeoutError',
     'LinearSchedule',
+    'LogCategoricalValue',
     'MakesEpisodes',
     'MakesPredictors',
     'Mixer',
@@ -371,6 +380,7 @@ __all__ = [
     'input_state',
     'iter_episodes',
     'lambda_returns',
+    'latent_network',
     'legal_actions',
     'load_config',
     'load_network',
@@ -450,11 +460,14 @@ __all__ = [
     'target_steps_to_go',
     'target_value',
     'towers',
+    'unroll_extras',
+    'unrolled_loss',
     'vtrace',
     'warm_start',
     'weight_advantage',
     'weight_full_search',
     'windows',
+    'with_entry_points',
     'write_episodes',
     'write_report',
 ]

@@ -165,7 +165,7 @@ def leave_tensorflow_unimported() -> None:
     module = importlib.import_module('keras.src.utils.module_utils').tensorflow
     usual = type(module)
     available = property(lambda self: 'tensorflow' in sys.modules and usual.available.fget(self))
-    module.__class__ = type(usual.__name__, (usual,), {'available': available})
+    module.__class__ = type('LazyModule', (usual,), {'available': available})
 
 
 def backend_nn() -> Any:

@@ -96,7 +96,7 @@ def test_the_unchecked_calls_of_tensorflow_and_litert():
 def test_private_names_of_keras_are_used_in_one_module():
     tree = ast.parse(SOURCES['networks/keras_private.py'])
     words = [getattr(node, 'attr', None) or getattr(node, 'value', None) for node in ast.walk(tree)]
-    names = {word for word in words if isinstance(word, str) and re.fullmatch(r'_[a-z_]+', word)}
+    names = {word for word in words if isinstance(word, str) and re.fullmatch(r'_[a-z][a-z_]*', word)}
     users = files_matching(rf"((?<!self)\.|')({'|'.join(names)})\b|keras\.src")
     assert {name for name in users if name.startswith('networks/')} == {'networks/keras_private.py'}
 
@@ -104,7 +104,7 @@ def test_private_names_of_keras_are_used_in_one_module():
 def test_no_import_by_name_hides_keras_or_tensorflow_from_import_linter():
     by_name = r"(LazyModule|ThreadedModule|import_module|import_extra)\(\s*'"
     assert files_matching(by_name + 'keras') == {'networks/keras_private.py', 'networks/lazy_keras.py'}
-    assert files_matching(by_name + 'jax') == {'support/lazy_jax.py'}
+    assert files_matching(by_name + 'jax') == {'support/imports.py', 'support/lazy_jax.py'}
     assert files_matching(by_name + 'tensorflow') == {
         'support/lazy_tensorflow.py',
         'support/tensorflow_private.py',
