@@ -1,5 +1,6 @@
 """A store for rows that are so cheap to make that none should be trained on twice."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,24 +36,28 @@ class RowQueue:
         self._shuffled: PyTree = None
 
     def __len__(self) -> int:
-        return min(self._n_rows, self.capacity)
+        return min(self._n_rows - (self._n_drawn if self._new else 0), self.capacity)  # As after `_gather`.
 
     def add_all(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> None:
         stacks = [self._copied_leaves(rows) for rows, _ in additions]
         for leaves in stacks:
-            size = next(len(leaf) for leaf in leaves if leaf is not None)
-            self.n_added, self._n_rows = self.n_added + size, self._n_rows + size
-        self._new += stacks
+            if size := next(len(leaf) for leaf in leaves if leaf is not None):
+                self.n_added, self._n_rows = self.n_added + size, self._n_rows + size
+                self._new.append(leaves)
         if self._n_rows > 2 * self.capacity:
             self._gather()
 
     def _copied_leaves(self, rows: PyTree) -> list[Any]:
         structure = self._structure or pytree.Structure(rows)
         leaves = [None if leaf is None else np.array(leaf) for leaf in structure.flatten(rows, 'The rows')]
+        lengths = {leaf.shape[:1] for leaf in leaves if leaf is not None}
+        if len(lengths) != 1 or () in lengths:
+            shapes = {path: np.shape(leaf) for path, leaf in pytree.named_leaves(rows).items()}
+            raise UsageError(f'Every leaf must have the same number of rows, but their shapes are {shapes}.')
         forms = [None if leaf is None else (leaf.dtype, leaf.shape[1:]) for leaf in leaves]
         if self._structure is None:
             self._structure, self._forms = structure, forms
-            self.row_bytes = sum(leaf[:1].nbytes for leaf in leaves if leaf is not None)
+            self.row_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in filter(None, forms))
         if forms != self._forms:
             path, new, old = next(
                 x for x in zip(structure.paths, forms, self._forms, strict=True) if x[1] != x[2]

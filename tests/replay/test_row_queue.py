@@ -52,3 +52,24 @@ def test_a_restored_queue_goes_on_alike_from_any_point():
         state, broken = broken.get_state(), et.RowQueue(16)
         broken.set_state(state)
         assert function(broken, *arguments) == function(unbroken, *arguments)
+
+
+def test_saving_does_not_change_the_length():
+    queue = et.RowQueue()
+    add(queue, 0, 9)
+    draw(queue, 7)
+    add(queue, 9, 12)
+    assert len(queue) == 5
+    queue.get_state()
+    assert len(queue) == 5
+
+
+def test_empty_stacks_change_nothing_and_uneven_ones_are_refused():
+    queue = et.RowQueue()
+    add(queue, 0, 0)
+    add(queue, 0, 3)
+    draw(queue, 3)
+    add(queue, 3, 3)
+    with pytest.raises(et.UsageError, match='same number of rows'):
+        queue.add_all([({'input': [1, 2], 'target': {'twice': [2]}, 'mask': None}, [])])
+    assert (len(queue), queue.row_bytes, sorted(draw(queue, 3))) == (3, 16, [0, 1, 2])
