@@ -94,9 +94,12 @@ class RowFiles:
 
         Under 'row_files', that state lists all the files that it needs, if any.
         """
-        sizes, counts, written = self.sizes(), np.zeros(2), {}
+        sizes, counts, written, needed = self.sizes(), np.zeros(2), {}, []
 
         def write_rows(place: Place, buffer: dict[str, Any]) -> dict[str, Any]:
+            if 'stored' in buffer:  # A part has kept what `read` gave it, to use later.
+                needed.extend(buffer[_FILES])
+                return {key: value for key, value in buffer.items() if key != 'stored'}
             if not (rows := _large_rows(buffer)):
                 return buffer
             saved, unsaved = self._plan(place, buffer, rows, sizes)
@@ -104,10 +107,8 @@ class RowFiles:
             serial, names = _numbers(buffer['serial']), RowLayout(buffer['signature']).describe()
             step = 1 + int(_MAX_FILE_BYTES / rows.row_bytes)
             for start in range(0, len(unsaved), step):
-                slots, name = (
-                    unsaved[start : start + step],
-                    f'{state["epoch"]:06d}-{secrets.token_hex(8)}.rows',
-                )
+                slots = unsaved[start : start + step]
+                name = f'{state["epoch"]:06d}-{secrets.token_hex(8)}.rows'
                 index = slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] < len(slots) else slots
                 columns = {label: column[index] for label, column in zip(names, rows.columns, strict=True)}
                 places = {'slots': packed(slots.astype(np.int32)), 'serial': packed(serial[slots])}
@@ -117,13 +118,12 @@ class RowFiles:
             written[place] = _compact(saved)
             apart = {key: value for key, value in buffer.items() if key not in ('columns', 'pieces')}
             apart |= {key: packed(buffer[key]) for key in ('serial', 'slots') if buffer[key].ndim == 1}
-            files = [each.name for each in saved.files]
+            needed.extend(files := [each.name for each in saved.files])
             return apart | {'version': APART_VERSION, 'stretches': rows.stretches, _FILES: files}
 
         state = _map_buffers(write_rows, state)
         self._written, self._read = written, {}
-        names = [each.name for saved in written.values() for each in saved.files]
-        return state | ({'row_files': names} if names else {}), counts[0], counts[1]
+        return state | ({'row_files': needed} if needed else {}), counts[0], counts[1]
 
     def _plan(
         self, place: Place, buffer: dict[str, Any], rows: _Rows, sizes: dict[str, int]

@@ -153,6 +153,18 @@ def test_rows_that_a_callback_rewrites_are_saved_again_and_its_own_saves_are_who
     assert trainer.replay_buffer.get_state()['version'] == 2
 
 
+def test_a_state_that_is_kept_for_later_keeps_its_rows(tmp_path):
+    buffer, rows = et.UniformReplayBuffer(None, 400), np.arange(3200).reshape(400, 8)
+    buffer.add(rows)
+    state = {'hook': buffer.get_state()}
+    for epoch in (1, 2, 3):
+        Checkpoints(tmp_path).write({'epoch': epoch, 'hook': state['hook']}, None, 1)
+        state = Checkpoints(tmp_path).read()
+    buffer = et.UniformReplayBuffer(None, 400)
+    buffer.set_state(state['hook'])
+    np.testing.assert_array_equal(next(buffer.scan(400)), rows)
+
+
 def test_a_state_that_a_user_asks_for_is_plain_arrays(tmp_path):
     run = build(tmp_path, 1, replay_buffer_compression='lz4')
     run.run()
