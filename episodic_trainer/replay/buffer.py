@@ -93,6 +93,11 @@ class HierarchicalReplayBuffer(Source, Saveable):
         """The rows ever added. Rows are numbered from 0 in the order of their arrival."""
         return self._ledger.n_added
 
+    @n_added.setter
+    def n_added(self, count: int) -> None:
+        with self._lock:  # Eviction, keys and checkpoints rely on no number being given twice.
+            self._ledger.n_added = check_count('n_added', count, self._ledger.n_added)
+
     @property
     def datapoint_signature(self) -> PyTree:
         """The signature of one row."""

@@ -240,3 +240,14 @@ def test_a_draw_takes_its_numbers_from_any_generator(kind):
     ours, theirs = np.random.Generator(kind(0)), np.random.Generator(kind(0))
     np.testing.assert_array_equal(buffer.draw_rows(2, 5, ours), (1000 * theirs.random(10)).astype(int))
     assert ours.random() == theirs.random()
+
+
+def test_n_added_may_be_raised_but_gives_no_number_twice():
+    buffer = et.UniformReplayBuffer(NUMBER, 9)
+    buffer.n_added = 0
+    buffer.add([0, 1])
+    buffer.n_added += 10
+    buffer.add([12])
+    with pytest.raises(et.UsageError, match='at least 13'):
+        buffer.n_added = 0
+    assert [part.tolist() for part in buffer.scan(9, since=12)] == [[12]]
