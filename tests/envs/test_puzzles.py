@@ -1,5 +1,7 @@
 """The puzzles, against facts that are known from elsewhere."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -95,3 +97,9 @@ def test_observations_fit_their_space_and_pictures_follow_them(id, kwargs):
 def test_bad_starts_are_refused(env, options, message):
     with pytest.raises(et.UsageError, match=message):
         env.reset(options=options)
+
+
+def test_a_deep_copy_has_its_own_random_numbers():
+    env = CubeEnv()
+    env.reset(seed=0)
+    np.testing.assert_array_equal(copy.deepcopy(env).reset()[0], env.reset()[0])

@@ -1,7 +1,6 @@
 """What the puzzles share. Importing this module imports Gymnasium."""
 
 import abc
-import copy
 from typing import Any, ClassVar
 
 import gymnasium
@@ -64,9 +63,6 @@ class Puzzle(gymnasium.Env, abc.ABC):
 
     def restore_state(self, state: bytes) -> None:
         self._state = np.frombuffer(state, self._goal.dtype).copy()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> 'Puzzle':
-        return copy.copy(self)
 
     def render(self) -> Any:
         if self.render_mode is None:
