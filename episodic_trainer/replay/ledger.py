@@ -82,8 +82,8 @@ class Ledger:
 
     def update(self, keys: np.ndarray, priorities: np.ndarray) -> bool:
         """Sets priorities in one call, which Ctrl-C cannot split. If any is invalid, it returns false."""
-        nodes, trees = self._hierarchy.nodes, self._queues.trees
-        return kernels.draws.update(nodes, trees, self._serial, self.n_rows, keys, priorities)
+        nodes, trees, climbs = self._hierarchy.nodes, self._queues.trees, np.empty((len(keys), 2), np.uint32)
+        return kernels.draws.update(nodes, trees, self._serial, self.n_rows, keys, priorities, climbs)
 
     def get_state(self) -> dict[str, Any]:
         hierarchy, leaves = self._hierarchy, self._hierarchy.leaves()

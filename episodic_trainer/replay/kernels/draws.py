@@ -159,10 +159,20 @@ def _key(serial: np.ndarray, slot: int) -> int:
 
 @checked
 def update(
-    nodes: np.ndarray, trees: Trees, serial: np.ndarray, n_rows: int, keys: np.ndarray, given: np.ndarray
+    nodes: np.ndarray,
+    trees: Trees,
+    serial: np.ndarray,
+    n_rows: int,
+    keys: np.ndarray,
+    given: np.ndarray,
+    climbs: np.ndarray,
 ) -> bool:
-    """Sets the priorities of the keys whose rows are held, if all are valid. Of repeats, the last wins."""
+    """Sets the priorities of the keys whose rows are held, if all are valid. Of repeats, the last wins.
+
+    They climb their trees together, a level at a time. `climbs` is `[keys, 2]` of room for a root and a cell.
+    """
     masses, priorities, homes, settings = trees
+    n_left = 0
     for row in range(len(keys)):
         if not 0 <= given[row] < np.inf:
             return False
@@ -176,9 +186,17 @@ def update(
             settings[1] = priority if priority > settings[1] else settings[1]
             root, cell = nodes[homes[slot, 2], START] // WIDTH, int64(homes[slot, 3])
             masses[root + cell // WIDTH, cell % WIDTH] = weigh(priority, settings[0])
-            while cell >= WIDTH:
-                cell = cell // WIDTH - 1
-                masses[root + cell // WIDTH, cell % WIDTH] = block_sum(masses, root + cell + 1)
+            climbs[n_left, 0], climbs[n_left, 1] = root, cell // WIDTH
+            n_left += cell >= WIDTH
+    while n_left:
+        n_higher = 0
+        for index in range(n_left):
+            root, block = climbs[index, 0], climbs[index, 1]
+            above = (block - 1) // WIDTH
+            masses[np.uint32(root + above), (block - 1) % WIDTH] = block_sum(masses, np.uint32(root + block))
+            climbs[np.uint32(n_higher), 0], climbs[np.uint32(n_higher), 1] = root, above
+            n_higher += above > 0
+        n_left = n_higher
     return True
 
 
@@ -194,11 +212,9 @@ def weights(keys: np.ndarray, chances: np.ndarray, sizes: np.ndarray, beta: floa
                 negative = odds if odds < negative else negative
             else:
                 positive = odds if odds < positive else positive
-        negative, positive = (sign * negative) ** -beta, (sign * positive) ** -beta
         for row in range(start, start + out.shape[1]):
-            out[batch, row - start] = (sizes[row] * chances[row]) ** -beta / (
-                negative if keys[row] < 0 else positive
-            )
+            lowest = sign * (negative if keys[row] < 0 else positive)
+            out[batch, row - start] = (lowest / (sizes[row] * chances[row])) ** beta
 
 
 @checked
