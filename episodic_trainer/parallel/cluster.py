@@ -144,9 +144,8 @@ def _join(ray: ModuleType, address: str) -> None:
             '(`ray start --address`), with the same versions of Ray and Python, and have its token if any.'
         ) from error
     if is_near and '://' not in address and (host := ray.util.get_node_ip_address()) not in _LOOPBACK:
-        _leave(
-            ray
-        )  # The cluster is open to other machines, which need our code and an address of use to them.
+        # The cluster is open to other machines, which need our code and an address of use to them.
+        _leave(ray)
         _join(ray, f'[{host}]:{port}' if ':' in host else f'{host}:{port}')
 
 

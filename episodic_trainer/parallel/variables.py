@@ -23,9 +23,8 @@ def carried() -> dict[str, str]:
 def read_by(sources: Iterable[bytes]) -> dict[str, int]:
     """Returns a checksum of each variable that these sources read by name, as this process has it."""
     names = [name.decode() for source in sources for name in _READ.findall(source)]
-    return {
-        name: _checksum(name) for name in names if name not in thread_limits(1)
-    }  # Those we set ourselves.
+    ours = thread_limits(1)  # We set these in every worker.
+    return {name: _checksum(name) for name in names if name not in ours}
 
 
 def differences(expected: dict[str, int]) -> list[str]:
