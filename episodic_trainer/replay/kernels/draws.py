@@ -193,7 +193,7 @@ def update(
         for index in range(n_left):
             root, block = climbs[index, 0], climbs[index, 1]
             above = (block - 1) // WIDTH
-            masses[np.uint32(root + above), (block - 1) % WIDTH] = block_sum(masses, np.uint32(root + block))
+            masses[np.uint32(root + above), (block - 1) % WIDTH] = block_sum(masses, int64(root + block))
             climbs[np.uint32(n_higher), 0], climbs[np.uint32(n_higher), 1] = root, above
             n_higher += above > 0
         n_left = n_higher
