@@ -189,9 +189,17 @@ def metric_direction(metric: Any) -> Literal['min', 'max'] | None:
     return None if direction is None else 'max' if direction == 'up' else 'min'
 
 
-def rate_holder(optimizer: Any) -> Any:
-    """Returns the variable, schedule or function that gives an optimizer's learning rate."""
-    return getattr(optimizer, 'inner_optimizer', optimizer)._learning_rate
+def schedules(optimizer: Any) -> dict[Any, Any]:
+    """Returns the schedule or function that gives a learning rate, for each optimizer in it that has one."""
+    inner = getattr(optimizer, 'inner_optimizer', optimizer)
+    parts = inner.optimizers if isinstance(inner, keras.optimizers.MultiOptimizer) else [inner]
+    return {part: part._learning_rate for part in parts if callable(part._learning_rate)}
+
+
+def with_present_rate(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """Lets an optimizer keep the learning rate that its schedule or function gives now, meanwhile."""
+    rate = optimizer.learning_rate
+    return _replacing(optimizer, '_learning_rate', lambda: rate)
 
 
 def optimized_variables(optimizer: Any) -> list[Any]:

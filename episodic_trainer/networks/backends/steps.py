@@ -8,7 +8,7 @@ import optree
 
 from episodic_trainer.core.batch_checks import Rows
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.networks.keras_private import rate_holder
+from episodic_trainer.networks.keras_private import schedules
 from episodic_trainer.networks.lazy_keras import Tensor, keras
 
 
@@ -27,9 +27,9 @@ def padded_batches(rows: np.ndarray, n_batches: int, batch_size: int, copy: bool
 
 
 def schedule_of(optimizer: Any) -> Any:
-    """Returns a key for the schedule that a compiled step holds, or `None`."""
-    rate = rate_holder(optimizer)
-    return rate.__call__ if callable(rate) else None  # A method, unlike a dataclass, can be hashed.
+    """Returns a key for the schedules that a compiled step holds."""
+    # A method, unlike a dataclass, can be hashed.
+    return tuple((part, rate.__call__) for part, rate in schedules(optimizer).items())
 
 
 def applied(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> list[tuple[Tensor, Any]]:
@@ -41,7 +41,7 @@ def applied(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> list
         raise UsageError('The loss does not depend on any trainable weight, so nothing can be trained.')
     pairs = list(zip(gradients, weights, strict=True))
     if isinstance(getattr(optimizer, 'inner_optimizer', optimizer), keras.optimizers.MultiOptimizer):
-        return [(keras.ops.zeros_like(w) if g is None else g, w) for g, w in pairs]  # It needs them all.
+        return [(keras.ops.zeros_like(w.value) if g is None else g, w) for g, w in pairs]  # It needs all.
     return [(gradient, weight) for gradient, weight in pairs if gradient is not None]
 
 

@@ -119,12 +119,13 @@ def test_divergence_stops_the_chunk_that_was_drawn_ahead():
     assert network.n_steps == network.optimizer.iterations.numpy() == 2
 
 
-def test_variables_outside_the_model_are_read_anew_at_each_step():
+@pytest.mark.parametrize('wrap', [lambda optimizer: optimizer, keras.optimizers.LossScaleOptimizer])
+def test_variables_outside_the_model_are_read_anew_at_each_step(wrap):
     goal, rate = keras.Variable(2.0, trainable=False), keras.Variable(0.5, trainable=False)
     network = et.KerasNetwork(
         LINE,
         model_fn=one_weight,
-        optimizer=keras.optimizers.SGD(lambda: rate * 1),
+        optimizer=wrap(keras.optimizers.SGD(lambda: rate * 1)),
         loss_fn=lambda model, batch: {'loss': (model(batch.input) - goal) ** 2},
     )
     network.train(lambda: [([[1]], None)], 1)
@@ -135,6 +136,33 @@ def test_variables_outside_the_model_are_read_anew_at_each_step():
     assert network.evaluate([([[1]], None)]) == {'loss': 16}
     network.train(lambda: [([[1]], None)], 1)
     assert (network.params[0].item(), network.n_compilations) == (4, 1)
+
+
+def test_a_multi_optimizer_takes_an_untrained_head_and_a_new_schedule():
+    def two_weights(_):
+        inputs = keras.Input((1,))
+        return keras.Model(inputs, [one_weight(_)(inputs), one_weight(_)(inputs)])
+
+    optimizer = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(keras.optimizers.SGD(0.25)))
+    signature = et.NetworkSignature(S((1,)), [S((1,)), S((1,))])
+    network = et.KerasNetwork(signature, model_fn=two_weights, optimizer=optimizer)
+    network.train(lambda: [([[1]], [np.array([[3]]), None])], 1)
+    network.optimizer.optimizers[0].learning_rate = keras.optimizers.schedules.ExponentialDecay(0.5, 1, 1.0)
+    network.train(lambda: [([[1]], [np.array([[3]]), None])], 1)
+    assert [each.item() for each in network.params] == [3, 1]
+
+
+def test_two_devices_take_an_odd_batch_that_cannot_be_compiled():
+    network = et.KerasNetwork(LINE, model_fn=one_weight, loss=lambda _, x: keras.ops.max(x), devices=2)
+    inputs = np.float32([[1], [5], [2]])
+    with pytest.warns(UserWarning, match='cannot compile'):
+        assert network.evaluate([(inputs, inputs, inputs < 5)]) == {'loss': 2}
+
+
+def test_integers_that_are_cut_off_are_reported():
+    network = et.KerasNetwork(LINE, model_fn=one_weight, loss_fn=lambda model, x: {'loss': model(x.input)})
+    with pytest.warns(UserWarning, match='beyond 32 bits'):
+        network.evaluate([et.Batch([[1]], None, None, extras={'time': np.array([1 << 40])})])
 
 
 def test_64_bit_counts_and_offsets_survive_training_and_saving():

@@ -1,5 +1,6 @@
 """A network's model and objective as JAX functions."""
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ from episodic_trainer.networks.backends.steps import (
     schedule_of,
     warn_of_untrained,
 )
-from episodic_trainer.networks.keras_private import assign_directly
+from episodic_trainer.networks.keras_private import assign_directly, schedules, with_present_rate
 from episodic_trainer.networks.lazy_keras import Tensor
 from episodic_trainer.networks.objective.forward_pass import has_own_layers
 from episodic_trainer.networks.objective.objective import Objective, model_arguments
@@ -42,13 +43,24 @@ class JaxBackend(Backend):
         self._optimizer, self._jit_compile = optimizer, jit_compile
         self._placement = devices.Placement(self._graph.devices)
         variables = [*self._graph.model.variables, *objective.variables, *optimizer.variables]
-        self._state = State(variables, self._placement, self._graph.needs_64_bits(objective.signature))
+        self._is_wide = self._graph.needs_64_bits(objective.signature)
+        self._state = State(variables, self._placement, self._is_wide)
         self.n_compilations = 0
-        # Only discrete values are ever narrowed, and they fit in 32 bits.
+        # Discrete inputs fit in 32 bits, and `_flatten` checks the other integers.
         warnings.filterwarnings('ignore', 'Explicitly requested dtype u?int64', module='keras')
 
+    def _flatten(self, rows: Rows) -> tuple[list[np.ndarray], Any]:
+        for each in () if self._is_wide else pytree.leaves([rows.targets, rows.extras]):
+            if each.dtype.name in ('int64', 'uint64') and (each != each.astype(f'{each.dtype.kind}4')).any():
+                warnings.warn(
+                    'A target or an extra has integers beyond 32 bits, which JAX cuts off, so the loss gets '
+                    'other numbers. Make them smaller or floats, or use KERAS_BACKEND=tensorflow.',
+                    stacklevel=1,
+                )
+        return flatten(rows)
+
     def place(self, rows: Rows, batch_size: int, capacity: int) -> Chunk:
-        arrays, nesting = flatten(rows)
+        arrays, nesting = self._flatten(rows)
         # JAX reads them later, when a stream may have reused its own.
         arrays = [padded_batches(array, capacity, batch_size, copy=True) for array in arrays]
         with self._state.running():
@@ -159,7 +171,7 @@ class JaxBackend(Backend):
         return [np.sum(each, 0, float) for each in zip(*pieces, strict=True)]
 
     def _measure(self, rows: Rows) -> list[np.ndarray]:
-        arrays, nesting = flatten(rows)
+        arrays, nesting = self._flatten(rows)
 
         def measure(scope: Scope, tensors: list[Tensor]) -> list[Tensor]:
             sums, counts, penalty, _ = self._objective.measure(nesting.unflatten(tensors), scope.scan, False)
@@ -201,7 +213,9 @@ def _apply(optimizer: Any, pairs: list[tuple[Tensor, Any]], weights: list[Any]) 
         return
     # Loss scaling assigns inside a branch, which only its stateless form can do here.
     gradients = {id(weight): gradient for gradient, weight in pairs}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        for part in schedules(optimizer):  # That form would compile in any variable that they read.
+            stack.enter_context(with_present_rate(part))
         warnings.filterwarnings('ignore', 'Gradients do not exist')
         results = optimizer.stateless_apply(
             [each.value for each in optimizer.variables],

@@ -70,10 +70,12 @@ class Placement:
         is_even = not arrays[0].shape[1] % len(self.devices)
         return jax.device_put(arrays, self._sharding(None, 'rows') if is_even else self.whole)
 
-    def split(self, batch: Any) -> Any:
-        """Shares out a traced batch, of any size."""
+    def split(self, batch: list[Tensor]) -> list[Tensor]:
+        """Shares out a batch of any size. Outside a compiled function, each device gets all of it."""
         if len(self.devices) == 1:
             return batch
+        if not isinstance(batch[0], jax.core.Tracer):
+            return jax.device_put(batch, self.whole)
         return jax.lax.with_sharding_constraint(batch, self._sharding('rows'))
 
     def first_copy(self, array: Tensor) -> Tensor:
