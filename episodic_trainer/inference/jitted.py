@@ -34,18 +34,21 @@ class JaxProgram(Session):
         return self
 
     @functools.cached_property
-    def _placed(self) -> Any:
-        """The weights on the device, which decides where the function runs."""
+    def _device(self) -> Any:
         platform, _, index = self.device.lower().partition(':')
         devices = jax.local_devices(backend=platform)
-        return jax.device_put(self.weights, devices[int(index) % len(devices)])  # A worker may see fewer.
+        return devices[int(index) % len(devices)]  # A worker may see fewer.
+
+    @functools.cached_property
+    def _placed(self) -> Any:
+        return jax.device_put(self.weights, self._device)
 
     def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
         size = len(feed[0])
         padded = 1 << (size - 1).bit_length()  # Each size is compiled, so there are few.
         if padded != size:
             feed = [array.take(np.arange(padded), 0, mode='clip') for array in feed]
-        with jax.enable_x64(self.is_64_bit):
+        with jax.enable_x64(self.is_64_bit), jax.default_device(self._device):  # It may have no weights.
             outputs = _compiled(self.content)(self._placed, feed)
         return [np.asarray(output)[:size].copy() for output in outputs]
 

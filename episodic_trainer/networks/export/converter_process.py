@@ -40,7 +40,12 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     with _lock:
         child = _children.get(os.getpid())
         if child is None or child.poll() is not None:
-            settings = os.environ | {'KERAS_BACKEND': 'tensorflow', 'CUDA_VISIBLE_DEVICES': ''}
+            # TensorFlow aborts on a flag that only JAX's XLA knows.
+            settings = os.environ | {
+                'KERAS_BACKEND': 'tensorflow',
+                'CUDA_VISIBLE_DEVICES': '',
+                'XLA_FLAGS': '',
+            }
             child = Child(f'{__name__}:Server', env=settings, stderr=subprocess.DEVNULL)
             _children[os.getpid()] = child
         try:

@@ -53,9 +53,9 @@ def _read_keras(content: bytes, label: Label) -> runtimes.Program:
         outputs = model(dict(zip(label.inputs, feed, strict=True)), training=False)
         return [outputs[name] for name in label.outputs]
 
-    if is_jax():
-        return JaxForward(lambda _, feed: forward(*feed), [], leaves, is_64_bit).jitted()
     with overriding(model, 'use_cudnn', False), constant_lookups(model):
+        if is_jax():
+            return JaxForward(lambda _, feed: forward(*feed), [], leaves, is_64_bit).jitted()
         return to_graph(trace_feed(label.signature, forward, label.wide)).checked()
 
 

@@ -29,15 +29,21 @@ def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     return x if list(order) == sorted(order) else tf.transpose(x, list(order))
 
 
+def _moved(x: Tensor, axis: int, place: int) -> Tensor:
+    order = list(range(x.shape.rank))
+    order.insert(place % len(order), order.pop(axis))
+    return _transposed(x, order)
+
+
 def _reshape(x: Tensor, shape: Sequence[int], **_: Any) -> Tensor:
     return tf.reshape(x, [max(size, -1) for size in shape])
 
 
 def _broadcast(x: Tensor, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Tensor:
     """Only adds axes. `Recording` fills them where it must."""
+    x = _transposed(x, np.argsort(broadcast_dimensions).tolist()) if x.shape.rank else x
     if x.shape.rank in (0, len(shape)):
         return x
-    x = _transposed(x, np.argsort(broadcast_dimensions).tolist())
     if tf.is_symbolic_tensor(x) and x.op.type in ('Max', 'Sum'):  # So that LiteRT recognises a softmax.
         source, axes = x.op.inputs[0], np.ravel(tf.get_static_value(x.op.inputs[1])).tolist()
         if (
@@ -88,13 +94,11 @@ def _select(which: Tensor, *cases: Tensor, **_: Any) -> Tensor:
 def _dot(x: Tensor, y: Tensor, dimension_numbers: Any, dtype: str, **_: Any) -> Tensor:
     (x_summed, y_summed), (x_shared, y_shared) = dimension_numbers
     x, y = tf.cast(x, dtype), tf.cast(y, dtype)
-    if (x_summed, y_summed, x_shared, y.shape.rank) == (
-        (x.shape.rank - 1,),
-        (0,),
-        (),
-        2,
-    ) and x.shape.rank > 1:
-        return tf.matmul(x, y)
+    if len(x_summed) == 1 and not x_shared:  # LiteRT's converter crashes on such an einsum, as in resizing.
+        if y.shape.rank == 2 <= x.shape.rank:
+            return tf.matmul(_moved(x, x_summed[0], -1), _moved(y, y_summed[0], 0))
+        if x.shape.rank == 2 < y.shape.rank:
+            return _moved(tf.matmul(_moved(y, y_summed[0], -1), _moved(x, x_summed[0], 0)), -1, 0)
     ours, theirs = string.ascii_lowercase[: x.shape.rank], list(string.ascii_lowercase[13:][: y.shape.rank])
     for axis, other in zip((*x_summed, *x_shared), (*y_summed, *y_shared), strict=True):
         theirs[other] = ours[axis]

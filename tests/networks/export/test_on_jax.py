@@ -34,6 +34,8 @@ class Unregistered(keras.Model):
             layers.MaxPooling2D(3, 2, 'same'),
             layers.AveragePooling2D(2, padding='same'),
             layers.UpSampling2D(),
+            layers.UpSampling2D(interpolation='bilinear'),
+            layers.Lambda(lambda x: jax.lax.broadcast_in_dim(x, (x.shape[0], 5, 6, 3), (0, 2, 1, 3))),
             layers.Lambda(lambda x: x[:, ::2, 1:-1, ::-1] * x[:, :1, 2:3] + x[:, -1, -2, None, None]),
             layers.Lambda(lambda x: ops.take_along_axis(x, ops.argmax(x[..., :1], 2, True), 2)),
             layers.Lambda(lambda x: jax.numpy.einsum('bhwc,bvwc->bvh', x, jax.nn.gelu(x))),
