@@ -156,7 +156,7 @@ def _pool(
     _require({*ends, *options['base_dilation'], *options['window_dilation']} == {1}, 'pooling of this kind')
     spans, strides, padding = window_dimensions[1:-1], window_strides[1:-1], padding[1:-1]
     if is_max:
-        x, rest = _padded(x, np.finfo(np.float32).min, spans, strides, padding)
+        x, rest = _padded(x, float(np.finfo(np.float32).min), spans, strides, padding)
         return tf.nn.max_pool(x, spans, strides, rest)
     x = _pad(x, 0, [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)])
     return tf.nn.avg_pool(x, spans, strides, 'VALID') * math.prod(spans)
