@@ -430,7 +430,7 @@ class KerasNetwork(Saveable):
         model = self._graph.model
         values = dict(zip(map(id, model.variables), self._backend.read(model.variables), strict=True))
         averages = optimizers.moving_averages(self.optimizer, model)
-        if averaged and averages and self.optimizer.iterations.numpy():  # They begin with the first step.
+        if averaged and averages and np.array(self.optimizer.iterations):  # They begin with the first step.
             values |= {id(weight): average.numpy() for weight, average in averages}
         return Snapshot.of(self.signature, self._graph, values, self._rows)
 

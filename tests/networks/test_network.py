@@ -343,11 +343,11 @@ def test_a_clone_ignores_later_bindings_and_keeps_a_users_layer_and_schedule():
 
 
 def test_setting_params_reaches_the_averaged_predictor():
-    optimizer = keras.optimizers.SGD(use_ema=True)
+    optimizer = keras.optimizers.SGD(use_ema=True, gradient_accumulation_steps=2)
     network = et.KerasNetwork(
         SIGNATURE, model_fn=MLP, optimizer=optimizer, weight_decay=0.5, jit_compile=False
     )
-    train(network, make_batches(1))
+    train(network, make_batches(2))
     network.params = [0 * each for each in network.params]
     assert not network.predictor().predict(np.ones((1, 5)))['value'].any()
     assert optimizer.weight_decay is None  # The user's object is not changed.
