@@ -93,8 +93,12 @@ def test_test_runs_each_tool_in_the_checkout_and_stops_at_a_failure(tmp_path):
     for_pytest = ['-n', '3', '--dist', 'loadgroup', f'{tmp_path}/mine::case', '-k', 'mine']
     assert arguments == (['check'], ['format', '--check'], [], [], for_pytest)
 
+    write(checkout / 'pytest.py', 'import os, sys; print(os.environ.get("KERAS_BACKEND"), sys.argv[-1])')
+    lines = start(checkout / 'bin/test', cwd=tmp_path).communicate()[0].splitlines()
+    assert 'jax tests/inference' in lines and lines[-1].endswith('loadgroup')
+
     write(checkout / 'mypy.py', 'raise SystemExit(3)')
-    process = start(checkout / 'bin/test', cwd=tmp_path)
+    process = start(checkout / 'bin/test', 'mine', cwd=tmp_path)
     assert len(process.communicate()[0].splitlines()) == 2
     assert process.returncode == 3
 

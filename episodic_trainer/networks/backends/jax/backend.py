@@ -151,7 +151,8 @@ class JaxBackend(Backend):
         )
         with self._state.scope(values) as scope:
             pairs = applied(optimizer, gradients[: len(own)], own)
-            norm = jnp.sqrt(sum(jnp.square(gradient.astype('float32')).sum() for gradient, _ in pairs))
+            flat = [gradient.astype('float32').ravel() for gradient, _ in pairs]
+            norm = jnp.sqrt(sum(each @ each for each in flat))  # A sum of squares takes three kernels.
             norm /= optimizer.scale_loss(1.0)
             _apply(optimizer, pairs, own)
             values = scope.values_of(self._state.variables)
