@@ -220,7 +220,7 @@ def check_service(cluster: namespaces.Cluster, ray: Any) -> None:
             assert (np.sort(rows, axis=0) == np.arange(near.n_added)[:, None]).all() and not len(rows) % 100
             print(f"  The lost writer's first {len(rows):,} rows are there, each once.")
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(writer)
+                ray.get(writer, timeout=5)  # Ray may never hear of a task that was cut off.
 
 
 CHECKS = {'run': check_run, 'sweep': check_sweep, 'service': check_service}
