@@ -117,7 +117,8 @@ class Checkpointer:
             states = {kind: self._states(kind) for kind in self._parts}
             rows = RowCost(*self._folder.checkpoints.rows.count_bytes(states), seconds=0)
             n_bytes = sum(leaf.nbytes for leaf in pytree.leaves(states) if isinstance(leaf, np.ndarray))
-            self._save_time.note((n_bytes + rows.n_written) / _ASSUMED_BYTES_PER_SECOND, rows, self._n_epochs)
+            n_written = max(0, n_bytes - rows.n_needed) + rows.n_written
+            self._save_time.note(n_written / _ASSUMED_BYTES_PER_SECOND, rows, self._n_epochs)
         return self._save_time.expected(self._n_epochs)
 
     def _is_affordable(self) -> bool:

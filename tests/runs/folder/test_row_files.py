@@ -199,3 +199,17 @@ def test_a_save_is_expected_to_take_the_time_for_its_epochs_rows():
     assert time.expected(1) == time.expected(9) == pytest.approx(2.5)
     time.note(0.52, RowCost(1e7, 2e9, 0.02), n_epochs=5)
     assert [time.expected(n) for n in (5, 100, 10**6)] == pytest.approx([0.52, 0.71, 2.51])
+
+
+def test_the_first_save_is_expected_to_take_time_only_for_new_rows(tmp_path):
+    expected = []
+    options = {
+        'checkpoint_share': 0,
+        'callbacks': [lambda run, _: expected.append(run._checkpointer.seconds_per_save)],
+    }
+    for n_epochs, n_rows in (1, 40_000), (2, 1):
+        episodes = [episode(0, n_rows)]
+        build(tmp_path, n_epochs, lambda *_, x=episodes: x, options, replay_buffer_capacity=10**5).run()
+    all_rows = 40_000 * 65 * 4 * 4e-9  # At 4 s for each GB.
+    assert expected[0] == pytest.approx(all_rows, rel=0.1)
+    assert expected[1] < 0.1 * all_rows
