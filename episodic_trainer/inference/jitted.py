@@ -44,13 +44,17 @@ class JaxProgram(Session):
         return jax.device_put(self.weights, self._device)
 
     def run(self, feed: list[np.ndarray]) -> list[np.ndarray]:
-        size = len(feed[0])
-        padded = 1 << (size - 1).bit_length()  # Each size is compiled, so there are few.
-        if padded != size:
-            feed = [array.take(np.arange(padded), 0, mode='clip') for array in feed]
+        size, feed = len(feed[0]), padded_feed(feed)
         with jax.enable_x64(self.is_64_bit), jax.default_device(self._device):  # It may have no weights.
             outputs = _compiled(self.content)(self._placed, feed)
         return [np.asarray(output)[:size].copy() for output in outputs]
+
+
+def padded_feed(feed: list[np.ndarray]) -> list[np.ndarray]:
+    """Repeats the last row up to a power of two, since JAX compiles anew for each size."""
+    size = len(feed[0])
+    padded = 1 << (size - 1).bit_length()
+    return feed if padded == size else [array.take(np.arange(padded), 0, mode='clip') for array in feed]
 
 
 @functools.lru_cache(16)

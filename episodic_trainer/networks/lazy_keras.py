@@ -13,6 +13,11 @@ Tensor: TypeAlias = Any
 """A symbolic Keras tensor while a model is built, and the framework's while it runs."""
 
 
+def is_jax() -> bool:
+    """Says whether Keras runs on JAX."""
+    return keras.backend.backend() == 'jax'
+
+
 def look_up(module: Any, identifier: Any, what: str, expected: str) -> Any:
     """Returns what a Keras module, such as `keras.losses`, makes of a name, an object or a function."""
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.networks.keras_private import all_layers, own_trainable_weights
-from episodic_trainer.networks.lazy_keras import keras
+from episodic_trainer.networks.lazy_keras import is_jax, keras
 from episodic_trainer.support.lazy_jax import jax
 
 DTYPE_POLICIES = ('float32', 'mixed_float16', 'mixed_bfloat16')
@@ -51,8 +51,7 @@ def in_float32(model: Any) -> contextlib.AbstractContextManager[None]:
 
 def keeping_64_bits(is_needed: bool = True) -> contextlib.AbstractContextManager[None]:
     """Keeps JAX from narrowing 64-bit numbers to 32 bits meanwhile. TensorFlow never does that."""
-    is_narrowed = is_needed and keras.backend.backend() == 'jax'
-    return jax.enable_x64(True) if is_narrowed else contextlib.nullcontext()
+    return jax.enable_x64(True) if is_needed and is_jax() else contextlib.nullcontext()
 
 
 def overriding(model: Any, attribute: str, value: Any) -> contextlib.AbstractContextManager[None]:

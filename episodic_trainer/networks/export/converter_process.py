@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.networks.export.jax_forward import is_jax
+from episodic_trainer.networks.lazy_keras import is_jax
 from episodic_trainer.parallel.child import Child
 
 _lock = threading.Lock()

@@ -14,12 +14,12 @@ from episodic_trainer.networks.backend_protocol import backend_class
 from episodic_trainer.networks.backends.tensorflow.calls import trace_feed
 from episodic_trainer.networks.export import converter_process
 from episodic_trainer.networks.export.converters import Source, to_graph, to_litert, to_onnx
-from episodic_trainer.networks.export.jax_forward import JaxForward, is_jax
+from episodic_trainer.networks.export.jax_forward import JaxForward
 from episodic_trainer.networks.export.label import Label
 from episodic_trainer.networks.export.plain_model import plain_model
 from episodic_trainer.networks.export.portable_ops import constant_lookups
 from episodic_trainer.networks.export.snapshot import Snapshot
-from episodic_trainer.networks.lazy_keras import keras, own_layers
+from episodic_trainer.networks.lazy_keras import is_jax, keras, own_layers
 from episodic_trainer.networks.precision import default_dtype_policy, keeping_64_bits, overriding
 from episodic_trainer.support.lazy_tensorflow import tf
 from episodic_trainer.support.tensorflow_private import saved_model_proto

@@ -17,8 +17,9 @@ from episodic_trainer.inference.runtimes import LiteRTProgram, Program
 from episodic_trainer.networks.export.batch_norm import Folding
 from episodic_trainer.networks.export.converter_process import has_tensorflow, require_tensorflow
 from episodic_trainer.networks.export.converters import reason_for, to_graph, to_litert
-from episodic_trainer.networks.export.jax_forward import CPU, is_jax
+from episodic_trainer.networks.export.jax_forward import CPU
 from episodic_trainer.networks.export.snapshot import Snapshot, Values
+from episodic_trainer.networks.lazy_keras import is_jax
 from episodic_trainer.support.forks import check_not_forked
 
 # As float32, about -0.002. No offset, size or text in a LiteRT file looks like it.

@@ -13,16 +13,11 @@ from episodic_trainer.core.signatures import TensorSignature
 from episodic_trainer.inference.jitted import JaxProgram
 from episodic_trainer.networks.export.converters import reason_for
 from episodic_trainer.networks.export.recording import Recording, Step, Value
-from episodic_trainer.networks.lazy_keras import keras
 from episodic_trainer.support.lazy_jax import jax
 
 CPU = 'CPU:0'
 _CALLS = ('jit', 'closed_call', 'custom_jvp_call', 'custom_vjp_call', 'remat2')
 _compiled: dict[str, Any] = {}
-
-
-def is_jax() -> bool:
-    return keras.backend.backend() == 'jax'
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,9 +19,9 @@ from episodic_trainer.inference.runtimes import Wide, feed_signatures
 from episodic_trainer.networks.backends.tensorflow.calls import HOST, trace_feed
 from episodic_trainer.networks.export import converter_process
 from episodic_trainer.networks.export.examples import Examples
-from episodic_trainer.networks.export.jax_forward import JaxForward, is_jax
+from episodic_trainer.networks.export.jax_forward import JaxForward
 from episodic_trainer.networks.export.portable_ops import StandIns, constant_lookups, standing_in
-from episodic_trainer.networks.lazy_keras import Tensor, keras
+from episodic_trainer.networks.lazy_keras import Tensor, is_jax, keras
 from episodic_trainer.networks.models.graph import Graph
 from episodic_trainer.networks.objective.objective import model_arguments
 from episodic_trainer.networks.precision import in_float32, keeping_64_bits, overriding

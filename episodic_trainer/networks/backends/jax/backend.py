@@ -9,6 +9,7 @@ import numpy as np
 
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import Rows
+from episodic_trainer.inference.jitted import padded_feed
 from episodic_trainer.networks.backend_protocol import Backend, Chunk, Steps
 from episodic_trainer.networks.backends.jax import devices, endings
 from episodic_trainer.networks.backends.jax.scope import Scope, gradients_of
@@ -188,9 +189,7 @@ class JaxBackend(Backend):
             with in_float32(model):
                 return pytree.leaves(model(model_arguments(signature, tensors), training=False))
 
-        padded = 1 << (size - 1).bit_length()  # To a power of two, so that few sizes are compiled.
-        feed = [np.resize(each, (padded, *each.shape[1:])) for each in feed]
-        return [each[:size] for each in self._state.call('forward', forward, feed)]
+        return [each[:size] for each in self._state.call('forward', forward, padded_feed(feed))]
 
     def read(self, variables: list[Any]) -> list[np.ndarray]:
         return [np.array(each.value, each.dtype) for each in variables]
