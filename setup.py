@@ -1,5 +1,6 @@
 """Packaging. bin/environment.py reads the requirements from here, with no setuptools at hand."""
 
+import runpy
 from pathlib import Path
 
 # Elsewhere LiteRT has no wheel, and the predictor falls back to TensorFlow.
@@ -85,7 +86,7 @@ if __name__ == '__main__':
     readme = Path(__file__).with_name('README.md')
     setuptools.setup(
         name='episodic_trainer',
-        version='0.1.0',
+        version=runpy.run_path('episodic_trainer/version.py')['__version__'],
         description='Trains multi-head Keras networks on episodes from agents, files or your own code.',
         long_description=readme.read_text(encoding='utf-8') if readme.exists() else '',
         long_description_content_type='text/markdown',

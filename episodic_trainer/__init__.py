@@ -221,8 +221,7 @@ from episodic_trainer.sweeps.sweep import Sweep
 from episodic_trainer.trainers.demonstrations import Demonstrations, aquadem, sqil
 from episodic_trainer.trainers.infer_signature import infer_signature
 from episodic_trainer.trainers.supervised import SupervisedTrainer
-
-__version__ = '0.1.0'
+from episodic_trainer.version import __version__ as __version__
 
 __all__ = [
     'ActionCandidates',
