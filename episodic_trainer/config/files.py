@@ -62,15 +62,15 @@ def find_config(name: str, beside: pathlib.Path | None = None) -> pathlib.Path:
 def load_config(
     configs: Iterable[str] = (), bindings: Iterable[str] = (), *, inherit: bool | None = None
 ) -> None:
-    """Parses config files, by path or by name, and then single bindings. Later ones win.
+    """Parses config files and then single bindings. Later ones win.
 
     A config can `import` modules that lie beside it or in the working directory.
 
     Args:
-        configs: The files.
-        bindings: Each as a line of a file.
-        inherit: Whether what earlier calls have bound stays. By default it does, with a warning if this
-            call has `configs` that leave some of it in force.
+        configs: Paths of `.gin` files, or names of shipped configs such as 'cartpole'.
+        bindings: Lines of gin, such as `'Adam.learning_rate = 1e-3'`.
+        inherit: Whether to keep the bindings of earlier calls. `None` keeps them, and warns if this call has
+            `configs` that leave some of them in force.
     """
     add_module_folder(pathlib.Path(), first=True)
     for path in shipped_configs().values():  # A run's config.gin no longer lies beside their modules.

@@ -12,12 +12,13 @@ from episodic_trainer.core.signatures import STATE, NetworkSignature
 
 
 class SampleInfo(NamedTuple):
-    """Where drawn rows came from. Each field has one value per row.
+    """Where sampled rows came from. Each field has one value per row.
 
     Attributes:
-        key: Names the row in `update_priorities`.
-        probability: The row's chance of being drawn, within its leaf of the hierarchy.
-        table_size: The number of rows in that leaf.
+        key: An integer that identifies the row in `update_priorities`. In a `Mixer`, demonstration rows have
+            negative keys.
+        probability: The row's chance of being sampled, within its bucket.
+        table_size: The number of rows in that bucket.
         priority: The row's priority; 1 without prioritized replay.
     """
 
@@ -28,7 +29,12 @@ class SampleInfo(NamedTuple):
 
 
 class ReplaySample(NamedTuple):
-    """Drawn rows, with where they came from."""
+    """Sampled rows, with where they came from.
+
+    Attributes:
+        info: The key, sampling probability and priority of each row.
+        data: The rows, as a pytree of arrays stacked on axis 0.
+    """
 
     info: SampleInfo
     data: PyTree
@@ -36,17 +42,17 @@ class ReplaySample(NamedTuple):
 
 @dataclasses.dataclass
 class Batch:
-    """Rows stacked on axis 0. Rows that are windows have time as axis 1.
+    """B rows stacked on axis 0. Rows that are windows of L steps have time as axis 1.
 
     Attributes:
-        input: Nested like the signature's input.
-        target: Nested like its output; `None` for a head that is not trained.
-        mask: Nested like its output; `None` stands for the neutral mask.
-        weight: `[B]` factors on the loss, for all heads or nested like the output.
+        input: The network's inputs, nested like the signature's input.
+        target: The heads' targets, nested like the signature's output; `None` for a head that is not trained.
+        mask: The heads' masks, nested like the output. `None` stands for the mask that changes nothing.
+        weight: `[B]` factors on the loss, for all heads or nested like the output. `None` stands for ones.
         extras: Whatever the trainer's `extras` functions made.
-        info: Set when the rows were drawn by priority.
-        valid: For windows, `[B, L]`: true on the steps that count in the loss, and false on padding
-            and burn-in.
+        info: The rows' keys and probabilities if they were sampled by priority, and otherwise `None`.
+        valid: For windows, `[B, L]`: true on the steps that count in the loss, and false on padding and
+            burn-in. `None` for rows that are single steps.
     """
 
     input: PyTree
@@ -64,11 +70,14 @@ class Batch:
 
     @property
     def has_state(self) -> bool:
-        """Whether the input has a recurrent state. Until `for_signature` says, any key 'state' is one."""
+        """Whether the input has a recurrent state.
+
+        An input named 'state' counts as one, unless `for_signature` has found it to be an observation.
+        """
         return isinstance(self.input, dict) and STATE in self.input
 
     def for_signature(self, signature: NetworkSignature) -> 'Batch':
-        """Returns these rows, knowing from `signature` whether an input 'state' is recurrent or observed."""
+        """Returns these rows, with `has_state` false if `signature` shows 'state' to be an observation."""
         if not self.has_state or signature.is_recurrent or self._has_initial_state(signature):
             return self
         return _StatelessBatch(**vars(self))
@@ -83,11 +92,16 @@ class Batch:
         return lacks_time and np.ndim(state) > len(pytree.leaves(signature.input[STATE])[0].shape)
 
     def map(self, function: Callable[..., Any], *others: 'Batch') -> 'Batch':
-        """Applies `function` to every array of this batch, with the matching arrays of `others`."""
+        """Returns the batch that results from applying a function to every array.
+
+        Args:
+            function: Takes an array of this batch, followed by the matching array of each of `others`.
+            *others: Batches with the same nesting as this one.
+        """
         return type(self)(**pytree.tree_map(function, vars(self), *map(vars, others)))
 
     def replace(self, **changes: Any) -> 'Batch':
-        """Returns a copy with the given fields replaced."""
+        """Returns a copy with `changes` to its fields, as in `batch.replace(weight=None)`."""
         return dataclasses.replace(self, **changes)
 
 

@@ -18,15 +18,15 @@ SPLIT = 'source_split'
 
 
 class Transition(NamedTuple):
-    """Steps stacked on axis 0. Step t's action, reward and discount follow its observation.
+    """T steps stacked on axis 0. Step t's action, reward and discount follow its observation.
 
     Attributes:
-        observation: A pytree of `[T, ...]`.
-        action: A pytree of `[T, ...]`.
-        reward: `[T]`.
+        observation: What the agent saw before each action: a pytree of `[T, ...]`.
+        action: What the agent did: a pytree of `[T, ...]`.
+        reward: `[T]`: the reward for each action.
         done: `[T]`; true on the last step if the environment ended the episode, and nowhere else.
-        next_observation: Like `observation`. Where the final observation was not recorded, the last
-            row is zeros and `Episode.has_final_observation` is false.
+        next_observation: What the agent saw after each action, shaped like `observation`. If the final
+            observation was not recorded, the last row is zeros and `Episode.has_final_observation` is false.
         agent_info: A dict of `[T, ...]` pytrees that the agent recorded.
         discount: `[T]` factors on top of the constant discount, or `None`.
     """
@@ -47,17 +47,17 @@ class Episode:
     Attributes:
         transition_batch: Its steps. A record of your own needs only the fields that your functions read.
         return_: The sum of its rewards, unless given.
-        solved: Whether it counts as a success; `None` if nobody has said.
-        truncated: Whether a time limit or the end of a recording cut it off. It is the opposite of
-            `terminated` unless given, and termination wins where both are set.
-        action_space_size: The number of actions, if they are discrete.
+        solved: Whether it counts as a success; `None` if that is unknown.
+        truncated: Whether a time limit or the end of a recording cut it off. By default it is the opposite of
+            `terminated`. An episode that terminated is never truncated.
+        action_space_size: The number of actions if they are discrete, and otherwise `None`.
+        info: Facts about the whole episode, such as its level. `None` becomes an empty dict.
+        has_final_observation: Whether the last row of `next_observation` is real.
+        final_agent_info: The agent's record for the final observation, without a time axis, or `None`.
+            Returns of a truncated episode bootstrap from its 'value'.
         action_start: Where discrete actions do not count from 0, the `start` of their space, nested like one
             action. Actions are recorded as the environment takes them, and element i of a head, a mask or a
             histogram stands for the action `action_start + i`.
-        info: Facts about the whole episode, such as its level. `None` becomes an empty dict.
-        has_final_observation: Whether the last row of `next_observation` is real.
-        final_agent_info: What the agent made of the final observation, without a time axis. Returns
-            of a truncated episode bootstrap from its 'value'.
     """
 
     transition_batch: Transition
@@ -100,16 +100,17 @@ class Episode:
         discount: Any = None,
         **fields: Any,
     ) -> 'Episode':
-        """Builds an episode from arrays whose first axis is time. A list is read as such an array.
+        """Returns an episode of T steps, built from arrays or lists whose first axis is time.
 
         Args:
-            observations: T+1 of them, or T when the final one was not recorded.
-            actions: T of them.
-            rewards: T of them.
-            terminated: True if the environment ended the episode; false if it was cut off. It is true
-                by default, unless `truncated=True` is given.
-            agent_info: T of each entry.
-            discount: T per-step discounts.
+            observations: An array or a pytree of arrays with T + 1 rows, or T if the final observation was
+                not recorded.
+            actions: An array or a pytree of arrays with T rows.
+            rewards: `[T]` numbers. T must be at least 1.
+            terminated: True if the environment ended the episode; false if it was cut off. It is true by
+                default, unless `truncated=True` is given.
+            agent_info: Anything else that was recorded at each step, such as 'value'. Each entry has T rows.
+            discount: `[T]` factors on top of the constant discount; `None` for ones.
             **fields: Other attributes of `Episode`, such as `solved` and `action_space_size`.
         """
         rewards = np.asarray(rewards)
@@ -138,14 +139,17 @@ class Episode:
         return cls(steps, has_final_observation=count > length, **fields)
 
     def observations(self) -> PyTree:
-        """Returns every recorded observation: T+1 of them, or T without the final one."""
+        """Returns every observation: one for each step, and then the final one if it was recorded."""
         steps = self.transition_batch
         if not self.has_final_observation:
             return steps.observation
         return pytree.concatenate([steps.observation, pytree.take(steps.next_observation, slice(-1, None))])
 
     def with_steps(self, **changes: Any) -> 'Episode':
-        """Returns a copy in which the given fields of `transition_batch` are replaced."""
+        """Returns a copy with `changes` to `transition_batch`, as in `with_steps(reward=rewards)`.
+
+        New rewards also give a new `return_`.
+        """
         steps = self.transition_batch._replace(**changes)
         return dataclasses.replace(
             self, transition_batch=steps, return_=None if 'reward' in changes else self.return_

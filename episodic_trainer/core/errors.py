@@ -8,7 +8,7 @@ from typing import Any
 
 
 class UsageError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can fix. The message names the cause and the fix."""
 
 
 class DataError(UsageError):

@@ -30,15 +30,17 @@ class HeadDescription:
         return None
 
     def get_config(self) -> dict[str, Any]:
+        """Returns the class's name and the constructor's arguments, as a file holds them."""
         return {'kind': _saved_name(type(self)), 'options': dict(vars(self))}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        """Returns a new object from the `config` that `get_config` returned."""
         return cls.find_class(config['kind'])(**config['options'])
 
     @classmethod
     def find_class(cls, name: str) -> type[Self]:
-        """Returns the subclass that a file names."""
+        """Returns the subclass that a file calls `name`. Its module must have been imported."""
         known = {key: each for key, each in cls._classes.items() if issubclass(each, cls)}
         found = [name] if name in known else [key for key in known if _may_be_same(name, key)]
         if len(found) > 1:
@@ -68,8 +70,11 @@ def _may_be_same(saved: str, defined: str) -> bool:
 class HeadKind(HeadDescription, abc.ABC):
     """What a head's output means. Signatures, predictors and exports carry it, and agents act by it.
 
+    A subclass defines `mode`, and may define `sample` and `probabilities`. It keeps its constructor's
+    arguments as attributes of the same names and keeps nothing else, which is how it is saved.
+
     Attributes:
-        bounds: The lowest and highest output, where there are such.
+        bounds: The lowest and the highest output; `None` if the output is unbounded.
         takes_noise: Whether the network samples by itself, from standard normal numbers in its input 'noise'.
     """
 
@@ -81,19 +86,37 @@ class HeadKind(HeadDescription, abc.ABC):
 
     @abc.abstractmethod
     def mode(self, output: np.ndarray) -> np.ndarray:
-        """Returns the likeliest value, given one row of the head's output."""
+        """Returns the most likely value, given one row of the head's `output`."""
 
     def sample(self, output: np.ndarray, rng: np.random.Generator, temperature: float = 1.0) -> np.ndarray:
-        """Returns a random value, given one row of output. A lower temperature keeps nearer to the mode."""
+        """Returns a random value. A kind that describes no distribution returns its `mode`.
+
+        Args:
+            output: One row of the head's output, without a batch axis.
+            rng: The source of all the randomness.
+            temperature: 1 samples from the distribution as it is, and lower values stay closer to the mode.
+        """
         return self.mode(output)
 
     def probabilities(self, scores: Sequence[float], temperature: float) -> list[float]:
-        """Returns the probability of choosing each discrete action, given the outputs for the legal ones."""
+        """Returns the probability of choosing each discrete action, in the order of `scores`.
+
+        Args:
+            scores: The head's outputs for the legal actions.
+            temperature: Lower values favour the best action more. At 0, the best actions share all the
+                probability.
+        """
         raise UsageError(f'A head of {type(self).__name__} does not choose among discrete actions.')
 
 
 class ValueKind(HeadKind):
-    """Plain numbers: a value, a continuous action, or action values q, which choose by softmax(q / T)."""
+    """Plain numbers: a value, a continuous action, or action values.
+
+    Given action values q, an agent samples an action from `softmax(q / temperature)`.
+
+    Args:
+        bounds: The lowest and the highest output, such as `(-1, 1)` after a tanh; `None` if it is unbounded.
+    """
 
     def __init__(self, bounds: Sequence[float] | None = None) -> None:
         self.bounds = None if bounds is None else (float(bounds[0]), float(bounds[1]))
@@ -113,29 +136,46 @@ class LinearKind(ValueKind):
 
 
 class ActionValueKind(ValueKind):
-    """`[*shape, most]`: for each element of an action, the value of each of its choices.
+    """The output of an `ActionValues` head: the value of each choice for each element of an action.
 
-    An element has `sizes` choices, evenly spaced from `low` to `high`, and its last one fills any spare
-    places. An action's value is the mean over its elements. `ActionValues` describes the arguments.
+    Its shape is `[*action shape, largest size]`. If an element has fewer choices, its last value fills the
+    spare places. An action's value is the mean over its elements.
+
+    Args:
+        sizes: The number of choices: one number, or an array shaped like the action.
+        low: The first choice of each element, shaped like `sizes`.
+        high: The last choice of each element. The others are evenly spaced between `low` and `high`.
+        is_ordered: Whether the choices are quantities, so that neighbouring ones are alike, or classes.
     """
 
     def __init__(self, sizes: Any, low: Any, high: Any, is_ordered: bool) -> None:
         self.sizes, self.low, self.high, self.is_ordered = sizes, low, high, is_ordered
 
     def action(self, indices: np.ndarray) -> np.ndarray:
-        """Returns the action that has these choices."""
+        """Returns the action whose elements take the choices with these `indices`, counted from 0."""
         last = np.subtract(self.sizes, 1)
         return self.low + np.subtract(self.high, self.low) * np.minimum(indices, last) / np.maximum(last, 1)
 
     def value_of(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Returns `[N]` values, given N rows of outputs and of actions. Each counts as its nearest choice."""
+        """Returns the `[N]` values of N actions.
+
+        Args:
+            outputs: N rows of the head's output.
+            actions: One action for each row. Each element is rounded to its nearest choice.
+        """
         last, width = np.ravel(self.sizes) - 1, np.ravel(self.high) - np.ravel(self.low)
         places = (actions.reshape(len(actions), -1) - np.ravel(self.low)) * last / np.where(width, width, 1)
         indices = np.rint(places).clip(0, last).astype(int)[..., None]
         return np.take_along_axis(outputs.reshape(*indices.shape[:2], -1), indices, -1)[..., 0].mean(1)
 
     def best_value(self, outputs: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
-        """Returns `[N]` values of the best actions, among those that are `legal` in a row that has any."""
+        """Returns the `[N]` values of the best action in each of N rows.
+
+        Args:
+            outputs: N rows of the head's output.
+            legal: Booleans shaped like `outputs`, true for the allowed choices; `None` allows all. An element
+                with no legal choice counts all of its choices.
+        """
         if legal is not None and not legal.all():
             outputs = np.where(np.logical_or(legal, ~legal.any(-1, keepdims=True)), outputs, -np.inf)
         # NumPy finds a maximum many times sooner along the first axis than along a short last one.
@@ -150,7 +190,7 @@ class ActionValueKind(ValueKind):
 
 
 class CategoricalKind(HeadKind):
-    """Probabilities p over the last axis. An index is sampled in proportion to p ** (1 / T)."""
+    """Probabilities p over the last axis. An index is sampled in proportion to `p ** (1 / temperature)`."""
 
     bounds = (0.0, 1.0)
 
@@ -186,7 +226,7 @@ class BernoulliKind(HeadKind):
 
 
 class NormalKind(HeadKind):
-    """`[2, *shape]`: the mean and the standard deviation, which the temperature multiplies."""
+    """`[2, *shape]`: the mean and the standard deviation. Sampling scales the latter by the temperature."""
 
     def mode(self, output: np.ndarray) -> np.ndarray:
         return output[0]

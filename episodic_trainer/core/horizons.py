@@ -19,11 +19,11 @@ class Horizons:
     """Declares that a network sees several observations at once, and gives a chunk of actions.
 
     Its input 'observation' is what `inputs` returns, and each of its 'policy' heads begins with an axis of
-    steps. A signature carries this, so agents, `load_policy` and exports need not be told.
+    steps. A signature carries this, so agents, `load_policy` and exports follow it without further options.
 
     Attributes:
-        history: How many observations it sees, the present one included.
-        n_played: How many actions of a chunk are played before it is asked again.
+        history: How many observations the network sees, the present one included.
+        n_played: How many actions of a chunk are played before the network is called again.
         picture_side: Larger pictures are shrunk to at most this many pixels a side.
         text_size: The length of the vector that stands for a text, such as a task.
         byte_pictures: The paths of pictures that come as floats, but hold whole numbers from 0 to 255.
@@ -46,15 +46,15 @@ class Horizons:
         object.__setattr__(self, 'byte_pictures', tuple(self.byte_pictures))
 
     def inputs(self, observations: PyTree) -> PyTree:
-        """Returns the input for each of T observations in a row: an array, or a flat dict by path.
+        """Returns the input at each of T consecutive `observations`: an array, or a flat dict by path.
 
-        Before the first step, the first observation is repeated.
+        The observations are a pytree of `[T, ...]`. Before the first step, the first one is repeated.
 
-        | Leaf    | Becomes                                                                      |
-        |---------|------------------------------------------------------------------------------|
-        | Picture | `[H, W, history * C]`, shrunk, with the present frame first                  |
-        | Numbers | A vector: the present values, then the earlier ones                          |
-        | Text    | `[text_size]`: the present words and pairs of words, hashed                  |
+        | Leaf    | Becomes                                                     |
+        |---------|-------------------------------------------------------------|
+        | Picture | `[H, W, history * C]`, shrunk, with the present frame first |
+        | Numbers | A vector: the present values, then the earlier ones         |
+        | Text    | `[text_size]`: the present words and pairs of words, hashed |
         """
         leaves = pytree.named_leaves(observations)
         inputs = {path: self._input(path, np.asarray(rows)) for path, rows in leaves.items()}

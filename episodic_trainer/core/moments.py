@@ -9,7 +9,11 @@ LARGE_OFFSET = 2**16
 
 
 class RunningMoments:
-    """The count, mean and variance of all the rows seen, merged exactly by Chan's formula."""
+    """The `count`, `mean` and `variance` of all the rows seen, merged exactly by Chan's formula.
+
+    Args:
+        shape: The shape of one row, and so of `mean` and `variance`.
+    """
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         self.count = 0
@@ -17,13 +21,13 @@ class RunningMoments:
         self.variance = np.zeros(shape)
 
     def update(self, rows: Any) -> None:
-        """Counts `rows`, whose last axes are this object's shape and whose others are all batch axes."""
+        """Adds `rows` to the statistics. Their last axes are `shape`, and any others are batch axes."""
         rows = np.asarray(rows, np.float64).reshape(-1, *self.mean.shape)
         if len(rows):
             self._merge(len(rows), rows.mean(axis=0), rows.var(axis=0))
 
     def merge(self, other: 'RunningMoments') -> None:
-        """Counts the rows that `other` has seen."""
+        """Adds the rows that `other` has seen to the statistics."""
         if other.count:
             self._merge(other.count, other.mean, other.variance)
 

@@ -50,7 +50,7 @@ class Stateful(Protocol):
         """Returns nested dicts and lists of arrays, numbers, strings and `None`."""
 
     def set_state(self, state: dict[str, Any], /) -> None:
-        """Goes back to what `get_state` returned. Arrays that come from a file are read-only."""
+        """Restores a `state` that `get_state` returned. Arrays that come from a file are read-only."""
 
 
 class HasSignature(Protocol):
@@ -63,21 +63,35 @@ class Predicts(HasSignature, Protocol):
     """What agents act on: a network or a predictor, with its `signature`."""
 
     def predict(self, inputs: PyTree, masks: PyTree = None, /) -> PyTree:
-        """Returns the heads' outputs for a batch of inputs."""
+        """Returns the heads' outputs, nested like the signature's output and with a batch axis.
+
+        Args:
+            inputs: A batch of inputs, nested like the signature's input.
+            masks: A batch of masks for the heads whose `mask_mode` is 'legal' or 'add'. A dict may leave
+                heads out, and `None` masks nothing.
+        """
 
 
 class Trains(Protocol):
     """The least that a trainer needs of a network."""
 
     def train(self, data_stream: Callable[[], Iterable[Batch]], n_steps: int, /) -> Metrics:
-        """Takes one step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics."""
+        """Takes one training step on each batch, and returns the mean metrics.
+
+        Args:
+            data_stream: A function without arguments that returns the batches.
+            n_steps: How many of those batches to train on.
+        """
 
 
 class Evaluates(Protocol):
-    """A network that a trainer can validate: by `batch_size` rows if its `needs_whole_batches` is true."""
+    """A network that a trainer can validate.
+
+    If its attribute `needs_whole_batches` is true, it is given batches of the trainer's `batch_size`.
+    """
 
     def evaluate(self, batches: Iterable[Batch], /) -> Metrics:
-        """Returns the metrics of `train` without changing anything."""
+        """Returns the metrics of `train` on `batches`, without changing anything."""
 
 
 class MakesPredictors(Protocol):
@@ -107,7 +121,15 @@ class TrainsOnChunks(Protocol):
         on_row_losses: Callable[[np.ndarray], None] | None = None,
         /,
     ) -> Metrics:
-        """Takes a step on each `batch_size` rows of each chunk, calling `on_row_losses` after each chunk."""
+        """Takes one training step on each batch of each chunk, and returns the mean metrics.
+
+        Args:
+            chunks: Each holds several batches, end to end.
+            batch_size: The number of rows in one training step.
+            max_batches: The most batches that any chunk holds.
+            on_row_losses: If given, it must be called after each chunk with the unweighted loss of each of
+                its rows, before the next chunk is read.
+        """
 
 
 class NormalizesInputs(Protocol):
@@ -115,10 +137,10 @@ class NormalizesInputs(Protocol):
 
     @property
     def n_observed_inputs(self) -> int | None:
-        """How many rows it has been shown; `None` if it wants none."""
+        """How many rows it has been shown; `None` if it does not normalise its inputs."""
 
     def observe_inputs(self, inputs: PyTree, /) -> None:
-        """Counts a batch of inputs into its statistics."""
+        """Adds a batch of `inputs` to its statistics."""
 
 
 class Cloneable(Predicts, Protocol):
@@ -179,14 +201,29 @@ class ReplayStore(Stateful, Protocol):
         """Returns the number of rows held."""
 
     def add_all(self, additions: Sequence[tuple[PyTree, Sequence[Any]]], /) -> None:
-        """Copies in all or none of these pairs: a pytree of `[N, ...]` arrays, and its bucket's keys."""
+        """Copies in all of the given rows, or after an error none of them.
+
+        Args:
+            additions: Pairs of a pytree of `[N, ...]` arrays and the keys of its bucket, one key for each
+                level of the hierarchy.
+        """
 
     def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator, /) -> PyTree:
-        """Returns `n_batches * batch_size` rows stacked on axis 0, sampled with `rng`."""
+        """Returns `n_batches * batch_size` sampled rows, stacked on axis 0.
+
+        Args:
+            n_batches: How many batches to sample. They follow one another in the result.
+            batch_size: The number of rows in each batch.
+            rng: The source of all the randomness, so that a seed repeats a run.
+        """
 
 
 class BucketedStore(Protocol):
-    """A store for a trainer with a sampling hierarchy, of `hierarchy_depth` levels."""
+    """A store for a trainer with a sampling hierarchy.
+
+    Attributes:
+        hierarchy_depth: The number of levels, and so of the keys that name a bucket.
+    """
 
     hierarchy_depth: int
 
@@ -198,20 +235,37 @@ class PrioritizedStore(Protocol):
     """A store that samples by priority, unless its `priority_exponent` is `None`."""
 
     @property
-    def priority_exponent(self) -> float | None: ...
+    def priority_exponent(self) -> float | None:
+        """Rows are sampled in proportion to `priority ** priority_exponent`; with `None`, uniformly."""
 
     def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator, /) -> ReplaySample:
-        """Returns `n_batches * batch_size` rows with their `SampleInfo`, whose keys are not negative."""
+        """Returns `n_batches * batch_size` sampled rows with their `SampleInfo`. No key may be negative.
+
+        Args:
+            n_batches: How many batches to sample. They follow one another in the result.
+            batch_size: The number of rows in each batch.
+            rng: The source of all the randomness, so that a seed repeats a run.
+        """
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray, /) -> None:
-        """Sets the priorities of sampled rows."""
+        """Sets the priorities of sampled rows.
+
+        Args:
+            keys: The rows' `SampleInfo.key`.
+            priorities: The new priority for each key, which is finite and not negative.
+        """
 
 
 class ScannableStore(Protocol):
     """A store whose rows can be shown to a network that normalises its inputs."""
 
     def snapshot(self, max_rows: int, since: int, /) -> tuple[int, Iterator[PyTree]]:
-        """Returns `n_added`, and stacks of at most `max_rows` of the rows that followed the first `since`."""
+        """Returns `n_added`, and an iterator over stacks of the stored rows, which yields each row once.
+
+        Args:
+            max_rows: The most rows in one stack.
+            since: An earlier value of `n_added`. Only the rows that were added since then are included.
+        """
 
 
 class SharedStore(Protocol):
@@ -221,18 +275,19 @@ class SharedStore(Protocol):
         """Returns once there are enough rows to start an epoch."""
 
     def batches_within_tolerance(self, batch_size: int, /) -> float:
-        """Returns the most batches to sample at once, which may be infinite."""
+        """Returns the most batches of `batch_size` rows to sample at once, which may be infinite."""
 
 
 class Request(NamedTuple):
-    """An agent's question to a network. All that are pending share one call of it.
+    """An agent's request for a network's outputs. All pending requests share one call of the network.
 
     Attributes:
         input: One input, without a batch axis.
-        masks: Its masks, for some or all of the heads.
-        batched: Says that the input and the masks have a batch axis, of any size. So has the answer.
-        network: Which of a dict of predictors is asked. By default it is the one named 'agent'.
-        entry_point: Which of its entry points is asked, if not the network as a whole.
+        masks: Its masks, for some or all of the heads; `None` masks nothing.
+        batched: Whether the input and the masks have a batch axis after all, of any size. The answer then has
+            one too.
+        network: With a dict of predictors, the name of the one to call. `None` stands for 'agent'.
+        entry_point: The name of the entry point to call; `None` for the network as a whole.
     """
 
     input: PyTree
@@ -249,12 +304,12 @@ class Situation:
     Attributes:
         env: The real environment. A planner steps only copies of it.
         observation: The latest observation.
-        info: The dict that came with it.
+        info: The dict that the environment returned with that observation.
         rng: The agent's randomness, which belongs to this episode alone.
         signature: The network's signature, or `None` when playing without one.
-        memory: Empty at the start of each episode, and kept between its steps.
+        memory: The agent's own notes. It is empty at the start of each episode, and kept between its steps.
         signatures: With a dict of predictors, the signature of each.
-        actions: Those taken in the episode so far, by any player.
+        actions: The actions taken in the episode so far, by any player.
     """
 
     env: Any
@@ -275,11 +330,25 @@ class MakesEpisodes(Protocol):
     """An agent that makes whole episodes by itself. `play` and a run then never ask it to act."""
 
     def make_episodes(self, env: Any, seed: int, indices: range, max_steps: int | None, /) -> Iterable[Any]:
-        """Yields an episode for each index, which depends on `seed` and that index alone."""
+        """Yields one episode for each index.
+
+        Args:
+            env: An instance of the environment.
+            seed: The seed of the whole collection.
+            indices: The numbers of the episodes to make. An episode must depend only on `seed` and its own
+                index.
+            max_steps: The most steps in an episode; `None` for no limit.
+        """
 
 
 class Agent(Protocol):
-    """Chooses actions. One agent plays many episodes at once, so it keeps nothing of them on itself."""
+    """Chooses actions.
+
+    One agent plays many episodes at once, so whatever it remembers belongs in `situation.memory`.
+    """
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision] | Decision:
-        """Returns a decision. On the way it may ask the network: `outputs = yield Request(input)`."""
+        """Returns the action to take in `situation`, and a dict to record as that step's `agent_info`.
+
+        To use the network, write it as a generator: `outputs = yield Request(input)`.
+        """

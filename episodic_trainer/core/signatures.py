@@ -43,9 +43,9 @@ class TensorSignature:
     Attributes:
         shape: For example `(84, 84, 4)`, or `()` for a scalar.
         dtype: A NumPy dtype: boolean, integer or floating.
-        n_values: Marks integers as discrete values from 0 to `n_values - 1`, which the built-in
-            models encode one-hot. Without it they are read as quantities.
-        start: The first of those values, in place of 0.
+        n_values: Marks integers as discrete values from 0 to `n_values - 1`, which the built-in models encode
+            one-hot. Without it they are read as quantities.
+        start: With `n_values`, the first of those values, in place of 0.
     """
 
     shape: tuple[int, ...]
@@ -87,12 +87,15 @@ class TensorSignature:
         return cls(rows.shape[1:], rows.dtype)
 
     def conform(self, rows: Any, what: str, leading: tuple[int, ...] | None = None) -> np.ndarray:
-        """Returns `rows` in this dtype, refusing any change of shape or of value beyond float rounding.
+        """Returns `rows` in this dtype.
+
+        A wrong shape raises a `UsageError`, and so does a value that would change by more than float
+        rounding.
 
         Args:
             rows: Stacked rows. The result may share their memory.
-            what: Their name in messages.
-            leading: The axes expected before `shape`; by default, one of any length.
+            what: What to call the rows in an error message.
+            leading: The sizes of the axes before `shape`. `None` stands for one axis of any length.
         """
         if type(rows) is np.ndarray and rows.dtype is self.dtype and self.n_values is None:
             shape = rows.shape
@@ -309,20 +312,28 @@ def _regroup(mask: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
 class NetworkSignature:
     """What a network takes and gives, and what each head's mask means.
 
+    Two signatures are equal if their `input`, `output`, `mask_mode` and `target` are. Each argument is also
+    an attribute.
+
+    Args:
+        input: A pytree of `TensorSignature`s, for one row of input.
+        output: A pytree of `TensorSignature`s, with a leaf for each head.
+        mask_mode: What a mask does, for all heads or for each. 'loss' weights the elements of the loss.
+            'legal' rules out the elements where it is 0, in training and in `predict`. 'add' is added to the
+            logits. A dict may leave out the 'loss' heads.
+        target: The `TensorSignature` of what each head is trained on, where that differs from its output
+            (integer labels, or the action for a Gaussian policy). A dict may leave out the other heads.
+        kinds: For all heads or for each: an activation such as `Gaussian()`, which the built-in models then
+            use, or a `HeadKind`, which only says what the output means. A network infers the other heads'
+            kinds from its model.
+        horizons: For a network that sees several observations and gives chunks of actions, how it does so.
+
     Attributes:
-        input: A pytree of `TensorSignature`s.
-        output: Another, with a leaf for each head.
-        mask_mode: 'loss', 'legal' or 'add' for each head. A dict may leave out the 'loss' heads.
-        target: What each head is trained on, where that differs from its output (integer labels, or
-            the action for a Gaussian policy). A dict may leave out the other heads.
-        kinds: For all heads or for each, an activation such as `Gaussian()`, which the built-in models then
-            use, or a `HeadKind`, which only says what the output means. A network learns the other kinds
-            from its model. They play no part in equality.
-        horizons: If the network sees a history and gives chunks of actions, how. Outside equality too.
-        interface: What `load_policy` needs besides, such as the action space. Outside equality too.
-        entry_points: The signatures of the model's other functions, by name. Outside equality too.
+        interface: What else `load_policy` needs, such as the action space; `None` if nothing is known.
+        entry_points: The signatures of the model's other functions, by name.
         inputs: The leaves of `input`, in the order of `input_structure`.
-        heads: A `HeadSignature` for each head, in the order of `output_structure`.
+        heads: For each head, in the order of `output_structure`, a record of its `path`, `output`, `target`,
+            `mask_mode` and `kind`.
     """
 
     horizons: Horizons | None = None
@@ -373,7 +384,7 @@ class NetworkSignature:
         return self.input, self.output, self.mask_mode, self.target
 
     def with_kinds(self, kinds: Sequence[HeadKind | None]) -> 'NetworkSignature':
-        """Returns a copy that has a model's kinds, one for each head. A stated `HeadKind` prevails."""
+        """Returns a copy with a model's `kinds`, one for each head. A stated `HeadKind` takes precedence."""
         result = copy.copy(self)
         result.heads = []
         for head, kind in zip(self.heads, kinds, strict=True):
@@ -383,13 +394,13 @@ class NetworkSignature:
         return result
 
     def with_interface(self, **facts: Any) -> 'NetworkSignature':
-        """Returns a copy whose `Interface` has these attributes."""
+        """Returns a copy whose `interface` has these `facts` as attributes, such as `head='policy'`."""
         result = copy.copy(self)
         result.interface = dataclasses.replace(self.interface or Interface(), **facts)
         return result
 
     def with_entry_points(self, signatures: Mapping[str, 'NetworkSignature']) -> 'NetworkSignature':
-        """Returns a copy that has these entry points, and no others."""
+        """Returns a copy whose only entry points are these `signatures`, by name."""
         result = copy.copy(self)
         result.entry_points = {name: each.for_acting() for name, each in signatures.items()}
         return result
@@ -409,7 +420,7 @@ class NetworkSignature:
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> 'NetworkSignature':
-        """Returns the signature that `get_state` described. Older files name no kinds."""
+        """Returns the signature from the `state` that `get_state` returned. Older files name no kinds."""
         horizons = Horizons(**state['horizons']) if 'horizons' in state else None
         signature = NetworkSignature(*state['signature'], kinds=None, horizons=horizons)  # type: ignore[misc]
         if 'interface' in state:
@@ -453,17 +464,21 @@ class NetworkSignature:
 
     @property
     def takes_noise(self) -> bool:
-        """Whether the kind of some head declares the input 'noise' to be noise."""
+        """Whether some head makes its samples from the input 'noise', as `FlowMatching` does."""
         return any(head.kind and head.kind.takes_noise for head in self.heads)
 
     def is_observed(self, path: str) -> bool:
-        """Says whether an input leaf is data, and neither a recurrent state nor noise."""
+        """Says whether the input leaf at `path` is data, and neither a recurrent state nor noise."""
         return not ((path == STATE and self.is_recurrent) or (path == NOISE and self.takes_noise))
 
     def leading_axes(self, inputs: list[Any], valid: np.ndarray | None) -> tuple[int, ...]:
         """Returns the axes that a batch has before the signature's: `(B,)`, or `(B, L)` for windows of steps.
 
         A signature that has a time axis of its own takes windows as its ordinary rows.
+
+        Args:
+            inputs: The leaves of the batch's input, in the order of `input_structure`.
+            valid: The batch's `valid`, which is `None` unless its rows are windows.
         """
         if valid is None:
             first = inputs[0]
@@ -472,12 +487,17 @@ class NetworkSignature:
         return valid.shape if valid.ndim == 2 and 2 in ranks else valid.shape[:1] or (1,)
 
     def input_axes(self, index: int, leading: tuple[int, ...]) -> tuple[int, ...]:
-        """Returns the leading axes of one input leaf. A window holds only its first recurrent state."""
+        """Returns the leading axes of one input leaf. A window holds only its first recurrent state.
+
+        Args:
+            index: The leaf's position in `inputs`.
+            leading: What `leading_axes` returned for the batch.
+        """
         is_state = self.input_structure.keys[index][:1] == (STATE,) and self.is_recurrent
         return leading[:1] if is_state else leading
 
     def flatten_inputs(self, inputs: PyTree) -> list[np.ndarray]:
-        """Checks a batch of inputs, and returns its leaves in their dtypes."""
+        """Checks a batch of `inputs`, and returns its leaves in the signature's dtypes."""
         structure = self.input_structure
         arrays: list[np.ndarray] = []
         for index, rows in enumerate(flatten_numbers(structure, inputs, 'inputs')):
@@ -486,7 +506,12 @@ class NetworkSignature:
         return arrays
 
     def flatten_masks(self, masks: PyTree, size: int) -> list[np.ndarray]:
-        """Checks masks for `size` rows, and returns those that change outputs ('legal' and 'add')."""
+        """Checks a batch of masks, and returns a list of those that change outputs ('legal' and 'add').
+
+        Args:
+            masks: Masks for some or all of the heads. A head without one gets the mask that changes nothing.
+            size: The number of rows in the batch.
+        """
         structure = self.output_structure
         given = structure.broadcast(masks, 'masks', default=None)
         return [

@@ -16,13 +16,18 @@ DIRECTIONS = {'up': (0, 1), 'right': (1, 2), 'down': (2, 1), 'left': (1, 0)}
 
 @configurable
 def flip(array: np.ndarray, axis: int = -1) -> np.ndarray:
-    """Reverses each row along `axis`."""
+    """Returns the rows, each reversed along an axis.
+
+    Args:
+        array: `[B, ...]` rows.
+        axis: The axis to reverse, counted within a row: 0 is the first after the batch axis.
+    """
     return np.flip(array, _batched(array, axis))
 
 
 @configurable
 def negate(array: np.ndarray) -> np.ndarray:
-    """Changes every sign: the mirror image of signed positions, speeds and forces."""
+    """Returns `array` with every sign changed: the mirror image of signed positions, speeds and forces."""
     if np.asarray(array).dtype.kind not in 'if':
         raise UsageError(f'negate needs signed numbers, but got {np.asarray(array).dtype}.')
     return np.negative(array)
@@ -30,14 +35,26 @@ def negate(array: np.ndarray) -> np.ndarray:
 
 @configurable
 def rotate(array: np.ndarray, turns: int = 1, axes: Sequence[int] = (0, 1)) -> np.ndarray:
-    """Turns each row by quarters, anticlockwise if `axes` are a board's rows and columns."""
+    """Returns the rows, each rotated by quarter turns.
+
+    Args:
+        array: `[B, ...]` rows.
+        turns: The number of quarter turns. They are anticlockwise if `axes` are a board's rows and columns.
+        axes: The two axes to rotate, counted within a row: 0 is the first after the batch axis.
+    """
     first, second = (_batched(array, axis) for axis in axes)
     return np.rot90(array, turns, (first, second))
 
 
 @configurable
 def permute(array: np.ndarray, order: Sequence[int], axis: int = -1) -> np.ndarray:
-    """Reorders each row along `axis`: element i of the result is element `order[i]` of the row."""
+    """Returns the rows, each reordered along an axis.
+
+    Args:
+        array: `[B, ...]` rows.
+        order: A permutation of that axis's indices. Element i of the result is element `order[i]` of the row.
+        axis: The axis to reorder, counted within a row: 0 is the first after the batch axis.
+    """
     axis = _batched(array, axis)
     size = np.shape(array)[axis]
     if sorted(order) != list(range(size)):

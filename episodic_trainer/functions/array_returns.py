@@ -18,9 +18,10 @@ def discounted_returns(rewards: ArrayLike, discounts: ArrayLike, final_value: Ar
     They need no value function, but vary the most (Sutton and Barto, 2018, chapter 5).
 
     Args:
-        rewards: r of steps 0 to T − 1, on the last axis. Any axes before it are a batch.
-        discounts: γ of the same steps, or one for all: 0 on termination, negative where the mover changes.
-        final_value: `[...]`, or one for all: the value of state T, which follows the last step.
+        rewards: The rewards r of steps 0 to T − 1, on the last axis. Any axes before it are batch axes.
+        discounts: The discounts γ of the same steps, or one number for all, from −1 to 1. Use 0 on
+            termination, and a negative one where the turn passes to an opponent.
+        final_value: The value of state T, which follows the last step: `[...]`, or one number for all.
     """
     rewards, discounts = _steps(rewards, discounts=discounts)
     return multistep.scan(rewards, discounts, _checked('final_value', final_value, rewards.shape[:-1]))
@@ -30,12 +31,13 @@ def discounted_returns(rewards: ArrayLike, discounts: ArrayLike, final_value: Ar
 def n_step_returns(rewards: ArrayLike, discounts: ArrayLike, next_values: ArrayLike, n: int) -> np.ndarray:
     """Returns `[..., T]` n-step returns: G_t = r_t + γ_t (r_{t+1} + ... + γ_{t+n−1} v_{t+n}).
 
-    A larger n leans less on the values, and varies more (Sutton and Barto, 2018, chapter 7).
+    A larger n relies less on the values, and varies more (Sutton and Barto, 2018, chapter 7).
 
     Args:
-        rewards: r of steps 0 to T − 1, on the last axis. Any axes before it are a batch.
-        discounts: γ of the same steps, or one for all: 0 on termination, negative where the mover changes.
-        next_values: v of states 1 to T, which those steps lead to.
+        rewards: The rewards r of steps 0 to T − 1, on the last axis. Any axes before it are batch axes.
+        discounts: The discounts γ of the same steps, or one number for all, from −1 to 1. Use 0 on
+            termination, and a negative one where the turn passes to an opponent.
+        next_values: The values v of states 1 to T, which those steps lead to.
         n: The most rewards in a return. Those near the end have fewer, and bootstrap from v_T.
     """
     rewards, discounts, next_values = _steps(rewards, discounts=discounts, next_values=next_values)
@@ -52,10 +54,11 @@ def lambda_returns(
     They are the value targets of TD(λ), which blend all n-step returns (Sutton and Barto, 2018, chapter 12).
 
     Args:
-        rewards: r of steps 0 to T − 1, on the last axis. Any axes before it are a batch.
-        discounts: γ of the same steps, or one for all: 0 on termination, negative where the mover changes.
-        next_values: v of states 1 to T, which those steps lead to.
-        lambda_: λ of each step, or one for all: 0 gives one-step returns, and 1 Monte Carlo returns.
+        rewards: The rewards r of steps 0 to T − 1, on the last axis. Any axes before it are batch axes.
+        discounts: The discounts γ of the same steps, or one number for all, from −1 to 1. Use 0 on
+            termination, and a negative one where the turn passes to an opponent.
+        next_values: The values v of states 1 to T, which those steps lead to.
+        lambda_: λ of each step, or one number for all: 0 gives one-step returns, and 1 Monte Carlo returns.
     """
     arrays = _steps(rewards, discounts=discounts, next_values=next_values, lambda_=lambda_)
     return multistep.lambda_scan(*arrays)
@@ -74,11 +77,13 @@ def generalized_advantages(
     They weight the policy gradient of on-policy steps (GAE: Schulman et al., 2016, arXiv:1506.02438).
 
     Args:
-        rewards: r of steps 0 to T − 1, on the last axis. Any axes before it are a batch.
-        discounts: γ of the same steps, or one for all: 0 on termination, negative where the mover changes.
-        values: v of states 0 to T − 1, which those steps start from.
-        next_values: v of states 1 to T, which they lead to.
-        lambda_: λ of each step, or one for all: 0 gives one-step errors, and 1 Monte Carlo returns less v.
+        rewards: The rewards r of steps 0 to T − 1, on the last axis. Any axes before it are batch axes.
+        discounts: The discounts γ of the same steps, or one number for all, from −1 to 1. Use 0 on
+            termination, and a negative one where the turn passes to an opponent.
+        values: The values v of states 0 to T − 1, which those steps start from.
+        next_values: The values v of states 1 to T, which those steps lead to.
+        lambda_: λ of each step, or one number for all: 0 gives one-step errors, and 1 Monte Carlo returns
+            minus v.
     """
     rewards, discounts, values, next_values, lambda_ = _steps(
         rewards, discounts=discounts, values=values, next_values=next_values, lambda_=lambda_
@@ -103,11 +108,13 @@ def vtrace(
     γ_t D_{t+1}). They suit steps that another policy played (Espeholt et al., 2018, arXiv:1802.01561).
 
     Args:
-        rewards: r of steps 0 to T − 1, on the last axis. Any axes before it are a batch.
-        discounts: γ of the same steps, or one for all: 0 on termination, negative where the mover changes.
-        values: v of states 0 to T − 1, which those steps start from.
-        next_values: v of states 1 to T, which they lead to.
-        ratios: Each step's probability under the learner over that when it was played. Give padding 0.
+        rewards: The rewards r of steps 0 to T − 1, on the last axis. Any axes before it are batch axes.
+        discounts: The discounts γ of the same steps, or one number for all, from −1 to 1. Use 0 on
+            termination, and a negative one where the turn passes to an opponent.
+        values: The values v of states 0 to T − 1, which those steps start from.
+        next_values: The values v of states 1 to T, which those steps lead to.
+        ratios: For each step, the action's probability under the learner, divided by its probability when it
+            was played. Use 0 for padding.
         max_rho: ρ is the ratio clipped to this, and weights the step's own error.
         max_c: c is the ratio clipped to this, and weights the errors of later steps.
     """

@@ -26,17 +26,20 @@ class BootstrapTargets:
     'player_rewards', it serves only 'value' heads, with an element for each player on their last axis.
 
     Args:
-        heads: For each head, how the target network's output gives that value: 'value' (as it is),
-            'max' (the best legal action's), 'double' (that of the live network's choice), 'soft'
-            (`temperature * logsumexp(Q / temperature)`), 'sarsa' (the next action's), or `None` to leave
-            the head alone. A dict may leave heads out.
-        period: The target network is a copy, taken every this many steps. The default is 100.
-        polyak: Instead, it moves this share of the way to the live network for each step.
-        temperature: For 'soft'.
-        next_input: Builds the network's input from the extras, if that is not the bare observation.
+        heads: For all heads or for each, how to get the next state's value from the target network's output:
+            'value' (the output as it is), 'max' (its best legal action), 'double' (the action that the live
+            network prefers), 'soft' (`temperature * logsumexp(Q / temperature)`), 'sarsa' (the recorded next
+            action), or `None` to leave the head alone. A dict may leave heads out.
+        period: The target network is a copy of the live one, taken every this many training steps. `None`
+            stands for 100.
+        polyak: In place of `period`: the target network moves this fraction of the way to the live one for
+            each training step.
+        temperature: The temperature in the formula for 'soft'. The other choices ignore it.
+        next_input: A function from the dict of extras to the network's input. `None` uses their
+            'next_observation'.
 
     Attributes:
-        max_chunk_steps: The most steps that the trainer may take between two calls.
+        max_chunk_steps: The most training steps that the trainer may take between two calls.
     """
 
     def __init__(
@@ -62,6 +65,12 @@ class BootstrapTargets:
         self._updated_at = 0
 
     def __call__(self, batch: Batch, network: Cloneable) -> Batch:
+        """Returns the batch with new targets. Rows with nothing to bootstrap from are masked out.
+
+        Args:
+            batch: Sampled rows or windows, whose `extras` come from `bootstrap_extras`.
+            network: The network that is being trained. The target network follows it.
+        """
         require(network, Cloneable, 'BootstrapTargets')
         signature, extras = network.signature, batch.extras
         if not isinstance(extras, dict) or not all(key in extras for key in _EXTRAS):

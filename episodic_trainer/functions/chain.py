@@ -47,11 +47,16 @@ def flat_map(function: Callable[[Any], Any], episodes: list[Any]) -> list[Any]:
 
 @configurable
 def chain(*members: Any, functions: Sequence[Callable[..., Any]] = ()) -> Chain:
-    """Composes transforms, `prepare` hooks or batch transforms, from first to last.
+    """Returns one hook that runs several transforms, `prepare` hooks or batch transforms in order.
 
-    Write `chain(f, g)` or `chain([f, g])`, or in gin `chain.functions = [@f, @g]`. Arguments after the
-    first, such as a batch transform's network, go to every function. As a trainer's `prepare`, once one of
-    them has made a list of episodes out of one, as `hindsight` does, the later ones are called on each.
+    Each function gets the result of the one before. Arguments after the first, such as a batch transform's
+    network, go to every function. In a trainer's `prepare`, once a function has returned a list of episodes,
+    as `hindsight` does, the later functions are called on each episode. Functions with `get_state` and
+    `set_state` are saved with the trainer.
+
+    Args:
+        *members: The functions, as in `chain(f, g)` or `chain([f, g])`.
+        functions: The functions, if there are no `members`. This is for gin: `chain.functions = [@f, @g]`.
     """
     listed = members[0] if len(members) == 1 and isinstance(members[0], list | tuple) else members
     result = Chain(listed or functions)

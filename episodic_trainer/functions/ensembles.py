@@ -15,7 +15,13 @@ from episodic_trainer.core.pytree import PyTree
 
 @configurable
 def target_ensemble(episode: Episode, target: Callable[[Episode], PyTree], n_members: int) -> PyTree:
-    """Returns `[T, K, ...]`: the result of the function `target`, once for each of K members."""
+    """Returns `[T, K, ...]`: the same target for each of the K members of an ensemble.
+
+    Args:
+        episode: An episode of T steps.
+        target: A target function, `episode -> [T, ...]`.
+        n_members: K, the number of members.
+    """
     n_members = check_count('n_members', n_members)
     return pytree.tree_map(lambda rows: np.repeat(rows[:, None], n_members, axis=1), target(episode))
 
@@ -34,11 +40,12 @@ def mask_bootstrap(
     same in every process, after every restart, and for every head with K members.
 
     Args:
-        episode: The episode.
-        target: `[T, K, ...]`.
+        episode: An episode of T steps.
+        target: The head's `[T, K, ...]` target, from `target_ensemble`. K is the number of members.
         probability: The chance that a member trains on a step.
-        seed: Another seed gives another result.
-        mask: A mask function to multiply by. It is given one member's `[T, ...]` target.
+        seed: Selects the random pattern, together with the episode.
+        mask: Another mask function, whose result is multiplied in. It is given one member's `[T, ...]`
+            target.
     """
     target = np.asarray(target)
     if target.ndim < 2:
@@ -56,7 +63,7 @@ def mask_bootstrap(
 
 @configurable
 def ensemble_statistics(outputs: PyTree) -> tuple[PyTree, PyTree]:
-    """Returns the mean and the standard deviation of `[B, K, ...]` outputs over their K members."""
+    """Returns the mean and the standard deviation of `[B, K, ...]` `outputs` over their K members."""
     for path, leaf in pytree.named_leaves(outputs).items():
         if np.ndim(leaf) < 2:
             raise UsageError(f'Ensemble outputs are [B, K, ...], but {path or "this"} is {np.shape(leaf)}.')

@@ -25,23 +25,24 @@ def hindsight(
     goal_reward: float = 1.0,
     dead_ends: float = 0.0,
 ) -> list[Episode]:
-    """Adds a solved copy of a failed episode, for the trainer's `prepare=`.
+    """Returns a list of the episode and, if it failed, a solved copy. Use it as the trainer's `prepare=`.
 
     The copy's goal is what the last observation achieved, and it ends on the first step that achieves that.
     Its `info['relabelled']` is true. Of `agent_info` it keeps only 'legal_actions', as the rest was about
     another goal. There is no copy if the episode was solved, or ended with what it had at the start.
 
     Args:
-        episode: It must say whether it is solved.
+        episode: An episode whose `solved` is set.
         achieved: The part of an observation that says what is achieved: a key of a dict, or indices on an
             array's last axis. In Sokoban it is 1, the boxes.
-        goal: The part that says what is wanted. In Sokoban it is 2.
+        goal: The part of an observation that says what is wanted, given in the same way. In Sokoban it is 2.
         keep_failed: Whether a failed episode is itself returned too.
         step_reward: The copy's reward on every step but the last.
-        goal_reward: Its reward on the last.
-        dead_ends: Adds an unsolved episode of the dead ends that `BestFirstAgent` recorded: up to this many
-            for each step, under the true goal and again under the new one. Its steps are unrelated states,
-            fit only for `target_solved`, so mask the other heads with `mask_solved`.
+        goal_reward: The copy's reward on its last step.
+        dead_ends: From 0 to 1. Above 0, the list also gets an unsolved episode made of the dead ends that
+            `BestFirstAgent` recorded: up to this many for each step, under the true goal and again under the
+            new one. Its steps are unrelated states that suit only `target_solved`, so mask the other heads
+            with `mask_solved`.
     """
     if episode_fields.has_player_rewards(episode):
         raise UsageError(

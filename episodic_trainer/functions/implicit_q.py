@@ -26,8 +26,14 @@ def implicit_q_extras(
 ) -> dict[str, PyTree]:
     """Returns the `extras=` for `ImplicitQLearning`.
 
-    They are the 'return', 'discount' and 'known' of `bootstrap_extras`, and the 'next_input' that `input`,
-    which must be the trainer's, makes of its next observations.
+    They are the 'return', 'discount' and 'known' of `bootstrap_extras`, and 'next_input', the network's input
+    at the state to bootstrap from.
+
+    Args:
+        episode: An episode whose `solved` is set.
+        n: The most rewards that are summed before bootstrapping.
+        discount: The discount for each step, from 0 to 1.
+        input: The trainer's input functions, which make 'next_input' from the next observations.
     """
     if episode_fields.has_player_rewards(episode):
         raise UsageError(
@@ -49,21 +55,21 @@ class ImplicitQLearning:
     """A `batch_transform` that has 'policy' imitate each action more, the better the critic finds it.
 
     The critic is an `ActionValues` head 'qualities' and a head 'value'. Both learn the reward plus the next
-    state's discounted value, but 'value' with weights like the policy's, and so becomes the value of the
-    improved policy. No target comes from an action that the data lacks. Since the weights follow
+    state's discounted value, but 'value' has row weights like the policy's, and so becomes the value of the
+    improved policy. No target comes from an action that the data lacks. Since the row weights follow
     'qualities', which averages over what may happen, a lucky step counts no more than an unlucky one.
 
-    It reads the trainer's `extras=implicit_q_extras`, and asks the network's `predictor`, so give the
-    optimizer `use_ema=True`.
+    It reads the trainer's `extras=implicit_q_extras`, and bootstraps from the network's `predictor`. Give the
+    optimizer `use_ema=True`, so that the predictor's averaged weights act as a target network.
 
     Args:
         temperature: A row's weight is exp(advantage / temperature), with the advantage in standard
-            deviations, so that the scale of rewards does not matter. A high one gives plain cloning.
-        max_weight: The most that a weight can be, where an action without an advantage has 1.
-        period: The most steps between two fresh draws.
+            deviations, so that the scale of rewards does not matter. A high temperature gives plain cloning.
+        max_weight: The largest row weight. An action whose advantage is 0 has the weight 1.
+        period: The most training steps before the targets and row weights are computed anew.
 
     Attributes:
-        max_chunk_steps: The `period`.
+        max_chunk_steps: The `period`, which the trainer reads under this name.
     """
 
     def __init__(self, *, temperature: float = 0.3, max_weight: float = 20.0, period: int = 25) -> None:
@@ -72,6 +78,12 @@ class ImplicitQLearning:
         self.max_chunk_steps = check_count('period', period)
 
     def __call__(self, batch: Batch, network: Learner) -> Batch:
+        """Returns the batch with new targets for the critic, and new row weights.
+
+        Args:
+            batch: Sampled rows, whose `extras` come from `implicit_q_extras`.
+            network: The network that is being trained.
+        """
         require(network, MakesPredictors, 'ImplicitQLearning')
         heads, extras = network.signature.output_structure, batch.extras
         kind = {head.path: head.kind for head in network.signature.heads}.get('qualities')

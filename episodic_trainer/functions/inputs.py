@@ -15,20 +15,25 @@ from episodic_trainer.functions import episode_fields
 
 @configurable
 def input_observation(episode: Episode) -> PyTree:
-    """Returns each step's observation, with the nesting and dtypes that it was recorded in."""
+    """Returns the episode's observation at each step, in the nesting and dtypes that were recorded."""
     return episode_fields.field(episode, 'observation')
 
 
 @configurable
 def input_numeric_observation(episode: Episode) -> dict[str, np.ndarray]:
-    """Returns the observation's numeric leaves in a flat dict by path, leaving out text."""
+    """Returns the numeric leaves of the episode's observations in a flat dict by path, leaving out text."""
     by_path = named_leaves(episode_fields.field(episode, 'observation'))
     return {path: leaf for path, leaf in by_path.items() if np.asarray(leaf).dtype.kind in 'biuf'}
 
 
 @configurable
 def input_history(episode: Episode, horizons: Horizons) -> PyTree:
-    """Returns each step's observation together with those before it, as `Horizons.inputs` describes."""
+    """Returns each step's observation together with those before it, as `Horizons.inputs` describes.
+
+    Args:
+        episode: The episode whose observations are used.
+        horizons: How many observations to include, and how to encode pictures and text.
+    """
     return horizons.inputs(episode_fields.field(episode, 'observation'))
 
 
@@ -37,8 +42,8 @@ def input_action(episode: Episode, n_actions: int | None = None) -> PyTree:
     """Returns discrete actions one-hot, as `[T, A]` float32, and continuous ones as they are.
 
     Args:
-        episode: Its discrete actions may be `[T]` or `[T, 1]`.
-        n_actions: A; by default `episode.action_space_size`.
+        episode: An episode of T steps. Discrete actions may be `[T]` or `[T, 1]`.
+        n_actions: A, the number of discrete actions. `None` stands for `episode.action_space_size`.
     """
 
     def encode(action: np.ndarray) -> np.ndarray:
@@ -55,8 +60,8 @@ def input_state(episode: Episode, size: int, stored: bool = True) -> np.ndarray:
     """Returns `[T, size]` float32: the recurrent state that the agent held before each step.
 
     Args:
-        episode: Its `agent_info['state']` holds the states.
-        size: The width of the state.
+        episode: An episode of T steps, whose `agent_info['state']` holds the states.
+        size: The length of the state vector.
         stored: False gives zeros instead, for episodes that no recurrent agent played.
     """
     shape = (episode_fields.n_steps(episode), check_count('size', size))
@@ -79,6 +84,10 @@ def input_noise(episode: Episode, size: int) -> np.ndarray:
     """Returns `[T, size]` standard normal float32, seeded by the actions, for the input 'noise'.
 
     Validation uses these numbers. A training step replaces them with fresh ones.
+
+    Args:
+        episode: An episode of T steps.
+        size: How many numbers each step gets. `FlowMatching` needs one more than its target has elements.
     """
     seed = [
         zlib.crc32(np.asarray(leaf).tobytes()) for leaf in leaves(episode_fields.field(episode, 'action'))
@@ -89,5 +98,10 @@ def input_noise(episode: Episode, size: int) -> np.ndarray:
 
 @configurable
 def input_agent_info(episode: Episode, key: str) -> PyTree:
-    """Returns `agent_info[key]` as it was recorded."""
+    """Returns an entry of `agent_info` as it was recorded.
+
+    Args:
+        episode: An episode whose agent recorded that entry.
+        key: The entry's name in `episode.transition_batch.agent_info`.
+    """
     return episode_fields.agent_info(episode, key)

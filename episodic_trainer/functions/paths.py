@@ -11,7 +11,10 @@ from episodic_trainer.functions.observation_parts import Part, get_part
 
 @configurable
 def target_steps_to_go(episode: Episode) -> np.ndarray:
-    """Returns `[T, 1]`: T, T − 1, ..., 1. It is a distance only in a solved episode, so use `mask_solved`."""
+    """Returns `[T, 1]` for an episode of T steps: T, T − 1, ..., 1.
+
+    That is a distance to the goal only in a solved episode, so use it with `mask_solved`.
+    """
     return np.arange(episode_fields.n_steps(episode), 0, -1, dtype=np.float32)[:, None]
 
 
@@ -23,9 +26,10 @@ def target_occupancy(episode: Episode, discount: float = 0.95, part: Part | None
     next move alone. Steps count from the next observation.
 
     Args:
-        episode: The episode.
-        discount: How a route fades.
-        part: A key of a dict observation, or indices on an array's last axis. By default it is the whole.
+        episode: An episode whose observations, or the chosen part of them, are from 0 to 1.
+        discount: How quickly a route fades: the factor for each step, from 0 to 1.
+        part: The part of the observation to use: a key of a dict, or indices on an array's last axis. `None`
+            uses all of it.
     """
     discount = check_range('discount', discount, 0, 1)
     following = episode.transition_batch.next_observation

@@ -25,7 +25,14 @@ _TOO_LARGE, _AFTER_RESCALING = 150, 20
 
 @configurable
 def q_learning_extras(episode: Episode, n: int = 3, discount: float = 0.99) -> dict[str, PyTree]:
-    """Returns the `extras=` for `QLearning`: each head's `bootstrap_extras`, and the 'legal_actions'."""
+    """Returns the `extras=` for `QLearning`: each head's `bootstrap_extras`, and the 'legal_actions'.
+
+    Args:
+        episode: An episode from one player, or from two whose rewards sum to zero.
+        n: The most rewards that 'qualities' sums before bootstrapping. The sum also stops before a step that
+            `agent_info['explored']` marks.
+        discount: The discount for each step of 'qualities', from 0 to 1.
+    """
     if episode_fields.has_player_rewards(episode):
         raise UsageError(
             "QLearning cannot serve a game with 'player_rewards', where the next mover's value says nothing "
@@ -42,20 +49,23 @@ def q_learning_extras(episode: Episode, n: int = 3, discount: float = 0.99) -> d
 
 @configurable
 class QLearning:
-    """A `batch_transform` that gives the heads 'qualities' and 'novelty' fresh targets.
+    """A `batch_transform` that computes new targets for the `ActionValues` heads 'qualities' and 'novelty'.
 
-    It reads the trainer's `extras=q_learning_extras`, and bootstraps from the network's `predictor`, so
-    give the optimizer `use_ema=True`. The head 'novelty' may be left out. It learns the discounted chance of
-    reaching an observation that is rare among the sampled rows, or an action that is untried. Targets that
-    outgrow a head's `std` raise it.
+    It reads the trainer's `extras=q_learning_extras`, and bootstraps from the network's `predictor`. Give the
+    optimizer `use_ema=True`, so that the predictor's averaged weights act as a target network. If a head's
+    targets grow far beyond its `std`, the `std` is raised.
+
+    The head 'novelty' is optional. It learns the discounted chance of reaching an observation that is rare
+    among the sampled rows, or an action that is untried.
 
     Args:
-        action_gap: This share of an action's shortfall from the best is taken off its target (advantage
-            learning). The best action keeps its true value, and stands out more from errors.
-        period: The most steps between two fresh draws.
+        action_gap: From 0 to 0.99. An action's target is lowered by this fraction of its gap to the best
+            action (advantage learning). The best action keeps its true value, and stands out more from
+            errors.
+        period: The most training steps before the targets are computed anew.
 
     Attributes:
-        max_chunk_steps: The `period`.
+        max_chunk_steps: The `period`, which the trainer reads under this name.
     """
 
     def __init__(self, *, action_gap: float = 0.75, period: int = 40) -> None:
@@ -63,6 +73,12 @@ class QLearning:
         self.max_chunk_steps = check_count('period', period)
 
     def __call__(self, batch: Batch, network: Rescalable) -> Batch:
+        """Returns the batch with new targets. Rows with nothing to bootstrap from are masked out.
+
+        Args:
+            batch: Sampled rows, whose `extras` come from `q_learning_extras`.
+            network: The network that is being trained.
+        """
         require(network, Rescalable, 'QLearning')
         kinds: dict[str, Any] = {head.path: head.kind for head in network.signature.heads}
         names = [name for name in ('qualities', 'novelty') if isinstance(kinds.get(name), ActionValueKind)]

@@ -21,9 +21,13 @@ from episodic_trainer.functions.loaded_kernels import loaded_kernels
 def target_return(episode: Episode, discount: float = 1.0) -> np.ndarray:
     """Returns `[T, 1]`: the discounted sum of the recorded rewards from each step on. It never bootstraps.
 
-    Each step's own discount applies too. With `agent_info['player']`, a return is from the mover's side.
-    With `agent_info['player_rewards']`, this and the other returns are `[T, P]`: the mover's, the next
-    player's and so on.
+    With `agent_info['player']`, a return is from the side of the player to move. With
+    `agent_info['player_rewards']` for P players, the result is `[T, P]`: the return of the player to move,
+    then the next player's, and so on.
+
+    Args:
+        episode: An episode of T steps.
+        discount: The discount for each step, from 0 to 1. It multiplies any in `transition_batch.discount`.
     """
     if (kernels := loaded_kernels()) and (steps := episode_fields.plain_rewards(episode)):
         rewards, done = steps
@@ -38,8 +42,13 @@ def target_return(episode: Episode, discount: float = 1.0) -> np.ndarray:
 def target_n_step_return(episode: Episode, n: int = 1, discount: float = 1.0) -> np.ndarray:
     """Returns `[T, 1]`: the next n discounted rewards (fewer at the end), plus the value after them.
 
-    Values are `agent_info['value']`. A truncated episode ends with `final_agent_info['value']`; without
-    that, its last step's return is that step's own value.
+    A truncated episode bootstraps from `final_agent_info['value']`. Without that, its last step's return is
+    that step's own value. Games are treated as in `target_return`.
+
+    Args:
+        episode: An episode of T steps, whose `agent_info['value']` holds the values.
+        n: The most rewards that are summed before bootstrapping.
+        discount: The discount for each step, from 0 to 1. It multiplies any in `transition_batch.discount`.
     """
     n = check_count('n', n)
     if n >= episode_fields.n_steps(episode) and episode_fields.terminated(episode):
@@ -51,15 +60,26 @@ def target_n_step_return(episode: Episode, n: int = 1, discount: float = 1.0) ->
 
 @configurable
 def target_lambda_return(episode: Episode, discount: float = 1.0, lambda_: float = 0.95) -> np.ndarray:
-    """Returns `[T, 1]`: the mean of every `target_n_step_return`, with weights (1 − λ) λ^(n − 1)."""
+    """Returns `[T, 1]` λ-returns: the mean of every `target_n_step_return`, weighted by (1 − λ) λ^(n − 1).
+
+    Args:
+        episode: An episode of T steps, whose `agent_info['value']` holds the values.
+        discount: The discount for each step, from 0 to 1. It multiplies any in `transition_batch.discount`.
+        lambda_: λ, from 0 (the one-step return) to 1 (the return of the whole episode).
+    """
     return _target(episode, _lambda_returns(episode, discount, lambda_)[0])
 
 
 @configurable
 def target_advantage(episode: Episode, discount: float = 1.0, lambda_: float = 0.95) -> np.ndarray:
-    """Returns `[T, 1]`: the generalised advantage estimate, or λ-return less `agent_info['value']`.
+    """Returns `[T, 1]` generalised advantage estimates: the λ-return minus the recorded value.
 
-    In a game it is the mover's own.
+    In a game, it is the advantage of the player to move.
+
+    Args:
+        episode: An episode of T steps, whose `agent_info['value']` holds the values.
+        discount: The discount for each step, from 0 to 1. It multiplies any in `transition_batch.discount`.
+        lambda_: λ, from 0 (the one-step return) to 1 (the return of the whole episode).
     """
     return _column(_advantages(episode, discount, lambda_))
 
@@ -73,9 +93,10 @@ def target_action_return(
     """Returns `[T, A]`: each step's return repeated for every action, to pair with `mask_action_taken`.
 
     Args:
-        episode: The episode.
-        return_fn: Gives the `[T, 1]` or `[T]` returns. Of a return for each player, the mover's is taken.
-        n_actions: A; by default `episode.action_space_size`.
+        episode: An episode of T steps with discrete actions.
+        return_fn: A function from the episode to `[T, 1]` or `[T]` returns. If it gives one for each player,
+            that of the player to move is used.
+        n_actions: A, the number of actions. `None` stands for `episode.action_space_size`.
     """
     returns = return_fn(episode)
     for_each = episode_fields.has_player_rewards(episode)
@@ -91,7 +112,9 @@ def target_return_and_action(
 ) -> np.ndarray:
     """Returns `[T, 1 + D]`, for an `ActionValues` head: each step's return, then its action's D elements.
 
-    Those of a nested action are its leaves', end to end.
+    Args:
+        episode: An episode of T steps. The leaves of a nested action are flattened and joined.
+        return_fn: A function from the episode to `[T, 1]` or `[T]` returns.
     """
     length = episode_fields.n_steps(episode)
     returns = episode_fields.per_step(return_fn(episode), 'The result of return_fn', length)
@@ -109,7 +132,17 @@ def weight_advantage(
     temperature: float = 1.0,
     max_weight: float = 20.0,
 ) -> np.ndarray:
-    """Returns `[T]` row weights: min(exp(advantage / temperature), max_weight)."""
+    """Returns `[T]` row weights: `min(exp(advantage / temperature), max_weight)`.
+
+    The advantage is that of `target_advantage`.
+
+    Args:
+        episode: An episode of T steps, whose `agent_info['value']` holds the values.
+        discount: The discount for each step, from 0 to 1. It multiplies any in `transition_batch.discount`.
+        lambda_: λ, from 0 (the one-step return) to 1 (the return of the whole episode).
+        temperature: Above 0, in the units of the rewards. A lower one favours the better actions more.
+        max_weight: The largest row weight. An action whose advantage is 0 has the weight 1.
+    """
     for name, value in (('temperature', temperature), ('max_weight', max_weight)):
         if not check_range(name, value):
             raise UsageError(f'{name} must be above 0, but it is {value!r}.')

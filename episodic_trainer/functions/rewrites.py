@@ -24,7 +24,12 @@ from episodic_trainer.functions import episode_fields, multistep
 
 @configurable
 def replace_rewards(episode: Episode, value: float) -> Episode:
-    """Returns the episode with every reward set to `value`, as SQIL needs."""
+    """Returns a copy of the episode in which all rewards are the same, as SQIL needs.
+
+    Args:
+        episode: The original. In a game with `agent_info['player_rewards']`, every player's rewards change.
+        value: The reward for every step.
+    """
     value = check_range('value', value, -np.inf)
     changed = _with_player_rewards(episode, lambda table: np.full_like(table, value))
     return _with_rewards(changed, np.full(episode_fields.n_steps(episode), value))
@@ -32,7 +37,12 @@ def replace_rewards(episode: Episode, value: float) -> Episode:
 
 @configurable
 def floor_rewards(episode: Episode, minimum: float) -> Episode:
-    """Returns the episode with every reward raised to at least `minimum`."""
+    """Returns a copy of the episode in which low rewards are raised to a minimum.
+
+    Args:
+        episode: The original. In a game with `agent_info['player_rewards']`, every player's rewards change.
+        minimum: The lowest reward that the copy has.
+    """
     minimum = check_range('minimum', minimum, -np.inf)
     return _map_rewards(episode, lambda rewards: np.maximum(rewards, minimum))
 
@@ -42,9 +52,10 @@ def snap_actions(episode: Episode, predictor: Predicts, head: str | None = None)
     """Replaces each continuous action by the index of the nearest of K candidates, as AQuaDem does.
 
     Args:
-        episode: If its actions are integers already, it is returned as it is.
-        predictor: Gives `[T, K, *action shape]` candidates for the observations.
-        head: The path of the output that holds them. By default the only head, or the only one of candidates.
+        episode: The original, of T steps. If its actions are integers already, it is returned as it is.
+        predictor: A network or predictor that gives `[T, K, *action shape]` candidates for the observations.
+        head: The path of the head that holds the candidates. `None` finds the only head, or else the only
+            `ActionCandidates` head.
 
     Returns:
         An episode with `[T]` integer actions, whose `action_space_size` is K.
@@ -86,14 +97,15 @@ def snap_actions(episode: Episode, predictor: Predicts, head: str | None = None)
 
 @configurable
 class RewardNormalizer:
-    """Divides rewards by the running standard deviation of R_t = discount × R_{t−1} + r_t.
+    """A `prepare` hook that divides rewards by the running standard deviation of their discounted sums.
 
-    Each episode is counted before it is scaled. The mean is not subtracted, which would change what
-    the best policy is. While all the sums are equal, their size stands in for their deviation.
+    The sums are R_t = discount × R_{t−1} + r_t. Each episode enters the statistics before it is scaled. The
+    mean is not subtracted, since that would change which policy is best. While all the sums are equal, their
+    magnitude is used in place of their deviation.
 
     Args:
-        discount: That of the returns which will be learnt.
-        clip: The largest size of a scaled reward; `None` for no limit.
+        discount: The discount in those sums. Use that of the returns that the network learns.
+        clip: The largest magnitude of a scaled reward; `None` for no limit.
     """
 
     def __init__(self, *, discount: float = 0.99, clip: float | None = 10.0) -> None:
@@ -110,6 +122,7 @@ class RewardNormalizer:
         return deviation if deviation > 1e-6 * size else size or 1.0
 
     def __call__(self, episode: Episode) -> Episode:
+        """Adds the `episode` to the statistics, and returns a copy with scaled rewards."""
         rewards = episode_fields.reward_rows(episode)
         if not np.isfinite(rewards).all():
             raise UsageError('The episode has a reward that is NaN or infinite, so it cannot be normalised.')
@@ -156,16 +169,24 @@ def _replace(record: Any, **changes: Any) -> Any:
 
 @configurable
 def drop_failures(episode: Episode) -> list[Episode]:
-    """A `prepare` that keeps only episodes that terminate, either solved or with a positive reward."""
+    """A `prepare` hook that drops failures: it returns `[episode]` for a success, and otherwise `[]`.
+
+    A success terminates, and is either solved or has a positive last reward.
+    """
     is_success = episode.solved or episode_fields.rewards(episode)[-1] > 0
     return [episode] if episode.terminated and is_success else []
 
 
 @configurable
 def end_runaways(episode: Episode, worst_reward: float, penalty: float) -> Episode:
-    """Terminates an episode at its first reward below `worst_reward`, which becomes minus `penalty`.
+    """Returns the episode, terminated at its first very low reward if it has one.
 
-    The costs of an unstable system can grow without bound, and would drown the states that matter.
+    The costs of an unstable system can grow without bound, and would swamp the states that matter.
+
+    Args:
+        episode: The original, which is left unchanged.
+        worst_reward: The first reward below this ends the episode.
+        penalty: A number of at least 0. The reward of that last step becomes `-penalty`.
     """
     rewards = episode_fields.rewards(episode)
     [beyond] = np.nonzero(rewards < check_range('worst_reward', worst_reward, -np.inf))

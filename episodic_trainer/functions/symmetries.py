@@ -23,14 +23,15 @@ ArrayMap: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 @configurable
 class Symmetry:
-    """One way to turn a row into another that is just as true. Call it on a `Batch` of rows or windows.
+    """One way to turn a row into another that is equally valid, such as its mirror image.
 
-    Weights, extras and a recurrent state (`rows.has_state`) stay as they are.
+    It is made of array maps: functions such as `functools.partial(flip, axis=1)`, which take `[B, ...]` rows
+    and return the same shape. Row weights, extras and a recurrent state stay as they are.
 
-    Attributes:
-        input: An array map, such as `functools.partial(flip, axis=1)`, or a pytree of them. A dict may
-            leave out the inputs that do not change.
-        heads: The same for the heads. Each map moves its head's target and mask.
+    Args:
+        input: An array map for all inputs, or a pytree with one for each. A dict may leave out the inputs
+            that do not change.
+        heads: The same for the heads. Each map changes its head's target and mask. `None` changes no head.
     """
 
     def __init__(self, input: PyTree, heads: PyTree = None) -> None:
@@ -40,6 +41,7 @@ class Symmetry:
         self.input, self.heads = input, heads
 
     def __call__(self, rows: Batch) -> Batch:
+        """Returns the image of `rows`, a `Batch` of single steps or of windows."""
         leading = 1 if rows.valid is None else 2
 
         inputs = Structure(rows.input)
@@ -67,15 +69,20 @@ class Symmetry:
 def square_symmetries(
     heads: PyTree = None, input: PyTree = 'grid', directions: Sequence[str] = tuple(DIRECTIONS)
 ) -> list[Symmetry]:
-    """Returns the 7 turns and mirror images of a square board, without the identity.
+    """Returns the 7 rotations and mirror images of a square board, without the identity.
 
-    A layout is 'grid' for `[S, S, ...]` rows, 'planes' for `[..., S, S]`, 'flat' for `[..., S * S]` (a
-    further element, for passing, stays in place), or 'moves' for `[..., 4]` directions.
+    For a board of S × S cells, each input and head that changes has one of these layouts:
+
+    - 'grid': `[S, S, ...]`.
+    - 'planes': `[..., S, S]`.
+    - 'flat': `[..., S * S]`. One further element, for passing, stays in place.
+    - 'moves': `[..., 4]`, with an element for each direction.
 
     Args:
-        heads: The layout of each head that changes, such as `{'policy': 'flat'}`.
-        input: The layout of each input that changes.
-        directions: The order of 'moves'. Up is towards row 0, and left towards column 0.
+        heads: The layout of each head that changes, such as `{'policy': 'flat'}`. `None` changes no head.
+        input: The layout of all inputs, or of each input that changes.
+        directions: The order of 'up', 'right', 'down' and 'left' in the layout 'moves'. Up is towards row 0,
+            and left towards column 0.
     """
     if sorted(directions) != sorted(DIRECTIONS):
         raise UsageError(f'directions must be {list(DIRECTIONS)} in some order, but it is {directions!r}.')
@@ -94,7 +101,12 @@ def square_symmetries(
 
 @configurable
 def add_symmetries(rows: Batch, symmetries: Sequence[Symmetry]) -> Batch:
-    """Returns the rows, followed by their image under each symmetry, for the trainer's `transform=`."""
+    """Returns the rows, followed by their image under each symmetry, for the trainer's `transform=`.
+
+    Args:
+        rows: One episode's rows or windows.
+        symmetries: The symmetries to apply, without the identity. Each adds one copy of the rows.
+    """
     rows = _IDENTITY(rows)
     images = [symmetry(rows) for symmetry in listed_symmetries(symmetries)]
     return rows.map(lambda *arrays: np.concatenate(arrays), *images)
@@ -102,7 +114,12 @@ def add_symmetries(rows: Batch, symmetries: Sequence[Symmetry]) -> Batch:
 
 @configurable
 class RandomSymmetry:
-    """A `batch_transform` that gives each row one of `symmetries` or the identity, all equally likely."""
+    """A `batch_transform` that applies a random symmetry to each sampled row.
+
+    Args:
+        symmetries: The symmetries to choose from. The identity is added to them, and all are equally likely.
+        seed: The seed of those choices.
+    """
 
     def __init__(self, symmetries: Sequence[Symmetry], *, seed: int = 0) -> None:
         self.symmetries = listed_symmetries(symmetries)
@@ -110,6 +127,12 @@ class RandomSymmetry:
         self._n_calls = 0
 
     def __call__(self, batch: Batch, network: Any = None) -> Batch:
+        """Returns a copy of the batch, with a random symmetry applied to each row.
+
+        Args:
+            batch: Sampled rows or windows.
+            network: Unused. Every `batch_transform` takes the network.
+        """
         rng = np.random.default_rng([self._seed, self._n_calls])
         choices = rng.integers(len(self.symmetries) + 1, size=batch.size)
         # Extras may be large, and they do not move.

@@ -18,15 +18,16 @@ _ZERO = np.zeros((), np.float32)  # NumPy would convert a plain 0 at every call.
 
 @configurable
 def target_solved(episode: Episode) -> np.ndarray:
-    """Returns `[T, 1]`: 1 on every step of a solved episode, and otherwise 0."""
+    """Returns `[T, 1]` for an episode of T steps: all ones if it is solved, and otherwise zeros."""
     return np.full((episode_fields.n_steps(episode), 1), episode_fields.solved(episode), np.float32)
 
 
 @configurable
 def target_value(episode: Episode) -> np.ndarray:
-    """Returns `[T, 1]`: the agent's own estimate, `agent_info['value']`.
+    """Returns `[T, 1]` for an episode of T steps: the agent's own estimate, `agent_info['value']`.
 
-    With `agent_info['player_rewards']` it is `[T, P]`: the mover's value, the next player's and so on.
+    With `agent_info['player_rewards']` for P players it is `[T, P]`: the value for the player to move, then
+    for the next player, and so on.
     """
     if episode_fields.has_player_rewards(episode):
         values, shape = (
@@ -39,7 +40,7 @@ def target_value(episode: Episode) -> np.ndarray:
 
 @configurable
 def target_qualities(episode: Episode) -> np.ndarray:
-    """Returns `[T, A]`: the agent's estimate for each action, `agent_info['qualities']`."""
+    """Returns `agent_info['qualities']`: the agent's value for each action, at each step of the episode."""
     return _recorded(episode, 'qualities')
 
 
@@ -50,9 +51,9 @@ def target_action(
     """Returns the action taken: one-hot `[T, A]` if it is discrete, and `[T, ...]` if not, as float32.
 
     Args:
-        episode: Its discrete actions may be `[T]` or `[T, 1]`.
+        episode: An episode of T steps. Discrete actions may be `[T]` or `[T, 1]`.
         one_hot: False gives discrete actions as `[T]` int32 labels (`[T, D]` if a step has D of them).
-        n_actions: A; by default `episode.action_space_size`.
+        n_actions: A, the number of discrete actions. `None` stands for `episode.action_space_size`.
         start: The discrete action that has the index 0; by default `episode.action_start`, or else 0.
     """
 
@@ -77,10 +78,12 @@ def target_action_part(
     """Returns one leaf of a nested action as float32: one-hot on a new last axis if `n_values` is given.
 
     Args:
-        episode: Its action may be any pytree.
-        path: The leaf's, such as 'arm/0'; '' for an action that is one array.
-        n_values: For discrete values, however many a step has, how many each can take.
-        start: Their first value, or each one's; by default that in `episode.action_start`, or else 0.
+        episode: An episode whose actions may be any pytree.
+        path: The path of the leaf, such as 'arm/0'; '' for an action that is one array.
+        n_values: For a discrete leaf, how many values each of its elements can take; `None` for a continuous
+            one.
+        start: The first of those values, for all elements or for each. `None` stands for that in
+            `episode.action_start`, or else 0.
     """
     parts = named_leaves(episode_fields.field(episode, 'action'))
     part = np.asarray(parts[check_choice('path', path, parts)])
@@ -96,7 +99,13 @@ def target_action_part(
 def target_chunk(
     episode: Episode, target: Callable[[Episode], PyTree] = target_action, length: int = 16
 ) -> PyTree:
-    """Returns `[T, length, ...]`: a target at each step and those after it. The last step's is repeated."""
+    """Returns `[T, length, ...]`: a target at each step and at the steps after it, such as an action chunk.
+
+    Args:
+        episode: An episode of T steps. Beyond its end, the last step's target is repeated.
+        target: A target function, `episode -> [T, ...]`.
+        length: The number of steps in a chunk, the present one included.
+    """
     size = episode_fields.n_steps(episode)
     steps = np.arange(size)[:, None] + np.arange(check_count('length', length))
     return take(target(episode), np.minimum(steps, size - 1))
@@ -104,7 +113,10 @@ def target_chunk(
 
 @configurable
 def target_action_histogram(episode: Episode) -> np.ndarray:
-    """Returns `[T, A]`: `agent_info['action_histogram']` scaled to sum to 1. Rows of zeros stay zero."""
+    """Returns `agent_info['action_histogram']`, scaled to sum to 1 at each step of the episode.
+
+    The histogram holds visit counts or probabilities. A row of zeros stays zero.
+    """
     counts = episode_fields.columns(
         episode_fields.agent_info(episode, 'action_histogram'), "agent_info['action_histogram']"
     )
@@ -125,10 +137,10 @@ def target_action_histogram(episode: Episode) -> np.ndarray:
 
 @configurable
 def target_next_observation(episode: Episode) -> PyTree:
-    """Returns the observation after each step, as float32.
+    """Returns the observation after each step of the episode, as float32.
 
-    Where the final observation was not recorded the last row is NaN, which the trainer refuses
-    unless `mask_has_next_observation` leaves it out.
+    If the final observation was not recorded, the last row is NaN. The trainer raises an error for that,
+    unless `mask_has_next_observation` masks it out.
     """
     if episode_fields.has_final_observation(episode):
         return _as_columns(without_text(episode.transition_batch.next_observation), 'next_observation')
@@ -144,9 +156,10 @@ def target_next_observation(episode: Episode) -> PyTree:
 
 @configurable
 def target_observation_change(episode: Episode) -> PyTree:
-    """Returns the next observation less the present one, as float32; `[T]` becomes `[T, 1]`.
+    """Returns the next observation minus the present one, at each step of the episode, as float32.
 
-    Where the final observation was not recorded the last row is NaN, as in `target_next_observation`.
+    Scalar observations get a last axis of 1. If the final observation was not recorded, the last row is NaN,
+    as in `target_next_observation`.
     """
     present = _as_columns(without_text(episode_fields.field(episode, 'observation')), 'observation')
     return tree_map(np.subtract, target_next_observation(episode), present)
@@ -154,19 +167,24 @@ def target_observation_change(episode: Episode) -> PyTree:
 
 @configurable
 def target_reward(episode: Episode) -> np.ndarray:
-    """Returns `[T, 1]`: each step's reward."""
+    """Returns `[T, 1]` for an episode of T steps: each step's reward."""
     return episode_fields.columns(episode_fields.field(episode, 'reward'), 'reward')
 
 
 @configurable
 def target_done(episode: Episode) -> np.ndarray:
-    """Returns `[T, 1]`: 1 where the environment ended the episode. A time limit gives 0."""
+    """Returns `[T, 1]` for an episode of T steps: 1 on the step that terminated it. Truncation gives 0."""
     return episode_fields.columns(episode_fields.done(episode), 'done')
 
 
 @configurable
 def target_agent_info(episode: Episode, key: str) -> PyTree:
-    """Returns `agent_info[key]` as float32; `[T]` becomes `[T, 1]`."""
+    """Returns an entry of `agent_info` as float32. One number a step, `[T]`, becomes `[T, 1]`.
+
+    Args:
+        episode: An episode of T steps, whose agent recorded that entry.
+        key: The entry's name in `episode.transition_batch.agent_info`.
+    """
     return _recorded(episode, key)
 
 

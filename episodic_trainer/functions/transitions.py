@@ -19,15 +19,17 @@ from episodic_trainer.functions import episode_fields, multistep
 
 
 class NStepTransition(NamedTuple):
-    """Rows stacked on axis 0.
+    """N transitions stacked on axis 0, each of which spans up to n steps.
+
+    A row's target is `return_ + discount * (the value of next_observation)`.
 
     Attributes:
-        observation: The window's first observation.
+        observation: The observation before the first of those steps.
         action: The action taken there.
-        return_: `[N]` float32: the window's discounted rewards.
-        discount: `[N]` float32: the factor on the next observation's value. It is negative where the
-            other player moves there, and 0 after termination.
-        next_observation: The observation after the window.
+        return_: `[N]` float32: the discounted sum of those steps' rewards.
+        discount: `[N]` float32: the factor on the next observation's value. It is negative where the other
+            player moves there, and 0 after termination.
+        next_observation: The observation after the last of those steps.
     """
 
     observation: PyTree
@@ -38,7 +40,17 @@ class NStepTransition(NamedTuple):
 
 
 class SarsaTransition(NamedTuple):
-    """The fields of `NStepTransition`, and the action taken at `next_observation`."""
+    """An `NStepTransition` that also has the next action.
+
+    Attributes:
+        observation: The observation before the first of up to n steps.
+        action: The action taken there.
+        return_: `[N]` float32: the discounted sum of those steps' rewards.
+        discount: `[N]` float32: the factor on the next observation's value. It is negative where the other
+            player moves there, and 0 after termination.
+        next_observation: The observation after the last of those steps.
+        next_action: The action taken at `next_observation`.
+    """
 
     observation: PyTree
     action: PyTree
@@ -50,13 +62,26 @@ class SarsaTransition(NamedTuple):
 
 @configurable
 def n_step_transitions(episode: Episode, n: int = 1, discount: float = 1.0) -> NStepTransition:
-    """Returns a row for each step, but for a last step that has nothing to bootstrap from."""
+    """Returns an n-step transition from each step of an episode.
+
+    Args:
+        episode: The episode. If it was truncated and lacks its final observation, its last step gets no row.
+        n: The most steps that a transition spans. Those near the end span fewer.
+        discount: The discount for each step, from 0 to 1. It multiplies any in `transition_batch.discount`.
+    """
     return NStepTransition(*_known_rows(episode, _look_ahead(episode, n, discount, {})))
 
 
 @configurable
 def sarsa_transitions(episode: Episode, n: int = 1, discount: float = 1.0) -> SarsaTransition:
-    """Like `n_step_transitions`. A truncated episode's last row needs `final_agent_info['action']`."""
+    """Returns an n-step transition from each step of an episode, with the action that followed it.
+
+    Args:
+        episode: The episode. If it was truncated, its last step gets a row only if both the final observation
+            and `final_agent_info['action']` were recorded.
+        n: The most steps that a transition spans. Those near the end span fewer.
+        discount: The discount for each step, from 0 to 1. It multiplies any in `transition_batch.discount`.
+    """
     rows = _look_ahead(episode, n, discount, {'action': episode_fields.field(episode, 'action')})
     return SarsaTransition(*_known_rows(episode, rows))
 
@@ -69,19 +94,26 @@ def bootstrap_extras(
     next_action: bool = False,
     until_explored: bool = False,
 ) -> dict[str, PyTree]:
-    """Returns, for the trainer's `extras=`, T rows from which to make n-step targets when sampling.
+    """Returns the trainer's `extras=` for `BootstrapTargets`, which makes n-step targets when it samples.
 
-    With `until_explored`, a window stops before any step that `agent_info['explored']` marks, since what
-    follows is not the policy's doing.
+    The result is a dict with a row for each step:
 
-    Returns:
-        A dict of 'return', 'discount' and 'next_observation', as in `NStepTransition`, and `[T]` bool
-        'known', which is false on a row with nothing to bootstrap from: leave that one out of the loss.
-        Also 'next_action' if asked, counted from 0 if it is discrete, and 'next_legal_actions': those
-        recorded, or else all of `action_space_size`, if that is set.
+    - 'return', 'discount' and 'next_observation', as in `NStepTransition`.
+    - 'known': false on a row with nothing to bootstrap from, which must be left out of the loss.
+    - 'next_legal_actions': the recorded legal actions. If none were recorded but `episode.action_space_size`
+      is set, all actions are legal.
+    - 'next_action', if asked for. A discrete action is counted from 0.
 
-        With `agent_info['player_rewards']`, 'return' is `[T, P]` from the mover on, and `[T]` 'next_seat'
-        says which of those elements belongs to the player who moves at the next observation.
+    With `agent_info['player_rewards']` for P players, 'return' is `[T, P]` and begins with the player to
+    move. 'next_seat' is then the index in it of the player who moves at the next observation.
+
+    Args:
+        episode: An episode of T steps.
+        n: The most rewards that are summed before bootstrapping.
+        discount: The discount for each step, from 0 to 1. It multiplies any in `transition_batch.discount`.
+        next_action: Whether to include the action taken at the next observation, which 'sarsa' needs.
+        until_explored: Whether a sum stops before a step that `agent_info['explored']` marks, since the
+            rewards from there on are not the policy's.
     """
     wanted = {}
     if (legal := episode_fields.agent_infos(episode).get('legal_actions')) is not None:

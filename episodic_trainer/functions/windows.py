@@ -22,12 +22,14 @@ def windows(
     `to_end` is set.
 
     Args:
-        rows: If they have a recurrent state (`rows.has_state`), each window keeps only its first state.
+        rows: The episode's rows. If they have a recurrent state (`rows.has_state`), each window keeps only
+            its first state.
         length: The steps in a window, burn-in included.
-        period: The steps from one window's start to the next. With the default, `length - burn_in`,
-            each step counts once; a shorter one repeats steps, and a longer one skips some.
+        period: The steps from one window's start to the next. With the default, `length - burn_in`, each step
+            counts once; a shorter one repeats steps, and a longer one skips some.
         burn_in: The steps at the start of every window but the first that only warm up the state.
-        to_end: Whether windows go on beginning up to the last step, for a loss that unrolls from the first.
+        to_end: Whether to keep starting windows up to the last step, even if they add no new step. A loss
+            that unrolls a model from each window's first step needs that.
 
     Returns:
         The windows. Their `valid` is false on padding and burn-in; masks are zero on padding alone.
@@ -62,13 +64,14 @@ def windows(
 
 @configurable
 def flatten_sequences(sequences: PyTree, valid: np.ndarray | None = None) -> PyTree:
-    """Turns `[B, L, ...]` windows into single rows, in order, leaving out the steps that are not valid.
+    """Returns the valid steps of `[B, L, ...]` windows as single rows, in order.
 
     Args:
-        sequences: A `Batch` of windows, or any pytree of steps, such as a `Transition`. A `[B]` array,
-            such as sample info, is repeated for each step. A batch loses its recurrent state, which is
-            known only for each window's first step.
-        valid: `[B, L]`, true on the steps to keep. By default a batch's own, and all of a pytree's.
+        sequences: A `Batch` of windows, or any pytree of steps, such as a `Transition`. A `[B]` array, such
+            as sample info, is repeated for each step. A batch loses its recurrent state, which is known only
+            for each window's first step.
+        valid: `[B, L]`, true on the steps to keep. `None` uses a batch's own `valid`, and keeps every step of
+            any other pytree.
     """
     if isinstance(sequences, Batch):
         valid = sequences.valid if valid is None else valid

@@ -68,8 +68,16 @@ class Predictor:
     It can be pickled, and threads can share it. On LiteRT it needs no TensorFlow, and one row through a
     small model takes microseconds.
 
+    Args:
+        signature: The network's signature.
+        program: The converted model that a runtime executes. Get a predictor from `network.predictor()` or
+            `load_predictor`, which supply it.
+        wide: The indices of the float64 input leaves that the program takes as float64; `None` for all of
+            them. Other floats are fed as float32.
+        entry_points: A predictor for each of the model's other functions, by name.
+
     Attributes:
-        signature: The network's, with the kind of each head.
+        signature: The network's signature, with the kind of each head.
         entry_points: A predictor for each of the model's other functions, by name.
     """
 
@@ -101,7 +109,7 @@ class Predictor:
         return Predictor, (self.signature, self._program, self._wide, self.entry_points)
 
     def with_entry_points(self, entry_points: Mapping[str, 'Predictor']) -> 'Predictor':
-        """Returns a copy that has these entry points, such as those that were exported one by one."""
+        """Returns a copy with these `entry_points`: predictors by name, such as separately exported ones."""
         return Predictor(self.signature, self._program, self._wide, entry_points)
 
     @property
@@ -116,7 +124,13 @@ class Predictor:
         return 'int8' if is_int8 else 'float32'
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
-        """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
+        """Returns the heads' outputs as NumPy arrays, nested like the signature's output.
+
+        Args:
+            inputs: A batch of inputs, nested like the signature's input. Each leaf has a batch axis.
+            masks: A batch of masks for the heads whose `mask_mode` is 'legal' or 'add'. A dict may leave
+                heads out, and `None` masks nothing.
+        """
         try:
             session = self._threads.session
         except AttributeError:

@@ -51,29 +51,36 @@ class KerasNetwork(Saveable):
     may leave heads out.
 
     Args:
-        network_signature: What it takes and gives.
-        model_fn: Builds the `keras.Model` from the signature. A model itself will do too.
+        network_signature: The shapes and dtypes of the inputs and the heads.
+        model_fn: A function that builds the `keras.Model` from the signature, such as `mlp` or `convnet`. A
+            built model works too.
         optimizer: A Keras optimizer or its name. With `use_ema=True`, predictors get the averaged weights.
-        loss: Per head: a Keras loss or its name, or a function `(target, output)` that gives a value for
-            each element, each row or the whole batch. `None` follows the head's activation.
+        loss: Per head: a Keras loss or its name, or a function `(target, output)` that gives a value for each
+            element, each row or the whole batch. `None` chooses by the head's activation: cross-entropy for
+            softmax and sigmoid, a `HeadActivation`'s own loss, and otherwise squared error.
         loss_fn: In place of `loss`, a function `(model, batch) -> {name: loss}` in `keras.ops`, for losses
-            that span heads or call the model several times. Each has a value for each row, or one in all.
-        loss_weights: Per head, or for each name of `loss_fn`: its factor in the total loss.
-        metrics: Per head: a list of Keras metrics, of the same kinds of thing as `loss`, or 'accuracy'.
-        weight_decay: Decoupled, and skipped for biases and the scales of normalisation layers.
-        seed: Of the initial weights and of dropout.
+            that span heads or call the model several times. Each loss has a value for each row, or is one
+            number.
+        loss_weights: Per head, or for each name that `loss_fn` returns: its factor in the total loss, by
+            default 1.
+        metrics: Per head: a list of Keras metrics, their names such as 'accuracy', or anything that `loss`
+            accepts.
+        weight_decay: The rate of decoupled weight decay, as in AdamW. It skips biases and the scales of
+            normalisation layers.
+        seed: The seed of the initial weights and of dropout; `None` for a random one.
         normalize_inputs: For all input leaves or for each: whether to standardise it, inside the model, by
             the statistics of the rows that the trainer has received. Discrete values, booleans and a
             recurrent state are never normalised.
-        input_clip: The most standard deviations that a normalised input is from its mean.
-        jit_compile: Whether to train under XLA. By default it does, except for convolutions on a CPU.
+        input_clip: A normalised input is clipped to this many standard deviations from its mean.
+        jit_compile: Whether to train under XLA. `None` does so, except for convolutions on a CPU.
         dtype_policy: 'mixed_float16' or 'mixed_bfloat16' trains the hidden layers in 16 bits. Weights, heads,
             masks, losses and predictions stay in float32. By default it is Keras's global policy.
         device: Where the weights live and the steps run, such as 'GPU:1'. By default the framework chooses.
-        devices: On JAX, how many devices share each batch, or their names. The results are those of one.
-        precision: 'auto' trains in bfloat16 where the processor has it and the first steps are faster so,
-            unless a policy is set. A checkpoint holds the choice. 'float32', 'bfloat16' and 'float16' stand
-            for a `dtype_policy`.
+        devices: On JAX, how many devices share each batch, or their names. The results are the same as on one
+            device.
+        precision: 'float32', 'bfloat16' and 'float16' are short for a `dtype_policy`. 'auto' trains in
+            bfloat16 if the processor supports it and the first steps are faster with it, unless a policy is
+            set; a checkpoint holds that choice. `None` leaves it to `dtype_policy`.
 
     Attributes:
         signature: The signature, with the kinds of head that the model has.
@@ -187,7 +194,12 @@ class KerasNetwork(Saveable):
         return {head.path: scale[1] for head, scale in pairs if scale}
 
     def rescale_output(self, path: str, std: float) -> None:
-        """Gives a `Standardized` head another `std`, and its last layer weights that undo the change."""
+        """Gives a `Standardized` head another `std`, and rescales its last layer so that outputs stay equal.
+
+        Args:
+            path: The head's path, such as 'qualities'.
+            std: The new scale, above 0 and in the target's units.
+        """
         index = self.signature.output_structure.paths.index(check_choice('path', path, self.output_scales))
         scales = self._graph.output_scales()
         (mean, before), parts = scales[index], Layout(self._graph, self.signature).parts
@@ -272,9 +284,14 @@ class KerasNetwork(Saveable):
                 self._backend.write(variables, [*map(_with_bfloat16, values)])
 
     def train(self, data_stream: Callable[[], Iterable[Any]], n_steps: int) -> Metrics:
-        """Takes a step on each of the first `n_steps` batches of `data_stream()`; returns mean metrics.
+        """Takes one training step on each batch, and returns the mean metrics.
 
-        A batch is a `Batch`, an `(input, target)` pair or an `(input, target, mask)` triple.
+        A loss or a weight that becomes NaN or infinite raises `DivergenceError`.
+
+        Args:
+            data_stream: A function without arguments that returns the batches. Each is a `Batch`, an
+                `(input, target)` pair or an `(input, target, mask)` triple.
+            n_steps: How many of those batches to train on.
         """
         if not callable(data_stream):
             raise UsageError('data_stream must be a function that returns batches, such as lambda: batches.')
@@ -288,12 +305,14 @@ class KerasNetwork(Saveable):
         max_batches: int,
         on_row_losses: Callable[[np.ndarray], None] | None = None,
     ) -> Metrics:
-        """The trainer's way in: like `train`, on chunks that each hold several batches end to end.
+        """Trains as `train` does, on chunks of several batches, and returns the mean metrics.
+
+        The trainer calls this in place of `train`.
 
         Args:
-            chunks: Each is read once the steps on the one before have begun; reading the network waits for
-                them. With `on_row_losses` it is read after that call.
-            batch_size: The rows in one step.
+            chunks: Each holds several batches, end to end. The next chunk may be read while the steps on this
+                one still run, but never before `on_row_losses` has been called.
+            batch_size: The number of rows in one training step.
             max_batches: The most batches in a chunk.
             on_row_losses: Called after each chunk with the unweighted loss of each of its rows.
         """
@@ -367,7 +386,7 @@ class KerasNetwork(Saveable):
         self._objective.check(rows, batch_size, with_row_losses)
 
     def evaluate(self, batches: Iterable[Any]) -> Metrics:
-        """Returns the metrics of `train`, weighing batches by their rows. It changes nothing."""
+        """Returns the metrics of `train` on `batches`, weighting each by its rows. It changes nothing."""
         self._follow_trainable()
         means = Means(self._objective, training=False)
         for batch in [batches] if isinstance(batches, Batch) else batches:
@@ -377,11 +396,19 @@ class KerasNetwork(Saveable):
         return means.result()
 
     def metric_directions(self) -> dict[str, Literal['min', 'max']]:
-        """Returns which way is better for each of Keras's own metrics, under the names that `train` gives."""
+        """Returns 'min' or 'max', whichever is better, for each built-in Keras metric that `train` gives."""
         return self._objective.directions()
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
-        """Returns the heads' outputs for a batch of inputs. `masks` may name only some heads."""
+        """Returns the heads' outputs as NumPy arrays, nested like the signature's output.
+
+        It uses the live weights, even if the optimizer keeps averaged ones.
+
+        Args:
+            inputs: A batch of inputs, nested like the signature's input. Each leaf has a batch axis.
+            masks: A batch of masks for the heads whose `mask_mode` is 'legal' or 'add'. A dict may leave
+                heads out, and `None` masks nothing.
+        """
         self._follow_layers()
         return predict_in_pieces(self.signature, self._backend.forward, inputs, masks)
 
@@ -394,14 +421,17 @@ class KerasNetwork(Saveable):
         masks: PyTree = None,
         runtime: str | None = None,
     ) -> Predictor:
-        """Returns a frozen snapshot.
+        """Returns a frozen snapshot of the network, for fast predictions.
 
         Args:
             averaged: Whether to take the optimizer's averaged weights, if it keeps any.
-            precision: With 'int8', large layers multiply in 8 bits. It is refused if that changes the outputs
-                by too much.
-            inputs, masks: Real rows for 'int8', as `predict` takes them. By default a few from training.
-            runtime: 'jax' runs a jitted function on the network's own device. By default it is LiteRT.
+            precision: 'float32', or 'int8' to have large layers multiply in 8 bits. 'int8' raises an error if
+                it changes the outputs by too much.
+            inputs: Real rows on which to check 'int8', as `predict` takes them. `None` uses a few from
+                training.
+            masks: The masks of those rows, as `predict` takes them.
+            runtime: 'jax' runs a jitted function on the network's own device. `None` uses LiteRT where it
+                can.
         """
         snapshot = self._snapshot(averaged)  # It may replace the freezer.
         return self._freezer.freeze(snapshot, precision, inputs, masks, runtime)
@@ -421,7 +451,11 @@ class KerasNetwork(Saveable):
         Args:
             path: A file, or a folder for 'saved_model'. Only an earlier export there is replaced.
             format: 'keras', 'saved_model', 'litert' or 'onnx'. By default the path's suffix says which.
-            averaged, precision, inputs, masks: As for `predictor`. Only 'litert' can be 'int8'.
+            averaged: Whether to take the optimizer's averaged weights, if it keeps any.
+            precision: 'float32', or with the format 'litert' also 'int8', as in `predictor`.
+            inputs: Real rows on which to check 'int8', as `predict` takes them. `None` uses a few from
+                training.
+            masks: The masks of those rows, as `predict` takes them.
         """
         export(self._snapshot(averaged), path, format, precision, inputs, masks)
 
@@ -442,7 +476,7 @@ class KerasNetwork(Saveable):
         return None
 
     def observe_inputs(self, inputs: PyTree) -> None:
-        """Counts a batch of inputs into the normalisation statistics. The trainer does this once a row."""
+        """Adds a batch of `inputs` to the normalisation statistics. The trainer shows it each row once."""
         leaves = self.signature.input_structure.flatten(inputs, 'inputs')
         for index, layer in self._graph.normalizers.items():
             if layer.trainable:

@@ -31,24 +31,28 @@ _STATE_VERSION = 2
 
 @configurable
 class HierarchicalReplayBuffer(Source, Saveable):
-    """Rows in a tree of buckets, drawn so that siblings are equally likely whatever their sizes.
+    """A replay buffer whose rows lie in a tree of buckets, which are sampled equally whatever their sizes.
 
-    A draw picks uniformly among the non-empty children at each level, and then among the leaf's rows,
-    with replacement. Threads may share a buffer.
+    Sampling picks uniformly among the non-empty children at each level, and then among the rows of the bucket
+    that it reaches, with replacement. Threads may share a buffer.
 
     Args:
-        datapoint_signature: A pytree of `TensorSignature`s for one row, or `None` to take it from the
-            first rows added.
-        capacity: The most rows that the whole buffer holds. Memory is taken as rows arrive.
-        hierarchy_depth: The number of keys that name a bucket.
-        seed: Of the draws.
-        eviction: Which row a full buffer drops for each new one. 'fullest' counts the new row, descends
-            through the fullest child at each level and drops that leaf's oldest. 'oldest' drops the
-            oldest of all.
-        priority_exponent: If set, a leaf's rows are drawn in proportion to priority ** this.
-        directory: If set, rows are kept in scratch files there.
-        memory_limit: With `directory`, the bytes of rows up to which they stay in memory.
-        compression: 'lz4' keeps leaves of 256 bytes a row or more, such as images, compressed in memory.
+        datapoint_signature: A pytree of `TensorSignature`s for one row, or `None` to take it from the first
+            rows added.
+        capacity: The most rows that the whole buffer holds. Memory is allocated as rows arrive.
+        hierarchy_depth: The number of levels, and so of the keys that name a bucket. With 0 there is one
+            bucket.
+        seed: The seed of `sample` and `sample_with_info`; `None` for a random one.
+        eviction: Which row a full buffer drops for each new one. 'fullest' descends through the fullest child
+            at each level, counting the new row, and drops that bucket's oldest row. 'oldest' drops the oldest
+            of all.
+        priority_exponent: If set, a bucket's rows are sampled in proportion to
+            `priority ** priority_exponent`, and a new row gets the largest priority seen. `None` samples them
+            uniformly.
+        directory: A folder in which to keep the rows in scratch files; `None` keeps them in memory.
+        memory_limit: With `directory`, the rows stay in memory until they exceed this many bytes.
+        compression: 'lz4' compresses, in memory, each leaf that takes 256 bytes a row or more, such as a
+            picture. `None` compresses nothing.
     """
 
     _archive_kind = 'replay buffer'
@@ -109,17 +113,21 @@ class HierarchicalReplayBuffer(Source, Saveable):
         return self._storage.row_bytes
 
     def bucket_sizes(self) -> dict[BucketPath, int]:
-        """Returns the number of rows in each leaf, by its keys."""
+        """Returns the number of rows in each bucket, by its keys."""
         with self._lock:
             return self._ledger.bucket_sizes()
 
     def statistics(self) -> dict[str, int]:
-        """Returns, of one instant, the 'rows' held and those ever 'added'."""
+        """Returns the number of 'rows' held and of those ever 'added', both read at the same instant."""
         with self._lock:
             return {'rows': len(self), 'added': self.n_added}
 
     def check(self, *additions: PyTree) -> int:
-        """Raises what adding these stacks of rows in turn would, and adds none. Returns how many rows."""
+        """Checks rows as `add` would, without adding them, and returns how many there are.
+
+        Args:
+            *additions: Pytrees of `[N, ...]` arrays, each as it would be given to `add`.
+        """
         layout = self._layout if self._layout.signatures else RowLayout.of_rows(additions[0])
         return sum(len(layout.flatten(stacked)[0]) for stacked in additions)
 
@@ -127,8 +135,9 @@ class HierarchicalReplayBuffer(Source, Saveable):
         """Copies in rows, as if one at a time. After an error or Ctrl-C, the buffer has all or none.
 
         Args:
-            stacked: A pytree of `[N, ...]` arrays.
-            buckets: One key for each level, shared by all these rows.
+            stacked: The N rows, as a pytree of `[N, ...]` arrays.
+            buckets: The keys of their bucket, one for each level. A key is a number, a string, `None` or a
+                tuple of them.
         """
         path = self.check_buckets(buckets)
         with self._lock, held_signals:
@@ -140,7 +149,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
                 self._insert(columns, path)
 
     def add_all(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> None:
-        """Adds several `(stacked, buckets)` pairs, all or none."""
+        """Adds a list of `additions`, each a `(stacked, buckets)` pair. After an error, it has added none."""
         if len(additions) == 1:
             self.add(*additions[0])
         elif additions:
@@ -152,7 +161,7 @@ class HierarchicalReplayBuffer(Source, Saveable):
                     self.add(stacked, buckets)
 
     def check_buckets(self, buckets: Sequence[Any]) -> Sequence[Hashable]:
-        """Checks a bucket's keys, and returns them as plain values."""
+        """Checks the keys that `add` takes as `buckets`, and returns them as plain Python values."""
         if not isinstance(buckets, (list, tuple, np.ndarray)) or len(buckets) != self.hierarchy_depth:
             raise UsageError(
                 f'buckets must be a list of {self.hierarchy_depth} keys, one for each level, but it is '
@@ -186,7 +195,12 @@ class HierarchicalReplayBuffer(Source, Saveable):
             return ReplaySample(self._ledger.describe(drawn), rows)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """Sets the priorities of drawn rows, ignoring the keys of rows that have since been evicted."""
+        """Sets the priorities of sampled rows. The keys of rows that have since been evicted are ignored.
+
+        Args:
+            keys: The rows' `SampleInfo.key`.
+            priorities: The new priority for each key, or one for all. They must be finite and not negative.
+        """
         keys, priorities = paired_priorities(keys, priorities)
         if self.priority_exponent is None:
             raise UsageError(
@@ -197,11 +211,21 @@ class HierarchicalReplayBuffer(Source, Saveable):
                 raise invalid_priorities(priorities)
 
     def scan(self, max_rows: int, since: int = 0) -> Iterator[PyTree]:
-        """Yields every row numbered `since` or later once, in cross-sections of at most `max_rows`."""
+        """Yields each stored row once, in stacks that are each spread evenly over the buffer.
+
+        Args:
+            max_rows: The most rows in one stack.
+            since: An earlier value of `n_added`. Only the rows that were added since then are included.
+        """
         return self.snapshot(max_rows, since)[1]
 
     def snapshot(self, max_rows: int, since: int = 0) -> tuple[int, Iterator[PyTree]]:
-        """Returns `n_added`, and a `scan` of the rows up to it."""
+        """Returns `n_added`, and a `scan` of the rows that had been added by then.
+
+        Args:
+            max_rows: The most rows in one stack.
+            since: An earlier value of `n_added`. Only the rows that were added since then are included.
+        """
 
         def read(part: np.ndarray) -> PyTree:
             with self._lock:
@@ -231,12 +255,15 @@ class HierarchicalReplayBuffer(Source, Saveable):
             }
 
     def lean_state(self) -> dict[str, Any] | None:
-        """Returns the state without the rows of `origins`, for `refill`; `None` if it would lack no row."""
+        """Returns the state without the rows that can be made again from files; `None` if there are none.
+
+        A run's checkpoints hold such a state, and `refill` completes it.
+        """
         with unjoined_rows():
             return self.origins.lean(self.get_state()) if self.origins.lots else None
 
     def refill(self, lean_state: dict[str, Any]) -> Refill:
-        """Begins to put a whole state together. The buffer stays as it is."""
+        """Returns an object that completes a `lean_state` with the missing rows. The buffer is unchanged."""
         layout = self._layout_for(lean_state)
         return Refill(lean_state, layout, Storage(layout.signatures, self._options))
 
@@ -280,7 +307,21 @@ class HierarchicalReplayBuffer(Source, Saveable):
 
 @configurable
 class UniformReplayBuffer(HierarchicalReplayBuffer):
-    """The buffer without a hierarchy: a queue of the latest rows. It takes the same options."""
+    """A replay buffer without a hierarchy: a queue of the latest rows, sampled with replacement.
+
+    Args:
+        datapoint_signature: A pytree of `TensorSignature`s for one row, or `None` to take it from the first
+            rows added.
+        capacity: The most rows that the buffer holds. Memory is allocated as rows arrive.
+        seed: The seed of `sample` and `sample_with_info`; `None` for a random one.
+        eviction: 'fullest' or 'oldest'. Without a hierarchy, both drop the oldest row.
+        priority_exponent: If set, rows are sampled in proportion to `priority ** priority_exponent`, and a
+            new row gets the largest priority seen. `None` samples them uniformly.
+        directory: A folder in which to keep the rows in scratch files; `None` keeps them in memory.
+        memory_limit: With `directory`, the rows stay in memory until they exceed this many bytes.
+        compression: 'lz4' compresses, in memory, each leaf that takes 256 bytes a row or more, such as a
+            picture. `None` compresses nothing.
+    """
 
     def __init__(
         self,

@@ -33,12 +33,27 @@ def _plan(is_demonstration: np.ndarray) -> tuple[int, np.ndarray]:
 
 @configurable
 class FixedRatio:
-    """Every batch has `policy_rows` rows from replay for each demonstration row. Demonstrations lead."""
+    """A mixing rule: every batch has the same fraction of demonstration rows, which come first.
+
+    Args:
+        policy_rows: The number of replay rows for each demonstration row. The batch size must be a multiple
+            of `policy_rows + 1`.
+    """
 
     def __init__(self, policy_rows: int = 1) -> None:
         self._policy_rows = check_count('policy_rows', policy_rows, 0)
 
     def plan(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+        """Returns how many demonstration rows to sample, and the order in which to mix them with replay.
+
+        The order is `[n_batches, batch_size]` indices into the demonstration rows followed by the replay
+        rows.
+
+        Args:
+            n_batches: The number of batches to lay out.
+            batch_size: The number of rows in each batch.
+            rng: Unused by this rule.
+        """
         share, rest = divmod(batch_size, self._policy_rows + 1)
         if rest:
             raise UsageError(
@@ -50,9 +65,19 @@ class FixedRatio:
 
 @configurable
 class Interleaved:
-    """Half and half, as in SQIL: a batch from each source is dealt out in turn into two batches."""
+    """A mixing rule: half demonstrations and half replay, as in SQIL.
+
+    One batch is sampled from each source, and their rows are dealt alternately into two batches.
+    """
 
     def plan(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+        """Returns the number of demonstration rows and the order of all rows, as `FixedRatio.plan` does.
+
+        Args:
+            n_batches: The number of batches to lay out. An odd number is rounded up.
+            batch_size: The number of rows in each batch.
+            rng: Unused by this rule.
+        """
         n_pairs = -(-n_batches // 2)
         pairs = np.concatenate(np.arange(2 * n_pairs * batch_size).reshape(2, n_pairs, batch_size), axis=1)
         dealt = pairs.reshape(n_pairs, batch_size, 2).swapaxes(1, 2)
@@ -61,17 +86,34 @@ class Interleaved:
 
 @configurable
 class WholeBatches:
-    """A batch is all demonstrations with the given probability, and otherwise all replay."""
+    """A mixing rule: each batch is either all demonstrations or all replay.
+
+    Args:
+        probability: The chance that a batch consists of demonstrations.
+    """
 
     def __init__(self, probability: float) -> None:
         self._probability = check_range('probability', probability, 0, 1)
 
     def plan(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+        """Returns the number of demonstration rows and the order of all rows, as `FixedRatio.plan` does.
+
+        Args:
+            n_batches: The number of batches to lay out.
+            batch_size: The number of rows in each batch.
+            rng: Decides which batches are demonstrations.
+        """
         return _plan((rng.random((n_batches, 1)) < self._probability).repeat(batch_size, axis=1))
 
 
 class AdversarialSample(NamedTuple):
-    """Three batches of one size and nesting, for a step of adversarial imitation."""
+    """Three batches of one size and nesting, for a step of adversarial imitation.
+
+    Attributes:
+        discriminator: Replay rows, for the discriminator to tell from the demonstrations.
+        learner: Replay rows, for the policy's update.
+        demonstration: Demonstration rows, for the discriminator.
+    """
 
     discriminator: ReplaySample
     learner: ReplaySample
@@ -80,16 +122,17 @@ class AdversarialSample(NamedTuple):
 
 @configurable
 class Mixer(Source):
-    """A source that draws from two, whose rows have the same nesting.
+    """A source that mixes demonstration rows with replay rows. Both must have the same nesting.
 
-    Every row drawn is delivered: a batch that a plan makes beyond the request opens the next one. The
-    keys of demonstration rows are negative, which is how a priority finds its way back to its source.
+    No sampled row is discarded: if the rule makes one batch too many, the next call returns it first. The
+    keys of demonstration rows are negative, so that `update_priorities` can tell the two sources apart.
 
     Args:
-        demonstrations: A source that is not empty.
-        replay: Another, which may fill later.
-        mixing: The rule; `Interleaved()` by default.
-        seed: Of the draws.
+        demonstrations: The source of demonstration rows. It must not be empty.
+        replay: The source of the agent's own rows. It may be filled later.
+        mixing: Which rows of each batch are demonstrations: `FixedRatio(k)`, `WholeBatches(p)`, or `None` for
+            `Interleaved()`.
+        seed: The seed of `sample` and `sample_with_info`; `None` for a random one.
     """
 
     def __init__(
@@ -128,14 +171,24 @@ class Mixer(Source):
         return pytree.take(rows, index[:n_wanted])
 
     def sample_adversarial(self, batch_size: int, *, shared: bool = True) -> AdversarialSample:
-        """Returns unmixed batches. With `shared`, the discriminator and the learner get the same rows."""
+        """Returns three unmixed batches, for a step of adversarial imitation.
+
+        Args:
+            batch_size: The number of rows in each of them.
+            shared: Whether the discriminator and the learner get the same replay rows, or separate samples.
+        """
         batch_size = check_count('batch_size', batch_size)
         first = self.replay.draw(1, batch_size, self._rng)
         second = pytree.tree_map(np.copy, first) if shared else self.replay.draw(1, batch_size, self._rng)
         return AdversarialSample(first, second, self._sample_demonstrations(batch_size, self._rng))
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """Hands each priority to the source of its row, if that source uses priorities."""
+        """Passes each priority to the source of its row, if that source uses priorities.
+
+        Args:
+            keys: The rows' `SampleInfo.key`, which is negative for demonstrations.
+            priorities: The new priority for each key, or one for all. They must be finite and not negative.
+        """
         keys, priorities = flat_priorities(keys, priorities)
         for source, own_keys in ((self.demonstrations, ~keys), (self.replay, keys)):
             if not provides(source, PrioritizedStore) or source.priority_exponent is not None:

@@ -49,8 +49,12 @@ class PrioritizedQueues(SlotQueues):
 def importance_weights(info: SampleInfo, beta: float) -> np.ndarray:
     """Returns `(table_size * probability) ** -beta`, scaled so that the largest on the last axis is 1.
 
-    Sizes and probabilities are those within a leaf, so the weights undo the priorities and leave the
+    Sizes and probabilities are those within a bucket, so the weights undo the priorities and leave the
     hierarchy's balancing alone. A mixer's demonstrations are scaled apart from its other rows.
+
+    Args:
+        info: The `SampleInfo` of a batch, or of `[n_steps, batch_size]` rows.
+        beta: How much of the priorities' bias to correct, from 0 (none) to 1 (all).
     """
     keys, chances, sizes = np.asarray(info.key), np.asarray(info.probability), np.asarray(info.table_size)
     if not keys.shape == chances.shape == sizes.shape:
@@ -64,11 +68,18 @@ def importance_weights(info: SampleInfo, beta: float) -> np.ndarray:
 
 @configurable
 class LinearSchedule:
-    """Maps a step count to a value that goes from `start` to `end` over `n_steps`, and stays there."""
+    """A function of the step count that moves linearly from one value to another, and then stays there.
+
+    Args:
+        start: The value at step 0.
+        end: The value from step `n_steps` on.
+        n_steps: How many steps the change takes.
+    """
 
     def __init__(self, start: float, end: float, n_steps: int) -> None:
         self._ends = [check_range(name, value, -np.inf) for name, value in (('start', start), ('end', end))]
         self._n_steps = check_count('n_steps', n_steps)
 
     def __call__(self, step: int) -> float:
+        """Returns the value at this `step`, counted from 0."""
         return float(np.interp(step, [0, self._n_steps], self._ends))

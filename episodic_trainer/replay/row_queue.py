@@ -20,11 +20,11 @@ _STATE_VERSION = 1
 class RowQueue:
     """A `replay_buffer` that gives out each row once, in a random order.
 
-    Uniform sampling would miss over a third of the rows and repeat others. If more are drawn than were added,
-    it goes through them again. Rows that have been drawn are dropped when new ones are first drawn from.
+    Uniform sampling would miss over a third of the rows and repeat others. If more rows are sampled than were
+    added, it goes through them again. Once new rows arrive, those that were already sampled are dropped.
 
     Args:
-        capacity: The most rows that wait to be drawn. Beyond it, the oldest are dropped.
+        capacity: The most rows that wait to be sampled. Beyond it, the oldest are dropped.
     """
 
     def __init__(self, capacity: int = 1_000_000) -> None:

@@ -14,25 +14,47 @@ from episodic_trainer.core.pytree import PyTree
 
 
 class Source(abc.ABC):
-    """Something to draw rows from. A subclass defines `draw`."""
+    """Something to sample rows from, such as a buffer. A subclass defines `draw`.
+
+    Args:
+        seed: The seed of `sample` and `sample_with_info`; `None` for a random one.
+    """
 
     def __init__(self, seed: int | None) -> None:
         self._rng = np.random.default_rng(seed if seed is None else check_count('seed', seed, 0))
 
     @abc.abstractmethod
     def draw(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> ReplaySample:
-        """Returns `n_batches * batch_size` rows, one batch after another, with randomness from `rng`."""
+        """Returns `n_batches * batch_size` sampled rows, stacked on axis 0, with their `SampleInfo`.
+
+        Args:
+            n_batches: How many batches to sample. They follow one another in the result.
+            batch_size: The number of rows in each batch.
+            rng: The source of all the randomness, in place of the source's own seed.
+        """
 
     def draw_rows(self, n_batches: int, batch_size: int, rng: np.random.Generator) -> PyTree:
-        """Returns the `data` of `draw`, which some sources can do more cheaply."""
+        """Returns the `data` of `draw`, which some sources can do more cheaply.
+
+        Args:
+            n_batches: How many batches to sample. They follow one another in the result.
+            batch_size: The number of rows in each batch.
+            rng: The source of all the randomness, in place of the source's own seed.
+        """
         return self.draw(n_batches, batch_size, rng).data
 
     def sample(self, batch_size: int) -> PyTree:
-        """Returns `batch_size` rows, stacked. They are the caller's to change."""
+        """Returns `batch_size` sampled rows, stacked on axis 0. They are copies, which you may change."""
         return self.draw_rows(1, check_count('batch_size', batch_size), self._rng)
 
     def sample_with_info(self, batch_size: int, *, n_steps: int | None = None) -> ReplaySample:
-        """Returns rows with their `SampleInfo`, as `[batch_size, ...]` or `[n_steps, batch_size, ...]`."""
+        """Returns sampled rows with their `SampleInfo`.
+
+        Args:
+            batch_size: The number of rows in a batch.
+            n_steps: If set, this many batches are sampled, and each array is `[n_steps, batch_size, ...]` in
+                place of `[batch_size, ...]`.
+        """
         batch_size = check_count('batch_size', batch_size)
         if n_steps is None:
             return self.draw(1, batch_size, self._rng)
@@ -41,7 +63,12 @@ class Source(abc.ABC):
         return pytree.tree_map(lambda rows: rows.reshape(n_steps, batch_size, *rows.shape[1:]), sample)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:  # noqa: B027
-        """Sets the priorities of drawn rows. A source without priorities ignores them."""
+        """Sets the priorities of sampled rows. A source without priorities ignores them.
+
+        Args:
+            keys: The rows' `SampleInfo.key`.
+            priorities: The new priority for each key, or one for all. They must be finite and not negative.
+        """
 
 
 class StoreSource(Source):
@@ -96,7 +123,12 @@ def invalid_priorities(priorities: np.ndarray) -> UsageError:
 
 @configurable
 def neutral_sample(rows: PyTree, keys: np.ndarray | None = None) -> ReplaySample:
-    """Wraps stacked rows with the sample info that gives importance weights of 1."""
+    """Returns rows of your own as a `ReplaySample`, with info that gives importance weights of 1.
+
+    Args:
+        rows: A pytree of `[N, ...]` arrays.
+        keys: `[N]` integers to use as `SampleInfo.key`; `None` gives zeros.
+    """
     n = _count_rows(rows)
     info = SampleInfo(
         np.zeros(n, np.int64) if keys is None else keys, np.ones(n), np.ones(n, np.int64), np.ones(n)
@@ -115,9 +147,13 @@ def _count_rows(rows: PyTree) -> int:
 
 @configurable
 class OfflineRows(Source):
-    """A fixed pytree of stacked arrays as a source, with neutral sample info. A row's key is its index.
+    """A fixed set of rows as a source. A row's key is its index, and its importance weight is 1.
 
-    Rows are drawn uniformly with replacement, or with `shuffle=False` in order, over and over.
+    Args:
+        rows: A pytree of `[N, ...]` arrays.
+        shuffle: True samples uniformly, with replacement. False goes through the rows in order, over and
+            over.
+        seed: The seed of `sample` and `sample_with_info`; `None` for a random one.
     """
 
     def __init__(self, rows: PyTree, *, shuffle: bool = True, seed: int | None = None) -> None:

@@ -29,14 +29,15 @@ def replay_iterator(
     """Returns an endless iterator of samples from a buffer, a mixer or offline rows.
 
     Args:
-        source: What to draw from. Rows added later are drawn too.
-        batch_size: Rows in a batch.
-        n_steps: If set, each sample is `[n_steps, batch_size, ...]`.
-        prefetch: How many samples a background thread draws ahead. They do not see later additions and
+        source: A buffer, a mixer, `OfflineRows` or a trainer's `source`. Rows that are added later are
+            sampled too.
+        batch_size: The number of rows in a batch.
+        n_steps: If set, each sample holds this many batches, as `[n_steps, batch_size, ...]`.
+        prefetch: How many samples a background thread prepares ahead. They do not see later additions and
             priorities.
         device: A TensorFlow device such as '/GPU:0' to get tensors there, or a function that places one
-            array, such as `jax.device_put`. Keys stay in NumPy, because some libraries would cut them to
-            32 bits.
+            array, such as `jax.device_put`. Keys stay in NumPy, because some libraries would cut them to 32
+            bits.
     """
     check_count('batch_size', batch_size)
     place = functools.partial(_to_tensor, device) if isinstance(device, str) else device
@@ -80,8 +81,17 @@ def replay_dataset(
 ) -> Any:
     """Returns `replay_iterator` as an endless `tf.data.Dataset`.
 
-    The source must hold rows already: the first sample is drawn now, for its shapes. As `tf.data`
-    requires, lists become tuples and `None`s become empty ones.
+    The source must hold rows already: the first sample is taken now, for its shapes. As `tf.data` requires,
+    lists become tuples and `None`s become empty tuples.
+
+    Args:
+        source: A buffer, a mixer, `OfflineRows` or a trainer's `source`. Rows that are added later are
+            sampled too.
+        batch_size: The number of rows in a batch.
+        n_steps: If set, each sample holds this many batches, as `[n_steps, batch_size, ...]`.
+        prefetch: How many samples `tf.data` prepares ahead. They do not see later additions and priorities.
+        device: A TensorFlow device, such as '/GPU:0', to prefetch the samples to; `None` leaves them on the
+            host.
     """
     elements = map(_as_dataset_element, replay_iterator(source, batch_size, n_steps=n_steps))
     first = next(elements)

@@ -106,11 +106,15 @@ class Saveable:
     set_state: Any
 
     def save(self, path: Path) -> None:
-        """Writes the whole state to one file. An interrupted save leaves the previous file intact."""
+        """Writes the whole state to one file. An interrupted save leaves the previous file intact.
+
+        Args:
+            path: The file, or an existing folder to put a `.ckpt` file in.
+        """
         write_archive(path, self._archive_kind, self.get_state())
 
     def restore(self, path: Path) -> None:
-        """Goes back to a saved state, so that what follows is what followed the save."""
+        """Loads the state that `save` wrote to `path`, and so continues exactly as it would have then."""
         self.set_state(read_archive(path, self._archive_kind))
 
 

@@ -34,7 +34,11 @@ class _CompressedArray:
 
 
 class CompressedEpisode:
-    """An episode whose observations are compressed, to pickle and send. `add_episode` accepts one."""
+    """An episode with LZ4-compressed observations, to pickle and send. `add_episode` accepts one.
+
+    Args:
+        episode: The episode to compress. It is left unchanged.
+    """
 
     def __init__(self, episode: Episode) -> None:
         self._episode = _map_observations(_CompressedArray.of, episode)

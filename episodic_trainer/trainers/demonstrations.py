@@ -18,10 +18,12 @@ class Demonstrations:
     """Episodes that go through the trainer's functions into a buffer of their own, and are never evicted.
 
     Attributes:
-        episodes: Read once, when the trainer is made.
-        mixing: Which rows of which batches they fill.
-        prepare: Rewrites each of them first.
-        prepare_others: Rewrites each episode that is added to the trainer later.
+        episodes: The demonstrations. They are read once, when the trainer is made.
+        mixing: Which rows of each batch are demonstrations: `Interleaved()` (the default), `FixedRatio(k)` or
+            `WholeBatches(p)`.
+        prepare: A function that rewrites each demonstration, before the trainer's own `prepare`.
+        prepare_others: A function that rewrites each episode given to `add_episode`, before the trainer's own
+            `prepare`.
     """
 
     episodes: Iterable[Episode]
@@ -32,7 +34,11 @@ class Demonstrations:
 
 @configurable
 def sqil(episodes: Iterable[Episode]) -> Demonstrations:
-    """Soft Q imitation: demonstration rewards become 1, the agent's 0, and the two are interleaved."""
+    """Returns `Demonstrations` for soft Q imitation learning (SQIL).
+
+    The rewards of the demonstration `episodes` become 1, and those of the agent's episodes become 0. The two
+    kinds of row are interleaved.
+    """
     ones, zeros = (functools.partial(replace_rewards, value=value) for value in (1.0, 0.0))
     return Demonstrations(episodes, Interleaved(), prepare=ones, prepare_others=zeros)
 
@@ -46,14 +52,16 @@ def aquadem(
     min_reward: float | None = None,
     head: str | None = None,
 ) -> Demonstrations:
-    """Whole demonstration batches, with each continuous action snapped to the nearest learned candidate.
+    """Returns `Demonstrations` for AQuaDem, which fill whole batches.
+
+    Each continuous action in them is replaced by the index of the nearest learned candidate.
 
     Args:
-        episodes: The demonstrations.
+        episodes: The demonstrations, with continuous actions.
         candidates: A network or predictor with an `ActionCandidates` head.
-        probability: Of a batch being demonstrations.
+        probability: The chance that a batch consists of demonstrations.
         min_reward: If set, lower demonstration rewards are raised to it.
-        head: The name of that head, if there are several.
+        head: The path of the `ActionCandidates` head, if there are several.
     """
     steps = [functools.partial(snap_actions, predictor=candidates, head=head)]
     if min_reward is not None:

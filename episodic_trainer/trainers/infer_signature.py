@@ -35,16 +35,17 @@ def infer_signature(
     signature also notes what the episode shows of the action space, for `load_policy`.
 
     Args:
-        episode: Any one episode.
-        input: The trainer's input functions.
-        target: The trainer's target functions.
-        mask_mode: As in `NetworkSignature`.
+        episode: A sample episode. Any one will do.
+        input: The trainer's input functions: a pytree of `episode -> [T, ...]`, for T steps.
+        target: The trainer's target functions, with one for each head.
+        mask_mode: 'loss', 'legal' or 'add', for all heads or for each, as in `NetworkSignature`.
         output: For each head, its activation (such as `Gaussian()`), which the built-in models then use; a
-            `HeadKind`; or a `TensorSignature`, if its output is not shaped like its target. A dict may
-            leave heads out.
-        n_values: For each input that holds discrete values, how many there are.
-        start: For each of those, its first value.
-        horizons: Those of `input_history`, if that makes the input.
+            `HeadKind`; or a `TensorSignature`, if its output is not shaped like its target. A dict may leave
+            heads out.
+        n_values: For each input that holds discrete values, how many there are. The built-in models encode
+            such an input one-hot. A dict may leave out the other inputs.
+        start: For each input that has `n_values`, the first of its values.
+        horizons: The `Horizons` that `input_history` was given, if that makes the input.
     """
     results: dict[int, Any] = {}
     inputs = EpisodeFunctions('input', input).arrays(episode, results)

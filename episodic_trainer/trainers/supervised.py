@@ -56,47 +56,69 @@ _SAMPLING, _TRAINING = range(2)  # Separate streams of randomness, so that `samp
 
 @configurable
 class SupervisedTrainer(Saveable):
-    """Maps episodes to rows in a replay buffer, and trains a network on batches drawn from it.
+    """Turns episodes into rows in a replay buffer, and trains a network on batches sampled from it.
 
-        trainer.add_episode(episode)            # any number of times
-        metrics = trainer.train_epoch(network)  # and repeat
+    ```python
+    trainer.add_episode(episode)  # Any number of times.
+    metrics = trainer.train_epoch(network)  # And repeat.
+    ```
+
+    The functions that it is given return one row for each of an episode's T steps.
 
     Args:
-        network_signature: The network's.
-        input: A pytree of functions `episode -> [T, ...]`.
-        target: Another, for the heads. `None` leaves a head untrained.
-        mask: Per head, `(episode, target) -> [T, ...]`. `None` is the neutral mask, which takes no memory.
-        weight: For all heads or per head, `episode -> [T]`: a factor on each row's loss.
-        extras: A pytree of `episode -> [T, ...]`, kept for `batch_transform`.
-        prepare: `episode -> episode`, before all those functions. It may return a list of episodes instead.
-        transform: `Batch -> Batch`, on each episode's rows before they are stored.
-        batch_transform: `(Batch, network) -> Batch`, on each chunk of batches as it is drawn.
-        batch_size: Rows in a training step.
-        n_steps_per_epoch: Steps in `train_epoch`.
-        max_draws_per_row: If set, epochs are shortened so that the rows drawn never exceed this many
-            for each row added.
-        max_chunk_steps: The most steps between two draws, which bounds how stale priorities and
-            `batch_transform` get. By default 8 with priorities, and otherwise up to 256.
+        network_signature: The signature of the network to train. Every row is checked against it.
+        input: A pytree of functions `episode -> [T, ...]`, nested like the signature's input.
+        target: A pytree of functions `episode -> [T, ...]`, with one for each head. `None` leaves a head
+            untrained.
+        mask: For all heads or for each, a function `(episode, target) -> [T, ...]`. `None` masks nothing, and
+            takes no memory.
+        weight: For all heads or for each, a function `episode -> [T]` that gives a factor on each row's loss.
+        extras: A pytree of functions `episode -> [T, ...]`. Their results are stored with the rows, for
+            `batch_transform` or the network's `loss_fn`.
+        prepare: A function `episode -> episode` that runs before all the others. It may return a list of
+            episodes instead.
+        transform: A function `Batch -> Batch`, which is called on each episode's rows before they are stored.
+        batch_transform: A function `(Batch, network) -> Batch`, which is called on each sampled chunk of
+            batches and on the validation rows. It must keep the rows in order.
+        batch_size: The number of rows in a training step.
+        n_steps_per_epoch: The number of training steps in `train_epoch`.
+        max_draws_per_row: If set, epochs are shortened so that at most this many rows are sampled for each
+            row added.
+        max_chunk_steps: The most training steps whose batches are sampled at once, which bounds how stale
+            priorities and `batch_transform` get. By default 8 with priorities, and otherwise up to 256.
         replay_buffer: A buffer, a `ReplayService` or a `ReplayStore` of your own, to use instead of making
             one. It brings its own options, and needs one level for each of
             `replay_buffer_sampling_hierarchy`.
-        replay_buffer_capacity: The most rows held.
-        replay_buffer_sampling_hierarchy: Its levels: each an attribute of the episode, a key of its
-            `info`, or a function of it.
-        replay_buffer_eviction, replay_buffer_directory, replay_buffer_memory_limit,
-        replay_buffer_compression, priority_exponent: See `HierarchicalReplayBuffer`.
-        importance_exponent: With priorities, β: a number, or a function of the steps taken.
-        priority_fn: Maps the rows' losses to their new priorities. By default they are the losses.
-        demonstrations: Episodes to mix into the batches.
-        validation_fraction: About this share of episodes is kept out of training, for `validate`.
-        max_validation_rows: If set, `validate` uses at most so many rows, spread evenly over those.
-        seed: Of the draws.
+        replay_buffer_capacity: The most rows that the whole buffer holds, over all buckets.
+        replay_buffer_sampling_hierarchy: The levels that split the rows into buckets, such as `('solved',)`.
+            Each is an attribute of the episode, a key of its `info`, or a function of it. At each level, all
+            keys are sampled equally often.
+        replay_buffer_eviction: Which row a full buffer drops: 'fullest' drops the oldest row of the fullest
+            bucket (chosen level by level), and 'oldest' the oldest of all.
+        replay_buffer_directory: A folder in which to keep the rows in scratch files; `None` keeps them in
+            memory.
+        replay_buffer_memory_limit: With a directory, the rows stay in memory until they exceed this many
+            bytes.
+        replay_buffer_compression: 'lz4' compresses, in memory, each leaf that takes 256 bytes a row or more,
+            such as a picture. `None` compresses nothing.
+        priority_exponent: α of prioritized replay: a bucket's rows are sampled in proportion to
+            `priority ** α`. `None` samples them uniformly.
+        importance_exponent: β of the importance weights that correct for priorities: a number, or a function
+            of the training steps taken, such as a `LinearSchedule`.
+        priority_fn: Maps an array of the rows' losses to their new priorities. `None` gives
+            `abs(loss) + 1e-6`.
+        demonstrations: Episodes to mix into the batches, from `Demonstrations`, `sqil` or `aquadem`.
+        validation_fraction: About this fraction of the episodes is kept out of training, for `validate`. The
+            choice depends on an episode's content, and not on the seed.
+        max_validation_rows: If set, `validate` uses at most this many rows, spread evenly over the held-out
+            ones.
+        seed: The seed for sampling batches; `None` for a random one.
 
     Attributes:
         replay_buffer: The training rows, each a dict of the fields of `Batch`.
         validation_buffer: The held-out rows.
-        source: What batches are drawn from: the replay buffer, or a `Mixer` of it and the demonstrations.
-        probe: What a `Run` looks into, to tell how the training goes.
+        source: What batches are sampled from: the replay buffer, or a `Mixer` of it and the demonstrations.
+        probe: What a `Run` reads to measure how the training goes.
         file_rows: How a `Run` keeps the rows of added episodes out of its checkpoints.
         demonstration_rows: The same for the demonstrations, if there are any.
     """
@@ -233,7 +255,10 @@ class SupervisedTrainer(Saveable):
         self.file_rows.ingest = self._ingest
 
     def add_episode(self, episode: Any) -> None:
-        """Stores the episode's rows. After an error, the trainer is as it was."""
+        """Checks and stores the rows of an `episode`. After an error, the trainer is unchanged.
+
+        It takes an `Episode`, a `CompressedEpisode`, or any object with the fields that its functions read.
+        """
         if self._own_scope is contextlib.nullcontext:  # Even that costs a hundredth of this call.
             self._ingest.add(episode, self.replay_buffer, self.validation_buffer)
         else:
@@ -242,7 +267,12 @@ class SupervisedTrainer(Saveable):
         self._counts['episodes'] += 1
 
     def sample(self, batch_size: int | None = None, *, network: Any = None) -> Batch:
-        """Samples a batch as training does. Given a `network`, it applies `batch_transform` too."""
+        """Returns a batch that is sampled as in training. It does not affect the batches that training gets.
+
+        Args:
+            batch_size: The number of rows; `None` for the trainer's own `batch_size`.
+            network: If given, `batch_transform` is applied too, with this network.
+        """
         size = self.batch_size if batch_size is None else check_count('batch_size', batch_size)
         rng = np.random.default_rng([self._seed, _SAMPLING, self._counts['samples']])
         with self._own_scope():
@@ -253,7 +283,10 @@ class SupervisedTrainer(Saveable):
         return self._sampler.with_masks(batch)
 
     def train_epoch(self, network: Trains) -> Metrics:
-        """Takes `n_steps_per_epoch` steps, and returns their mean metrics; none if no draws are allowed."""
+        """Trains the `network` for `n_steps_per_epoch` steps, and returns their mean metrics.
+
+        `max_draws_per_row` may shorten the epoch. If it allows no step at all, the result is empty.
+        """
         self._check_network(network)
         store, sampler = self.replay_buffer, self._sampler
         if provides(store, SharedStore):
@@ -337,7 +370,7 @@ class SupervisedTrainer(Saveable):
         self._observed[network] = self._counts['observed'] = n_added
 
     def validate(self, network: Evaluates) -> Metrics:
-        """Returns the network's metrics on the held-out rows; none if there are no such rows."""
+        """Returns the metrics of the `network` on the held-out rows, or an empty dict if there are none."""
         if not len(self.validation_buffer):
             return {}
         require(network, Evaluates, 'Validation')
@@ -352,7 +385,11 @@ class SupervisedTrainer(Saveable):
             return network.evaluate(map(self._sampler.with_masks, batches))
 
     def statistics(self) -> dict[str, int]:
-        """Returns how many episodes and rows have arrived, and where the rows are."""
+        """Returns counts of the 'episodes' added, the 'rows' held and the rows 'evicted'.
+
+        Where they apply, it also has 'validation_rows', the number of 'buckets', and the size of each bucket
+        if there are at most 16.
+        """
         store = self.replay_buffer
         sizes = cast(BucketedStore, store).bucket_sizes() if self._levels else {}
         n_added = store.n_added  # Read first, so that rows which others add meanwhile never count as evicted.
@@ -368,7 +405,12 @@ class SupervisedTrainer(Saveable):
         return counts
 
     def get_state(self, *, leaving_out: FileRows | None = None) -> dict[str, Any]:
-        """Returns the state. A run's checkpoints have it without rows that can be made again from files."""
+        """Returns the saved state: the buffers, the counters and the state of the hooks.
+
+        Args:
+            leaving_out: For a run's checkpoints: the trainer's `file_rows`, to leave out the rows that can be
+                made again from files. `None` includes every row.
+        """
         lean = leaving_out.lean_states() if leaving_out else {}
         return {
             'version': LEAN_VERSION if lean else _STATE_VERSION,

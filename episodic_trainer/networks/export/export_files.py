@@ -132,6 +132,10 @@ def load_predictor(path: Path) -> Predictor:
     """Returns an exported network, with the `predict` that it had. It runs no code from the file.
 
     LiteRT and ONNX files need only their own runtime, and no TensorFlow.
+
+    Args:
+        path: A `.tflite`, `.onnx` or `.keras` file, or a SavedModel's folder, as written by
+            `KerasNetwork.export` or the command `export`.
     """
     path = pathlib.Path(path).expanduser()
     label, content = read_export(path)

@@ -15,18 +15,21 @@ from episodic_trainer.networks.lazy_keras import Tensor, keras
 
 @configurable
 class ActionValues(Standardized):
-    """The value of each choice for each element of an action, `[*shape, most]`, in the reward's own units.
+    """A head for Q-learning: the value of each choice for each element of an action, in units of reward.
 
-    An action's value is the mean over its elements, so the best action is found element by element, however
-    many there are. The head learns the state's value apart from the choices' advantages. Its target is
-    `target_return_and_action`.
+    Its output is `[*action shape, largest size]`, and its target is `target_return_and_action`. An action's
+    value is the mean over its elements, so the best action is found element by element, however many there
+    are. The head learns the state's value separately from the choices' advantages.
 
     Args:
         sizes: How many choices there are: a number, or an array shaped like the action.
-        low, high: The first and the last choice, of all elements or of each. By default they count from 0.
-        degree: For quantities: the advantage is then a polynomial of this degree from `low` to `high`, so
-            that each choice learns from its neighbours.
-        mean, std: As in `Standardized`, but single numbers.
+        low: The first choice, for all elements or for each.
+        high: The last choice, for all elements or for each. The others are evenly spaced between `low` and
+            `high`. `None` gives steps of 1.
+        degree: For choices that are quantities: the advantage is then a polynomial of this degree from `low`
+            to `high`, so that each choice learns from its neighbours. `None` learns each choice separately.
+        mean: The typical value, around which the outputs start. It is one number.
+        std: The typical spread of the values, as one number. Errors are measured in this unit.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ from episodic_trainer.networks.lazy_keras import Tensor, keras, look_up
 
 
 class HeadActivation(HeadDescription):
-    """The base of what `output_activation` accepts. On its own: a linear output and squared error.
+    """The base class of what `output_activation` accepts. By itself it is linear, with squared error.
 
     A subclass keeps its constructor's arguments as attributes of the same names and keeps nothing
     else, which is how it is saved. Its `output_kind` tells agents how to act on the output.
@@ -31,33 +31,45 @@ class HeadActivation(HeadDescription):
     limits_targets: ClassVar[bool] = False  # Whether `check_targets` has anything to check.
 
     def output_signature(self, target: TensorSignature) -> TensorSignature:
-        """Returns the output of a head that is trained on `target`."""
+        """Returns the signature of the head's output, given that of its `target`."""
         return TensorSignature(target.shape)
 
     def logits_shape(self, head: HeadSignature) -> tuple[int, ...]:
-        """Returns the shape of one row's logits."""
+        """Returns the shape of one row's logits for a `head`, which is one of `NetworkSignature.heads`."""
         return head.output.shape
 
     def check(self, head: HeadSignature) -> None:
-        """Refuses a head that this cannot serve."""
+        """Raises a `UsageError` if this activation does not fit the shapes or the mask mode of `head`."""
         if self.logits_shape(head) != head.output.shape and head.mask_mode != 'loss':
             raise UsageError(
                 f"{type(self).__name__} works only with mask_mode='loss', but {head} has another."
             )
 
     def check_targets(self, head: HeadSignature, targets: np.ndarray) -> None:
-        """Refuses unmasked targets that `loss` would misread."""
+        """Raises a `UsageError` for targets that `loss` would misread.
+
+        It is called only if the class sets `limits_targets = True`, and the head uses this `loss`.
+
+        Args:
+            head: The head, which is one of `NetworkSignature.heads`.
+            targets: The targets that are not masked out.
+        """
 
     def prepare(self, dense: Tensor) -> Tensor:
-        """Maps the Dense layer's symbolic output to logits, before the mask."""
+        """Returns the logits before the mask, given `dense`, the symbolic output of the Dense layer."""
         return dense
 
     def activate(self, logits: Tensor) -> Tensor:
-        """Maps masked logits to the output. Written with `keras.ops`, it can be exported to Keras too."""
+        """Returns the output for masked `logits`. Write it with `keras.ops`, so that it exports to Keras."""
         return logits
 
     def loss(self, target: Tensor, logits: Tensor) -> Tensor:
-        """Returns a loss for each element of the target, or for each of its rows."""
+        """Returns a loss for each element of the target, or for each of its rows.
+
+        Args:
+            target: A batch of the head's targets.
+            logits: A batch of its masked logits, before `activate`.
+        """
         if target.shape[1:] != logits.shape[1:]:
             raise UsageError(
                 f'squared error cannot compare a target {target.shape[1:]} with an output {logits.shape[1:]}'
@@ -143,8 +155,12 @@ def as_distribution(target: Tensor, output: Tensor) -> Tensor:
 class Standardized(HeadActivation):
     """A linear head for targets far from unit scale. It predicts in the target's own units.
 
-    The output is `mean + std * dense`, and the loss is `((output - target) / std) ** 2`, so the head
-    learns as fast as the others and does not swamp them. `mean` and `std` may be per element.
+    The output is `mean + std * dense`, and the loss is `((output - target) / std) ** 2`, so the head learns
+    as fast as the others and does not swamp them.
+
+    Args:
+        mean: The target's mean: one number, or one for each element.
+        std: The target's standard deviation, above 0: one number, or one for each element.
     """
 
     def __init__(self, mean: Any = 0.0, std: Any = 1.0) -> None:
@@ -171,10 +187,11 @@ class CategoricalValue(HeadActivation):
     """Predicts a number as the mean of a distribution over bins, and learns it by cross-entropy.
 
     Args:
-        low, high: The first and last bin. Targets beyond them are clipped.
+        low: The value of the first bin. Lower targets are clipped to it.
+        high: The value of the last bin. Higher targets are clipped to it.
         n_bins: The number of evenly spaced bins.
-        sigma: With 0, the target's mass goes to its two neighbouring bins (two-hot). Otherwise it is
-            spread by a normal distribution of this many bin widths (HL-Gauss; 0.75 is usual).
+        sigma: With 0, the target's mass goes to its two neighbouring bins (two-hot). Otherwise it is spread
+            by a normal distribution whose deviation is this many bin widths (HL-Gauss; 0.75 is usual).
     """
 
     def __init__(self, low: float, high: float, n_bins: int = 51, sigma: float = 0.0) -> None:
@@ -226,6 +243,9 @@ class Gaussian(_Stacked):
 
     For an action of shape `(A,)` the output is `(2, A)`: the mean, then the standard deviation, which
     is `min_std + softplus(logit)`.
+
+    Args:
+        min_std: The smallest standard deviation, in the target's units.
     """
 
     def __init__(self, min_std: float = 1e-3) -> None:
@@ -252,9 +272,14 @@ class Gaussian(_Stacked):
 class ActionCandidates(_Stacked):
     """K proposals for a continuous action, as in AQuaDem: the output is `(K, A)` for a target `(A,)`.
 
-    The loss is a soft minimum of the squared distances, `-T log mean exp(-distance² / T)`, so each
-    demonstrated action draws only the candidates near it. Do not zero-initialise this head: equal
-    candidates would stay equal.
+    The loss is a soft minimum of the squared distances, `-temperature * log mean exp(-distance² /
+    temperature)`, so each demonstrated action attracts only the candidates near it. Do not zero-initialise
+    this head: equal candidates would stay equal.
+
+    Args:
+        n_candidates: K, the number of proposals.
+        temperature: How soft the minimum is, in units of squared distance. Near 0, only the nearest candidate
+            learns.
     """
 
     def __init__(self, n_candidates: int, temperature: float = 1e-3) -> None:

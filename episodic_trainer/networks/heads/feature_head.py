@@ -14,9 +14,9 @@ from episodic_trainer.networks.precision import default_dtype_policy
 class FeatureHead(HeadActivation, abc.ABC):
     """A head with layers of its own in place of the Dense layer, as flow matching needs.
 
-    `features` are `[B, n_features]`. `noise` is `[B, n_noise]` and standard normal: fresh at each training
-    step, and otherwise the network's input 'noise', so that predictions are deterministic. A head that
-    needs none overrides `output_kind`, and gets `None`.
+    A subclass defines `make_layers`, `forward` and `feature_loss`. Its noise is sampled anew at each training
+    step. Otherwise it is the network's input 'noise', so that predictions are deterministic. A head that
+    needs no noise overrides `output_kind`.
     """
 
     def output_kind(self) -> HeadKind | None:
@@ -24,15 +24,33 @@ class FeatureHead(HeadActivation, abc.ABC):
 
     @abc.abstractmethod
     def make_layers(self, n_features: int, output_shape: tuple[int, ...]) -> Any:
-        """Returns a new, built `keras.Model`. It is trained, cloned, saved and exported with the network."""
+        """Returns a new, built `keras.Model`. It is trained, cloned, saved and exported with the network.
+
+        Args:
+            n_features: The length of the feature vector that the head receives.
+            output_shape: The shape of one row of the head's output.
+        """
 
     @abc.abstractmethod
     def forward(self, layers: Any, features: Tensor, noise: Tensor) -> Tensor:
-        """Returns the head's output. Written with `keras.ops`, it can be exported to Keras too."""
+        """Returns the head's output. Write it with `keras.ops`, so that it exports to Keras.
+
+        Args:
+            layers: The model that `make_layers` returned.
+            features: `[B, n_features]`: the network's last hidden layer, flattened.
+            noise: `[B, n_noise]` standard normal numbers; `None` if the head takes no noise.
+        """
 
     @abc.abstractmethod
     def feature_loss(self, layers: Any, features: Tensor, target: Tensor, noise: Tensor) -> Tensor:
-        """Returns a loss for each element of the target, or for each of its rows."""
+        """Returns a loss for each element of the target, or for each of its rows.
+
+        Args:
+            layers: The model that `make_layers` returned.
+            features: `[B, n_features]`: the network's last hidden layer, flattened.
+            target: The head's `[B, ...]` targets.
+            noise: `[B, n_noise]` standard normal numbers; `None` if the head takes no noise.
+        """
 
 
 class BuiltHead(HeadActivation):

@@ -18,18 +18,20 @@ _MIN_TIME_LEFT = 0.3  # The loss is that of the velocity, except near the end, w
 
 @configurable
 class FlowMatching(FeatureHead):
-    """Turns noise into a sample of the target, whatever its distribution. It suits chunks of actions.
+    """A head that turns noise into a sample of the target, whatever its distribution.
 
-    The head first fits the target as a linear function of the features, and the flow models what is left, in
-    units of its size. So it costs nothing that actions are absolute positions. The input 'noise' needs one
-    number more than the target has.
+    It suits action chunks. The head first fits the target as a linear function of the features. The flow then
+    models the residual, scaled by its typical size, so actions that are absolute positions are no harder to
+    learn. The input 'noise' needs one number more than the target has elements.
 
     Args:
-        mean, std: The target's, as in `Standardized`.
-        width, n_blocks: Of its residual network.
-        n_steps: The calls of that network for one sample.
-        n_draws: How many noises each row is trained on at once. It pays when the features cost more than
-            this head does, as with pictures.
+        mean: The target's mean: one number, or one for each element.
+        std: The target's standard deviation, above 0: one number, or one for each element.
+        width: The number of units in each layer of the flow's residual network.
+        n_blocks: The number of residual blocks in that network.
+        n_steps: The number of integration steps for one sample. Each calls that network once.
+        n_draws: How many noise vectors each row is trained on at once. More than 1 helps when the features
+            cost more than this head does, as with pictures.
     """
 
     def __init__(

@@ -14,12 +14,15 @@ from episodic_trainer.networks.lazy_keras import Tensor, keras
 class LogCategoricalValue(HeadActivation):
     """A `CategoricalValue` of `sign(x) · log(1 + |x|)`, so that one setting suits large and small targets.
 
-    The mean is taken on that scale too. Where a target varies widely by luck, it thus lies nearer to 0 than
-    the plain mean.
+    The mean is taken on that scale too. So where a target varies widely by chance, the output lies nearer to
+    0 than the target's plain mean.
 
     Args:
-        limit: The last bin, and the negative of the first. Targets beyond them are clipped.
-        n_bins, sigma: As for `CategoricalValue`.
+        limit: The largest magnitude that the head can output, in the target's units. Targets beyond it are
+            clipped.
+        n_bins: The number of bins, evenly spaced on the logarithmic scale.
+        sigma: With 0, the target's mass goes to its two neighbouring bins (two-hot). Otherwise it is spread
+            by a normal distribution whose deviation is this many bin widths (HL-Gauss; 0.75 is usual).
     """
 
     def __init__(self, limit: float = 20_000.0, n_bins: int = 51, sigma: float = 0.0) -> None:

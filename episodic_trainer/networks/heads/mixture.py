@@ -15,17 +15,18 @@ from episodic_trainer.networks.lazy_keras import Tensor, keras
 
 @configurable
 class GaussianMixture(Standardized):
-    """A mixture of diagonal normal distributions, which keeps apart the ways of doing one thing.
+    """A mixture of diagonal normal distributions, for targets that have several right answers.
 
     For a target of shape `(A,)` the output is `(K, 3, A)`: each component's probability (repeated), mean and
-    standard deviation. The loss is the negative log density for each element, less the least that it can be.
-    The components start apart, so this head may be zero-initialised.
+    standard deviation. The loss is the negative log density for each element, shifted so that its minimum is
+    0. The components start apart, so this head may be zero-initialised.
 
     Args:
-        n_components: K.
-        mean, std: The target's, as in `Standardized`.
-        min_std: The narrowest that a component gets, as a share of `std`.
-        only_mode: Whether to output just the likeliest component's mean, shaped like the target.
+        n_components: K, the number of normal distributions.
+        mean: The target's mean: one number, or one for each element.
+        std: The target's standard deviation, above 0: one number, or one for each element.
+        min_std: The smallest standard deviation of a component, as a fraction of `std`.
+        only_mode: Whether to output just the mean of the most likely component, shaped like the target.
     """
 
     def __init__(

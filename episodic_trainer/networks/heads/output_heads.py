@@ -15,7 +15,11 @@ from episodic_trainer.networks.lazy_keras import Tensor, keras, own_layers
 
 @configurable
 def make_inputs(input_signature: PyTree) -> PyTree:
-    """Returns a `keras.Input` for each leaf of a signature's input, in the leaf's own dtype."""
+    """Returns a `keras.Input` for each leaf of `input_signature`, in the same nesting and dtypes.
+
+    Args:
+        input_signature: A pytree of `TensorSignature`s, usually `signature.input`.
+    """
     structure, leaves = signature_leaves(input_signature, 'input_signature')
     return structure.unflatten(keras.Input(leaf.shape, dtype=leaf.dtype.name) for leaf in leaves)
 
@@ -35,11 +39,11 @@ def make_output_heads(
     shares with its hidden tensor. Other axes of the hidden tensor are flattened.
 
     Args:
-        hidden: One tensor, or one for each head. Given for each head of a recurrent network, its
-            'state' is the next state itself.
-        signature: The network's.
-        output_activation: For all heads or for each: a Keras activation or a `HeadActivation`. `None`
-            stands for the one that the signature states, or else for none.
+        hidden: The last hidden tensor, for all heads or for each. If a recurrent network gives one for each
+            head, that under 'state' is the next state itself.
+        signature: The network's signature.
+        output_activation: For all heads or for each: a Keras activation or a `HeadActivation`. `None` stands
+            for the one that the signature states, or else for none.
         zero_init: For all heads or for each: whether the Dense layer starts at zero.
         noise: The model's input 'noise', if a head takes it.
 

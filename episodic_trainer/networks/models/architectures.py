@@ -45,10 +45,21 @@ def mlp(
     input_jitter: float = 0.0,
     detached: Sequence[str] = (),
 ) -> Any:
-    """Flattens and joins all inputs, and passes them through dense layers to the heads.
+    """Returns a model that flattens and joins all inputs, and passes them through dense layers.
 
-    In training, normal noise with the deviation `input_jitter` is added to the inputs. The heads whose paths
-    are `detached` get a layer of their own, and their losses change nothing that the other heads use.
+    Args:
+        signature: The network's signature, which `KerasNetwork` passes to its `model_fn`.
+        hidden_sizes: The number of units in each dense layer.
+        activation: The hidden layers' Keras activation, or its name.
+        output_activation: For all heads or for each: a Keras activation, such as 'softmax', or a
+            `HeadActivation`. `None` uses the one in the signature's `kinds`, or else none.
+        output_zero_init: For all heads or for each: whether the last layer's weights start at zero.
+        dropout: The dropout rate after each hidden layer.
+        layer_norm: Whether each hidden layer has layer normalisation before its activation.
+        input_jitter: The standard deviation, from 0 to 1, of normal noise that is added to the inputs in
+            training.
+        detached: The paths of heads whose losses must not train the shared layers. Each gets a hidden layer
+            of its own.
     """
     inputs = make_inputs(signature.input)
     features = jittered(join(input_features(signature, inputs).values()), input_jitter)
@@ -66,10 +77,18 @@ def gated_mlp(
     output_activation: PyTree = None,
     output_zero_init: PyTree = True,
 ) -> Any:
-    """Flattens and joins all inputs, and passes them through residual blocks of gated units.
+    """Returns a model that flattens and joins all inputs, and passes them through gated residual blocks.
 
-    Each unit is the product of a ReLU and a linear one. That learns whether two discrete inputs match
+    Each unit is the product of a ReLU unit and a linear one. That learns whether two discrete inputs match
     much sooner than `mlp` or `resnet` does.
+
+    Args:
+        signature: The network's signature, which `KerasNetwork` passes to its `model_fn`.
+        n_blocks: The number of residual blocks.
+        width: The number of units in each layer.
+        output_activation: For all heads or for each: a Keras activation, such as 'softmax', or a
+            `HeadActivation`. `None` uses the one in the signature's `kinds`, or else none.
+        output_zero_init: For all heads or for each: whether the last layer's weights start at zero.
     """
     width, dense = check_count('width', width), keras.layers.Dense
     inputs = make_inputs(signature.input)
@@ -98,20 +117,35 @@ def convnet(
     output_activation: PyTree = None,
     output_zero_init: PyTree = False,
 ) -> Any:
-    """3×3 convolutions on the inputs of shape (H, W) or (H, W, C), then dense layers with the others.
+    """Returns a model with 3×3 convolutions on the grids, and then dense layers that also see other inputs.
 
-    A head whose shape begins with a grid's (H, W) is computed cell by cell, from that grid's features.
-    Pictures are first shrunk by strided convolutions to 16 cells a side or fewer, unless such a head
-    needs their size; `downsample` overrides that choice.
+    A grid is an input of shape `(H, W)` or `(H, W, C)`. One with both sides of 32 or more is a picture, and
+    is divided by 255 if it is uint8. A head whose shape begins with a grid's `(H, W)` is computed cell by
+    cell, from that grid's features.
 
-    A shape that is plainly (C, H, W), or a stack of frames (N, H, W, C), is read as one grid with all of
-    those channels; `channels_first` overrides that choice.
-
-    With `pooling`, each cell is told its row and column, and the dense layers see each filter's largest value
-    anywhere. What is learned in one place then holds in all, which takes far fewer examples.
-
-    With a `picture_encoder`, each picture has layers of its own, and is read as that describes.
-    `input_jitter` and `detached` are as in `mlp`, but grids get no jitter.
+    Args:
+        signature: The network's signature, which `KerasNetwork` passes to its `model_fn`.
+        n_layers: The number of 3×3 convolutions.
+        n_filters: The number of filters in each convolution.
+        hidden_sizes: The number of units in each dense layer after the convolutions.
+        activation: The hidden layers' Keras activation, or its name.
+        batch_norm: Whether each convolution has batch normalisation before its activation.
+        pooling: Whether the dense layers see only each filter's largest value over the grid. Each cell then
+            also gets its row and column as inputs. What is learned in one place holds everywhere, which takes
+            far fewer examples.
+        picture_encoder: An encoder, such as `Keypoints()`, that turns each picture into a vector with layers
+            of its own. `None` treats pictures like other grids.
+        input_jitter: The standard deviation, from 0 to 1, of normal noise that is added in training to the
+            inputs that are not grids.
+        detached: The paths of heads whose losses must not train the shared layers. Each gets a hidden layer
+            of its own.
+        downsample: Whether strided convolutions first shrink each grid to 16 cells a side or fewer. `None`
+            shrinks pictures, unless a head is computed cell by cell from them.
+        channels_first: Whether to read `(C, H, W)`, or a stack of frames `(N, H, W, C)`, as one grid with all
+            of those channels. `None` decides by the shape.
+        output_activation: For all heads or for each: a Keras activation, such as 'softmax', or a
+            `HeadActivation`. `None` uses the one in the signature's `kinds`, or else none.
+        output_zero_init: For all heads or for each: whether the last layer's weights start at zero.
     """
 
     def trunk(planes: Tensor) -> Tensor:
@@ -153,7 +187,27 @@ def resnet(
     output_activation: PyTree = None,
     output_zero_init: PyTree = False,
 ) -> Any:
-    """`convnet` with residual blocks of two convolutions. Without any grid, the blocks are dense."""
+    """Returns a model like `convnet`, with residual blocks of two 3×3 convolutions.
+
+    If no input is a grid, the blocks have dense layers instead.
+
+    Args:
+        signature: The network's signature, which `KerasNetwork` passes to its `model_fn`.
+        n_blocks: The number of residual blocks.
+        n_filters: The number of filters in each convolution, or of units in a block's dense layers.
+        hidden_sizes: The number of units in each dense layer after the blocks.
+        activation: The hidden layers' Keras activation, or its name.
+        batch_norm: Whether the layers in and before the blocks have batch normalisation.
+        detached: The paths of heads whose losses must not train the shared layers. Each gets a hidden layer
+            of its own.
+        downsample: Whether strided convolutions first shrink each grid to 16 cells a side or fewer. `None`
+            shrinks pictures, unless a head is computed cell by cell from them.
+        channels_first: Whether to read `(C, H, W)`, or a stack of frames `(N, H, W, C)`, as one grid with all
+            of those channels. `None` decides by the shape.
+        output_activation: For all heads or for each: a Keras activation, such as 'softmax', or a
+            `HeadActivation`. `None` uses the one in the signature's `kinds`, or else none.
+        output_zero_init: For all heads or for each: whether the last layer's weights start at zero.
+    """
 
     def trunk(planes: Tensor) -> Tensor:
         for _ in range(check_count('n_blocks', n_blocks)):
@@ -186,10 +240,19 @@ def recurrent(
     output_activation: PyTree = None,
     output_zero_init: PyTree = False,
 ) -> Any:
-    """One step of a recurrent network: dense layers, a 'gru' or 'lstm' cell, then the heads.
+    """Returns a model for one step of a recurrent network: dense layers, a recurrent cell, then the heads.
 
-    The signature's input and output both hold a vector under 'state', whose size is the cell's; an
-    LSTM splits it in two. Training on windows repeats this step along them.
+    Training on windows repeats this step along them.
+
+    Args:
+        signature: The network's signature. Its input and its output must hold the same vector under 'state',
+            whose length sets the size of the cell.
+        cell: 'gru' or 'lstm'. An LSTM splits the state in two, so its length must be even.
+        hidden_sizes: The number of units in each dense layer before the cell.
+        activation: The dense layers' Keras activation, or its name.
+        output_activation: For all heads or for each: a Keras activation, such as 'softmax', or a
+            `HeadActivation`. `None` uses the one in the signature's `kinds`, or else none.
+        output_zero_init: For all heads or for each: whether the last layer's weights start at zero.
     """
     state_signature = signature.input[STATE] if signature.is_recurrent else None
     if not isinstance(state_signature, TensorSignature) or state_signature != signature.output[STATE]:
@@ -213,7 +276,13 @@ def recurrent(
 
 @configurable
 def ensemble(signature: NetworkSignature, *, member_fn: Callable[[NetworkSignature], Any] = mlp) -> Any:
-    """Independent copies of a model on the same inputs. Every head's first axis counts the members."""
+    """Returns a model of several independent members, which all see the same inputs.
+
+    Args:
+        signature: The network's signature. The first axis of every head and target counts the members, as
+            with `target_ensemble`.
+        member_fn: The `model_fn` that builds one member, from the signature without that axis.
+    """
     sizes = {leaf.shape[:1] for head in signature.heads for leaf in (head.output, head.target)}
     if len(sizes) > 1 or sizes == {()}:
         raise UsageError(

@@ -14,15 +14,17 @@ _LONGEST_MAP = 16
 @configurable
 @dataclasses.dataclass(frozen=True)
 class Keypoints:
-    """A `convnet`'s `picture_encoder`: convolutions, then where each of their filters peaks.
+    """A `picture_encoder` for `convnet`: convolutions, and then the position at which each filter peaks.
 
-    What it learns about a thing in one place holds in all, so a hundred demonstrations are often enough.
+    What it learns about an object in one place holds everywhere, so a hundred demonstrations are often
+    enough.
 
     Attributes:
-        n_keypoints: How many places it finds in each picture.
-        shift: In training, pictures are moved at random by up to this share of their shorter side.
-        backbone: In place of the convolutions, a function from pictures `[B, H, W, C]`, with values from
-            0 to 1, to feature maps: `pretrained_resnet`, or your own.
+        n_keypoints: How many positions it finds in each picture.
+        shift: In training, pictures are shifted at random by up to this fraction of their shorter side, from
+            0 to 0.5.
+        backbone: In place of the convolutions, a function from pictures `[B, H, W, C]`, with values from 0 to
+            1, to feature maps: `pretrained_resnet`, or your own.
     """
 
     n_keypoints: int = 16
@@ -30,7 +32,13 @@ class Keypoints:
     backbone: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, pictures: Tensor, n_layers: int, convolve: Callable[..., Tensor]) -> Tensor:
-        """Returns a vector for each picture. `convolve(planes, stride=1)` is a layer of the `convnet`."""
+        """Returns a feature vector for each picture. `convnet` calls this while it builds the model.
+
+        Args:
+            pictures: A symbolic `[B, H, W, C]` tensor: uint8, or floats from 0 to 1.
+            n_layers: The number of convolutions after the pictures have been shrunk.
+            convolve: A function `(planes, stride=1)` that adds one of the `convnet`'s convolutions.
+        """
         layers, unit = keras.layers, 255.0 if pictures.dtype == 'uint8' else 1.0
         if pixels := round(check_range('shift', self.shift, 0, 0.5) * min(pictures.shape[1:3])):
             pictures = picture_layers.RandomShift(pixels)(pictures)

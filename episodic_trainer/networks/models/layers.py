@@ -33,10 +33,12 @@ class _Float32Layer(keras.layers.Layer):
 
 @_serializable
 class AddMask(_Float32Layer):
-    """Joins a head to its mask, before the head's activation. Call it on `[head, mask]`.
+    """A Keras layer that applies a head's mask before the head's activation. Call it on `[head, mask]`.
 
-    In mode 'loss' the head is unchanged. In 'legal', -1e9 is added wherever the mask is zero. In 'add',
-    the mask itself is added.
+    Args:
+        mode: 'loss' leaves the head unchanged. 'legal' adds -1e9 wherever the mask is zero. 'add' adds the
+            mask itself.
+        **kwargs: The options of `keras.layers.Layer`, such as `name`.
     """
 
     def __init__(self, mode: str = 'loss', **kwargs: Any) -> None:

@@ -87,9 +87,10 @@ def pretrained_resnet(
             another, and any other number as grey frames. The ResNet sees their mean. Their differences go
             through one more convolution, which starts at zero and is always trained.
         name: A plain ResNet of timm or transformers on Hugging Face, or a folder with its files.
-        n_stages: How many to keep. A cell spans 4 pixels after the first, and each further one doubles that.
-        trainable: Whether to train the pretrained weights. Batch normalisation is folded into them, and Adam
-            at 1e-3 then undoes the pretraining within ten steps, so use a far smaller rate.
+        n_stages: How many of the ResNet's stages to keep. A cell of the feature map spans 4 pixels after the
+            first stage, and each further stage doubles that.
+        trainable: Whether to train the pretrained weights. If so, use a learning rate far below 1e-3: batch
+            normalisation is folded into them, and Adam at that rate undoes the pretraining within ten steps.
         revision: A branch, tag or commit on Hugging Face.
     """
     if len(shape := tuple(pictures.shape)) != 4 or not shape[-1] or 'float' not in pictures.dtype:

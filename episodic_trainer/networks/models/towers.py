@@ -15,10 +15,10 @@ from episodic_trainer.networks.models.graph import Graph, build_graph
 def towers(
     signature: NetworkSignature, model_fns: Mapping[str | tuple[str, ...], Callable[[NetworkSignature], Any]]
 ) -> Any:
-    """Independent models on the same inputs, each for some of the heads, as for an actor and its critic.
+    """Returns a model of independent towers, each for some of the heads, as for an actor and its critic.
 
     Args:
-        signature: The network's. Its output is a dict.
+        signature: The network's signature. Its output must be a dict.
         model_fns: For each key of that dict, or tuple of keys, the `model_fn` that builds those heads.
     """
     groups = {(keys,) if isinstance(keys, str) else tuple(keys): each for keys, each in model_fns.items()}

@@ -30,29 +30,47 @@ from episodic_trainer.support.archive import Path, Saveable
 class ReplayService(Source, Saveable):
     """A `HierarchicalReplayBuffer` in a Ray actor, with the same methods and a samples-per-insert limiter.
 
-        with ReplayService(signature, capacity, min_size=1000) as service:
-            collectors = [collect.remote(service) for _ in range(8)]  # Each calls service.add(rows).
-            rows = service.sample(256)
+    ```python
+    with ReplayService(signature, capacity, min_size=1000) as service:
+        collectors = [collect.remote(service) for _ in range(8)]  # Each calls service.add(rows).
+        rows = service.sample(256)
+    ```
 
     This object is a handle: it pickles, and threads may share it. Each call is carried out whole or not at
     all. The service lasts until the handle that started it is closed, or its process ends.
 
     Args:
-        datapoint_signature, capacity, hierarchy_depth, seed, eviction, priority_exponent, directory,
-        memory_limit, compression: See `HierarchicalReplayBuffer`. The directory is on the actor's node.
-        min_size: Sampling waits until so many rows have been added.
-        samples_per_insert: If set, either side waits as needed to keep the rows sampled near this many for
-            each row added beyond `min_size`.
-        tolerance: How near, in rows sampled.
-        timeout: The seconds that a call waits for the limiter before it raises `LimiterTimeoutError`.
-            A service that is silent for as long, and at least 20 s, gives a `ServiceGoneError`.
-        name: For `ReplayService.attach`.
-        address: Of the Ray cluster. By default it is the one connected to, or else a new local one.
-        actor_options: Ray's, such as `{'resources': {'big_memory': 1}}`. By default the actor runs on this
-            node and reserves no CPU.
+        datapoint_signature: A pytree of `TensorSignature`s for one row, or `None` to take it from the first
+            rows added.
+        capacity: The most rows that the whole buffer holds. Memory is allocated as rows arrive.
+        hierarchy_depth: The number of levels, and so of the keys that name a bucket. With 0 there is one
+            bucket.
+        seed: The seed of `sample` and `sample_with_info`; `None` for a random one.
+        eviction: Which row a full buffer drops: 'fullest' or 'oldest', as in `HierarchicalReplayBuffer`.
+        priority_exponent: If set, a bucket's rows are sampled in proportion to
+            `priority ** priority_exponent`, and a new row gets the largest priority seen. `None` samples them
+            uniformly.
+        directory: A folder on the actor's node in which to keep the rows in scratch files; `None` keeps them
+            in memory.
+        memory_limit: With `directory`, the rows stay in memory until they exceed this many bytes.
+        compression: 'lz4' compresses, in memory, each leaf that takes 256 bytes a row or more, such as a
+            picture. `None` compresses nothing.
+        min_size: Sampling waits until this many rows have been added. With 0, sampling an empty buffer raises
+            an error.
+        samples_per_insert: If set, adding and sampling wait as needed to keep the rows sampled near this many
+            for each row added beyond `min_size`. It needs a `tolerance`.
+        tolerance: How far the number of rows sampled may stray from that ratio. `samples_per_insert` times
+            the rows of a few long episodes is a good start.
+        timeout: The seconds that a call waits for the limiter before it raises `LimiterTimeoutError`. A
+            service that is silent for as long, and at least 20 s, gives a `ServiceGoneError`.
+        name: The name under which other programs find the service with `ReplayService.attach`.
+        address: The address of the Ray cluster. `None` uses the cluster that is connected, or else starts a
+            local one.
+        actor_options: Ray's options for the actor, such as `{'resources': {'big_memory': 1}}`. By default the
+            actor runs on this node and reserves no CPU.
 
     Attributes:
-        timeout: May be changed at any time, and for this handle only.
+        timeout: The timeout in seconds. It can be set at any time, and applies to this handle only.
     """
 
     _archive_kind = HierarchicalReplayBuffer._archive_kind
@@ -96,7 +114,13 @@ class ReplayService(Source, Saveable):
 
     @classmethod
     def attach(cls, name: str, address: str | None = None, *, timeout: float = 60.0) -> Self:
-        """Returns a handle to the service of that name, which another program may have started."""
+        """Returns a handle to a running service, which another program may have started.
+
+        Args:
+            name: The `name` that the service was started with.
+            address: The address of its Ray cluster; `None` for the cluster that is connected.
+            timeout: The seconds that this handle's calls wait for the limiter.
+        """
         handle = cls.__new__(cls)
         handle.timeout = check_range('timeout', timeout)
         handle._link(RemoteServer.find(name, address))
@@ -109,7 +133,7 @@ class ReplayService(Source, Saveable):
         self.capacity, self.hierarchy_depth, self.priority_exponent, self._ratio, self._tolerance = settings
 
     def close(self) -> None:
-        """Ends the service if this handle started it, and otherwise only lets go of it."""
+        """Ends the service if this handle started it, and otherwise only disconnects from it."""
         with contextlib.closing(self._server):
             self._flush()
 
@@ -148,23 +172,36 @@ class ReplayService(Source, Saveable):
         return self._call('forward', 'row_bytes')
 
     def bucket_sizes(self) -> dict[tuple[Any, ...], int]:
-        """Returns the number of rows in each leaf, by its keys."""
+        """Returns the number of rows in each bucket, by its keys."""
         return self._call('forward', 'bucket_sizes')
 
     def statistics(self) -> dict[str, int]:
-        """Returns, of one instant, the rows held, added and sampled, and the calls waiting on each side."""
+        """Returns the numbers of rows held, added and sampled, and of the calls waiting on each side.
+
+        All are read at the same instant.
+        """
         return self._call('statistics')
 
     def check(self, *additions: PyTree) -> int:
-        """Raises what adding these stacks of rows in turn would, and adds none. Returns how many rows."""
+        """Checks rows as `add` would, without adding them, and returns how many there are.
+
+        Args:
+            *additions: Pytrees of `[N, ...]` arrays, each as it would be given to `add`.
+        """
         return self._call('forward', 'check', *additions)
 
     def add(self, stacked: PyTree, buckets: Sequence[Any] = ()) -> None:
-        """Copies in a pytree of `[N, ...]` arrays under one key for each level, once the limiter allows."""
+        """Copies in rows, once the limiter allows it.
+
+        Args:
+            stacked: The N rows, as a pytree of `[N, ...]` arrays.
+            buckets: The keys of their bucket, one for each level. A key is a number, a string, `None` or a
+                tuple of them.
+        """
         self.add_all([(stacked, buckets)])
 
     def add_all(self, additions: Sequence[tuple[PyTree, Sequence[Any]]]) -> None:
-        """Adds several `(stacked, buckets)` pairs, all or none, for the cost of one call."""
+        """Adds a list of `additions`, each a `(stacked, buckets)` pair, in one call: all of them or none."""
         additions = list(additions)
         if not all(isinstance(each, tuple | list) and len(each) == 2 for each in additions):
             raise UsageError('add_all takes a list of (stacked, buckets) pairs. For one stack, call add.')
@@ -177,9 +214,10 @@ class ReplayService(Source, Saveable):
 
     @contextlib.contextmanager
     def batched(self) -> Iterator[None]:
-        """Inside it, this thread's additions return once they are checked and copied, and travel together.
+        """Returns a context in which this thread's additions are sent in the background, several at a time.
 
-        The thread's other calls, and the end of the block, first wait for them and raise their errors.
+        Inside it, `add` returns once the rows are checked and copied. The thread's other calls, and the end
+        of the block, first wait for those rows to arrive and raise any errors from them.
         """
         thread = threading.get_ident()
         if thread in self._outboxes:
@@ -232,7 +270,12 @@ class ReplayService(Source, Saveable):
         return self._sample('sample_with_info', n_batches, batch_size=batch_size, n_steps=n_steps)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """Sets the priorities of drawn rows, ignoring the keys of rows that have since been evicted."""
+        """Sets the priorities of sampled rows. The keys of rows that have since been evicted are ignored.
+
+        Args:
+            keys: The rows' `SampleInfo.key`.
+            priorities: The new priority for each key, or one for all. They must be finite and not negative.
+        """
         self._call('forward', 'update_priorities', *flat_priorities(keys, priorities))
 
     def wait_for_rows(self) -> None:
@@ -240,16 +283,26 @@ class ReplayService(Source, Saveable):
         self._call('await_rows')
 
     def batches_within_tolerance(self, batch_size: int) -> float:
-        """Returns the most batches to draw at once if collectors are not to run ahead meanwhile."""
+        """Returns how many batches of `batch_size` rows fit in the `tolerance`: at least 1, or infinity."""
         return math.inf if math.isinf(self._tolerance) else max(1, self._tolerance // batch_size)
 
     def snapshot(self, max_rows: int, since: int = 0) -> tuple[int, Iterator[PyTree]]:
-        """Returns `n_added` and `scan(max_rows, since)` of one instant. The limiter does not count them."""
+        """Returns `n_added`, and a `scan` of the rows at that instant. The limiter does not count them.
+
+        Args:
+            max_rows: The most rows in one stack.
+            since: An earlier value of `n_added`. Only the rows that were added since then are included.
+        """
         n_added, parts = self._call('snapshot', check_count('max_rows', max_rows), since)
         return n_added, (_writable(self._server.fetch(part, self.timeout)) for part in parts)
 
     def scan(self, max_rows: int, since: int = 0) -> Iterator[PyTree]:
-        """Yields every row numbered `since` or later once, in cross-sections of at most `max_rows`."""
+        """Yields each stored row once, in stacks that are each spread evenly over the buffer.
+
+        Args:
+            max_rows: The most rows in one stack.
+            since: An earlier value of `n_added`. Only the rows that were added since then are included.
+        """
         return self.snapshot(max_rows, since)[1]
 
     def get_state(self) -> dict[str, Any]:
@@ -257,7 +310,7 @@ class ReplayService(Source, Saveable):
         return self._call('get_state')
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Takes the state of a service or of a plain buffer. Every handle sees the change."""
+        """Restores the `state` of a service or of a plain buffer. Every handle sees the change."""
         self._call('set_state', state)
 
 

@@ -14,7 +14,7 @@ _ONE_PROCESS = (
 
 
 class LimiterTimeoutError(UsageError, TimeoutError):
-    """A replay service's limiter held a call back for its whole timeout. The call had no effect."""
+    """A call waited for a replay service's limiter until its timeout. The call had no effect."""
 
 
 class Limiter:
