@@ -13,7 +13,7 @@ from episodic_trainer.support.imports import gym
 class RandomAgent:
     """Takes random legal actions, in any action space.
 
-    With discrete actions it records 'action_histogram' and 'legal_actions', both `[A]`.
+    With A discrete actions it records 'action_histogram' and 'legal_actions', both `[A]`.
     """
 
     def act(self, situation: Situation) -> Decision:

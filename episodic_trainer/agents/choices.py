@@ -34,9 +34,9 @@ def legal_moves(situation: Situation) -> LegalMoves:
 def legal_actions(situation: Situation) -> np.ndarray | None:
     """Returns the legal moves in a situation as booleans, or `None` if the environment does not give them.
 
-    They are shaped like a policy head: `[A]` for `Discrete` actions, and `[*shape, largest size]` for
+    They are shaped like a policy head: `[A]` for `Discrete(A)` actions, and `[*shape, largest size]` for
     `MultiDiscrete` ones. For `MultiBinary` they are `[*shape, 2]`. Element i stands for the action
-    `start + i`.
+    `action_space.start + i`.
     """
     return legal_moves(situation).present(situation.observation, situation.info)
 

@@ -20,16 +20,25 @@ from episodic_trainer.core.pytree import PyTree
 class Policy:
     """Gives an action for each observation of one episode at a time, exactly as `PolicyAgent` would.
 
-    It keeps the history, the chunk of actions, the recurrent state and the noise. `load_policy` makes one
-    from a run or an export, and describes the other arguments.
+    It keeps the history, the action chunk, the recurrent state and the noise. `load_policy` makes one from a
+    run or an export.
 
     Args:
-        predictor: A network, or a predictor.
+        predictor: The network or predictor to act on.
+        temperature: The temperature for sampling actions, as in `PolicyAgent`. With `None`, a head that takes
+            noise gets it at 1, and any other head gives its most likely action.
+        seed: The seed of the noise and of any sampling; `None` for a random one.
+        head: The path of the head to act on. By default it is the one that the run's agent used, else
+            'policy', else 'qualities', else the only head.
+        action_space: A Gymnasium space, in place of the one that the network was saved with.
+        input: A function that turns one observation into the network's input. A network that was trained with
+            an input function of your own needs it.
 
     Attributes:
         action_space: The Gymnasium space of its actions. Bounds that are not known are infinite.
         action_words: If a table had words for the actions, `action_words[action]` is the word.
-        n_planned: How many more actions it will give before it looks at an observation again.
+        n_planned: How many actions of the present chunk are left. Until they are played, new observations do
+            not change the actions.
     """
 
     def __init__(
@@ -71,7 +80,11 @@ class Policy:
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
-        """Begins an episode. With a `seed` its randomness starts anew, and without one it goes on."""
+        """Begins an episode.
+
+        Args:
+            seed: Restarts the policy's randomness from this seed. With `None`, its random stream continues.
+        """
         if seed is not None:
             self._rng = np.random.default_rng(check_count('seed', seed, 0))
         env = types.SimpleNamespace(action_space=self.action_space)
@@ -86,7 +99,8 @@ class Policy:
         """Returns the action for the episode's next observation.
 
         Args:
-            observation: One, without a batch axis. Keys that the network does not take are ignored.
+            observation: One observation, without a batch axis. Keys that the network does not take are
+                ignored.
             info: The dict that came with it, if that holds the legal moves, as in `{'action_mask': mask}`.
         """
         if not isinstance(info, Mapping | None):

@@ -47,20 +47,24 @@ class _Mood:
 
 @configurable
 class ExploringAgent:
-    """Takes the best action by an `ActionValues` head named 'qualities', except when it explores.
+    """An agent for Q-learning: it takes the best action by the `ActionValues` head 'qualities', or explores.
 
-    It explores in three ways. It holds a random action for a random time, mostly short and at times very
-    long. It follows the head 'novelty', if there is one, to states that it has rarely seen. And it adds
-    noise to quantities. Until the first reward has moved 'qualities' from 0, it only explores.
+    It explores in three ways:
 
-    It records the best action's 'value', any 'legal_actions', and as 'explored' whether it took another.
+    - It repeats a random action for a random number of steps, usually few and sometimes up to 100.
+    - It follows the head 'novelty', if there is one, to states that it has rarely seen.
+    - It adds noise to actions that are quantities.
+
+    Until the first reward has moved 'qualities' away from 0, it only explores. It records the best action's
+    'value', any 'legal_actions', and 'explored', which says whether it took another action.
 
     Args:
-        epsilon: The chance at each step of beginning to hold an action. Each episode draws its own, from
-            this down to a fiftieth of it, so that some are nearly faultless.
-        curiosity: The chance of beginning to follow 'novelty', divided by the step's number. Three times
-            this share of episodes also do so whenever they come back to an observation.
-        noise: Its deviation, as a share of the range. Each episode draws its own, down to a tenth of this.
+        epsilon: The chance at each step of starting to repeat a random action. Each episode samples its own
+            chance, from this down to a fiftieth of it, so that some episodes are nearly greedy.
+        curiosity: At step t, the agent starts following 'novelty' with the chance `curiosity / t`. In a
+            fraction `3 * curiosity` of episodes, it also starts exploring whenever an observation repeats.
+        noise: The standard deviation of the noise, as a fraction of the action's range. Each episode samples
+            its own, from this down to a tenth of it.
     """
 
     def __init__(self, *, epsilon: float = 0.2, curiosity: float = 0.1, noise: float = 0.25) -> None:

@@ -51,28 +51,30 @@ class Playing:
 class PolicyAgent:
     """Acts on one head of the network, without search.
 
-    | Action space     | Head                  | Action                                                   |
-    |------------------|-----------------------|----------------------------------------------------------|
-    | `Discrete(A)`    | `[A]`                 | Sampled from p^(1/T); for action values, softmax(q/T)    |
-    | `MultiDiscrete`  | `[*shape, most]`      | The same for each element                                |
-    | `MultiBinary`    | `[*shape]`            | The same, from each element's probability of 1           |
-    |                  | `[*shape, 2]`         | As for `MultiDiscrete`                                   |
-    | `Box`            | Of any kind           | The kind's `sample`, or at T = 0 its `mode`, clipped     |
-    | `Dict`, `Tuple`  | One for each leaf     | Each as above, from heads such as 'policy/arm'           |
+    At a temperature T above 0, it samples its action as follows.
 
-    A `Gaussian` head gives N(mean, (T · deviation)²), and a head that takes noise gets N(0, T²).
-    A network with `Horizons` is shown its history, and its chunks are played out. Keys of the observation
-    that the network does not take are ignored.
+    | Action space    | Head                     | Action                                                    |
+    |-----------------|--------------------------|-----------------------------------------------------------|
+    | `Discrete(A)`   | `[A]`                    | By `p ** (1 / T)`; for action values, by `softmax(q / T)` |
+    | `MultiDiscrete` | `[*shape, largest size]` | The same for each element                                 |
+    | `MultiBinary`   | `[*shape]`               | The same, from each element's probability of 1            |
+    | `MultiBinary`   | `[*shape, 2]`            | As for `MultiDiscrete`                                    |
+    | `Box`           | Of any kind              | The kind's `sample`, or at T = 0 its `mode`, clipped      |
+    | `Dict`, `Tuple` | One for each leaf        | Each as above, from heads such as 'policy/arm'            |
 
-    It records 'value' and 'qualities' if there are such heads, and for a recurrent network the 'state'
-    that it held before the step. With `Discrete` actions it also records 'legal_actions', and as
+    A `Gaussian` head gives N(mean, (T · deviation)²), and a head that takes noise gets N(0, T²). A network
+    with `Horizons` is shown its history, and its action chunks are played out. Keys of the observation that
+    the network does not take are ignored.
+
+    It records 'value' and 'qualities' if there are such heads, and for a recurrent network the 'state' that
+    it held before the step. With `Discrete` actions it also records 'legal_actions', and as
     'action_histogram' the probabilities that the action was sampled with.
 
     Args:
-        head: The head's path. By default 'policy', else 'qualities', else the only head.
-        temperature: T above. At 0 the best action is taken, and ties are broken at random. `None`
-            is 1 for the noise, and 0 for all else.
-        epsilon: The chance of a uniformly random legal action instead.
+        head: The path of the head to act on. By default 'policy', else 'qualities', else the only head.
+        temperature: T, at least 0. At 0 the best action is taken, and ties are broken at random. With `None`,
+            a head that takes noise gets it at 1, and any other head gives its best action.
+        epsilon: The chance of taking a uniformly random legal action instead.
     """
 
     def __init__(
@@ -86,7 +88,15 @@ class PolicyAgent:
     def begin(
         self, situation: Situation, convert: Callable[[Any], PyTree] | None = None, is_checked: bool = False
     ) -> Playing:
-        """Sets an episode up, as its first `act` otherwise does, with options of `Playing` and `Observer`."""
+        """Sets up an episode, and returns what the agent keeps through it.
+
+        The first `act` of an episode does this by itself. `Policy` calls it to give the options.
+
+        Args:
+            situation: The episode's situation, in whose `memory` the result is stored.
+            convert: A function to apply to each observation before the network sees it.
+            is_checked: Whether to check each observation against the network's signature.
+        """
         signature, space = situation.signature, situation.env.action_space
         root = 'policy' if signature is None else acting_root(signature) if self._head is None else self._head
         nesting = None if subspaces(space) is None else Structure(space_tree(space))

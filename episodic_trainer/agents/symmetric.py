@@ -22,12 +22,14 @@ _AVERAGED = head_kinds.ValueKind, head_kinds.CategoricalKind, head_kinds.Bernoul
 
 @configurable
 class SymmetricPredictor:
-    """Asks a predictor about each input and its images, moves the answers back, and averages them.
+    """A predictor that averages another over symmetries.
+
+    It predicts on each input and on its images, maps the outputs back, and returns their mean.
 
     Args:
-        predictor: A predictor or a network.
-        symmetries: Those of training, without the identity. A head that they leave out must not change with
-            them. The map of any other may only reorder and negate its elements.
+        predictor: The predictor or network to average.
+        symmetries: The symmetries used in training, without the identity. A head that they leave out must be
+            invariant under them. The map of any other head may only reorder and negate its elements.
     """
 
     def __init__(self, predictor: Predicts, symmetries: Sequence[Symmetry]) -> None:
@@ -41,7 +43,12 @@ class SymmetricPredictor:
 
 @configurable
 class SymmetricAgent:
-    """Is any `agent`, with all that it asks its own network averaged as by `SymmetricPredictor`."""
+    """Wraps an agent, so that its network's outputs are averaged as by `SymmetricPredictor`.
+
+    Args:
+        agent: The agent that acts. Its requests to other networks than its own are left alone.
+        symmetries: The symmetries used in training, without the identity.
+    """
 
     def __init__(self, agent: Agent, symmetries: Sequence[Symmetry]) -> None:
         if isinstance(agent, type) or not hasattr(agent, 'act'):

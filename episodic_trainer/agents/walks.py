@@ -27,20 +27,22 @@ _GOALS_COMPARED = 32
 
 @configurable
 class ReversedWalks:
-    """Makes solved episodes by walking away from the goal at random, and back. It stands in for an agent.
+    """Makes solved episodes by reversing random walks from the goal. Use it in place of an agent.
 
-    The environment must be deterministic, with `Discrete` actions and observations that show its whole
-    state, and it must terminate on reaching the goal. Every step of an episode is really taken, which
-    checks that it undoes its move.
+    The environment must be deterministic, with `Discrete` actions and observations that show its whole state,
+    and it must terminate on reaching the goal. Every step of an episode is really taken, which checks that it
+    undoes the walk's move.
 
-    A walk wastes no move in plain sight: it never goes where it was, or could have gone, in its last three
-    steps. Nor does it take a step that terminates. If that leaves no move, it is shorter than `length`.
+    A walk avoids obvious detours: it never goes to a state that it visited, or could have moved to, in its
+    last three steps. Nor does it take a step that terminates. If that leaves no move, it is shorter than
+    `length`.
 
     Args:
-        length: The steps in a walk. It should be enough to reach the hardest states.
-        inverse_actions: For each action in order, the one that undoes it. By default it is the
-            environment's attribute of this name.
-        goal_options: The options with which `reset` starts at the goal; `{'goal': True}` by default.
+        length: The number of steps in a walk. It should be enough to reach the hardest states.
+        inverse_actions: For each action in order, the one that undoes it. By default it is the environment's
+            attribute of this name.
+        goal_options: The `options` with which the environment's `reset` starts at the goal; `{'goal': True}`
+            by default.
     """
 
     def __init__(
@@ -56,13 +58,21 @@ class ReversedWalks:
         self._inverse_actions, self._goal_options = inverse_actions, goal_options
 
     def act(self, situation: Situation) -> Decision:
+        """Raises a `UsageError` in any `situation`, because this object only makes whole episodes."""
         raise UsageError(
             'ReversedWalks makes whole episodes from the goal, and cannot choose a move in a given state. '
             'Use BeamAgent or PolicyAgent here.'
         )
 
     def make_episodes(self, env: Any, seed: int, indices: range, max_steps: int | None) -> Iterator[Episode]:
-        """Yields those of a seed's episodes that have these indices."""
+        """Yields one solved episode for each index.
+
+        Args:
+            env: An instance of the environment.
+            seed: The seed of the whole collection.
+            indices: The numbers of the episodes to make. An episode depends only on `seed` and its own index.
+            max_steps: If set, and below `length`, the walks are only this long.
+        """
         inverses, length = self._inverses(env), min(self._length, max_steps or self._length)
         situation = at_goal(env, self._goal_options, 0)
         space = StateSpace(situation, EnvModel(), goal_terminated, by_observation=True)

@@ -38,13 +38,17 @@ def play_arena(
     The result has 'anchor', 'random_opening', 'players' (best first) and 'matches', as plain data.
 
     Args:
-        env_fn: Makes the game.
-        players: By name, an agent or `(agent, predictor)`. The predictor may be a network or a dict.
-        n_games: For each pair, rounded up so that every seat has as many.
+        env_fn: A function that makes the game, or its id. The game must give `info['player']`, and with three
+            or more players also `info['player_rewards']`.
+        players: Two or more players by name. Each is an agent or an `(agent, predictor)` pair, whose
+            predictor may also be a network or a dict of them.
+        n_games: The number of games for each pair, rounded up so that every seat is played equally often.
         random_opening: The most random moves before a game. By default 4, if the actions are `Discrete`.
-        anchor: The player whose rating is 0. By default the first.
-        on_match: Is called with each of 'matches' as it ends.
-        seed, n_envs, default_max_steps: As in `iter_episodes`.
+        anchor: The name of the player whose rating is 0. By default the first.
+        seed: The seed of the environments, the openings and the agents.
+        n_envs: How many games to play at once, sharing network calls.
+        default_max_steps: If the game has no time limit, it is truncated after this many moves.
+        on_match: A function that is called with each entry of 'matches' as soon as that match ends.
     """
     if not isinstance(players, Mapping) or len(players) < 2 or not all(isinstance(k, str) for k in players):
         raise wrong_value('players', 'a dict of two or more, by name', players)

@@ -21,16 +21,18 @@ _FIRST_GROUPS = 16
 @configurable
 @dataclasses.dataclass(frozen=True)
 class InGroups:
-    """A `collect_fn` or `evaluate_fn` that can play any stretch of a seed's episodes, so workers share it.
+    """A `collect_fn` or `evaluate_fn` that plays its episodes in groups, which workers can share out.
 
     As an `evaluate_fn`, it gives the `summarize` of its episodes.
 
     Attributes:
-        play: `(predictor, seed, indices) -> episodes`, one for each index of a `range`.
-        n_episodes: How many to play, unless the run has a budget of its own.
-        group_size: The episodes in one call of `play`. By default a quarter of them, and at most 16.
-        n_to_confirm: If set, an evaluation that meets the run's goal is done again with this many episodes.
-            The others can then be short.
+        play: A function `(predictor, seed, indices) -> episodes`, which plays one episode for each index in a
+            `range`.
+        n_episodes: How many episodes to play, unless the run has a budget of its own.
+        group_size: The number of episodes in one call of `play`. By default a quarter of them, and at most
+            16.
+        n_to_confirm: If set, an evaluation that meets the run's goal is repeated with this many episodes, so
+            that the other evaluations can be short.
     """
 
     play: Callable[[Any, int, range], Iterable[Any]]

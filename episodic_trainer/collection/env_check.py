@@ -34,9 +34,9 @@ class EnvReport:
     """What `check_env` found. Print it to read it.
 
     Attributes:
-        name: The environment's.
-        problems: What would give wrong results, each with its fix.
-        notes: What was found in order, and limits that are no fault.
+        name: The environment's id or name.
+        problems: A sentence for each thing that would give wrong results, with its fix.
+        notes: A sentence for each thing that is in order, and for each limit that is not a fault.
     """
 
     name: str
@@ -62,8 +62,8 @@ def check_env(env: EnvFn | str | Any, *, max_steps: int = 100) -> EnvReport:
     copies that planners step.
 
     Args:
-        env: An id, a function that makes the environment, or an environment, which is reset and stepped.
-        max_steps: The longest that an episode goes on. There are seven.
+        env: An id, a function that makes the environment, or an environment, which is then reset and stepped.
+        max_steps: The most steps in each episode. It plays up to seven episodes.
     """
     max_steps = check_count('max_steps', max_steps)
     with contextlib.ExitStack() as stack:

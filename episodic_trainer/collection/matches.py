@@ -42,14 +42,26 @@ def play_match(
     default_max_steps: int | None = None,
     random_opening: int = 0,
 ) -> list[Episode]:
-    """Plays games in which `agent` takes each seat by turns, and `opponent` all the others.
+    """Returns games in which `agent` takes each seat in turn, and `opponent` takes all the other seats.
 
     Each episode's `return_` is the agent's, `solved` says whether that is higher than every other player's,
-    and `info['player']` is the agent's seat. A game for three or more gives `info['player_rewards']`.
+    and `info['player']` is the agent's seat.
 
-    `predictor` is the agent's, and the opponent has none, unless it is `{'agent': ..., 'opponent': ...}`.
-    Either of those may be left out, or be a dict of that side's networks. Each `random_opening` is played
-    once from every seat, so that its luck cancels. The other arguments are those of `iter_episodes`.
+    Args:
+        env_fn: A function that makes the game, or its id. The game must give `info['player']`, and with three
+            or more players also `info['player_rewards']`.
+        agent: The agent whose results are reported.
+        opponent: The agent that it plays against.
+        predictor: The agent's predictor or network, in which case the opponent has none. Or a dict
+            `{'agent': ..., 'opponent': ...}`, in which either entry may be left out, or be a dict of that
+            side's networks.
+        seed: The seed of the environments, the openings and both agents.
+        n_episodes: How many games to play, over all seats.
+        first_episode: The number of the first game, to continue a seed's games from there.
+        n_envs: How many games to play at once, sharing network calls.
+        default_max_steps: If the game has no time limit, it is truncated after this many moves.
+        random_opening: Each game begins after a random number of random legal moves, from 0 up to this. Each
+            opening is played once from every seat, so that its advantage cancels out.
     """
     ours, theirs = predictor, None
     if isinstance(predictor, dict) and any(isinstance(each, dict) for each in predictor.values()):

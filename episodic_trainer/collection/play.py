@@ -50,20 +50,22 @@ def play(
     """Plays episodes and returns them. Episode i's randomness depends on `seed` and i alone.
 
     Args:
-        env_fn: Returns a new Gymnasium environment each time it is called. An id will do too.
-        agent: Chooses the actions.
-        predictor: Answers the agent's requests: a predictor or a network, or a dict of them in which
-            the agent's own is named 'agent'.
-        seed: Seeds the environments and the agent.
-        n_episodes: How many to play.
-        n_envs: How many to play at once, and so how many requests share a call of `predictor`.
-        solved_threshold: The return from which an episode is solved; by default the environment's
-            `reward_threshold`. A 'solved' or 'is_success' in the last step's info comes before both.
-        max_steps: Truncates episodes. With neither this nor a time limit, they are cut off after
-            100,000 steps, with a warning.
+        env_fn: A function that returns a new Gymnasium environment each time it is called, or an
+            environment's id.
+        agent: The agent that chooses the actions.
+        predictor: The predictor or network that answers the agent's requests, or a dict of them in which the
+            agent's own is named 'agent'. With `None`, the built-in agents act as with a zero-initialised
+            network.
+        seed: The seed of the environments and the agent.
+        n_episodes: How many episodes to play.
+        n_envs: How many episodes to play at once, and so how many requests share a call of `predictor`.
+        solved_threshold: The return from which an episode counts as solved; by default the environment's
+            `reward_threshold`. A 'solved' or 'is_success' in the last step's info takes precedence over both.
+        max_steps: Episodes are truncated after this many steps. With neither this nor a time limit, they are
+            cut off after 100,000 steps, with a warning.
         random_opening: Each episode begins after a random number of random legal moves, from 0 up to this.
-            They are not recorded, and neither are their rewards.
-        observers: Each is called with every episode, in order.
+            They are not recorded, and neither are their rewards. It needs `Discrete` actions.
+        observers: Functions that are called with every episode, in order.
     """
     episodes = iter_episodes(
         env_fn,
@@ -99,12 +101,33 @@ def iter_episodes(
     random_opening: int = 0,
     observers: Sequence[Observer] = (),
 ) -> Generator[Episode, None, None]:
-    """Yields the episodes of `play` lazily, and without end if `n_episodes` is `None`.
+    """Yields the episodes of `play` lazily, and without end unless `n_episodes` or `n_steps` is set.
 
-    They come in the order in which they began, so stopping early does not favour short ones. Closing
-    the generator closes the environments. With `first_episode`, it begins that far into the seed's episodes.
-    `default_max_steps` stands in for `max_steps` in an environment that has no time limit. Once the yielded
-    episodes have `n_steps` steps, no more begin, and those that have begun are played to their end.
+    They come in the order in which they began, so stopping early does not favour short ones. Closing the
+    generator closes the environments.
+
+    Args:
+        env_fn: A function that returns a new Gymnasium environment each time it is called, or an
+            environment's id.
+        agent: The agent that chooses the actions.
+        predictor: The predictor or network that answers the agent's requests, or a dict of them in which the
+            agent's own is named 'agent'. With `None`, the built-in agents act as with a zero-initialised
+            network.
+        seed: The seed of the environments and the agent. Episode i's randomness depends on it and i alone.
+        n_episodes: The most episodes to play; `None` for no limit.
+        n_steps: Once the yielded episodes have this many steps, no more begin. Those that have begun are
+            played to their end.
+        first_episode: The number i of the first episode, to continue a seed's episodes from there.
+        n_envs: How many episodes to play at once, and so how many requests share a call of `predictor`.
+        solved_threshold: The return from which an episode counts as solved; by default the environment's
+            `reward_threshold`. A 'solved' or 'is_success' in the last step's info takes precedence over both.
+        max_steps: Episodes are truncated after this many steps. With neither this nor a time limit, they are
+            cut off after 100,000 steps, with a warning.
+        default_max_steps: Used in place of `max_steps` if that is not set and the environment has no time
+            limit.
+        random_opening: Each episode begins after a random number of random legal moves, from 0 up to this.
+            They are not recorded, and neither are their rewards. It needs `Discrete` actions.
+        observers: Functions that are called with every episode, in order.
     """
     # This is no generator itself, so that mistakes show at once and not at the first episode.
     env_fn, agent = check_env_fn(env_fn), check_agent(agent, 'agent')
@@ -160,7 +183,7 @@ class _Budget:
 
 @configurable
 def summarize(episodes: Iterable[Episode]) -> Metrics:
-    """Returns the episodes' statistics.
+    """Returns the statistics of one or more `episodes`, as a dict.
 
     They are 'return_mean', 'return_std', 'return_min', 'return_max', 'length_mean', 'n_episodes' and,
     if every episode says whether it is solved, 'solved_rate'.
@@ -193,10 +216,14 @@ def decide(
     """Returns one `(action, agent_info)`, for a loop of your own. The agent remembers nothing between calls.
 
     Args:
-        agent, predictor: As in `play`.
-        env: The environment, which is left as it is.
-        observation, info: What its latest `reset` or `step` returned.
-        seed: Of the agent's randomness.
+        agent: The agent that chooses the action.
+        env: The environment. It is left as it is, since planners step only copies of it.
+        observation: The observation from its latest `reset` or `step`.
+        info: The dict that came with that observation.
+        predictor: The predictor or network that answers the agent's requests, or a dict of them in which the
+            agent's own is named 'agent'. With `None`, the built-in agents act as with a zero-initialised
+            network.
+        seed: The seed of the agent's randomness.
     """
     answerer, rng = Answerer(predictor), np.random.default_rng(check_count('seed', seed, 0))
     situation = answerer.situation(env, observation, info, rng, {})
@@ -213,7 +240,18 @@ def search_tree(
     *,
     seed: int = 0,
 ) -> SearchTree:
-    """Returns the whole tree behind `decide`, for a `PUCTAgent` or a `GumbelAgent`."""
+    """Runs one search as `decide` does, and returns its whole tree.
+
+    Args:
+        agent: A `PUCTAgent` or a `GumbelAgent`.
+        env: The environment. It is left as it is, since planners step only copies of it.
+        observation: The observation from its latest `reset` or `step`.
+        info: The dict that came with that observation.
+        predictor: The predictor or network that answers the agent's requests, or a dict of them in which the
+            agent's own is named 'agent'. With `None`, the built-in agents act as with a zero-initialised
+            network.
+        seed: The seed of the agent's randomness.
+    """
     search, answerer = tree_search_of(check_agent(agent, 'agent')), Answerer(predictor)
     if search is None:
         raise UsageError(f'search_tree needs a PUCTAgent or a GumbelAgent, but it was given {agent!r:.80}.')

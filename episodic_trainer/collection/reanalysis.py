@@ -26,15 +26,16 @@ class Reanalysis:
     stale rows leave the replay buffer as it fills, so give that a small capacity.
 
     Args:
-        env_fn: Makes the environment that the episodes were played in, or is its id.
-        agent: Searches again.
-        network: The one in training, or a dict of them. Each refresh takes a new predictor of it.
+        env_fn: A function that makes the environment that the episodes were played in, or its id.
+        agent: The agent that searches the old episodes again.
+        network: The network that is being trained, or a dict of them. Each refresh takes a new predictor of
+            it.
         ratio: How many episodes are refreshed for each new one. They are sampled uniformly.
-        period: New episodes between refreshes. The latest `period` are never sampled.
+        period: The number of new episodes between refreshes. The latest `period` episodes are never sampled.
         capacity: How many of the latest episodes are kept.
-        n_envs: How many are searched at once.
-        random_opening: That with which the episodes were played.
-        seed: Of the sampling and the searches.
+        n_envs: How many episodes are searched at once.
+        random_opening: The `random_opening` that the episodes were played with.
+        seed: The seed of the sampling and the searches.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Reanalysis:
         self._actions: PyTree = None
 
     def __call__(self, episode: Episode) -> list[Episode]:
-        """Returns `episode`, followed after every `period` of them by the refreshed ones."""
+        """Returns a list of the new `episode` and, on every `period`-th call, the refreshed episodes."""
         self._keep(episode)
         n_old = len(self._table) - self._period
         if self._n_seen % self._period or n_old < 1:

@@ -24,16 +24,17 @@ from episodic_trainer.support.imports import gym
 def play_vector(env: Any, policy: Callable[..., Decision], n_steps: int, *, seed: int = 0) -> list[Episode]:
     """Resets a vector environment, steps it `n_steps` times, and returns its episodes, oldest first.
 
-    Those still going at the end are kept, as truncated. `solved` is left as `None`. In a game,
+    Episodes that are still running at the end are kept, as truncated. `solved` is left as `None`. In a game,
     `info['player']` and `info['player_rewards']` are recorded as by `play`.
 
     Args:
         env: A `gymnasium.vector.VectorEnv` that resets by itself, at the same step or at the next.
-        policy: `observations -> (actions, agent_info)`, with a row for each environment in every array.
-            If it has a parameter `legal_actions`, that gets the legal moves as booleans, `[N, A]` for
-            `Discrete` actions. They are recorded either way, and an illegal move gets a warning.
-        n_steps: The calls of `env.step`.
-        seed: Of the reset.
+        policy: A function `observations -> (actions, agent_info)`, with a row for each environment in every
+            array. If it has a parameter `legal_actions`, that gets the legal moves as booleans:
+            `[n_envs, n_actions]` for `Discrete` actions. They are recorded either way, and an illegal move
+            gets a warning.
+        n_steps: How many times to call `env.step`.
+        seed: The seed of the environment's reset.
     """
     mode = getattr(env, 'metadata', {}).get('autoreset_mode')
     resets_later = mode == gym.vector.AutoresetMode.NEXT_STEP

@@ -29,18 +29,19 @@ _draws_luck: dict[Any, bool] = {}  # By kind of environment, for those that have
 
 
 class Steps(NamedTuple):
-    """What follows an action in each of B states. Leave out what the environment's `step` does not give.
+    """The results of one step from each of B states. Leave out what the environment's `step` does not give.
 
     Attributes:
-        states: `[B, ...]`, each like `array_state()`.
-        observations: A pytree of `[B, ...]`.
-        rewards: `[B]`; or `[B, P]` in a game that gives `info['player_rewards']`.
-        terminated: `[B]` booleans.
-        legal: `[B, A]` booleans.
-        players: `[B]`: who is to move, counting from 0.
-        truncated: `[B]` booleans. A `TimeLimit` wrapper is allowed for without them.
+        states: `[B, ...]`: the next states, each like `array_state()`.
+        observations: The observations in those states, as a pytree of `[B, ...]`.
+        rewards: `[B]` rewards; or `[B, n_players]` in a game that gives `info['player_rewards']`.
+        terminated: `[B]` booleans: whether the task ended.
+        legal: `[B, n_actions]` booleans: the legal moves in the next states. `None` allows every move.
+        players: `[B]`: who is to move next, counting from 0.
+        truncated: `[B]` booleans: whether `step` itself cut the episode off. A `TimeLimit` wrapper is handled
+            without them.
         solved: `[B]` booleans, like `info['solved']`.
-        random: `[B]` booleans: whether the step used its seed. Give them always, or never.
+        random: `[B]` booleans: whether the step used its seed. Give them in every call, or in none.
     """
 
     states: np.ndarray
@@ -58,17 +59,17 @@ ArrayStep: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], Steps]
 
 
 class StepsArrays(Protocol):
-    """An environment with `Discrete` actions, many of whose states a search can step in one call."""
+    """An environment with `Discrete` actions that lets a search step many states in one call."""
 
     def array_state(self) -> np.ndarray:
         """Returns the present state: always of one shape and dtype, and with all that a step depends on."""
 
     @property
     def array_step(self) -> ArrayStep:
-        """`(states, actions, seeds) -> Steps`, where `seeds` are `[B]` random integers below 2 ** 63.
+        """A function `(states, actions, seeds) -> Steps`, which takes one action in each of B states.
 
-        Environments share its calls if theirs are equal, so make it a static method, or a frozen dataclass
-        of the environment's settings.
+        The `seeds` are `[B]` random integers below `2 ** 63`. Environments share a call if their functions
+        are equal, so make it a static method, or a frozen dataclass of the environment's settings.
         """
 
 

@@ -42,10 +42,14 @@ _is_copied: dict[tuple[types.CodeType, int, type], bool] = {}
 
 
 def copy_env(env: Any, rng: np.random.Generator) -> Any:
-    """Returns a copy of `env` in its present state, which draws from `rng` and opens no window.
+    """Returns a copy of an environment in its present state. The copy opens no window.
 
-    Stepping the copy leaves `env` as it was. Wrappers that only check or render are left out. A class
-    that defines `__deepcopy__` is copied by it, and its generators are replaced afterwards.
+    Wrappers that only check or render are left out. A class that defines `__deepcopy__` is copied by it, and
+    its generators are replaced afterwards.
+
+    Args:
+        env: The environment. Stepping the copy leaves it as it was.
+        rng: The generator that the copy uses for its random numbers, in place of the original's.
 
     Raises:
         UsageError: If the state cannot be copied, as in Box2D, MuJoCo and Atari environments.

@@ -57,11 +57,11 @@ def make_env(
     """Returns a new Gymnasium environment.
 
     Args:
-        id: For example 'CartPole-v1'. With 'module:Name-v0', the module is imported first, so check
-            an id that comes from a data file with `is_registered`.
+        id: A Gymnasium id, such as 'CartPole-v1'. With 'module:Name-v0' the module is imported first, so do
+            not pass such an id from a file that you do not trust.
         max_episode_steps: A time limit in place of the registered one.
         kwargs: Arguments of the environment's constructor.
-        render_mode: For example 'rgb_array'.
+        render_mode: One of the environment's render modes, such as 'rgb_array'.
     """
     if not isinstance(id, str):
         raise UsageError(f"An environment id is a string such as 'CartPole-v1', but got {id!r}.")
@@ -120,7 +120,13 @@ def sokoban_from_files(
     shape: Sequence[int] | None = None,
     max_episode_steps: int | None = None,
 ) -> Any:
-    """Returns Sokoban on the levels in files, for `Experiment.env`. The arguments are `SokobanEnv`'s."""
+    """Returns the environment 'episodic_trainer/Sokoban-v0' on the levels in files, for `Experiment.env`.
+
+    Args:
+        levels: A Boxoban, .xsb or .sok file, a folder of them, or a list of either. It must be given.
+        shape: `(H, W)`, to which the levels are padded with walls. By default it just fits them all.
+        max_episode_steps: A time limit in place of the registered one, which is 200 steps.
+    """
     if levels is None:
         raise UsageError(
             'This config needs Sokoban levels. Name a file or a folder of them, as in '

@@ -26,9 +26,10 @@ _MAKER_NAME = re.compile(r'(make|create|build|new|get|load)$|(.*_)?(env|environm
 def python_env(
     entry_point: str | None = None, *, file: str | None = None, kwargs: dict[str, Any] | None = None
 ) -> Any:
-    """Returns the environment that a function or a class makes. It runs that code, so never give it data.
+    """Returns the environment that a function or a class of your own makes.
 
-    A PettingZoo `AECEnv` or a `pyspiel.Game` that it makes is wrapped as an environment.
+    It imports and runs that code, so never take its arguments from a file that you do not trust. A PettingZoo
+    `AECEnv` or a `pyspiel.Game` is wrapped as an environment.
 
     Args:
         entry_point: 'module:function', 'module:Class', or 'module:Id-v0' for an id that the module registers.

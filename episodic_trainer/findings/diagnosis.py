@@ -38,14 +38,15 @@ _ONLY_METRICS = (
 def diagnose(
     run_dir: Path, *, play: int | None = None, seed: int = 0, bindings: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """Returns why a run does not learn, as a dict that is strict JSON. A healthy run's 'findings' are empty.
+    """Returns why a run does not learn, as a JSON-ready dict. A healthy run's 'findings' are empty.
 
     Args:
         run_dir: The folder of a run, finished or not. Without `play`, no code from it runs.
-        play: First plays this many episodes with the latest network's search and without, and keeps the
-            result in the folder. That loads the run's config, as `evaluate` does.
-        seed: Of those episodes.
-        bindings: Go on top of the run's config for them.
+        play: If set, it first plays this many episodes (at least 2) with the latest network, both with its
+            search and without, and saves the result in the folder. That loads the run's config, as the
+            command `evaluate` does.
+        seed: The seed of those episodes.
+        bindings: Lines of gin that override the run's config for those episodes.
     """
     folder = RunFolder(pathlib.Path(run_dir).expanduser())
     try:

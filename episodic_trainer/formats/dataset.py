@@ -27,28 +27,30 @@ class Dataset:
 
     Attributes:
         path: The file or folder.
-        format: Its format, in words for people: 'Minari (HDF5)'.
-        read: Starts a lazy pass over the episodes.
-        n_episodes: Their number, if the files state it.
-        observation_space: The Gymnasium space, if the files state it.
-        action_space: Likewise.
+        format: Its format, as it is shown to people, such as 'Minari (HDF5)'.
+        read: A function that starts a lazy pass over the episodes. Iterating over the dataset calls it.
+        n_episodes: The number of episodes, if the files state it.
+        observation_space: The Gymnasium space of the observations, if the files state it.
+        action_space: The Gymnasium space of the actions, if the files state it.
         env_id: The Gymnasium id that the files name. It may not be registered here.
         env_kwargs: The arguments that the environment was made with.
-        env_wrappers: The names of further wrappers that it was recorded through.
-        max_episode_steps: Its time limit.
-        reward_threshold: The return from which it counts as solved.
-        files: The files by which it was found.
+        env_wrappers: The names of the further wrappers that the environment had during the recording.
+        max_episode_steps: The environment's time limit.
+        reward_threshold: The return from which an episode counts as solved.
+        files: The files by which the dataset was found.
         metadata: Whatever else the files say of the whole dataset, such as its author, as JSON data under
             Minari's names. A conversion keeps it.
-        left_out_files: Why each of some files at its path is not read.
-        columns: For tables and flat arrays, the names that are read for each role. A table's are final
-            once its first episode has been read.
-        left_out_columns: Why each of the others is not read.
-        discrete_actions: Whether actions are classes or quantities, if the user has said so.
-        action_words: The number of each word that a table has for an action, once an episode has been read.
-        members: For each zip among `files`, those in it that are read, as in 'steps.zip/a.csv'.
+        left_out_files: The files at its path that are not read, each with the reason.
+        columns: For tables and flat arrays, the names of the columns that are read for each role, such as
+            'reward'. For a table, they are final once its first episode has been read.
+        left_out_columns: The columns that are not read, each with the reason.
+        discrete_actions: True if the user has said that actions are classes, and False for quantities;
+            otherwise `None`.
+        action_words: If a table has words for its actions, the number of each word. It is filled once an
+            episode has been read.
+        members: For each zip among `files`, the files in it that are read, as in 'steps.zip/a.csv'.
         inputs: The keys of the observation that the user has chosen, if any.
-        left_out_inputs: The rest of the observation, once an episode has been read.
+        left_out_inputs: The other keys of the observation, once an episode has been read.
         splits: The number of episodes in each split that the files name, whether it is read or not.
         parts: The datasets that it reads in turn, if there are several.
     """

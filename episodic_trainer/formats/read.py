@@ -25,18 +25,18 @@ from episodic_trainer.formats.options import check_options, option_names
 
 @configurable
 def open_dataset(path: discovery.Paths, *, format: str | None = None, **options: Any) -> Dataset:
-    """Finds the episodes at `path`, and reads what their files say about them.
+    """Returns a `Dataset` of the episodes at `path`. The episodes are read only when you iterate over it.
 
     Args:
-        path: A file, a shard or sidecar of a dataset, a folder above any of these, a glob, the id of
-            a Minari dataset on this machine, or a list of such.
+        path: A file, a shard or sidecar of a dataset, a folder above any of these, a glob, the id of a Minari
+            dataset on this machine, or a list of such.
         format: 'minari', 'lerobot', 'zarr', 'robomimic', 'imitation', 'pickle', 'rlds', 'tf_agents',
-            'example_episodes', 'rllib', 'd3rlpy', 'd4rl', 'npz' or 'tables'. By default it is detected
-            from the content.
-        **options: Those of the format's reader. Every format takes `discrete_actions`: `True` makes
-            actions integers, which are cloned as classes, and `False` floats, which are quantities.
-            Every format takes `inputs`, the keys of a dict observation to keep: paths such as 'arm/joints',
-            whole subtrees, or slices of the last axis such as 'state[:2]'.
+            'example_episodes', 'rllib', 'd3rlpy', 'd4rl', 'npz' or 'tables'. By default it is detected from
+            the content.
+        **options: The options of the format's reader, which the manual's page on that format lists. Every
+            format also takes these two. `discrete_actions=True` makes actions integers, which are cloned as
+            classes, and `False` makes them floats. `inputs` lists the keys of a dict observation to keep:
+            paths such as 'arm/joints', whole subtrees, or slices of the last axis such as 'state[:2]'.
 
     Raises:
         DataError: A file is missing, damaged or of an unknown kind. Iterating may raise it too.
@@ -60,7 +60,14 @@ def open_dataset(path: discovery.Paths, *, format: str | None = None, **options:
 
 @configurable
 def read_episodes(path: discovery.Paths, *, format: str | None = None, **options: Any) -> Iterator[Episode]:
-    """Lazily yields the episodes at `path`. The arguments are those of `open_dataset`."""
+    """Lazily yields the episodes at `path`.
+
+    Args:
+        path: A file, a shard or sidecar of a dataset, a folder above any of these, a glob, the id of a Minari
+            dataset on this machine, or a list of such.
+        format: The name of a format, as in `open_dataset`. By default it is detected from the content.
+        **options: The reader's options, as in `open_dataset`.
+    """
     if format is not None:  # Passing None would override a gin binding.
         options['format'] = format
     return iter(open_dataset(path, **options))

@@ -30,17 +30,20 @@ _MAX_COUNTED_ACTIONS = 1024
 def summarize_dataset(
     dataset: Dataset, *, on_episode: Callable[[Episode], object] | None = None
 ) -> dict[str, Any]:
-    """Reads `dataset` once, keeping under a hundred bytes for each episode.
+    """Reads a dataset once, and returns its statistics and anything suspicious, as a JSON-ready dict.
+
+    It keeps under a hundred bytes for each episode. The result has these keys, among others:
+
+    - 'signature': the shape, dtype and range of each leaf, by path.
+    - 'return' and 'length': statistics and a histogram.
+    - 'suspicious': a list of findings, each with a 'kind', a 'message', a 'count' of episodes and the indices
+      of the first 'episodes'.
+    - 'files' and 'columns': what was read.
+    - 'left_out_files' and 'left_out_columns': why the rest was not.
 
     Args:
         dataset: What `open_dataset` returned.
-        on_episode: Called with each episode, to show progress.
-
-    Returns:
-        A dict that is strict JSON. 'signature' has the shape, dtype and range of each leaf by path;
-        'return' and 'length' have statistics and a histogram; 'suspicious' lists findings, each with
-        a 'kind', a 'message', a 'count' of episodes and the indices of the first 'episodes'. 'files' and
-        'columns' say what was read, and 'left_out_files' and 'left_out_columns' why the rest was not.
+        on_episode: A function that is called with each episode, to show progress.
     """
     summary = _Summary(dataset)
     with warnings.catch_warnings(record=True) as caught, np.errstate(all='ignore'):

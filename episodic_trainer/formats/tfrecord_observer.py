@@ -22,13 +22,18 @@ from episodic_trainer.support.lazy_tensorflow import tf
 class TFRecordObserver:
     """Writes one `tf.train.Example` per record, and their signature to `<path>.spec`, as TF-Agents does.
 
-        with TFRecordObserver('pairs.tfrecord', (observation, observation, TensorSignature(()))) as observer:
-            observer((start, goal, distance))
+    ```python
+    with TFRecordObserver('pairs.tfrecord', (observation, observation, TensorSignature(()))) as observer:
+        observer((start, goal, distance))
+    ```
+
+    Args:
+        path: The data file to write.
+        signature: A pytree of `TensorSignature`s: what one record holds.
+        overwrite: Whether to replace a file that is already there. Otherwise that raises an error.
 
     Attributes:
-        path: The data file.
-        signature: A pytree of `TensorSignature`s: what one record holds.
-        n_records: How many have been written.
+        n_records: How many records have been written.
     """
 
     def __init__(self, path: str | os.PathLike[str], signature: PyTree, *, overwrite: bool = False) -> None:
@@ -37,7 +42,7 @@ class TFRecordObserver:
         self._file = self._spec.create(self.path, overwrite)
 
     def __call__(self, record: PyTree) -> None:
-        """The same as `write`."""
+        """Writes a `record`, as `write` does."""
         self.write(record)
 
     def __enter__(self) -> Self:
@@ -47,7 +52,10 @@ class TFRecordObserver:
         self.close()
 
     def write(self, record: PyTree) -> None:
-        """Writes one record, or N if every leaf has a leading axis of N. If any is wrong, none is written."""
+        """Writes one `record`, or N records if every leaf has a leading axis of N.
+
+        If any of them does not fit the signature, none is written.
+        """
         if self._file.closed:
             raise UsageError(f'The observer for {self.path} is closed. Write before closing it.')
         columns = self._spec.conform(record, 'record')
@@ -84,7 +92,11 @@ def read_records(path: discovery.Paths) -> Iterator[PyTree]:
 
 @configurable
 def records_dataset(path: discovery.Paths) -> Any:
-    """Returns the records of `read_records` as a `tf.data.Dataset`, in which lists become tuples."""
+    """Returns the records of `read_records` as a `tf.data.Dataset`, in which lists become tuples.
+
+    Args:
+        path: A file, or a folder, glob or list of files with one signature.
+    """
     files, spec = _open(path)
     nesting = pytree.Structure(pytree.without_lists(spec.signature))
     flat = tuple(tf.TensorSpec((None, *leaf.shape), leaf.dtype) for leaf in spec.leaves)

@@ -55,14 +55,14 @@ def write_episodes(
     replaces another, or is converted from the files of `source`, appears only once it is complete.
 
     Args:
-        episodes: At least one.
-        path: Where the dataset goes.
-        format: 'minari', 'lerobot', 'tf_agents' or 'tf_agents_transitions'. The default is 'tf_agents'
-            for a path that ends in '.tfrecord', and 'minari' for any other.
+        episodes: One or more episodes: any iterable, such as a list, a generator or a `Dataset`.
+        path: The folder to write for Minari and LeRobot, or the file for TF-Agents.
+        format: 'minari', 'lerobot', 'tf_agents' or 'tf_agents_transitions'. The default is 'tf_agents' for a
+            path that ends in '.tfrecord', and 'minari' for any other.
         overwrite: Whether to replace a dataset that is already there.
-        source: A `Dataset` or a Gymnasium environment, whose spaces and other facts are recorded. It
-            defaults to `episodes` if that is a `Dataset`.
-        **options: Those of the format's writer, such as `episodes_per_shard` for TF-Agents, or `fps`,
+        source: A `Dataset` or a Gymnasium environment, whose spaces and other facts are recorded. It defaults
+            to `episodes` if that is a `Dataset`.
+        **options: The options of the format's writer, such as `episodes_per_shard` for TF-Agents, or `fps`,
             `video` and `task` for LeRobot.
     """
     path = pathlib.Path(os.path.abspath(os.path.expanduser(path)))

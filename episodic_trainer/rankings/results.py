@@ -64,7 +64,12 @@ class SweepResults:
     """A sweep's settings, best first. Those with all seeds finished come before any without.
 
     Attributes:
+        path: The sweep's folder.
+        metric: The name of the metric that ranks the settings.
+        maximize: Whether a higher score is better.
         config: The sweep and its base config, as gin text.
+        settings: The settings, best first. Each has its `bindings`, its `trials`, the `mean` of their scores,
+            and the ends `low` and `high` of that mean's 95% interval.
         scoring: In words, the metric and how it is taken from the epochs.
     """
 
@@ -114,7 +119,7 @@ def is_sweep(path: Path) -> bool:
 
 
 def read_sweep(path: Path) -> SweepResults:
-    """Reads a sweep's folder: finished, interrupted or still running."""
+    """Returns the results in the sweep's folder at `path`: finished, interrupted or still running."""
     folder = SweepFolder(path)
     manifest, is_running = folder.read_manifest(), folder.is_running()
     scoring = manifest.scoring

@@ -16,7 +16,7 @@ VERSION = 2  # Version 1 had no 'predictions'.
 
 
 def report_facts(path: Path) -> dict[str, Any]:
-    """Returns what the report of a run's or a sweep's folder says, as a dict that is strict JSON."""
+    """Returns what the report of the run or the sweep in the folder `path` says, as a JSON-ready dict."""
     folder = RunFolder(pathlib.Path(path).expanduser())
     try:
         if is_sweep(folder.path):
@@ -35,7 +35,7 @@ def write_report(path: Path, output: Path | None = None) -> pathlib.Path:
 
     Args:
         path: The folder of the run or the sweep.
-        output: The page, or a folder for `report.html`. By default it is `path`.
+        output: The HTML file to write, or a folder to write `report.html` in. By default it is `path`.
     """
     return write_page(report_facts(path), path if output is None else output)
 

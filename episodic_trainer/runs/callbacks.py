@@ -11,19 +11,25 @@ from episodic_trainer.runs.metrics import check_metric, warn_if_missing
 
 
 class Callback:
-    """Override what you need. A plain function `(run, metrics)` will do in place of `on_epoch`.
+    """The base class of callbacks, which a `Run` calls as it goes. Override the methods that you need.
 
-    `run` is the `Run`. A callback with `get_state` and `set_state` is saved in checkpoints.
+    A plain function `(run, metrics)` can be used in place of a class that has only `on_epoch`. A callback
+    with `get_state` and `set_state` is saved in checkpoints.
     """
 
     def on_start(self, run: Any) -> None:
-        """Called first. After a resume, `run.history` holds the epochs that are kept."""
+        """Called with the `run` before its epochs. After a resume, `run.history` holds the earlier ones."""
 
     def on_epoch(self, run: Any, metrics: dict[str, Any]) -> None:
-        """Called after each epoch, before it is saved. It may call `run.stop()`."""
+        """Called after each epoch, before it is saved.
+
+        Args:
+            run: The `Run`. Call `run.stop()` to end it.
+            metrics: A copy of the epoch's metrics, by names such as 'train/loss'.
+        """
 
     def on_end(self, run: Any) -> None:
-        """Called last, also after an error or an interruption."""
+        """Called with the `run` when it ends, also after an error or an interruption."""
 
 
 class _Function(Callback):
@@ -57,8 +63,9 @@ class EarlyStopping(Callback):
     """Stops the run once a metric has not improved for a while.
 
     Args:
-        metric: As `Run`'s `best_metric`, which is the default.
-        patience: How many of its values in a row may fail to improve on the best before them.
+        metric: The name of the metric to watch. A '-' before it says that lower is better. By default it is
+            the run's `best_metric`.
+        patience: The run stops once this many values in a row have failed to improve on the best before them.
         min_change: How much better a value must be to count as an improvement.
     """
 

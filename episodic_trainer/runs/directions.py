@@ -34,7 +34,7 @@ _NEGATIONS = {'neg', 'negative', 'minus', 'inverse', 'no', 'non', 'not'}
 
 
 class DeclaresDirections(Protocol):
-    """A network that knows which way its metrics are better."""
+    """A network that knows whether lower or higher is better for its metrics."""
 
     def metric_directions(self) -> Mapping[str, Direction]:
         """Returns 'min' or 'max' for metrics by the names that `train` gives them."""

@@ -63,41 +63,49 @@ _BUFFER_CHOICES = ('replay_buffer', 'replay_buffer_directory', 'replay_buffer_co
 @configurable
 @dataclasses.dataclass(kw_only=True)
 class Experiment:
-    """Says where episodes come from. The trainer, the network and the run take their own bindings.
+    """Builds a whole run from gin bindings. Its own fields say where the episodes come from.
 
-    With files as `data`, and neither a target nor a `signature`, what it builds has the defaults of
-    `train --data`. They hold for that run or network alone, and gin's config stays as it is.
+    The trainer, the network and the `Run` take their own bindings. With files as `data`, and neither a target
+    nor a `signature`, what it builds has the defaults of `train --data`. They hold for that run or network
+    alone, and gin's config stays as it is.
 
     Attributes:
         env: A Gymnasium id, or a function that makes the environment.
-        agent: Plays the episodes to train on, before each epoch.
-        episodes_per_epoch: How many, unless `Run.collect_steps` sets a budget of steps.
-        max_steps: If set, cuts those episodes off; and evaluations too, if the environment has no time limit.
-        random_opening: Those episodes begin after up to so many random moves, which are not recorded.
-        evaluation_agent: Plays the evaluations. By default the network alone does, greedily.
-        opponent: In a game, whom the evaluations are played against, from each seat by turns. It has no
+        agent: The agent that plays the episodes to train on, before each epoch. With `None`, only `data` is
+            trained on.
+        episodes_per_epoch: How many episodes it plays, unless `Run.collect_episodes` or `Run.collect_steps`
+            sets a budget.
+        max_steps: If set, those episodes are truncated after this many steps. So are evaluations, if the
+            environment has no time limit.
+        random_opening: Those episodes begin after up to this many random moves, which are not recorded.
+        evaluation_agent: The agent that plays the evaluations. By default the network alone does, greedily.
+        opponent: In a game, the agent that evaluations are played against, from each seat in turn. It has no
             network, unless one of `networks` is named 'opponent'.
-        evaluation_episodes: How many in each; 0 for none.
-        confirmation_episodes: If set, an evaluation that meets `Run.goal` is done again with this many.
-        group_size: The episodes in one job for a worker. By default a quarter of them, and at most 16.
-        group_steps: If set, a group begins no more episodes to train on once it has so many steps.
+        evaluation_episodes: The number of episodes in each evaluation; 0 for no evaluations.
+        confirmation_episodes: If set, an evaluation that meets `Run.goal` is repeated with this many
+            episodes, so that the other evaluations can be short.
+        group_size: The number of episodes in one job for a worker. By default a quarter of an epoch's or an
+            evaluation's episodes, and at most 16.
+        group_steps: If set, a group begins no more episodes to train on once it has this many steps.
         n_envs: The most episodes of a group that are played at once, sharing network calls.
-        data: Stored episodes: paths, or a function that returns episodes. They go into the buffer first.
-        max_data_episodes: If set, only the first so many are used.
-        data_recipe: Says what to learn from the files of `data`, if the config binds no target: a function
-            `(config, dataset, survey) -> config`, such as `@robot_recipe`. By default they are cloned.
-        demonstrations_fn: If set, the stored episodes are demonstrations instead, as this function of
-            them (such as `sqil`) describes.
+        data: Stored episodes, which go into the buffer first: one or more paths as `open_dataset` takes them,
+            or a function that returns episodes.
+        max_data_episodes: If set, only this many episodes from the start of `data` are used.
+        data_recipe: What to learn from the files of `data`, if the config binds no target: a function
+            `(config, dataset, survey) -> config`, such as `@robot_recipe`. By default their actions are
+            cloned.
+        demonstrations_fn: A function from episodes to `Demonstrations`, such as `@sqil`. If it is set, `data`
+            becomes demonstrations, and does not go into the replay buffer.
         solved_threshold: The return from which an episode counts as solved, in place of the registered one.
-        reanalysis_fn: If set, as `@Reanalysis`, old episodes are searched again and added anew. It is
-            called with the environment, the agent and the network.
-        networks: To train several on the same episodes, their names, such as `('agent', 'model')`. Each
-            is built and trained in the gin scope of its name. Agents act on the one named 'agent'.
-        signature: By default it is inferred from the trainer's functions and one episode. With several
-            networks it is that of 'agent', or a dict by name.
+        reanalysis_fn: `@Reanalysis` or the like, to search old episodes again and add them anew. It is called
+            with the environment, the agent and the network.
+        networks: To train several networks on the same episodes, their names, such as `('agent', 'model')`.
+            Each is built and trained in the gin scope of its name. Agents act on the one named 'agent'.
+        signature: The network's signature. By default it is inferred from the trainer's functions and one
+            episode. With several networks it is that of 'agent', or a dict by name.
         init_from: A run or a checkpoint whose weights a new run starts from, or a dict of them by network.
-        freeze: With `init_from`, patterns for the layers not to train. `warm_start` describes both.
-        seed: Of everything that the config does not seed separately.
+        freeze: With `init_from`, patterns for the layers not to train, as in `warm_start`.
+        seed: The seed of everything that the config does not seed separately.
     """
 
     env: str | Callable[[], Any] | None = None
@@ -159,7 +167,11 @@ class Experiment:
         return signature if space is None else with_action_space(signature, space)
 
     def stored_episodes(self, description: str | None = None) -> Iterator[Episode]:
-        """Yields the episodes of `data`; with a `description`, under a bar on a terminal."""
+        """Yields the episodes of `data`.
+
+        Args:
+            description: The label of a progress bar to show on a terminal; `None` shows no bar.
+        """
         return self._episodes(description, self._data_limit())
 
     def _data_limit(self) -> int | None:
@@ -192,13 +204,26 @@ class Experiment:
     def play(
         self, agent: Agent | None, predictor: Predictors, seed: int, **options: Any
     ) -> Generator[Episode, None, None]:
-        """Yields episodes of `agent`, or of the network alone. `options` are those of `iter_episodes`."""
+        """Yields episodes in the experiment's environment, as `iter_episodes` does.
+
+        Args:
+            agent: The agent that plays; `None` has the network play alone.
+            predictor: The predictor that the agent acts on, a dict of them for several networks, or `None`.
+            seed: The seed of the environments and the agent.
+            **options: Further arguments of `iter_episodes`, such as `n_episodes`.
+        """
         options = {'n_envs': self.n_envs, 'solved_threshold': self.solved_threshold} | options
         options.setdefault('default_max_steps', self.max_steps)
         return iter_episodes(self.make_env, agent or PolicyAgent(), predictor, seed=seed, **options)
 
     def collect(self, predictor: Predictors, seed: int, indices: range | None = None) -> Iterator[Episode]:
-        """Plays one epoch's episodes, or those of them with these indices."""
+        """Yields the episodes that `agent` plays for one epoch.
+
+        Args:
+            predictor: The predictor that the agent acts on, a dict of them for several networks, or `None`.
+            seed: The seed of the environments and the agent.
+            indices: Which of the epoch's episodes to play, by number; `None` for all `episodes_per_epoch`.
+        """
         indices = indices or range(check_count('episodes_per_epoch', self.episodes_per_epoch))
         options = {'first_episode': indices.start, 'n_episodes': len(indices), 'max_steps': self.max_steps}
         return self.play(self.agent, predictor, seed, n_steps=self.group_steps, **options | self._opening())
@@ -207,7 +232,13 @@ class Experiment:
         return {'random_opening': self.random_opening} if self.random_opening else {}
 
     def evaluate(self, predictor: Predictors, seed: int, n_episodes: int | None = None) -> Metrics:
-        """Plays an evaluation, and returns its statistics."""
+        """Plays an evaluation, and returns its statistics as `summarize` gives them.
+
+        Args:
+            predictor: The predictor that the agent acts on, a dict of them for several networks, or `None`.
+            seed: The seed of the environments and the agent.
+            n_episodes: How many episodes to play; `None` for `evaluation_episodes`.
+        """
         n_episodes = check_count('n_episodes', self.evaluation_episodes if n_episodes is None else n_episodes)
         return summarize(self._play_evaluation(predictor, seed, range(n_episodes)))
 
@@ -220,14 +251,24 @@ class Experiment:
         return play_match(self.make_env, *players, predictor, seed=seed, **options)
 
     def build_network(self, signature: NetworkSignature | None = None, name: str = '') -> KerasNetwork:
-        """Returns an untrained network: the only one, or that of `networks` with this name."""
+        """Returns an untrained network.
+
+        Args:
+            signature: The network's signature; `None` for the experiment's own, which by default is inferred.
+            name: With several `networks`, the name of the one to build.
+        """
         with self._completed(None, signature is None) as experiment, scope(name):
             signature = signature or experiment._with_stated_actions(experiment._find_signature(name))
             return KerasNetwork(signature, **self._seed_for(KerasNetwork))
 
     @naming_inherited()
     def build_run(self, output_dir: Path, **options: Any) -> Run:
-        """Returns the run, ready to start or to resume. `options` are `Run`'s, such as `workers`."""
+        """Returns the `Run`, ready to start or to resume.
+
+        Args:
+            output_dir: The run's folder. If it holds checkpoints, the run resumes from them.
+            **options: Further arguments of `Run`, such as `workers`.
+        """
         explained_dir = None if self._is_complete else output_dir
         with (
             explaining_new_data(explained_dir, lambda: self.dataset),

@@ -9,15 +9,14 @@ from episodic_trainer.runs.experiment import Experiment
 
 
 def bind_env_defaults(*, always: bool = False) -> list[str]:
-    """Completes a config that names an environment but no agent, data or targets. What it sets stays.
+    """Completes the present gin config as `train --env` does, and returns lines that explain its choices.
 
-    A config that plans in a `LatentModel` is fitted to its environment too.
+    It acts on a config that names an environment but no agent, data or targets, and on one that plans in a
+    `LatentModel`. Bindings that are already set stay as they are. If there is nothing to complete, the result
+    is empty.
 
     Args:
-        always: Completes it even if it has an agent or targets.
-
-    Returns:
-        A few lines that say what was chosen, and why.
+        always: Whether to complete the config even if it has an agent or targets.
     """
     given = Config(values=written_values())
     if not (always or lacks_recipe(given) or plans_in_latents(given)):

@@ -40,15 +40,19 @@ _COLLECTION, _EVALUATION, _GLOBALS, _NEW_DATA, _RATING = range(5)
 
 
 class Trainer(Stateful, Protocol):
-    """What a run needs of a trainer. Each epoch calls these in order. `SupervisedTrainer` describes them."""
+    """What a run needs of a trainer, such as `SupervisedTrainer`. Each epoch calls these methods in order."""
 
-    def add_episode(self, episode: Any, /) -> object: ...
+    def add_episode(self, episode: Any, /) -> object:
+        """Takes in one collected `episode`."""
 
-    def train_epoch(self, network: Any, /) -> Metrics: ...
+    def train_epoch(self, network: Any, /) -> Metrics:
+        """Trains the `network` for one epoch, and returns metrics that are logged as 'train/...'."""
 
-    def validate(self, network: Any, /) -> Metrics: ...
+    def validate(self, network: Any, /) -> Metrics:
+        """Returns metrics of the `network` on held-out data, if any, which are logged as 'valid/...'."""
 
-    def statistics(self) -> Mapping[str, float]: ...
+    def statistics(self) -> Mapping[str, float]:
+        """Returns numbers about the stored data, which are logged as 'replay/...'."""
 
 
 @configurable
@@ -57,45 +61,60 @@ class Run:
 
     Args:
         trainer: A trainer, or a dict of them, which all receive the same episodes.
-        network: A network, or a dict with the same keys. The two functions then get a dict of predictors.
-        collect_fn: `(predictor, seed) -> episodes`, called before each epoch's training; or `None`.
-        output_dir: Where the config, the metrics and the checkpoints go.
-        evaluate_fn: `(predictor, seed) -> dict`, called after training. Its numbers are logged as 'eval/...'.
-        n_epochs: The total, including those done before a resume. With `None` the run goes on for its
-            `minutes`, or without those until it no longer improves.
-        minutes: The time by which each call of `run` ends, with its last epoch evaluated and saved.
-        seed: From which each call's seed is derived, and those of `random` and `np.random`.
-        fill_fn: `(trainer) -> None`, called once before the first epoch to add stored episodes.
-        evaluate_every: Epochs between evaluations. The first and the last are always evaluated.
-        rating: In self-play, rates the network against its earlier selves in those epochs.
-        goal: Ends the run once all these metrics reach these values: `{'eval/return_mean': 495}`. One
-            that is better when lower, such as a loss, must fall to its value.
-        collect_episodes, collect_steps: A budget for each epoch. `collect_fn` is then called with one
-            seed after another until it is met, and workers share those calls.
-        collect_precision: With 'int8', collecting uses `network.predictor(precision='int8')` in each epoch in
-            which that agrees with the exact one. Evaluations and ratings stay exact. 'auto' does the same
-            without warnings, on a processor with 8-bit dot products.
-        predictor_runtime: With 'jax', all play is on a jitted function on the network's own device.
-        workers: How many processes collect. With 0 this one does. It changes no result.
-        ray_address: The Ray cluster for the workers, by default one for each CPU. 'local' starts one.
+        network: A network, or a dict with the same keys. `collect_fn` and `evaluate_fn` then get a dict of
+            predictors.
+        collect_fn: A function `(predictor, seed) -> episodes`, which is called before each epoch's training.
+            `None` collects nothing.
+        output_dir: The folder for the config, the metrics and the checkpoints.
+        evaluate_fn: A function `(predictor, seed) -> dict`, which is called after training. Its numbers are
+            logged as 'eval/...'.
+        n_epochs: The total number of epochs, including those done before a resume. With `None` the run goes
+            on for its `minutes`, or without those until it no longer improves.
+        minutes: A time limit for each call of `run`. It stops early enough to evaluate and save its last
+            epoch within the limit.
+        seed: The seed from which those of `collect_fn`, `evaluate_fn`, `random` and `np.random` are derived
+            in each epoch.
+        fill_fn: A function `(trainer) -> None`, which is called once before the first epoch to add stored
+            episodes.
+        evaluate_every: The number of epochs between evaluations. The first and the last epoch are always
+            evaluated.
+        rating: In self-play, a `SelfRating` that rates the network against its earlier versions at each
+            evaluation.
+        goal: The run ends once all these metrics reach these values, as in `{'eval/return_mean': 495}`. A
+            metric that is better when lower, such as a loss, must fall to its value.
+        collect_episodes: How many episodes to collect in each epoch. `collect_fn` is then called with one
+            seed after another until there are enough, and workers share those calls.
+        collect_steps: In place of `collect_episodes`: how many environment steps to collect in each epoch.
+            Episodes are kept whole, so it may collect more.
+        collect_precision: 'float32', 'int8' or 'auto'. With 'int8', collecting uses
+            `network.predictor(precision='int8')` in each epoch in which that agrees with the exact predictor.
+            Evaluations and ratings stay exact. 'auto' does the same without warnings, on a processor with
+            8-bit dot products.
+        predictor_runtime: The `runtime` of the predictors that play. 'jax' runs a jitted function on the
+            network's own device, and `None` uses LiteRT where it can.
+        workers: How many worker processes collect. With 0 this process does. The number changes no result.
+        ray_address: The address of a Ray cluster to run the workers on; 'local' starts one. With `workers=0`,
+            it gets a worker for each CPU.
         worker_timeout: The seconds after which a worker's call counts as stuck, and is made again by a new
             worker. By default 30 times the longest call so far, and at least 10 minutes.
-        asynchronous: Whether workers collect the next epoch during this one's training. Their network
-            is then an epoch older, and a resumed run differs from an unbroken one.
+        asynchronous: Whether workers collect the next epoch during this one's training. Their network is then
+            an epoch older, and a resumed run differs from an uninterrupted one.
         callbacks: `Callback`s, or functions `(run, metrics)` to call after each epoch.
-        best_metric: The networks of the epoch in which it is best are kept. By default the evaluation's
-            return, or failing that the validation loss, the collected return or the training loss.
-        directions: Which way metrics are better, where their names do not tell: `{'eval/gap': 'min'}`, or
-            'max'. It holds for `goal`, `best_metric`, `EarlyStopping`, reports and sweeps. A '-' before a
-            name in the first three also says 'min'.
-        keep_checkpoints: How many of the latest to keep.
-        checkpoint_share: The most of the run's time that goes to checkpoints. 1 saves every epoch.
-        progress: Whether to show a bar, or print a line an epoch.
+        best_metric: The name of the metric that chooses the best epoch, whose networks are kept. By default
+            the evaluation's return, or failing that the validation loss, the collected return or the training
+            loss.
+        directions: 'min' or 'max' for metrics whose names do not say which is better, as in
+            `{'eval/gap': 'min'}`. It holds for `goal`, `best_metric`, `EarlyStopping`, reports and sweeps. In
+            the first three, a '-' before a name also says 'min'.
+        keep_checkpoints: How many of the latest checkpoints to keep.
+        checkpoint_share: The largest fraction of the run's time to spend on checkpoints. Slow saves are made
+            less often to stay within it, and 1 saves every epoch.
+        progress: Whether to show progress: a bar on a terminal, and otherwise a line for each epoch.
         tensorboard: Whether to write the metrics for TensorBoard too.
 
     Attributes:
-        epoch: The epochs done.
-        history: Their metrics.
+        epoch: The number of epochs done.
+        history: The metrics of each of those epochs.
         is_stopped: Whether `stop` has ended the run.
     """
 
@@ -252,7 +271,12 @@ class Run:
         return self._monitor.best_metric
 
     def score(self, metric: str | None, metrics: dict[str, Any]) -> float | None:
-        """Returns a metric of one epoch, negated if lower is better; `None` if missing or not finite."""
+        """Returns a metric's value, negated if lower is better; `None` if it is missing or not finite.
+
+        Args:
+            metric: The metric's name. A '-' before it says that lower is better.
+            metrics: One epoch's metrics, such as an entry of `history`.
+        """
         return self._monitor.directions.score(metric, metrics)
 
     def _has_unsaved_epochs(self) -> bool:

@@ -33,15 +33,16 @@ def load_policy(
 
     Args:
         path: A run's folder, any checkpoint, or an export.
-        name: Which network, if the run trained several. By default the one that its agents acted on.
+        name: Which network to load, if the run trained several. By default the one that its agents acted on.
         best: Whether to take a run's best epoch, instead of the latest.
-        temperature: As for `PolicyAgent`. By default a head that takes noise gets it at 1, and any other
-            gives its likeliest action.
-        seed: Of the noise and of any sampling; `None` for a different one each time.
-        head: The head to act on. By default 'policy', else 'qualities', else the only one.
+        temperature: The temperature for sampling actions, as in `PolicyAgent`. With `None`, a head that takes
+            noise gets it at 1, and any other head gives its most likely action.
+        seed: The seed of the noise and of any sampling; `None` for a random one.
+        head: The path of the head to act on. By default it is the one that the run's agent used, else
+            'policy', else 'qualities', else the only head.
         action_space: A Gymnasium space, in place of the one that the network was saved with.
-        input: Turns one observation into what the network takes. A network that was trained through an
-            input function of your own needs it.
+        input: A function that turns one observation into the network's input. A network that was trained with
+            an input function of your own needs it.
     """
     with bindings_set_aside():
         predictor = acting_predictor(path, name, best=best)

@@ -35,7 +35,7 @@ def load_network(
 
     Args:
         run_dir: A run's folder, any checkpoint under any name, or a file from `KerasNetwork.save`.
-        name: Which network, if the run trained several.
+        name: Which network to load, if the run trained several.
         best: Whether to take the epoch with the best `Run.best_metric`, instead of the latest.
         **options: Arguments of `KerasNetwork` that were your own code, such as `model_fn` or `loss`.
     """
@@ -63,7 +63,13 @@ def reopen_run(
 
 
 class SavedAgent(NamedTuple):
-    """A run's agent at full strength, what it acts on, and the experiment that makes its environment."""
+    """What `saved_run_agent` returns: all that is needed to play a run's agent.
+
+    Attributes:
+        agent: The run's agent, with all exploration off.
+        predictor: The predictor that it acts on, or a dict of them if the run trained several networks.
+        experiment: The run's `Experiment`, whose `make_env` makes its environment.
+    """
 
     agent: Agent
     predictor: Predictors
@@ -76,14 +82,15 @@ def saved_run_agent(
 ) -> SavedAgent:
     """Returns a run's agent with all exploration off. The run's config replaces any that was loaded.
 
-    That is `Experiment.evaluation_agent` or else `Experiment.agent`, if it is a search, which has the method
-    `for_play(n_simulations)`. A run with no search plays as it was evaluated.
+    The agent is the first of `Experiment.evaluation_agent` and `Experiment.agent` that is a search, which
+    means that it has the method `for_play(n_simulations)`. A run with no search plays as it was evaluated.
 
     Args:
-        run_dir, best: As in `load_network`.
-        n_simulations: For each move, in place of the config's. With 0 the network plays alone, and in a run
-            with no search any other number has `PUCTAgent` play.
-        bindings: Go on top of the run's config.
+        run_dir: A run's folder, or one of its checkpoints.
+        n_simulations: The number of simulations for each move; `None` keeps the config's. With 0 the network
+            plays alone. In a run with no search, any other number adds a `PUCTAgent`.
+        best: Whether to take the epoch with the best `Run.best_metric`, instead of the latest.
+        bindings: Lines of gin that override the run's config.
     """
     if n_simulations is not None:
         n_simulations = check_count('n_simulations', n_simulations, 0)

@@ -35,18 +35,23 @@ class _Self:
 
 @configurable
 class SelfRating:
-    """As `Run.rating`, logs 'rating/elo' at each evaluation. An `Experiment` with an `agent` has one.
+    """A `Run.rating` that logs 'rating/elo' at each evaluation. An `Experiment` with an `agent` has one.
 
-    The network plays a few of its earlier selves, and all their ratings are updated. The network that the
-    run began with has 0. Nothing is played unless the run's episodes are games, with `info['player']`.
+    The network plays a few of its earlier versions, and all their ratings are updated. The network that the
+    run began with has the rating 0. Nothing is played unless the run's episodes are games, with
+    `info['player']`.
 
     Args:
-        env_fn: Makes the game.
-        n_games: For each rating, rounded up so that every seat has as many. 0 turns rating off.
-        n_selves: The most that are kept, in memory and in checkpoints.
-        agent: Plays both sides. By default the networks alone do, greedily.
-        random_opening: The most random moves before a game. If the actions are not `Discrete` there are
-            none, and the default agent samples its moves instead.
+        env_fn: A function that makes the game, or its id.
+        n_games: The number of games for each rating, rounded up so that every seat is played equally often. 0
+            turns rating off. An `Experiment` defaults to an eighth of the episodes between evaluations, from
+            8 to 256.
+        n_selves: The most earlier versions that are kept, in memory and in checkpoints. Each has trained at
+            least 1.25 times as long as the one before.
+        agent: The agent that plays both sides. By default the networks alone do, greedily. A network with
+            only a value head needs a search here.
+        random_opening: The most random moves before a game. If the actions are not `Discrete` there are none,
+            and the default agent samples its moves instead.
     """
 
     def __init__(
@@ -68,7 +73,7 @@ class SelfRating:
         self._is_game = self._is_discrete = False
 
     def observe(self, episode: Any) -> None:
-        """Learns from one of the run's episodes whether it plays a game, and how long that may be."""
+        """Notes from a collected `episode` whether the run plays a game, and how long a game can be."""
         if not isinstance(episode, Episode):
             return
         self._longest = max(self._longest, len(episode))
@@ -78,14 +83,30 @@ class SelfRating:
             self._is_discrete = episode.action_space_size is not None
 
     def begin(self, epoch: int, networks: Mapping[str, Any], predictor: Any) -> None:
-        """Takes the networks as they are after `epoch` for the first self, unless there is one."""
+        """Keeps the present networks as the first opponent, unless there is one already. A `Run` calls this.
+
+        Args:
+            epoch: The number of epochs that the networks have trained for.
+            networks: The run's networks by name. A lone network has the name ''.
+            predictor: Their present predictor, or a dict of them.
+        """
         if not self._selves:
             self._selves.append(_Self(epoch, _states(networks), predictor))
 
     def rate(
         self, epoch: int, networks: Mapping[str, Any], predictor: Any, seed: int, keep: bool
     ) -> dict[str, float]:
-        """Returns the metrics of the networks, and leaves no trace of them unless `keep`."""
+        """Plays against the earlier versions, and returns `{'elo': rating}`. A `Run` calls this.
+
+        If the games fail, it warns, turns rating off and returns an empty dict.
+
+        Args:
+            epoch: The number of epochs that the networks have trained for.
+            networks: The run's networks by name. A lone network has the name ''.
+            predictor: Their present predictor, or a dict of them.
+            seed: The seed of the games.
+            keep: Whether to store the new ratings, and perhaps these networks as a later opponent.
+        """
         try:
             with seeded_globals(seed):
                 self._make_predictors(networks, predictor)

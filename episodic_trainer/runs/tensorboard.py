@@ -20,10 +20,11 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 @configurable
 class TensorBoard(Callback):
-    """Keeps `RUN/tensorboard` equal to `metrics.jsonl`, with the gin bindings as hyperparameters.
+    """A callback that writes a run's metrics and gin bindings to `tensorboard/` in the run's folder.
 
-    Each start writes the history again, so a resume leaves no point of an epoch that was rolled back.
-    A failure to write is a warning, as the next start makes up for it.
+    A `Run` has one unless `tensorboard=False`. Each start writes the history again, so a resume leaves no
+    point from an epoch that was rolled back. A failure to write is only a warning, as the next start makes up
+    for it.
     """
 
     def __init__(self) -> None:

@@ -53,13 +53,15 @@ def warm_start(
 ) -> WarmStart:
     """Gives a network the weights of another where their layers match, with its input and output scaling.
 
-    The weights are those of the source's predictor, so averaged if it kept averages. The optimizer's state
-    is not taken.
+    The weights are those of the source's predictor, so averaged if it kept averages. The optimizer's state is
+    not taken. The result lists the layers that were `taken`, left `new` and `frozen`, and prints as a few
+    lines.
 
     Args:
-        network: A network, or several by name. Each takes from the source's network of its name, and a lone
-            one counts as 'agent'.
-        init_from: A run's folder, a checkpoint, a `save`d file or a network; or a dict of those by name.
+        network: The network to change, or a dict of several. Each takes from the source's network of the same
+            name, and a lone network counts as 'agent'.
+        init_from: The source: a run's folder, a checkpoint, a file from `KerasNetwork.save` or a network. It
+            may also be a dict of those by name.
         freeze: Patterns for the layers not to train, such as 'hidden' or 'hidden/dense_[12]'. A pattern
             matches whole pieces of a name, between its slashes.
     """

@@ -39,27 +39,33 @@ class Sweep:
     A trial's config is `base`, then whatever gin holds in this process, then `bindings`, then its setting.
 
     Args:
-        base: A config's path or name, or several.
+        base: The config that every trial starts from, by path or by name, or a list of configs.
         grid: The values to try for each binding or macro: `{'mlp.output_zero_init': [False, True]}`. A tuple
             of keys takes tuples of values, and varies them together. From Python, write a reference as
             '@Adam()'. A search also takes ranges: `{'low': 1e-4, 'high': 1e-2, 'log': True}`.
-        output_dir: By default a folder under runs/sweeps.
-        seeds: A list, or how many, counting from `Experiment.seed`.
-        metric: A name in the trials' `metrics.jsonl`. A '-' before it says that lower is better.
-        maximize: By default as in a run, whose `Run.directions` it follows; but 'epoch' is minimized.
+        output_dir: The sweep's folder. By default it is a folder under `runs/sweeps`.
+        seeds: The seeds to run each setting with: a list, or how many, counting from `Experiment.seed`.
+        metric: The metric that ranks the settings, by its name in the trials' `metrics.jsonl`. A '-' before
+            it says that lower is better.
+        maximize: Whether higher scores are better. `None` decides as a run does, following `Run.directions`,
+            except that 'epoch' is minimized.
         score: Which of the metric's values scores a trial: the 'last', their 'mean', or the 'best'.
-        window: If set, 'mean' and 'best' look only at the last so many values.
+        window: If set, 'mean' and 'best' look only at this many of the last values.
         bindings: Further gin bindings for every trial.
-        search: 'grid' tries every setting. 'random' and 'tpe' draw `n_settings` of them, with Optuna.
-        n_settings: A total, including those from before a restart.
+        search: 'grid' tries every setting. 'random' and 'tpe' sample `n_settings` of them, with Optuna.
+        n_settings: For 'random' and 'tpe', the total number of settings, including those from before a
+            restart.
         early_stopping: Whether to drop a setting whose first seed falls behind the median of finished ones.
-        n_startup: How many settings must end before TPE learns from them, and finish before any is stopped.
-        grace_epochs: No trial is stopped before this epoch.
-        workers: Trials at once. By default one a core, or as many as fit on the cluster.
+        n_startup: How many settings must end before TPE learns from them, and must finish before any is
+            stopped early.
+        grace_epochs: With `early_stopping`, no trial is stopped before this epoch.
+        workers: How many trials run at once. By default one for each core, or as many as fit on the cluster.
         ray_address: If set, trials run on this Ray cluster; 'local' starts one.
-        ray_resources: What a trial reserves there: `{'CPU': 2, 'GPU': 0.5}`. By default one CPU.
-        check_seconds: The longest to spend on trying the settings' values before the first trial starts.
-        progress: Whether to print a line a trial, and the table.
+        ray_resources: What a trial reserves on that cluster, such as `{'CPU': 2, 'GPU': 0.5}`. By default one
+            CPU.
+        check_seconds: The most seconds to spend on trying out the settings before the first trial starts. 0
+            skips that check.
+        progress: Whether to print a line for each trial, and the table of results.
     """
 
     _has_bound_grid: bool
@@ -126,10 +132,16 @@ class Sweep:
     def from_config(
         cls, configs: Path | Sequence[Path], bindings: Iterable[str] = (), **options: Any
     ) -> 'Sweep':
-        """Returns the sweep that gin files describe, with `bindings` and then `options` on top.
+        """Returns the sweep that gin files describe.
 
         Unlike `load_config`, this binds and builds nothing here, so the grid may use the base's modules and
         macros. The files' other bindings hold for every trial.
+
+        Args:
+            configs: A config that binds `Sweep.base` and `Sweep.grid`, by path or by name, or a list of
+                configs.
+            bindings: Lines of gin that override those files.
+            **options: Arguments of `Sweep`, which override both.
         """
         files, bindings = [str(each) for each in as_list(configs)], list(bindings)
         bound = arguments.read_options(files, bindings, inspect.signature(cls).parameters)

@@ -40,27 +40,31 @@ class _Step(NamedTuple):
 
 @configurable
 class BeamAgent:
-    """Searches for a solution one depth at a time, keeping the `width` best new states. Then it plays it.
+    """Searches for a solution one depth at a time, keeping the `width` best new states, and then plays it.
 
     A move's score is the logarithm of the head 'policy', plus `decay` times the score of the move before it.
-    Moves are ranked by their score, less `weight` times the head 'steps_to_go' in the state that they leave.
+    Moves are ranked by their score, minus `weight` times the head 'steps_to_go' in the state that they leave.
     So only the states that are kept need the network, which gets each depth in one call. Without a policy,
     all new states are ranked by their own 'steps_to_go', and without a network they are kept in order.
 
-    States are told apart as in `BestFirstAgent`, and none is kept twice. A search that fails walks to its
-    best state. There it calls the environment's `give_up()`, or searches again if there is no such method.
-    It also searches again whenever an observation is not the one that it foresaw.
+    States are told apart as in `BestFirstAgent`, and none is kept twice. After a search that fails, the agent
+    walks to the best state that it found. There it calls the environment's `give_up()`, or searches again if
+    there is no such method. It also searches again whenever an observation is not the one that it expected.
 
     It records 'expansions' (a search's count on its first step, and 0 on the others) and 'legal_actions'.
 
     Args:
-        width: The most states at one depth.
-        max_depth: Where a search fails, unless a time limit comes first.
-        decay, weight: See above.
-        goal_radius: Ends the search at any state within so many moves of the goal. These are found
-            beforehand, by a search from the goal, so every move must have one that undoes it.
-        goal_options: For `goal_radius`, as in `ReversedWalks`.
-        is_goal, model: As in `BestFirstAgent`.
+        width: The most states that are kept at one depth.
+        max_depth: The depth at which a search fails, unless the environment's time limit comes first.
+        decay: From 0 to 1: how much the earlier moves count in a move's score. With 1 the score is the log
+            probability of the whole path, and with 0 that of the move alone.
+        weight: The factor on 'steps_to_go' in the ranking. With 0 the policy alone decides.
+        goal_radius: The search ends at any state within this many moves of the goal. Those states are found
+            beforehand by a search from the goal, so every move must have one that undoes it.
+        goal_options: For `goal_radius`: the `options` with which the environment's `reset` starts at the
+            goal; `{'goal': True}` by default.
+        is_goal: A function that says whether an `Outcome` is a goal, as in `BestFirstAgent`.
+        model: The planning model; `None` plans in copies of the environment.
     """
 
     def __init__(

@@ -13,31 +13,43 @@ _TIE_BREAK = 1e-9
 
 @configurable
 class GumbelAgent(TreeSearch):
-    """Plans each move by tree search, guided by the same heads as `PUCTAgent`.
+    """Plans each move by Gumbel search, which improves on the network with very few simulations.
 
-    At the root it samples candidates from the policy without replacement, shares the simulations among
-    them, and drops the worse half again and again; the last one left is played. Below the root, visits
-    follow the improved policy, `softmax(log prior + σ(Q))`. There σ(Q) is `(50 + the most visits) ·
-    value_scale · Q`, with Q scaled to [0, 1] by the extremes among the node's actions. An untried action's
-    Q is completed by an estimate of the state's value.
+    It uses the same heads as `PUCTAgent`. At the root it samples candidate actions from the policy without
+    replacement, shares the simulations among them, and repeatedly drops the worse half. The last one left is
+    played.
 
-    It records the improved policy as 'action_histogram', the completed 'qualities', their mean under
-    that policy as 'value', and 'legal_actions'.
+    Below the root, visits follow the improved policy, `softmax(log prior + σ(Q))`. There σ(Q) is
+    `(50 + the most visits) · value_scale · Q`, with Q scaled to [0, 1] by the extremes among the node's
+    actions. An untried action's Q is completed by an estimate of the state's value.
+
+    It records the improved policy as 'action_histogram', the completed 'qualities', their mean under that
+    policy as 'value', and 'legal_actions'.
 
     Args:
-        n_simulations: Simulations for each move. Each costs at most one row of a network call.
+        n_simulations: The number of simulations for each move. Each costs at most one row of a network call.
         n_candidates: The most actions that are considered at the root.
-        discount: Should be the one that the value head is trained with.
+        discount: The discount for each step, from 0 to 1. Use the one that the value head is trained with.
         value_scale: The weight of the returns found against the priors.
         root_noise: The scale of the Gumbel noise. 1 explores as the policy does; use 0 to evaluate.
-        epsilon: The chance of playing a uniformly random legal move instead. What is recorded is the same.
-        longest_hold: Above 1, such a move is held while it is legal, for a random time up to so many steps:
-            k or more with the chance 1/k. That could cut every episode short, so half of them then make no
-            random move, and each of the others draws its own chance, from 0 to `epsilon`.
-        model: What to plan with; by default the environment.
-        value_range: The lowest and highest value, such as `(-1, 1)` in a game. Q is then scaled by these,
-            so that small differences stay small.
-        winning_reward, reuse_subtree, n_quick_simulations, quick_share, cache_size: As in `PUCTAgent`.
+        epsilon: The chance of playing a uniformly random legal move instead. The search's results are still
+            recorded.
+        longest_hold: Above 1, such a random move is repeated while it is legal, for up to this many steps: k
+            or more with the chance 1/k. That could cut every episode short, so half of the episodes then make
+            no random move, and each of the others samples its own chance, from 0 to `epsilon`.
+        model: The planning model; `None` plans in copies of the environment.
+        value_range: The lowest and highest value, such as `(-1, 1)` in a game. Q is then scaled by these, so
+            that small differences stay small.
+        winning_reward: The final reward that means a win, which nothing can improve on: 1 in most games. If
+            it is set, proven wins, losses and draws are backed up, and a search ends once its root is proven.
+        reuse_subtree: Whether a search starts from the last search's subtree under the moves that were played
+            since. It then adds `n_simulations` more.
+        n_quick_simulations: If set, a random `quick_share` of the moves get only this many simulations. The
+            agent then records 'full_search', by which `weight_full_search` keeps those moves out of the
+            policy's training.
+        quick_share: The fraction of the moves that get a quick search.
+        cache_size: The most bytes for caching the network's outputs by position. 0 turns the cache off, which
+            a network that answers at random needs.
     """
 
     def __init__(

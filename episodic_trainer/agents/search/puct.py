@@ -11,41 +11,46 @@ from episodic_trainer.core.errors import check_range
 
 @configurable
 class PUCTAgent(TreeSearch):
-    """Plans each move by tree search, guided by the heads 'value' `[1]` and 'policy' `[A]`.
+    """Plans each move by PUCT, the tree search of AlphaZero, guided by the heads 'value' and 'policy'.
 
-    A simulation descends by the largest `Q + c · prior · √N / (1 + n)`, where c is `exploration` and grows
-    slowly with N. Q is scaled to [0, 1] by the extremes among a node's value and its tried actions, so that
-    one setting suits any scale of reward, and an untried action has 0. It ends in a new state, whose value
-    is predicted, or 0 if it is terminal. Random steps are sampled repeatedly. While every value is 0, as
-    without a network, Q is scaled by the whole tree, and an untried action is as good as the best tried.
+    With A discrete actions, 'value' has the shape `[1]` and 'policy' `[A]`. The priors are the policy's
+    probabilities, or its softmax if its kind is `ValueKind`. Without that head they are uniform. Without
+    'value', a state's value is the best of its legal 'qualities'.
 
-    The priors are the policy's probabilities, or its softmax if it is declared to be of `ValueKind`.
-    Without that head they are uniform. Without 'value', it takes the best of the legal 'qualities' `[A]`.
+    A simulation descends by the largest `Q + c · prior · √N / (1 + n)`. N counts the node's visits and n the
+    action's, and c starts at `exploration` and grows slowly with N. The simulation ends in a new state, whose
+    value is predicted, or is 0 if the state is terminal. Random steps are sampled repeatedly.
 
-    It records the root's 'value', and `[A]` 'qualities', 'action_histogram' (the shares of the visits)
-    and 'legal_actions'. An untried action's quality is the root's value, and an illegal one's is 0.
+    Q is scaled to [0, 1] by the extremes among a node's value and its tried actions, so that one setting
+    suits any scale of reward. An untried action has a Q of 0. While every value is 0, as without a network, Q
+    is scaled over the whole tree instead, and an untried action is as good as the best tried one.
+
+    It records the root's 'value', and `[A]` 'qualities', 'action_histogram' (each action's fraction of the
+    visits) and 'legal_actions'. An untried action's quality is the root's value, and an illegal one's is 0.
 
     Args:
-        n_simulations: Simulations for each move. Each costs at most one row of a network call.
-        discount: Should be the one that the value head is trained with.
-        exploration: The weight of the priors against the returns found. Where every step is rewarded,
-            a longer line looks better to an untrained network, and below about 3 the search follows
-            its first line rather than comparing moves.
-        root_noise: The share of Dirichlet noise in the root's priors.
-        root_noise_alpha: That noise's concentration; smaller is spikier.
+        n_simulations: The number of simulations for each move. Each costs at most one row of a network call.
+        discount: The discount for each step, from 0 to 1. Use the one that the value head is trained with.
+        exploration: The weight of the priors against the returns found. If every step is rewarded, a longer
+            line looks better to an untrained network, and below about 3 the search then follows its first
+            line instead of comparing moves.
+        root_noise: The fraction of Dirichlet noise in the root's priors, from 0 to 1.
+        root_noise_alpha: That noise's concentration. A smaller one puts the noise on fewer actions.
         temperature: The move is sampled in proportion to `visits ** (1 / temperature)`; 0 takes the most
             visited.
-        model: What to plan with; by default the environment.
-        value_range: The lowest and highest value, such as `(-1, 1)` in a game. Q is then scaled by these,
-            so that small differences stay small, and an untried action has the node's value.
-        winning_reward: A last reward from which a player has won, and can do no better: 1 in most games.
-            With it, proven wins, losses and draws are backed up, and a search ends once its root is proven.
-        reuse_subtree: Whether a search goes on from what the last one found below the moves that were
-            then played. Its simulations come on top of those.
-        n_quick_simulations: If set, a random `quick_share` of the moves get only so many. It then records
-            'full_search', by which `weight_full_search` keeps their policies out of training.
-        quick_share: That share.
-        cache_size: The most bytes in which to remember a frozen network's answers. 0 asks it every time.
+        model: The planning model; `None` plans in copies of the environment.
+        value_range: The lowest and highest value, such as `(-1, 1)` in a game. Q is then scaled by these, so
+            that small differences stay small, and an untried action has the node's value.
+        winning_reward: The final reward that means a win, which nothing can improve on: 1 in most games. If
+            it is set, proven wins, losses and draws are backed up, and a search ends once its root is proven.
+        reuse_subtree: Whether a search starts from the last search's subtree under the moves that were played
+            since. It then adds `n_simulations` more.
+        n_quick_simulations: If set, a random `quick_share` of the moves get only this many simulations. The
+            agent then records 'full_search', by which `weight_full_search` keeps those moves out of the
+            policy's training.
+        quick_share: The fraction of the moves that get a quick search.
+        cache_size: The most bytes for caching the network's outputs by position. 0 turns the cache off, which
+            a network that answers at random needs.
     """
 
     def __init__(

@@ -19,19 +19,21 @@ _COLOURS = ('#0072b2', '#d55e00', '#009e73', '#cc79a7')
 class SearchTree:
     """The N nodes of a search, from `search_tree`. Node 0 is the root, and parents come before children.
 
-    `print` shows its most visited lines, and a notebook draws them. Each random outcome has a node.
+    `print` shows its most visited lines of play, and a notebook draws them. Each outcome of a random step has
+    a node of its own.
 
     Attributes:
-        action, agent_info: The decision.
-        parents: `[N]`; -1 at the root.
-        actions: `[N]`: the one that leads to each node; -1 at the root.
-        priors: `[N]`: that action's.
+        action: The action that the search chose.
+        agent_info: What the agent would record with that action.
+        parents: `[N]`: the index of each node's parent; -1 at the root.
+        actions: `[N]`: the action that leads to each node; -1 at the root.
+        priors: `[N]`: the prior probability of that action.
         visits: `[N]`: the simulations that reached each node. The root counts its own evaluation too.
         rewards: `[N]`: what the action earned for the player who took it.
-        qualities: `[N]`: that player's mean return from the action on; at the root, the decision's value.
+        qualities: `[N]`: that player's mean return from the action on; at the root, the recorded 'value'.
         values: `[N]`: the network's estimate, for the player to move there; 0 if it is terminal.
         players: `[N]`: who is to move there, counting from 0; -1 if it is terminal.
-        terminated: `[N]` booleans.
+        terminated: `[N]` booleans: whether the node's state is terminal.
         proven: `[N]` booleans: whether the quality is exact. It needs the agent's `winning_reward`.
     """
 
@@ -49,7 +51,12 @@ class SearchTree:
     proven: np.ndarray
 
     def text(self, max_nodes: int = 24, names: Sequence[str] | Mapping[int, str] | None = None) -> str:
-        """Returns the most visited nodes as indented lines. `names[action]` may name the actions."""
+        """Returns the most visited nodes as indented lines.
+
+        Args:
+            max_nodes: The most nodes to show, the root included.
+            names: A list or a dict that gives each action's name; `None` shows the actions' numbers.
+        """
         lines = []
         for node, lasts in self._shown(max_nodes):
             stems = ['   ' if is_last else '│  ' for is_last in lasts[:-1]]
@@ -58,7 +65,14 @@ class SearchTree:
         return '\n'.join([lines[0].rpartition(',')[0], *lines[1:]])
 
     def svg(self, max_nodes: int = 40, names: Sequence[str] | Mapping[int, str] | None = None) -> str:
-        """Returns them as a picture. A line's width shows its visits, and its colour whose move it is."""
+        """Returns the most visited nodes as an SVG picture.
+
+        A line's width shows its visits, and its colour shows whose move it is.
+
+        Args:
+            max_nodes: The most nodes to show, the root included.
+            names: A list or a dict that gives each action's name; `None` shows the actions' numbers.
+        """
         places: dict[int, tuple[int, int]] = {}
         lines, boxes, row, previous = [], [], 0, -1
         for node, lasts in self._shown(max_nodes):

@@ -24,22 +24,24 @@ from episodic_trainer.support.imports import gym
 class ShootingAgent:
     """Plans each move by rollouts of uniformly random legal actions, in any action space.
 
-    A rollout that does not terminate ends with the head 'value', if the network has one. With `Discrete`
-    actions the rollouts are shared evenly among the first moves, and it records 'value' (the best
-    quality), 'qualities', 'action_histogram' (all on the best) and 'legal_actions'. With others it takes
-    the first action of the best rollout, and records that rollout's return as 'value'.
+    A rollout that does not terminate bootstraps from the head 'value', if the network has one. With
+    `Discrete` actions the rollouts are shared evenly among the first moves, and it records 'value' (the best
+    quality), 'qualities', 'action_histogram' (all on the best) and 'legal_actions'. With others it takes the
+    first action of the best rollout, and records that rollout's return as 'value'.
 
-    In a game with 'player_rewards' it chooses by the mover's own return, and 'value' is `[P]`: every
-    player's return from that choice, the mover's first.
+    In a game with 'player_rewards' it chooses by the return of the player to move, and 'value' holds every
+    player's return from that choice, beginning with that player's.
 
     Args:
-        n_rollouts: Rollouts for each move. With `Discrete` actions, at least one for each legal move.
+        n_rollouts: The number of rollouts for each move. With `Discrete` actions it is rounded down to a
+            multiple of the number of legal moves, and each gets at least one.
         horizon: The most steps in a rollout.
-        discount: Should be the one that the value head is trained with.
-        aggregate: A discrete move's quality is the 'mean' or the 'max' of its rollouts' returns. 'max'
-            counts on luck and on a helpful opponent, so it suits deterministic tasks for one player.
-        epsilon: The chance of playing a uniformly random legal move instead. What is recorded is the same.
-        model: What to plan with; by default the environment.
+        discount: The discount for each step, from 0 to 1. Use the one that the value head is trained with.
+        aggregate: A discrete move's quality is the 'mean' or the 'max' of its rollouts' returns. 'max' counts
+            on luck and on a helpful opponent, so it suits deterministic tasks for one player.
+        epsilon: The chance of playing a uniformly random legal move instead. The search's results are still
+            recorded.
+        model: The planning model; `None` plans in copies of the environment.
     """
 
     def __init__(

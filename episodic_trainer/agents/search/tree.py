@@ -90,16 +90,20 @@ class TreeSearch(abc.ABC):
 
     @property
     def plans_in_latents(self) -> bool:
-        """Whether its model is a `LatentModel`, so that it can `search_observed`."""
+        """Whether its planning model is a `LatentModel`, which `search_observed` needs."""
         return type(self._model) is LatentModel
 
     @property
     def holds_moves(self) -> bool:
-        """Whether it explores by holding random moves, which the compiled search knows nothing of."""
+        """Whether it explores by repeating random moves, as `longest_hold` asks."""
         return self._longest_hold > 1 and self._epsilon > 0
 
     def for_play(self, n_simulations: int | None = None) -> Self:
-        """Returns a copy that plays as well as it can: with no noise, random moves or quick searches."""
+        """Returns a copy that plays as well as it can: with no noise, random moves or quick searches.
+
+        Args:
+            n_simulations: The copy's number of simulations for each move; `None` keeps the present one.
+        """
         agent = copy.copy(self)
         vars(agent).update(_root_noise=0.0, _temperature=0.0, _epsilon=0.0, _quick_share=0.0)
         if n_simulations is not None:
@@ -107,14 +111,25 @@ class TreeSearch(abc.ABC):
         return agent
 
     def act(self, situation: Situation) -> Generator[Request, PyTree, Decision]:
-        """Searches alone, asking about one state at a time. `play` has searches grow side by side instead."""
+        """Searches from `situation`, and returns the action and the `agent_info` to record.
+
+        Called directly, it requests one state at a time. `play` instead runs the searches of all its episodes
+        together, so that they share calls of the network.
+        """
         (decision,), _ = yield from self.search_together([situation], _OneAtATime())
         return decision
 
     def search_together(
         self, situations: Sequence[Situation], oracle: Oracle
     ) -> Generator[Request, PyTree, tuple[list[Decision], Any]]:
-        """Returns a decision for each of some situations with one network, and the last `Search` that ran."""
+        """Searches from several situations at once. The collectors call this in place of `act`.
+
+        It returns a decision for each situation, and the last compiled search that ran.
+
+        Args:
+            situations: The situations, which all use the same network.
+            oracle: The collector's object through which the searches call that network.
+        """
         groups: dict[tuple[Game, ArrayStep | None], list[int]] = {}
         memories = [*map(self._memory, situations)]
         for index, (situation, memory) in enumerate(zip(situations, memories, strict=True)):
@@ -149,7 +164,18 @@ class TreeSearch(abc.ABC):
         legal: np.ndarray,
         seeds: np.ndarray,
     ) -> Generator[Request, PyTree, dict[str, np.ndarray]]:
-        """Returns the `agent_info` for a batch of observations, with their legal moves and seeds."""
+        """Searches from stored observations, in latent states, and returns their stacked `agent_info`.
+
+        `LatentReanalysis` calls this.
+
+        Args:
+            game: What `describe_game` returned.
+            oracle: The collector's object through which the searches call the network.
+            signature: The network's signature.
+            observations: A pytree of `[B, ...]` observations.
+            legal: `[B, n_actions]` booleans: the legal moves at each observation.
+            seeds: `[B]` integers, which seed the searches.
+        """
         check_network(signature, game)
         latents = yield from oracle.ask(observations, REPRESENTATION)
         players = np.zeros(len(seeds), np.int64)  # All that it records is from the mover's side.
@@ -174,13 +200,20 @@ class TreeSearch(abc.ABC):
         return subtree.after(situation.actions[n_played:]) if agent is self else None
 
     def planning_step(self, env: Any) -> ArrayStep | None:
-        """Returns the function by which it would step many states of an environment, if there is one."""
+        """Returns the `array_step` of `env` if the search would plan with it, and otherwise `None`."""
         return array_steps.array_step_of(env) if type(self._model) is EnvModel else None
 
     def new_search(
         self, game: Game, stepper: Stepper, oracle: Oracle, signature: NetworkSignature | None
     ) -> Any:
-        """Returns a `Search` with this agent's settings."""
+        """Returns a compiled search with this agent's settings, for the collectors to run.
+
+        Args:
+            game: What `describe_game` returned.
+            stepper: The object that simulates steps for a batch of states.
+            oracle: The collector's object through which the searches call the network.
+            signature: The network's signature; `None` when playing without one.
+        """
         note_search(self)
         settings = self._rule() | {
             'n_simulations': self._n_simulations,
@@ -198,7 +231,12 @@ class TreeSearch(abc.ABC):
         return _forest.Search(settings, game, stepper, oracle, *estimates)
 
     def describe_game(self, action_space: Any, seats: Seats) -> Game:
-        """Describes an environment, which must be one that it can search."""
+        """Returns the numbers of actions and players, which searches must share to run together.
+
+        Args:
+            action_space: The environment's action space, which must be `Discrete`.
+            seats: The numbering of the episode's players, which is made from the `info` of its reset.
+        """
         n_actions = choices.count_actions(action_space, type(self).__name__)
         return Game(n_actions, int(action_space.start), seats.n_players, seats.n_values)
 

@@ -23,18 +23,18 @@ _NOT_FINITE = 'The world model predicts NaN or infinity'
 
 @configurable
 class LearnedModel:
-    """Plans in a world model, and never touches the environment.
+    """A planning model that steps a learned world model, and never the environment.
 
-    The network takes `{'observation': ..., 'action': ...}`, with the action as `input_action` gives it.
-    Its heads are 'reward' `[1]`, 'done' `[1]` (a probability; from 0.5 the episode ends), and either
-    'observation_change' or 'next_observation'. If they have an axis of ensemble members first, the mean
-    is used. Predicted observations are clipped to the observation space, and rounded if it has integers.
+    The network takes `{'observation': ..., 'action': ...}`, with the action as `input_action` gives it. Its
+    heads are 'reward' `[1]`, 'done' `[1]` (a probability; from 0.5 the episode ends), and either
+    'observation_change' or 'next_observation'. If they have an axis of ensemble members first, the mean is
+    used. Predicted observations are clipped to the observation space, and rounded if it has integers.
 
     The model is deterministic, for one player, and allows every action after the first. Without any
-    predictor it expects nothing to happen.
+    predictor, it predicts no change and no reward.
 
     Args:
-        network: The world model's name among the predictors.
+        network: The world model's key in the dict of predictors, or its name in `Experiment.networks`.
     """
 
     def __init__(self, *, network: str = 'model') -> None:

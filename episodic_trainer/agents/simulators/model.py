@@ -17,10 +17,15 @@ from episodic_trainer.envs.spaces import as_reward
 
 
 class Outcome(NamedTuple):
-    """An imagined step: what `env.step` returns, between the state it leads to and whether luck had a part.
+    """A simulated step: the state that it leads to, what `env.step` would return, and whether it was random.
 
     Attributes:
-        state: To step on from. Only the model knows what it is.
+        state: The next state, to give to the model's `step`. Only the model knows what it holds.
+        observation: The observation in that state.
+        reward: The step's reward, for the player who moved.
+        terminated: Whether the task ended on this step.
+        truncated: Whether a time limit cut the episode off on this step.
+        info: The step's info dict, with any legal moves and the 'player' to move.
         random: Whether the same step could turn out otherwise, so that a search must sample it again.
     """
 
@@ -34,19 +39,25 @@ class Outcome(NamedTuple):
 
 
 class Model(Protocol):
-    """Says what would follow. A state never changes, so a planner may step from it many times.
+    """A planning model, which simulates steps. A state never changes, so it can be stepped from many times.
 
-    If its outcomes' observations are for one of the network's entry points, and not for the network as a
-    whole, it names that one in an attribute `entry_point`.
+    Its outcomes' observations may be inputs for one of the network's entry points, and not for the network as
+    a whole. It then names that entry point in its attribute `entry_point`.
     """
 
     def start(self, situation: Situation) -> Any:
-        """Returns the present state. It may be a generator, which asks a network for that."""
+        """Returns the model's state for the real `situation`. It may be a generator that yields requests."""
 
     def step(
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[Outcome]]:
-        """Returns the outcome of each action in its state. It is a generator, and may ask a network."""
+        """Returns an `Outcome` for each state and action. It is a generator, and may yield requests.
+
+        Args:
+            situation: The real situation that the search began from.
+            states: States from `start` or from earlier outcomes. They must be left unchanged.
+            actions: One action for each state.
+        """
 
 
 def first_state(model: Model, situation: Situation) -> Generator[Request, PyTree, Any]:
@@ -90,10 +101,10 @@ def check_model(model: Model | None, *, may_be_latent: bool = False) -> Model:
 
 @configurable
 class EnvModel:
-    """Plans in a copy of the environment, which draws its own random numbers.
+    """A planning model that steps copies of the environment, which have random numbers of their own.
 
-    If the environment has `clone_state()` and `restore_state(state)`, and no wrapper but a time limit
-    changes its steps, one copy serves a whole search. Otherwise each step makes one, with `copy_env`.
+    If the environment has `clone_state()` and `restore_state(state)`, and no wrapper but a time limit changes
+    its steps, one copy serves a whole search. Otherwise each step makes a new copy, with `copy_env`.
     """
 
     def start(self, situation: Situation) -> Any:

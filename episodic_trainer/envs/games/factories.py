@@ -15,11 +15,12 @@ def in_a_row_env(
     move earns 1.
 
     Args:
-        rows, columns: The board's size. Row 0 is the top.
-        length: How many stones win.
-        gravity: If true, an action is a column, down which the stone falls: Connect Four is 6 rows, 7
-            columns and length 4. Otherwise it is `row * columns + column`.
-        render_mode: 'ansi' or 'rgb_array'.
+        rows: The board's height. Row 0 is the top.
+        columns: The board's width.
+        length: How many stones in a line win.
+        gravity: If true, an action is a column, down which the stone falls: Connect Four is 6 rows, 7 columns
+            and length 4. Otherwise it is `row * columns + column`.
+        render_mode: 'ansi' for text, 'rgb_array' for pictures, or `None` for no rendering.
     """
     from episodic_trainer.envs.games.in_a_row import InARowEnv
 
@@ -34,16 +35,17 @@ def open_spiel_env(
 
     The observation is the game's tensor for the mover: `[H, W, C]` if it has three axes, and otherwise flat.
     With two players, one more plane or element says who moves, and with more there is one for each player.
-    More than two, or two who are not of zero sum, get `info['player_rewards']`. Chance moves are drawn within
-    `reset` and `step`, from `np_random`. The attribute `state` is the `pyspiel.State`.
+    More than two, or two who are not of zero sum, get `info['player_rewards']`. Chance moves are sampled
+    within `reset` and `step`, from `np_random`. The attribute `state` is the `pyspiel.State`.
 
     Args:
         game: A name with any parameters, such as 'go(board_size=5)', or a `pyspiel.Game`.
-        board: Makes the observation `[rows, columns, C]` in games whose tensor hides the board, such as
-            'gomoku', 'catch' and '2048'. A game with no such board is refused.
-        egocentric: Shows the board with the mover's stones always in the same plane, and adds no plane for
-            who moves. It is for games of placed stones, such as 'connect_four' and 'go'; others are refused.
-        render_mode: 'ansi'.
+        board: Whether to make the observation `[rows, columns, C]` in games whose tensor hides the board,
+            such as 'gomoku', 'catch' and '2048'. A game with no such board raises an error.
+        egocentric: Whether to show the board with the mover's stones always in the same plane, and no plane
+            for who moves. It is for games of placed stones, such as 'connect_four' and 'go'; others raise an
+            error.
+        render_mode: 'ansi' for text, or `None` for no rendering.
     """
     from episodic_trainer.envs.games.open_spiel import OpenSpielEnv
 
@@ -60,15 +62,15 @@ def pettingzoo_env(
 ) -> Any:
     """Returns a PettingZoo game of turns, whose agents have the same spaces.
 
-    The observation is the mover's. Its 'action_mask' goes into the info, and an 'observation' that is then
-    alone is taken out of its dict. Players count in the order of `possible_agents`, and those who drop out
-    are skipped. A planner sees any hidden information. The attribute `game` is the `AECEnv`.
+    The observation is the mover's. Its 'action_mask' moves into the info. If only the key 'observation' is
+    left, its value becomes the observation. Players count in the order of `possible_agents`, and those who
+    drop out are skipped. A planner sees any hidden information. The attribute `game` is the `AECEnv`.
 
     Args:
         game: A registered name, such as 'connect_four_v3' or 'classic/chess_v6', or a function that makes an
             `AECEnv`.
-        player_rewards: Gives `info['player_rewards']` in a game for two, which must otherwise be zero-sum.
-            With more players it is always given.
+        player_rewards: Whether a game for two gives `info['player_rewards']`. Without that, it must be
+            zero-sum. With more players it is always given.
         kwargs: Arguments of the game's constructor.
         render_mode: One of the game's own, such as 'rgb_array'.
     """

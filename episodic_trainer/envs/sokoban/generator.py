@@ -17,7 +17,15 @@ _PULLS_PER_BOX = 8
 def generate_sokoban_level(
     rng: np.random.Generator, shape: Sequence[int] = (8, 8), n_boxes: int = 2
 ) -> np.ndarray:
-    """Returns a solvable `[*shape, 4]` level, in which no box starts on a goal."""
+    """Returns a random solvable level, in which no box starts on a goal.
+
+    It is `[H, W, 4]` uint8, with planes for walls, boxes, goals and the player.
+
+    Args:
+        rng: The source of all the randomness.
+        shape: `(H, W)`: the size of the board, its outer walls included.
+        n_boxes: The number of boxes, and of goals.
+    """
     height, width = check_shape(shape)
     n_boxes = check_count('n_boxes', n_boxes)
     moves = (-width, 1, width, -1)  # Squares are numbered row by row.

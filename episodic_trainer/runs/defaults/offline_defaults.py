@@ -49,7 +49,16 @@ class _Steps(NamedTuple):
 
 @configurable
 def offline_recipe(config: Config, dataset: Dataset, survey: Survey) -> Config:
-    """An `Experiment.data_recipe` that learns a better policy than the data's, by `ImplicitQLearning`."""
+    """An `Experiment.data_recipe` that learns a better policy than the data's, by `ImplicitQLearning`.
+
+    It returns the config with defaults for all that it leaves unset. Bind it, as in
+    `Experiment.data_recipe = @offline_recipe`; the experiment supplies the arguments.
+
+    Args:
+        config: The bindings so far.
+        dataset: The episodes of `Experiment.data`, which must have rewards.
+        survey: The shapes and statistics that one pass over those episodes found.
+    """
     episodes, has_masks = _read(dataset, survey)
     _check_rewards(episodes, dataset)
     parts = action_parts(config, dataset, survey)

@@ -36,7 +36,16 @@ _CHUNK = 16
 
 @configurable
 def robot_recipe(config: Config, dataset: Dataset, survey: Survey) -> Config:
-    """An `Experiment.data_recipe`: returns `config` with what it leaves open for flow matching on chunks."""
+    """An `Experiment.data_recipe` that clones action chunks by flow matching, from a history of observations.
+
+    It returns the config with defaults for all that it leaves unset. Bind it, as in
+    `Experiment.data_recipe = @robot_recipe`; the experiment supplies the arguments.
+
+    Args:
+        config: The bindings so far.
+        dataset: The episodes of `Experiment.data`.
+        survey: The shapes and statistics that one pass over those episodes found.
+    """
     parts = action_parts(config, dataset, survey)
     observations = next(iter(dataset)).transition_batch.observation
     # Classes are predicted for each step apart, so a chunk of them alone could mix several ways.

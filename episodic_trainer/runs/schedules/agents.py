@@ -22,10 +22,14 @@ _AGENTS = ('agent', 'evaluation_agent', 'opponent')
 
 @configurable
 def scheduled_agent(make_agent: Callable[[], Agent]) -> Agent:
-    """Returns an agent that `make_agent` makes anew for each epoch, so that it can call `from_schedule`.
+    """Returns an agent that is made anew for each epoch, so that its arguments can follow schedules.
 
-    Each new one takes over the state of the one before, if it has `get_state` and `set_state`. It is also
-    made at once for every point of its schedules, so that a bad value is refused before training.
+    Each new agent takes over the state of the one before, if it has `get_state` and `set_state`. The agent is
+    also made at once for every point of its schedules, so that a bad value raises an error before training.
+
+    Args:
+        make_agent: A function without arguments that makes the agent, such as `lambda:
+            PolicyAgent(epsilon=from_schedule({1: 1.0, 20: 0.05}))`.
     """
     if not callable(make_agent):
         raise wrong_value('make_agent', 'a function that makes an agent', make_agent)

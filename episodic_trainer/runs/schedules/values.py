@@ -31,10 +31,11 @@ def from_schedule(
     """Returns a number for the run's present epoch, as in `PolicyAgent.epsilon = @from_schedule()`.
 
     Args:
-        points: Values by count, such as `{1: 1.0, 20: 0.05}`. The first and the last also hold before and
-            after. If all are integers, so is the result. Or a function of the count: `LinearSchedule`.
+        points: The values at some counts, such as `{1: 1.0, 20: 0.05}`. The first and the last value also
+            hold before and after. If all values are integers, so is the result. It may also be a function of
+            the count, such as a `LinearSchedule`.
         by: What is counted: 'epoch', from 1, or the environment 'steps' collected before this epoch.
-        stepwise: Whether each value holds until the next point, in place of a straight line to it.
+        stepwise: Whether each value holds until the next point. Otherwise values are interpolated linearly.
         name: The value is logged as 'schedule/NAME'. By default it is the gin scope or the bound parameter.
     """
     check_choice('by', by, ('epoch', 'steps'))
@@ -74,13 +75,14 @@ def from_curriculum(
 ) -> Any:
     """Returns the value of the run's present stage, as in `maze.size = @from_curriculum()`.
 
-    The 'eval/...' metrics are always of the last stage, and 'stage/...' of the present one.
+    The 'eval/...' metrics always measure the last stage, and the 'stage/...' metrics measure the present one.
 
     Args:
         stages: The values, from the first stage to the last.
         advance_at: The next stage begins once `metric` is at least as good as this. A list has one number for
             each stage but the last.
-        metric: Such as 'stage/solved_rate' or 'collect/return_mean'.
+        metric: The metric that decides when to advance, such as 'stage/solved_rate' or 'collect/return_mean'.
+            It cannot be one of 'eval/...'.
     """
     if not isinstance(stages, list | tuple | range) or len(stages) < 2:
         raise wrong_value('from_curriculum.stages', 'a list of two or more values', stages)
