@@ -377,6 +377,7 @@ class NetworkSignature:
 
     @property
     def kinds(self) -> PyTree:
+        """The `kinds` that were stated, nested like the output; `None` for a head without one."""
         return self.output_structure.unflatten(head.stated for head in self.heads)
 
     @property

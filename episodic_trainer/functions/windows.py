@@ -22,8 +22,8 @@ def windows(
     `to_end` is set.
 
     Args:
-        rows: The episode's rows. If they have a recurrent state (`rows.has_state`), each window keeps only
-            its first state.
+        rows: The rows of an episode of T steps. If they have a recurrent state (`rows.has_state`), each
+            window keeps only its first state.
         length: The steps in a window, burn-in included.
         period: The steps from one window's start to the next. With the default, `length - burn_in`, each step
             counts once; a shorter one repeats steps, and a longer one skips some.
