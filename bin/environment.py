@@ -2,16 +2,21 @@
 
 environment.py check EXTRA      exits with 0 if this interpreter has the requirements
 environment.py install EXTRA    gives them to the checkout's .venv
+environment.py parse ARGUMENTS  answers --help or a mistake as episodic-trainer does, or else exits with 3
 
 EXTRA is one from setup.py, or several with commas between them.
 """
 
+import contextlib
 import fcntl
 import os
 import runpy
 import shutil
 import subprocess
 import sys
+import tempfile
+import time
+import types
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -68,33 +73,60 @@ def install(extra: str) -> None:
         if _succeeds(PYTHON, __file__, 'check', extra):
             return
 
-        def run(*command: object, stdout: int | None = None) -> None:
-            # A child inherits the lock, so it stays held if this process is killed and pip carries on.
-            subprocess.run(
-                list(map(str, command)), stdout=stdout, check=True, cwd=ROOT, pass_fds=[lock.fileno()]
-            )
+        with contextlib.closing(_Progress(lock.fileno())) as progress:
+            _install(extra, progress)
+            progress.show('done')
 
-        print(f'Setting up {VENV}. This takes a few minutes, once.', flush=True)
-        if not _succeeds(PYTHON, '-c', f'import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})'):
-            run(sys.executable, '-m', 'venv', '--clear', '--without-pip', VENV)
-        elif not (VENV / 'pyvenv.cfg').exists():  # Without it, pip would install into the base Python.
-            run(sys.executable, '-m', 'venv', '--without-pip', VENV)
-        (VENV / UNFINISHED).touch()
-        _forget_half_installed()
-        if not any(VENV.glob('lib/python*/site-packages/pip-*.dist-info')):
-            run(PYTHON, '-m', 'ensurepip', '--default-pip', stdout=subprocess.DEVNULL)
-        options = [
-            '--quiet',
-            '--disable-pip-version-check',
-            '--no-compile',
-            '--constraint',
-            'constraints.txt',
-        ]
-        run(PYTHON, '-m', 'pip', 'install', *options, '--editable', f'.[{extra}]')
-        # Python itself may not be allowed to compile. pip would use one core, and leave this package out.
-        folders = [ROOT / 'episodic_trainer', *VENV.glob('lib/python*/site-packages')]
-        _succeeds(PYTHON, '-m', 'compileall', '-q', '-j0', '-x', r'site-packages/.+/(tests|rllib)/', *folders)
-        (VENV / UNFINISHED).unlink()
+
+def _install(extra: str, progress: '_Progress') -> None:
+    if not _succeeds(PYTHON, '-c', f'import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})'):
+        progress.run('starting', sys.executable, '-m', 'venv', '--clear', '--without-pip', VENV)
+    elif not (VENV / 'pyvenv.cfg').exists():  # Without it, pip would install into the base Python.
+        progress.run('starting', sys.executable, '-m', 'venv', '--without-pip', VENV)
+    (VENV / UNFINISHED).touch()
+    _forget_half_installed()
+    if not any(VENV.glob('lib/python*/site-packages/pip-*.dist-info')):
+        progress.run('starting', PYTHON, '-m', 'ensurepip', '--default-pip')
+    options = ['--quiet', '--disable-pip-version-check', '--no-compile', '--constraint', 'constraints.txt']
+    progress.run('installing', PYTHON, '-m', 'pip', 'install', *options, '--editable', f'.[{extra}]')
+    # Python itself may not be allowed to compile. pip would use one core, and leave this package out.
+    folders = [ROOT / 'episodic_trainer', *VENV.glob('lib/python*/site-packages')]
+    options = ['-q', '-j0', '-x', r'site-packages/.+/(tests|rllib)/']
+    with contextlib.suppress(subprocess.CalledProcessError):
+        progress.run('compiling', PYTHON, '-m', 'compileall', *options, *folders)
+    (VENV / UNFINISHED).unlink()
+
+
+class _Progress:
+    """The one line that a set-up prints. On a terminal, it also shows the step and the seconds so far."""
+
+    def __init__(self, lock: int) -> None:
+        self._lock, self._started = lock, time.monotonic()
+        if not sys.stdout.isatty():
+            print(f'Setting up {VENV}. This takes a few minutes, once.', flush=True)
+
+    def run(self, step: str, *command: object) -> None:
+        """Runs a command and hides what it prints, which a `CalledProcessError` holds if it fails."""
+        words = list(map(str, command))
+        with tempfile.TemporaryFile('w+', errors='replace') as log:
+            # A child inherits the lock, so it stays held if this process is killed and pip carries on.
+            with subprocess.Popen(words, stdout=log, stderr=log, cwd=ROOT, pass_fds=[self._lock]) as child:
+                while child.returncode is None:
+                    self.show(step)
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        child.wait(timeout=1)
+            if child.returncode:
+                log.seek(0)
+                raise subprocess.CalledProcessError(child.returncode, words, log.read())
+
+    def close(self) -> None:
+        if sys.stdout.isatty():
+            print(flush=True)
+
+    def show(self, step: str) -> None:
+        if sys.stdout.isatty():
+            line = f'Setting up .venv (a few minutes, once): {step}, {time.monotonic() - self._started:.0f} s'
+            print(f'\r{line}\x1b[K', end='', flush=True)
 
 
 def _forget_half_installed() -> None:
@@ -111,15 +143,29 @@ def _succeeds(*command: object) -> bool:
         return False
 
 
-def main(command: str, extra: str) -> int:
+def parse(arguments: tuple[str, ...]) -> None:
+    """Runs the program's own parser, which exits after help or a mistake."""
+    package = sys.modules['episodic_trainer'] = types.ModuleType('episodic_trainer')
+    package.__path__ = [str(ROOT / 'episodic_trainer')]  # Its __init__.py would import NumPy and gin.
+    from episodic_trainer.cli import parser
+
+    parser.parse(arguments)
+
+
+def main(command: str, *arguments: str) -> int:
+    if command == 'parse':
+        parse(arguments)
+        return 3
+    [extra] = arguments
     if command == 'check':
         return 0 if is_suitable(extra) else 1
     try:
         install(extra)
     except KeyboardInterrupt:
-        print('\nThe set-up was interrupted. The same command carries on with it.')
+        print('The set-up was interrupted. The same command carries on with it.')
         return 130
     except (subprocess.CalledProcessError, OSError) as error:
+        print(getattr(error, 'output', ''), end='')
         cause = error if isinstance(error, OSError) else 'see the message above'
         print(
             f'Could not set up {VENV}: {cause}. Mend that and run the same command again, or install '

@@ -1,6 +1,7 @@
 # Sourced by the commands beside it, after they set $root (the checkout) and $extra (from setup.py).
 # Sets $python to an interpreter that has those requirements, setting up .venv if none does, and puts
 # the checkout on its path. The commands pass -P, which keeps the caller's folder off that path.
+# With $is_program set, the arguments are those of episodic-trainer.
 
 [ "${KERAS_BACKEND:-}" != jax ] || extra=$extra,jax
 
@@ -23,6 +24,11 @@ find_recent_python() {
 
 if ! find_suitable_python; then
     find_recent_python
+    if [ -n "${is_program:-}" ]; then # Help, the version and mistakes in the flags need no set-up.
+        status=0
+        "$python" "$root/bin/environment.py" parse "$@" || status=$?
+        [ $status = 3 ] || exit $status
+    fi
     "$python" "$root/bin/environment.py" install "$extra" </dev/null >&2 || exit
     python=$root/.venv/bin/python
 fi

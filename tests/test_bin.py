@@ -14,6 +14,8 @@ import packaging
 import pytest
 from packaging.requirements import Requirement
 
+from episodic_trainer.cli.main import main
+
 ROOT = Path(__file__).parents[1]
 REPORT = 'import json, os, sys; print(json.dumps([sys.prefix, os.getcwd(), sys.argv[1:]]))'
 BACKEND = """
@@ -47,6 +49,7 @@ def make_checkout(folder, requirements):
     write(checkout / 'constraints.txt', '')
     write(checkout / 'episodic_trainer/__init__.py', '')
     write(checkout / 'episodic_trainer/__main__.py', REPORT)
+    write(checkout / 'episodic_trainer/cli/parser.py', 'def parse(arguments): pass')
     return checkout
 
 
@@ -91,7 +94,7 @@ def test_test_runs_each_tool_in_the_checkout_and_stops_at_a_failure(tmp_path):
     _, folders, arguments = zip(*map(json.loads, output.splitlines()), strict=True)
     assert set(folders) == {str(checkout)}
     for_pytest = ['-n', '3', '--dist', 'loadgroup', f'{tmp_path}/mine::case', '-k', 'mine']
-    assert arguments == (['check'], ['format', '--check'], [], [], for_pytest)
+    assert arguments == (['check'], ['format', '--check'], [], ['--no-logo'], for_pytest)
 
     write(checkout / 'pytest.py', 'import os, sys; print(os.environ.get("KERAS_BACKEND"), sys.argv[-1])')
     lines = start(checkout / 'bin/test', cwd=tmp_path).communicate()[0].splitlines()
@@ -113,7 +116,8 @@ def test_a_failed_install_is_completed_once_by_two_commands_started_together(tmp
     variables = {'PIP_FIND_LINKS': (checkout / 'wheels').as_uri(), 'PYTHONPATH': str(tmp_path / 'path')}
 
     failed = start(checkout / 'bin/train', cwd=tmp_path, **variables)
-    assert 'run the same command again' in failed.communicate()[1]
+    errors = failed.communicate()[1]
+    assert 'No matching distribution found for needed' in errors and 'run the same command again' in errors
     assert failed.returncode == 2
 
     # What a kill leaves in the middle of a package: its metadata without its code.
@@ -124,10 +128,32 @@ def test_a_failed_install_is_completed_once_by_two_commands_started_together(tmp
     processes = [start(checkout / 'bin/train', cwd=tmp_path, **variables) for _ in range(2)]
     outputs, errors = zip(*(process.communicate() for process in processes), strict=True)
     assert [json.loads(output)[0] for output in outputs] == [str(checkout / '.venv')] * 2
-    assert ''.join(errors).count('Setting up') == 1
+    [line] = [line for line in ''.join(errors).splitlines() if not line.startswith('Waiting for')]
+    assert line.startswith('Setting up')
     assert (packages / 'needed.py').exists()
     assert any(packages.glob('__pycache__/needed.*.pyc'))
     assert (packages / 'users_own.py').exists()
+
+
+@pytest.mark.parametrize(
+    'words', ['train --help', 'sweep -h', 'episodic-trainer --version', 'episodic-trainer export --fromat x']
+)
+def test_help_and_mistakes_in_flags_are_answered_with_nothing_installed(tmp_path, capsys, monkeypatch, words):
+    checkout = make_checkout(tmp_path, ['absent'])
+    shutil.rmtree(checkout / 'episodic_trainer')
+    for name in ('episodic_trainer', 'configs'):
+        (checkout / name).symlink_to(ROOT / name)
+    write(tmp_path / 'bare/python3', f'#!/bin/sh\nexec "{sys.executable}" -S "$@"').chmod(0o755)
+    (tmp_path / 'bare/readlink').symlink_to(shutil.which('readlink'))
+    command, *arguments = words.split()
+    process = start(checkout / 'bin' / command, *arguments, cwd=tmp_path, PATH=str(tmp_path / 'bare'))
+
+    monkeypatch.setenv('COLUMNS', '80')
+    with pytest.raises(SystemExit) as installed:
+        main(words.removeprefix('episodic-trainer').split())
+    assert process.communicate() == capsys.readouterr()
+    assert process.returncode == installed.value.code
+    assert not (checkout / '.venv').exists()
 
 
 def test_an_old_python_is_refused_by_its_version(tmp_path):

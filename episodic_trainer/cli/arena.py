@@ -12,7 +12,8 @@ from typing import Any
 from episodic_trainer.agents.baselines import RandomAgent
 from episodic_trainer.agents.search.puct import PUCTAgent
 from episodic_trainer.cli.env_flag import in_named_env
-from episodic_trainer.cli.flags import add_env, add_number, given_flags
+from episodic_trainer.cli.flags import given_flags
+from episodic_trainer.cli.parser import PLAYER_FORMS
 from episodic_trainer.cli.tables import table
 from episodic_trainer.collection.arena import play_arena
 from episodic_trainer.collection.matches import Contestant
@@ -26,29 +27,6 @@ from episodic_trainer.runs.saved_run import saved_run_agent
 from episodic_trainer.support.imports import tqdm
 
 _PLAYER = re.compile(r'(.+?)(?::(best|latest|\d+))?(?:@(\d+))?', re.DOTALL)
-_FORMS = (
-    'a run, RUN:best, RUN:latest, RUN:EPOCH or a checkpoint, each with @N for N simulations (@0 is the '
-    "network alone); random; search@N, which has no network; or a gin reference such as '@MyAgent()'"
-)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('players', nargs='+', metavar='PLAYER', help=_FORMS)
-    add_env(parser, "the game, in place of the runs' own")
-    add_number(parser, '--n_games', 'for each pair (default: 100)')
-    add_number(parser, '--n_simulations', "for each player without @N (default: its config's)")
-    add_number(parser, '--random_opening', 'the most random moves before a game (default: 4)')
-    add_number(parser, '--seed', 'of the games (default: 0)')
-    parser.add_argument('--best', action='store_true', help="take a run's best epoch instead of its latest")
-    parser.add_argument('--anchor', metavar='PLAYER', help='whose rating is 0 (default: the first)')
-    parser.add_argument(
-        '--gin_file',
-        action='append',
-        default=[],
-        metavar='CONFIG',
-        help='a config for the gin references, and for the game if no player is a run',
-    )
-    parser.add_argument('--json', action='store_true', help='print one JSON object')
 
 
 def main(args: argparse.Namespace) -> None:
@@ -94,12 +72,14 @@ class _Entry:
         self.is_run = not (self.source in ('random', 'search') or self.source.startswith('@'))
         if not self.is_run:
             if which or (count and self.source != 'search'):
-                raise UsageError(f'{self.source} has no {"epochs" if which else "@N"}. A player is {_FORMS}.')
+                raise UsageError(
+                    f'{self.source} has no {"epochs" if which else "@N"}. A player is {PLAYER_FORMS}.'
+                )
             if self.source == 'search' and not self._n_simulations:
                 raise UsageError('search needs one simulation or more for each move, as in search@100.')
         elif not os.path.exists(self.source) and not self.source.endswith('.ckpt'):
             hint = suggestion(self.source, ['random', 'search'])
-            raise UsageError(f"There is no run or agent '{text}'.{hint} A player is {_FORMS}.")
+            raise UsageError(f"There is no run or agent '{text}'.{hint} A player is {PLAYER_FORMS}.")
         elif which and which.isdigit():
             self.source = _checkpoint(self.source, int(which))
         self._best = which == 'best' or (args.best and not which and os.path.isdir(self.source))

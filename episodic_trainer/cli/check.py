@@ -3,17 +3,11 @@
 import argparse
 
 from episodic_trainer.cli.env_flag import bind_env
-from episodic_trainer.cli.flags import add_number
 from episodic_trainer.collection.env_check import check_env
 from episodic_trainer.config.active import is_bound
 from episodic_trainer.core.errors import check_count
-from episodic_trainer.envs.names import FORMS, find_env
+from episodic_trainer.envs.names import find_env
 from episodic_trainer.runs.experiment import Experiment
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('env', metavar='ENV', help=FORMS)
-    add_number(parser, '--max_steps', 'the longest that an episode goes on', 100)
 
 
 def main(args: argparse.Namespace) -> int:

@@ -10,35 +10,15 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from episodic_trainer.cli.convert import add_output_arguments, write_output
+from episodic_trainer.cli.convert import write_output
 from episodic_trainer.cli.env_flag import in_named_env
-from episodic_trainer.cli.flags import add_env, add_number, given_flags
+from episodic_trainer.cli.flags import given_flags
 from episodic_trainer.config.files import load_config
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.formats.dataset import Dataset, describe_env
 from episodic_trainer.runs.experiment import Experiment
 from episodic_trainer.runs.saved_run import reopen_run
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        'source',
-        metavar='RUN|CONFIG',
-        help='a run or a checkpoint, to play its network; or a config, to play its agent',
-    )
-    parser.add_argument('--output', required=True, metavar='PATH', help='where to save the episodes')
-    add_env(parser, "where to play, in place of the config's environment")
-    amount = parser.add_mutually_exclusive_group()
-    add_number(amount, '--n_episodes', 'episodes in all (default: 10 for each seed)')
-    add_number(amount, '--n_steps', 'steps in all; the last episode is played to its end')
-    parser.add_argument(
-        '--seed', '--seeds', type=int, nargs='+', default=[0], metavar='N', help='one or more (default: 0)'
-    )
-    parser.add_argument(
-        '--training_agent', action='store_true', help='play a run with the agent that trained it'
-    )
-    add_output_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> None:

@@ -4,19 +4,9 @@ import argparse
 import json
 import textwrap
 
-from episodic_trainer.cli.flags import add_number
 from episodic_trainer.core.errors import check_count
 from episodic_trainer.findings import diagnose
 from episodic_trainer.support.text import printable
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('run', metavar='RUN', help='the folder of a run, finished or not')
-    add_number(
-        parser, '--play', 'first play so many episodes with and without the search; this loads the config'
-    )
-    add_number(parser, '--seed', 'of those episodes', 0)
-    parser.add_argument('--json', action='store_true', help='print one JSON object')
 
 
 def main(args: argparse.Namespace) -> None:

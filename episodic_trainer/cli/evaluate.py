@@ -5,40 +5,15 @@ import json
 
 from episodic_trainer.cli.env_flag import in_named_env
 from episodic_trainer.cli.evaluate_data import score_on_data
-from episodic_trainer.cli.flags import add_env, add_inputs, add_number
+from episodic_trainer.cli.parser import Default
 from episodic_trainer.core.errors import UsageError, check_count
 from episodic_trainer.runs.saved_run import reopen_run
-
-
-class _Default(int):
-    """A number that the user has not given."""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        'run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint; with --data, an export too"
-    )
-    add_env(parser, "where to play, in place of the run's environment")
-    parser.add_argument(
-        '--data',
-        action='extend',
-        nargs='+',
-        metavar='PATH',
-        help='score its actions on these episodes instead',
-    )
-    add_inputs(parser)
-    add_number(parser, '--n_episodes', 'how many to score, if not all; or to play', _Default(100))
-    add_number(parser, '--seed', 'of the episodes, and of any noise', 0)
-    parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')
-    parser.add_argument('--json', action='store_true', help='print one JSON object')
-    parser.add_argument('--gif', metavar='FILE', help='also save the first episodes as an animated GIF')
-    add_number(parser, '--gif_episodes', 'how many the GIF shows', 1)
 
 
 def main(args: argparse.Namespace) -> None:
     n_episodes = check_count('--n_episodes', args.n_episodes)
     if args.data:
-        score_on_data(args, None if isinstance(args.n_episodes, _Default) else n_episodes)
+        score_on_data(args, None if isinstance(args.n_episodes, Default) else n_episodes)
         return
     if args.inputs:
         raise UsageError('--inputs chooses keys of the data. Give --data, or leave it out.')

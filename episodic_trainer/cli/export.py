@@ -7,26 +7,12 @@ import pathlib
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
-from episodic_trainer.inference.predictor import PRECISIONS
 from episodic_trainer.inference.runtimes import feed_signatures, import_onnx
 from episodic_trainer.networks.export.export_files import check_precision, choose_format, read_export
 from episodic_trainer.networks.export.file_formats import FORMATS
 from episodic_trainer.runs.folder.saved_states import home_of, saved_part
 from episodic_trainer.runs.int8_play import nested_rows
 from episodic_trainer.runs.saved_run import reopen_network
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint")
-    parser.add_argument(
-        '--format', choices=list(FORMATS), help="what to write (default: by --output's suffix)"
-    )
-    parser.add_argument('--output', metavar='PATH', help='where to write (default: in RUN/exports/)')
-    parser.add_argument(
-        '--precision', choices=PRECISIONS, default='float32', help='int8 makes a smaller, faster litert file'
-    )
-    parser.add_argument('--network', metavar='NAME', help='which one, if the run trained several')
-    parser.add_argument('--best', action='store_true', help='take the best checkpoint, not the latest')
 
 
 def main(args: argparse.Namespace) -> None:

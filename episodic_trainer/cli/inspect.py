@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from episodic_trainer.cli.flags import add_inputs, given_flags
+from episodic_trainer.cli.flags import given_flags
 from episodic_trainer.formats.inventory import inventory_lines
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.formats.summary import reader_findings, summarize_dataset
@@ -18,12 +18,6 @@ from episodic_trainer.support.text import printable
 
 _BAR_WIDTH = 40
 _MAX_ACTION_ROWS = 20
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('path', metavar='PATH', help='a file, a folder, a glob or a Minari id')
-    add_inputs(parser)
-    parser.add_argument('--json', action='store_true', help='print one JSON object')
 
 
 def main(args: argparse.Namespace) -> None:

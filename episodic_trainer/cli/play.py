@@ -10,7 +10,6 @@ import numpy as np
 
 from episodic_trainer.cli.boards import board_text, move_name
 from episodic_trainer.cli.env_flag import in_named_env
-from episodic_trainer.cli.flags import add_env, add_number
 from episodic_trainer.cli.live_game import LiveGame
 from episodic_trainer.cli.tables import table
 from episodic_trainer.core.errors import UsageError, check_count, suggestion
@@ -18,7 +17,6 @@ from episodic_trainer.envs.make import close_env
 from episodic_trainer.runs.saved_run import saved_run_agent
 from episodic_trainer.support.text import printable
 
-_SIDES = ('first', 'second', 'third', 'fourth')
 _COMMANDS = {
     'hint': 'what the agent thinks of your moves',
     'undo': 'take back your last move',
@@ -29,29 +27,6 @@ _COMMANDS = {
 }
 _SHORT = {'h': 'hint', 'u': 'undo', 'b': 'board', 'moves': 'board', '?': 'help', 'q': 'quit', 'exit': 'quit'}
 _MAX_ROWS = 10
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint")
-    add_env(parser, "the game, in place of the run's")
-    parser.add_argument(
-        '--side',
-        type=_side,
-        default=0,
-        help='when you move: first, second and so on, or a number from 0 (default: first)',
-    )
-    add_number(parser, '--n_simulations', "for each move; 0 is the network alone (default: the config's)")
-    add_number(parser, '--seed', "of the game's chance and the agent's ties", 0)
-    parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')
-    parser.add_argument('--hints', action='store_true', help='show its view of your moves at every turn')
-
-
-def _side(text: str) -> int:
-    if text.lower() in _SIDES:
-        return _SIDES.index(text.lower())
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f'give {", ".join(_SIDES)} or a number from 0, not {text!r}')
-    return int(text)
 
 
 def main(args: argparse.Namespace) -> None:

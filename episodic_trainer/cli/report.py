@@ -7,14 +7,6 @@ from episodic_trainer.reports.report import report_facts, write_page
 from episodic_trainer.support.text import printable
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('path', metavar='RUN|SWEEP', help='the folder of a run or a sweep, finished or not')
-    parser.add_argument('--output', metavar='FILE', help='the page (default: report.html in that folder)')
-    parser.add_argument(
-        '--json', action='store_true', help='print the facts as one JSON object; a page then needs --output'
-    )
-
-
 def main(args: argparse.Namespace) -> None:
     facts = report_facts(args.path)
     if args.json:

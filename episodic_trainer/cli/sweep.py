@@ -6,9 +6,10 @@ import re
 from typing import Any
 
 from episodic_trainer.cli.env_flag import env_changes, given_keys
-from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, given_flags, worker_flags
+from episodic_trainer.cli.flags import flag_bindings, given_flags, worker_flags
+from episodic_trainer.cli.parser import shipped_sweeps
 from episodic_trainer.config.bindings import Config, short_key
-from episodic_trainer.config.files import shipped_configs, written_bindings
+from episodic_trainer.config.files import written_bindings
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.names import find_env
 from episodic_trainer.runs.defaults.env_defaults import lacks_recipe
@@ -17,23 +18,11 @@ from episodic_trainer.sweeps.plan import N_EPOCHS
 from episodic_trainer.sweeps.sweep import Sweep
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        'The flags and bindings hold for every trial, and --seed is the first of the seeds. The same '
-        f'command on the same folder resumes. Shipped sweeps: {_shipped()}.'
-    )
-    add_run_arguments(
-        parser,
-        minutes='the time for each trial',
-        workers='trials at once (default: one a core, or as many as fit on the cluster)',
-    )
-
-
 def main(args: argparse.Namespace) -> None:
     configs, bindings = [*args.configs, *args.gin_file], flag_bindings(args)
     if not configs and not args.gin_param:
         raise UsageError(
-            f'Name a sweep: a .gin file, or one of: {_shipped()}. Or say what to vary, as in '
+            f'Name a sweep: a .gin file, or one of: {shipped_sweeps()}. Or say what to vary, as in '
             '--gin_param "Sweep.grid={\'Adam.learning_rate\': [0.001, 0.0003]}".'
         )
     if args.seed is not None:
@@ -69,7 +58,3 @@ def _is_half_a_recipe(config: Config) -> bool:
     """Says whether a config has an agent of its own, and nothing to learn from what that plays."""
     keys = {key.rpartition('/')[2] for key in config.values}
     return not (keys & {'SupervisedTrainer.target', 'Experiment.data'} or lacks_recipe(config))
-
-
-def _shipped() -> str:
-    return ', '.join(name for name in shipped_configs() if name.startswith('sweeps/'))

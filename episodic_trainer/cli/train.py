@@ -15,10 +15,10 @@ from typing import Any
 from episodic_trainer.cli.closing import closing_lines, command_name
 from episodic_trainer.cli.env_fit import data_misfit
 from episodic_trainer.cli.env_flag import given_keys, use_env
-from episodic_trainer.cli.flags import add_run_arguments, flag_bindings, worker_flags
+from episodic_trainer.cli.flags import flag_bindings, worker_flags
 from episodic_trainer.config.active import active_config, bind, is_bound, unbind, written_values
 from episodic_trainer.config.bindings import Config
-from episodic_trainer.config.files import load_config, shipped_configs
+from episodic_trainer.config.files import load_config
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.make import is_registered
 from episodic_trainer.envs.names import short_name
@@ -36,36 +36,6 @@ from episodic_trainer.runs.run import Run
 from episodic_trainer.support.imports import gym
 from episodic_trainer.support.text import printable
 from episodic_trainer.sweeps.plan import N_EPOCHS
-
-
-def train_configs() -> list[str]:
-    """Returns the names of the shipped configs that describe one run."""
-    return [name for name in shipped_configs() if not name.startswith('sweeps/')]
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        'With --env alone, it tries the environment, chooses how to learn it, and goes on for --minutes or '
-        'until it no longer improves. With --data alone, it clones the behaviour in the data. With neither, '
-        'and no config, it trains cartpole. The same command on the same folder resumes. Shipped configs: '
-        f'{", ".join(train_configs())}.'
-    )
-    add_run_arguments(
-        parser,
-        minutes='end by M minutes from the start, with the run saved and ready to resume',
-        workers='processes that play episodes (default: none, so this one does)',
-    )
-    parser.add_argument(
-        '--init_from',
-        metavar='RUN',
-        help='start from the matching weights of a run or a checkpoint',
-    )
-    parser.add_argument(
-        '--freeze',
-        action='append',
-        metavar='PATTERN',
-        help="with --init_from, layers not to train, such as hidden or 'hidden/dense_1'; may be repeated",
-    )
 
 
 def main(args: argparse.Namespace) -> None:

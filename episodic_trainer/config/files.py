@@ -16,19 +16,11 @@ from episodic_trainer.config.inheritance import Layer
 from episodic_trainer.config.mistakes import explained
 from episodic_trainer.config.module_folders import add_module_folder, warn_if_hidden
 from episodic_trainer.config.ownership import ledger
+from episodic_trainer.config.shipped import shipped_configs
 from episodic_trainer.core.errors import UsageError, suggestion
 from episodic_trainer.support.text import read_text
 
-_PACKAGE = pathlib.Path(__file__).parent.parent
 _TYPOGRAPHY = str.maketrans({'\xa0': ' ', '\u200b': None, '‘': "'", '’': "'", '“': '"', '”': '"', '−': '-'})
-
-
-def shipped_configs() -> dict[str, pathlib.Path]:
-    """Returns the configs that come with the package, by name."""
-    folder = _PACKAGE / 'configs' if (_PACKAGE / 'configs').is_dir() else _PACKAGE.parent / 'configs'
-    return {
-        path.relative_to(folder).with_suffix('').as_posix(): path for path in sorted(folder.rglob('*.gin'))
-    }
 
 
 def find_config(name: str, beside: pathlib.Path | None = None) -> pathlib.Path:

@@ -15,6 +15,7 @@ from typing import Any
 
 from episodic_trainer.config.bindings import Reference
 from episodic_trainer.config.module_folders import add_module_folder
+from episodic_trainer.core.choices import ENV_FORMS
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.envs.games.open_spiel_boards import best_view
 from episodic_trainer.envs.make import is_registered, registered_ids
@@ -23,10 +24,6 @@ from episodic_trainer.parallel.user_code import import_users_module, module_name
 from episodic_trainer.support.imports import import_extra, is_users_code
 
 ENV = 'Experiment.env'
-FORMS = (
-    'a Gymnasium id (CartPole-v1, module:Id-v0), a function or class (my_env.py, my_env.py:make, '
-    'module:make), an OpenSpiel game (tic_tac_toe) or a PettingZoo game (connect_four_v3)'
-)
 
 _FILE = re.compile(r'(.+\.py)(?::([^:]*))?', re.DOTALL)
 _VERSION = re.compile(r'([-_]v)\d+$')
@@ -46,7 +43,7 @@ class NamedEnv:
 
 
 def find_env(name: str, *, needs_version: bool = True) -> NamedEnv:
-    """Returns the environment that a name in one of the `FORMS` stands for, without making it.
+    """Returns the environment that a name in one of the `ENV_FORMS` stands for, without making it.
 
     Args:
         name: If it has no prefix, Gymnasium is asked first, then OpenSpiel, then PettingZoo.
@@ -170,7 +167,7 @@ def _unknown(name: str) -> UsageError:
             import_extra(module, extra, 'If it is a game, it')
         except UsageError as error:
             lines.append(str(error))
-    return UsageError('\n'.join([*lines, f'Give {FORMS}.']))
+    return UsageError('\n'.join([*lines, f'Give {ENV_FORMS}.']))
 
 
 def _near(name: str, choices: Iterable[str]) -> str:

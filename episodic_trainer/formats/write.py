@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from episodic_trainer.config.registry import configurable
+from episodic_trainer.core.choices import WRITERS
 from episodic_trainer.core.episodes import Episode
 from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.formats import discovery
@@ -21,8 +22,6 @@ from episodic_trainer.formats.minari.metadata import dataset_id
 from episodic_trainer.formats.options import check_options, option_names
 from episodic_trainer.formats.tfrecord import record_files
 from episodic_trainer.support.imports import gym
-
-WRITERS = ('minari', 'lerobot', 'tf_agents', 'tf_agents_transitions')
 
 _READ_ONLY_SUFFIXES = ('.csv', '.tsv', '.json', '.jsonl', '.parquet', '.arrow', '.npz', '.h5', '.hdf5', '.gz')
 _MINARI_FILE = re.compile(r'(data/)?(main_data\.hdf5|\.?metadata\.json|\d+/(metadata\.json|part-\d+\.\w+))')

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from episodic_trainer.core.choices import PRECISIONS
 from episodic_trainer.core.errors import UsageError, check_choice, wrong_value
 from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.core.signatures import NetworkSignature
@@ -13,7 +14,6 @@ from episodic_trainer.inference.int8 import checked_int8
 from episodic_trainer.inference.litert_files import has_int8_weights
 from episodic_trainer.inference.runtimes import LiteRTProgram, Program, Wide, is_narrowed
 
-PRECISIONS = ('float32', 'int8')
 _MAX_ROWS = 4096
 _MAX_BYTES = 1 << 22
 

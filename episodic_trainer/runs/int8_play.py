@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from episodic_trainer.core.batches import Batch
+from episodic_trainer.core.choices import PRECISIONS
 from episodic_trainer.core.errors import UsageError, check_choice
 from episodic_trainer.core.signatures import NetworkSignature
 from episodic_trainer.inference.int8 import TooSmallForInt8
-from episodic_trainer.inference.predictor import PRECISIONS, Predictor, check_options, in_int8
+from episodic_trainer.inference.predictor import Predictor, check_options, in_int8
 from episodic_trainer.support.processor import has_instructions
 from episodic_trainer.trainers.probe import Probe
 

@@ -1,9 +1,9 @@
-import argparse
 import pathlib
 
 import pytest
 
 from episodic_trainer.cli import convert
+from episodic_trainer.cli.parser import parse
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.formats.read import open_dataset
 
@@ -11,9 +11,7 @@ SAMPLE = pathlib.Path(__file__).parents[1] / 'formats' / 'samples' / 'minari_hdf
 
 
 def run(*arguments):
-    parser = argparse.ArgumentParser()
-    convert.add_arguments(parser)
-    convert.main(parser.parse_args(list(map(str, arguments))))
+    convert.main(parse(['convert', *map(str, arguments)]))
 
 
 @pytest.mark.filterwarnings('ignore:TF-Agents')

@@ -16,7 +16,8 @@ from episodic_trainer.cli import sweep, train
 from episodic_trainer.cli.env_fit import data_misfit, network_misfit
 from episodic_trainer.cli.env_flag import use_env
 from episodic_trainer.cli.flags import flag_bindings
-from episodic_trainer.cli.main import _parse, main
+from episodic_trainer.cli.main import main
+from episodic_trainer.cli.parser import parse
 from episodic_trainer.config.active import written_values
 from episodic_trainer.runs.folder.run_folder import RunFolder
 from episodic_trainer.runs.saved_run import _names_no_code
@@ -139,7 +140,7 @@ def test_a_game_is_seen_as_it_was_in_the_data(tmp_path, view):
 
 
 def bound(*arguments):
-    args = _parse(['train', *arguments])
+    args = parse(['train', *arguments])
     configs = train._load_configs(args)
     if args.env:
         use_env(args)
@@ -183,7 +184,7 @@ def test_only_the_flag_takes_the_place_of_the_default_config():
 
 def test_a_sweep_is_open_ended_only_with_a_recipe_and_refuses_half_of_one():
     def added(*arguments):
-        args = _parse(['sweep', '--gin_param=Sweep.grid={"Experiment.n_envs": [1]}', *arguments])
+        args = parse(['sweep', '--gin_param=Sweep.grid={"Experiment.n_envs": [1]}', *arguments])
         return sweep._bindings_over_the_base(args, [], flag_bindings(args))
 
     agent = '--gin_param=Experiment.agent=@RandomAgent()'
@@ -217,7 +218,7 @@ def test_mistakes(command, arguments, message):
 
 
 def test_a_sweep_takes_the_environment_and_the_minutes_over_its_base(project):
-    args = _parse(['sweep', '--env=Taxi-v4', '--minutes=2', f'--gin_param=Sweep.base="{project}/lake.gin"'])
+    args = parse(['sweep', '--env=Taxi-v4', '--minutes=2', f'--gin_param=Sweep.base="{project}/lake.gin"'])
     bindings = flag_bindings(args)
     et.load_config(
         [str(project / 'lake.gin')], [*bindings, *sweep._bindings_over_the_base(args, [], bindings)]

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
+from episodic_trainer.core.choices import EXPORT_FORMATS
+from episodic_trainer.networks.export.file_formats import FORMATS
 
 ROWS = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
 TINY = [
@@ -43,3 +45,7 @@ def test_it_exports_the_latest_or_the_best_of_a_named_network(command, tmp_path)
 )
 def test_a_mistake_is_named(command, arguments, message):
     assert message in command('export', *arguments, status=2).err
+
+
+def test_the_flag_offers_every_format():
+    assert tuple(FORMATS) == EXPORT_FORMATS

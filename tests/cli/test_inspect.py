@@ -1,4 +1,3 @@
-import argparse
 import contextlib
 import io
 import json
@@ -8,15 +7,14 @@ import numpy as np
 import pytest
 
 from episodic_trainer.cli import inspect
+from episodic_trainer.cli.parser import parse
 
 SAMPLES = sorted((pathlib.Path(__file__).parents[1] / 'formats' / 'samples').glob('*/truth.json'))
 
 
 def run(*arguments, encoding='utf-8'):
-    parser = argparse.ArgumentParser()
-    inspect.add_arguments(parser)
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding)) as output:
-        inspect.main(parser.parse_args(map(str, arguments)))
+        inspect.main(parse(['inspect', *map(str, arguments)]))
     output.seek(0)
     return output.read()
 

@@ -6,8 +6,8 @@ import traceback
 import gymnasium
 import pytest
 
-from episodic_trainer.cli.main import _parse
 from episodic_trainer.cli.messages import print_warning
+from episodic_trainer.cli.parser import parse
 
 STEPS = 'episode,x,y,action,reward,terminated\n0,1,2,1,1,0\n0,3,4,0,1,1\n'
 
@@ -27,14 +27,14 @@ def own_module(command, tmp_path, monkeypatch):
 
 
 def test_flags_may_be_spelt_with_hyphens():
-    args = _parse(['train', '--output-dir=my-run', '--gin-param', 'a-b', 'my-config'])
+    args = parse(['train', '--output-dir=my-run', '--gin-param', 'a-b', 'my-config'])
     assert (args.output_dir, args.gin_param, args.configs) == ('my-run', ['a-b'], ['my-config'])
 
 
 @pytest.mark.parametrize(('flag', 'hint'), [('--epcohs=1', "mean '--epochs'"), ('--lr', 'is a binding')])
 def test_an_unknown_flag_gets_its_commands_usage(capsys, flag, hint):
     with pytest.raises(SystemExit, match='2'):
-        _parse(['train', flag])
+        parse(['train', flag])
     error = capsys.readouterr().err
     assert error.startswith('usage: episodic-trainer train')
     assert hint in error

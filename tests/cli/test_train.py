@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.cli.train import train_configs
+from episodic_trainer.cli.parser import train_configs
 from episodic_trainer.runs.progress import ProgressDisplay
 
 ROOT = pathlib.Path(__file__).parents[2]

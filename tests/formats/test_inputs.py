@@ -1,11 +1,10 @@
-import argparse
-
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import episodic_trainer as et
 from episodic_trainer.cli import flags, inspect
+from episodic_trainer.cli.parser import parse
 from episodic_trainer.core import pytree
 from episodic_trainer.formats.inputs import Inputs
 
@@ -85,11 +84,7 @@ def test_an_environment_and_its_space_are_narrowed_alike():
 
 
 def test_the_flag(path, capsys):
-    parser = argparse.ArgumentParser()
-    inspect.add_arguments(parser)
-    inspect.main(parser.parse_args([str(path), '--inputs', 'arm', 'state[:2]']))
+    inspect.main(parse(['inspect', str(path), '--inputs', 'arm', 'state[:2]']))
     assert 'Inputs: arm, state[:2]\n  left out: armed, state[2:5]\n' in capsys.readouterr().out
-    parser = argparse.ArgumentParser()
-    flags.add_run_arguments(parser, minutes='', workers='')
-    args = parser.parse_args(['--inputs', 'arm', 'state[:2]'], argparse.Namespace(gin_param=[]))
+    args = parse(['train', '--inputs', 'arm', 'state[:2]'])
     assert flags.flag_bindings(args) == ["open_dataset.inputs = ['arm', 'state[:2]']"]

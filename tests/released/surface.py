@@ -15,7 +15,7 @@ import gin
 
 import episodic_trainer as et
 import episodic_trainer.testing
-from episodic_trainer.cli.main import _parser
+from episodic_trainer.cli.parser import make_parser
 
 
 def default_text(value):
@@ -61,7 +61,7 @@ def gin_names():
 
 
 def flags():
-    [commands] = [action.choices for action in _parser()._actions if action.dest == 'command']
+    [commands] = [action.choices for action in make_parser()._actions if action.dest == 'command']
     return {
         f'{command} {flag}': {
             'nargs': action.nargs,
