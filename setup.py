@@ -40,17 +40,19 @@ FORMATS = [
 CHECKS = [
     'hypothesis>=6.100',
     'import-linter>=2.18',
+    'markdown-it-py>=3.0',
     'minari>=0.5.3',
     'mypy>=1.11',
     'psutil>=6.0',
     'pygame-ce>=2.5',
     'pytest>=8.0',
     'pytest-xdist>=3.5',
-    'ruff>=0.14',
     'setuptools>=70.1',
     'tensorboard>=2.20',
     'types-tqdm',
 ]
+# ruff also formats the signatures in the API reference.
+DOCS = ['mkdocs>=1.6,<2', 'mkdocs-material>=9.7', 'mkdocstrings-python>=2.0', 'ruff>=0.14']
 JAX = ['flatbuffers>=24.3', 'jax>=0.10,<0.11']  # support/forks.py uses a private part.
 OPEN_SPIEL = ['open-spiel>=1.6']
 ONNX = ['onnxruntime>=1.20', 'tf2onnx>=1.17']
@@ -58,6 +60,7 @@ OPTUNA = ['optuna>=4.0']
 PETTINGZOO = ['pettingzoo>=1.28']
 RAY = ['ray>=2.61,<2.62']  # parallel/ray_private.py uses private parts.
 EXTRAS = {
+    'docs': DOCS,
     'formats': FORMATS,
     'jax': JAX,
     'onnx': ONNX,
@@ -77,7 +80,7 @@ EXTRAS = {
         'minari>=0.5.3',
         'psutil>=6.0',
     ],
-    'test': FORMATS + JAX + ONNX + OPEN_SPIEL + OPTUNA + PETTINGZOO + PRETRAINED + RAY + CHECKS,
+    'test': FORMATS + JAX + ONNX + OPEN_SPIEL + OPTUNA + PETTINGZOO + PRETRAINED + RAY + DOCS + CHECKS,
 }
 
 if __name__ == '__main__':

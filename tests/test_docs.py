@@ -1,6 +1,5 @@
 import pathlib
 import re
-import runpy
 import shlex
 
 import gin
@@ -61,21 +60,6 @@ def test_a_pages_commands_have_real_flags_configs_and_scripts(page):
         if words and re.fullmatch('bin/(train|sweep)|(bin/)?episodic-trainer', words[0]):
             args = _parser().parse_args(words[1:] if 'trainer' in words[0] else [words[0][4:], *words[1:]])
             et.load_config(getattr(args, 'configs', ()), args.gin_param)
-
-
-@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r'```.*?```|`[^`\n]*`', '', page.read_text(), flags=re.DOTALL)
-    for file, anchor in re.findall(r'\]\((?!http)([^)#]*)#?([^)]*)\)', prose):
-        target = page.parent / file if file else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r'^#+ (.*)', target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r'[^\w -]', '', each.lower()).replace(' ', '-') for each in headings]
-
-
-def test_the_api_reference_is_up_to_date():
-    assert (ROOT / 'docs/api.md').read_text() == runpy.run_path(str(ROOT / 'docs/make_api.py'))['page']()
 
 
 def test_the_readme_lists_every_page():
