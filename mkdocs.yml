@@ -3,7 +3,9 @@ site_name: episodic_trainer
 site_dir: build/site
 strict: true
 hooks: [docs/site/hooks.py]
-exclude_docs: site/hooks.py
+exclude_docs: |
+  site/hooks.py
+  __pycache__/
 watch: [README.md, CHANGELOG.md, episodic_trainer]
 
 validation:
@@ -51,9 +53,9 @@ plugins:
             allow_inspection: false
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
+            extensions: [docs/site/hooks.py]
             filters: ['!^_', '^__call__$']
             heading_level: 3
-            inherited_members: true
             line_length: 90
             members_order: source
             merge_init_into_class: true
