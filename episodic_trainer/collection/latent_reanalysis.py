@@ -26,18 +26,20 @@ _SEARCHES_AT_ONCE = 512
 class LatentReanalysis:
     """`Reanalysis` for a tree search in a `LatentModel`. It keeps observations, and replays nothing.
 
-    The environment need not repeat itself, and all the steps of old episodes are searched side by side. It
-    counts in steps, so one setting suits long episodes and short ones. Of an episode's `info`, its text and
-    any `agent_info` that is not the search's, nothing comes back.
+    The environment need not be repeatable, and 512 old steps are searched at once. The arguments count
+    steps, so one setting suits long episodes and short ones. A refreshed episode lacks the original's `info`,
+    its text observations, and any `agent_info` other than the search's and the players'.
 
     Args:
-        env_fn, random_opening: Unused. An `Experiment` gives them to any `reanalysis_fn`.
-        agent: Searches again.
-        network: The one in training, or a dict of them. Each refresh takes a new predictor of it.
-        ratio: About how many steps are refreshed for each new one. Their episodes are sampled uniformly.
-        period: New steps between refreshes. They are not among those that are refreshed then.
+        env_fn: Unused. An `Experiment` gives it to any `reanalysis_fn`.
+        agent: The `GumbelAgent` or `PUCTAgent` that searches again. Its model must be a `LatentModel`.
+        network: The network in training, or a dict of networks. Each refresh takes a new predictor of it.
+        ratio: About how many old steps are refreshed for each new one. Whole episodes are sampled, uniformly
+            and without replacement.
+        period: The number of new steps between refreshes. A refresh leaves those steps out.
         capacity: About how many of the latest steps are kept, in memory and in checkpoints.
-        seed: Of the sampling and the searches.
+        random_opening: Unused, like `env_fn`.
+        seed: Seeds the sampling and the searches.
     """
 
     def __init__(
@@ -61,21 +63,25 @@ class LatentReanalysis:
         self._ratio, self._period = check_range('ratio', ratio, high=1e6), check_count('period', period)
         self._capacity, self._seed = check_count('capacity', capacity), check_count('seed', seed, 0)
         self._n_refreshes = self._n_new = 0
-        self._new: list[PyTree] = []
         # The rows of many episodes end to end, a row for each observation. They are never changed in place.
         self._rows: PyTree = None
+        self._new: PyTree = None  # Those since the last refresh.
 
     def __call__(self, episode: Episode) -> list[Episode]:
-        """Returns `episode`, followed after every `period` steps by the refreshed ones."""
-        self._new.append(_rows_of(episode))
+        """Returns `episode`, followed after every `period` steps by the refreshed ones.
+
+        Args:
+            episode: A new episode, as it was played.
+        """
+        self._new = _joined(self._new, _rows_of(episode))
         self._n_new += len(episode)
         if self._n_new < self._period:
             return [episode]
         refreshed = [] if self._rows is None else self._refresh(episode, self._ratio * self._n_new)
-        rows = pytree.concatenate(self._new if self._rows is None else [self._rows, *self._new])
+        rows = _joined(self._rows, self._new)
         starts = np.flatnonzero(rows['length'])
         first = starts[starts >= len(rows['length']) - self._capacity].min(initial=starts[-1])
-        self._rows, self._new, self._n_new = pytree.take(rows, slice(first, None)), [], 0
+        self._rows, self._new, self._n_new = pytree.take(rows, slice(first, None)), None, 0
         return [episode, *refreshed]
 
     def _refresh(self, like: Episode, n_steps: float) -> list[Episode]:
@@ -111,14 +117,16 @@ class LatentReanalysis:
         return pytree.concatenate(parts)
 
     def get_state(self) -> dict[str, Any]:
-        new = pytree.concatenate(self._new) if self._new else None
         counts = {'seed': self._seed, 'n_refreshes': self._n_refreshes, 'n_new': self._n_new}
-        return counts | {'rows': self._rows, 'new': new}
+        return counts | {'rows': self._rows, 'new': self._new}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._seed, self._n_refreshes, self._n_new = state['seed'], state['n_refreshes'], state['n_new']
-        self._rows, new = pytree.tree_map(np.array, (state['rows'], state['new']))
-        self._new = [] if new is None else [new]
+        self._rows, self._new = pytree.tree_map(np.array, (state['rows'], state['new']))
+
+
+def _joined(earlier: PyTree, later: PyTree) -> PyTree:
+    return later if earlier is None else pytree.concatenate([earlier, later])
 
 
 def _rows_of(episode: Episode) -> PyTree:

@@ -19,6 +19,9 @@ def unroll_extras(episode: Episode) -> dict[str, np.ndarray]:
     They are the one-hot 'action' `[T, A]`, the 'reward' `[T, 1]`, and the 'next_mover' `[T]`: 0 if the
     episode terminates, 1 if the same player moves again, 2 if the next one does, and so on. With
     `agent_info['player_rewards']` the reward is `[T, P]`: the mover's, the next player's and so on.
+
+    Args:
+        episode: An episode with `Discrete` actions.
     """
     if not (episode_fields.terminated(episode) or episode_fields.knows_final_mover(episode)):
         raise UsageError("This game was cut off, and its final_agent_info names no 'player'. Record that.")

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeAlias
 from episodic_trainer.agents.action_heads import with_action_space
 from episodic_trainer.agents.policy import PolicyAgent
 from episodic_trainer.collection.collector import InGroups
+from episodic_trainer.collection.latent_reanalysis import LatentReanalysis
 from episodic_trainer.collection.matches import play_match
 from episodic_trainer.collection.play import check_env_fn, iter_episodes, summarize
 from episodic_trainer.collection.reanalysis import Reanalysis
@@ -321,7 +322,7 @@ class Experiment:
                 stacklevel=1,
             )
         if self.agent is not None:
-            check_stages(self.make_env, is_reanalysed=self.reanalysis_fn is not None)
+            check_stages(self.make_env, is_replayed=_kind_of(self.reanalysis_fn) is Reanalysis)
         player = copy.copy(self)  # For the workers, which have no use for the stored episodes.
         vars(player).update(data=None, dataset=None, demonstrations_fn=None)
         collect_fn = evaluate_fn = None
@@ -391,7 +392,7 @@ class Experiment:
                 'since held-out episodes would come back to be trained on.'
             )
         network = networks.get('', networks)
-        options = self._seed_for(Reanalysis) | self._opening()
+        options = self._seed_for(_kind_of(reanalysis_fn)) | self._opening()
         reanalysis = reanalysis_fn(self.make_env, self.agent, network, **options)
         prepare = trainer.prepare
         return Chain([reanalysis] if prepare is None else [reanalysis, prepare])
@@ -429,6 +430,12 @@ class Experiment:
             return None
         read = functools.partial(self._episodes, 'Reading', None)
         return DataIntake(read, self.dataset, self._data_limit(), self.agent is None, is_demonstrations)
+
+
+def _kind_of(reanalysis_fn: Any) -> Any:
+    """Returns the built-in reanalysis whose seed and limits apply to this one, or `None` for none."""
+    is_latent = isinstance(reanalysis_fn, type) and issubclass(reanalysis_fn, LatentReanalysis)
+    return reanalysis_fn and (LatentReanalysis if is_latent else Reanalysis)
 
 
 def _check_names(names: Any) -> list[str]:

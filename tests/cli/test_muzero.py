@@ -15,6 +15,9 @@ class Duel(gym.Env):
     )
     action_space = gym.spaces.Discrete(3, start=-1)
 
+    def __init__(self, prize=1):
+        self.prize = prize
+
     def __deepcopy__(self, memo):
         raise SystemExit('It was copied.')
 
@@ -27,7 +30,7 @@ class Duel(gym.Env):
         assert action + 1 != self.round % 3
         self.round += 1
         observation, info = self.observe()
-        return observation, float(action), self.round == 4, False, info
+        return observation, float(self.prize * action), self.round == 4, False, info
 
     def observe(self):
         observation = {'picture': np.full((32, 32, 3), 60 * self.round, np.uint8), 'round': self.round}
@@ -42,7 +45,11 @@ TINY = (
     'Experiment.episodes_per_epoch=4',
     'Experiment.evaluation_episodes=2',
     'LatentReanalysis.period=8',
+    'LatentReanalysis.seed=7',
     'SelfRating.n_games=0',
+    "python_env.kwargs={'prize': @from_curriculum()}",
+    'from_curriculum.stages=[1, 2]',
+    'from_curriculum.advance_at=0',
 )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Generator, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from episodic_trainer.agents.search.kernels.records import (
 )
 from episodic_trainer.agents.search.kernels.reuse import child_of, graft
 from episodic_trainer.agents.search.kernels.roots import add_noise, conclude, plant
-from episodic_trainer.agents.simulators.steppers import Game, Oracle, Stepper, unknown_player
+from episodic_trainer.agents.simulators.steppers import Game, KeyedStepper, Oracle, Stepper, unknown_player
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.core.protocols import Request
 from episodic_trainer.core.pytree import PyTree
@@ -98,7 +98,7 @@ class Search:
             kept: If subtrees are reused, what each episode's last search knew of its present state.
             memories: For a recurrent network, the rows of the states with which it meets the roots.
         """
-        size, stepper, game = len(seeds), self._stepper, self.game
+        size, stepper, game = len(seeds), cast(KeyedStepper, self._stepper), self.game
         keys = _NO_NUMBERS if kept is None else stepper.keys(roots)
         subtrees = [
             (root, old)

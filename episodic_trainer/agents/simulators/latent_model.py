@@ -35,13 +35,18 @@ class LatentModel:
     'reward' is shaped like 'value'. 'next_mover' has the probabilities that the episode ends, that the same
     player moves again, that the next one does, and so on. `latent_network` builds all this.
 
-    The model is deterministic, and allows every action after the first. Without any predictor it expects
-    nothing to happen.
+    The model is deterministic, and allows every action after the first. A state counts as terminal once the
+    end has a probability of 0.9. Without a predictor, every reward is 0 and no state is terminal.
     """
 
     entry_point = PREDICTION
 
     def start(self, situation: Situation) -> Generator[Request, PyTree, tuple[np.ndarray, int]]:
+        """Returns the present state: the observation's latent, and the player to move.
+
+        Args:
+            situation: What the agent was given for this move.
+        """
         if 'latent_game' not in situation.memory:
             space, seats = situation.env.action_space, Seats(situation.info)
             check_actions(space)
@@ -56,6 +61,13 @@ class LatentModel:
     def step(
         self, situation: Situation, states: Sequence[Any], actions: Sequence[PyTree]
     ) -> Generator[Request, PyTree, list[Outcome]]:
+        """Returns what the dynamics predict for each action. An outcome's observation is the next latent.
+
+        Args:
+            situation: The one that `start` was given.
+            states: Results of `start`, or the states of earlier outcomes.
+            actions: One of the environment's actions for each state.
+        """
         game, seats = situation.memory['latent_game']
         latents, movers = map(np.array, zip(*states, strict=True))
         outputs = None
@@ -88,9 +100,6 @@ class LatentStepper:
         if self._has_network:
             outputs = yield from self._oracle.ask(_inputs(latents, actions, self._game), DYNAMICS)
         return _steps(outputs, latents, states['player'], self._game)
-
-    def keys(self, steps: Steps) -> np.ndarray:
-        raise NotImplementedError('No step is random, and no subtree is reused.')
 
 
 def latent_states(latents: np.ndarray, players: np.ndarray) -> np.ndarray:
@@ -137,6 +146,11 @@ def check_network(signature: NetworkSignature | None, game: Game) -> None:
         raise UsageError(
             f'LatentModel needs the entry points {missing}, which the network lacks. Build it with '
             'model_fn=latent_network. An export holds no entry points: plan with the run or a checkpoint.'
+        )
+    if masked := [head.path for head in entries[PREDICTION].heads if head.mask_mode == 'legal']:
+        raise UsageError(
+            f"The head '{masked[0]}' has the mask_mode 'legal', but legal moves are unknown in imagined "
+            'states, so a LatentModel needs a head that has learned to avoid the others. Remove that mask.'
         )
     latent, dynamics = getattr(entries[REPRESENTATION].output, 'shape', None), entries[DYNAMICS]
     takes = {path: x.shape for path, x in zip(dynamics.input_structure.paths, dynamics.inputs, strict=True)}

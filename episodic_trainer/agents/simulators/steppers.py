@@ -59,6 +59,10 @@ class Stepper(Protocol):
     ) -> Generator[Request, PyTree, Steps]:
         """Returns the outcomes, with `[B, n_values]` rewards. `trees` says whose each state is."""
 
+
+class KeyedStepper(Stepper, Protocol):
+    """One that also tells states apart. A search needs that only for random steps and reused subtrees."""
+
     def keys(self, steps: Steps) -> np.ndarray:
         """Returns `[B]` int64 hashes of the observations, legal moves and players."""
 

@@ -24,7 +24,12 @@ class EntryPoint:
         self._forward: tuple[Any, Callable[..., Any]] | None = None  # With the back end that it goes with.
 
     def predict(self, inputs: PyTree, masks: PyTree = None) -> PyTree:
-        """Returns its outputs for a batch of inputs."""
+        """Returns its outputs for a batch of inputs.
+
+        Args:
+            inputs: A batch that fits `signature.input`.
+            masks: The heads' masks, as for `KerasNetwork.predict`.
+        """
         network = self._network
         network._follow_layers()
         if self._forward is None or self._forward[0] is not network._backend:
@@ -35,6 +40,12 @@ class EntryPoint:
         return predict_in_pieces(self.signature, self._forward[1], inputs, masks)
 
     def export(self, path: Path, format: str | None = None, *, averaged: bool = True) -> None:
-        """Writes it alone, as `KerasNetwork.export` describes."""
+        """Writes this entry point alone to a file, as `KerasNetwork.export` does for a network.
+
+        Args:
+            path: The file to write.
+            format: As for `KerasNetwork.export`. By default the path's suffix decides.
+            averaged: Whether to write the averaged weights, if the optimizer keeps them.
+        """
         snapshot = self._network._snapshot(averaged).entry_points[self._name]
         export(snapshot, path, format, 'float32', None, None)

@@ -17,12 +17,12 @@ def with_entry_points(signature: NetworkSignature, model: Any, entry_points: Map
     """Returns what a `model_fn` gives for a model that can also be entered elsewhere, by name.
 
     The entry points may share layers with `model` and with each other, and may have layers of their own.
-    An input of `model`, or one that goes straight into a layer that reads such an input there, is taken as
-    the network takes it: before any normalisation.
+    An entry point may begin at an input of `model`, or at a layer that reads such an input. It then takes
+    that input as the network does, and the network's normalisation applies.
 
     Args:
-        signature: The one that `model_fn` was given.
-        model: What it would otherwise return.
+        signature: The signature that `model_fn` was given.
+        model: What `model_fn` would otherwise return.
         entry_points: For each name, a functional `keras.Model`, such as `keras.Model(code, picture)`; or a
             pair of a `NetworkSignature` and anything that a `model_fn` may return for it.
     """
@@ -78,9 +78,10 @@ def reconnected(
     """Connects the same layers anew, with no inner models. Keras saves what is shared only within one model.
 
     Args:
-        main, entries: What is connected.
-        signature: That of the result.
-        inputs: Its inputs.
+        main: The graph of the network as a whole.
+        entries: The graphs of its entry points, by name.
+        signature: The signature of the result.
+        inputs: The inputs of the result.
         seen: What the layers get of each, in place of the inputs of `main`.
     """
     places = {id(x): index for index, x in enumerate(main.inputs)}

@@ -37,12 +37,12 @@ def latent_network(
     """A model with the heads 'value' and 'policy', and the three entry points that `LatentModel` plans by.
 
     Args:
-        signature: The network's.
-        latent_size: The numbers in a latent state. Layer normalisation keeps them in scale.
-        hidden_sizes: The dense layers in each entry point.
-        activation: Theirs.
-        encoder: `convnet`, `resnet` or `mlp`, to take the place of those in the representation.
-        value_activation: That of the value and of the reward. By default `LogCategoricalValue()`.
+        signature: The network's signature, with just the heads 'value' and 'policy'.
+        latent_size: The length of a latent state, which is layer-normalised.
+        hidden_sizes: The widths of the dense layers in each entry point.
+        activation: The activation of those layers.
+        encoder: `convnet`, `resnet` or `mlp`, in place of the representation's dense layers.
+        value_activation: The head activation of the value and the reward. By default `LogCategoricalValue()`.
     """
     shapes = {head.path: head.output.shape for head in signature.heads}
     if signature.is_recurrent or {k: len(x) for k, x in shapes.items()} != {'value': 1, 'policy': 1}:
@@ -128,12 +128,12 @@ def unrolled_loss(model: Any, batch: Batch, gradient_scale: float = 0.5) -> dict
     'value' and 'policy' targets, the 'reward' and the 'next_mover'. With 'consistency' it must also be near
     the latent of the real observation there.
 
-    After a termination the state is absorbing: whatever the action, it is worth nothing, earns nothing and
-    has ended. After a truncation nothing counts.
+    After a termination the state is absorbing: whatever the action, its value and reward are 0 and it has
+    ended. Steps after a truncation add no loss.
 
     Args:
-        model: One with the entry points that `LatentModel` describes.
-        batch: The windows.
+        model: A model with the entry points that `LatentModel` describes.
+        batch: Windows of two or more steps, with `unroll_extras` as their extras.
         gradient_scale: The factor on the gradient that each step passes to the one before.
     """
     ops, extras, scale = keras.ops, batch.extras, check_range('gradient_scale', gradient_scale, high=1)
@@ -142,15 +142,13 @@ def unrolled_loss(model: Any, batch: Batch, gradient_scale: float = 0.5) -> dict
         raise UsageError('It needs extras=unroll_extras, and transform=windows with a length of 2 or more.')
     represent, dynamics, predict = map(model.entry_point, ('representation', 'dynamics', 'prediction'))
     is_real, length = ops.cast(batch.valid, 'float32'), batch.valid.shape[1]
-    has_ended = ops.max(
-        is_real * ops.cast(ops.equal(extras['next_mover'], NOBODY), 'float32'), 1, keepdims=True
-    )
-    is_known = ops.maximum(
-        is_real, has_ended
-    )  # The zeros that pad a window are an absorbing state's targets.
-    # There the actions are those of other windows, which were drawn at random.
+    is_padding = ops.equal(ops.max(extras['action'], -1), 0)  # Burn-in is not valid either, but has actions.
+    ends = is_real * ops.cast(ops.equal(extras['next_mover'], NOBODY), 'float32')
+    # After a termination, the zeros that pad a window are an absorbing state's targets.
+    is_known = ops.where(is_padding, ops.max(ends, 1, keepdims=True), is_real)
+    # There the actions are those of other windows, which were sampled at random.
     others = ops.stack([ops.roll(extras['action'][:, 0], step + 1, 0) for step in range(length)], 1)
-    actions = ops.where(batch.valid[..., None], extras['action'], others)
+    actions = ops.where(is_padding[..., None], others, extras['action'])
 
     latents, events = [represent(pytree.tree_map(lambda x: x[:, 0], batch.input))], []
     for step in range(length - 1):
@@ -164,7 +162,7 @@ def unrolled_loss(model: Any, batch: Batch, gradient_scale: float = 0.5) -> dict
 
     happened = {name: extras[name][:, :-1] for name in ('reward', 'next_mover')}
     losses = dynamics.losses(happened, pytree.tree_map(lambda *each: ops.stack(each, 1), *events))
-    masks = batch.mask | {'value': ops.where(batch.valid[..., None], batch.mask['value'], 1.0)}
+    masks = batch.mask | {'value': ops.where(is_padding[..., None], 1.0, batch.mask['value'])}
     losses |= predict.losses(batch.target, predict.logits(imagined, masks), masks)
     counted = {
         'value': is_known,

@@ -18,7 +18,7 @@ def at_present_stage(make_env: Callable[[], Any], outside_run: Position) -> Any:
         return make_env()
 
 
-def check_stages(make_env: Callable[[], Any], is_reanalysed: bool) -> None:
+def check_stages(make_env: Callable[[], Any], is_replayed: bool) -> None:
     """Makes the environment at each stage and each point of a schedule, and refuses other spaces."""
 
     def spaces() -> dict[str, Any]:
@@ -29,7 +29,7 @@ def check_stages(make_env: Callable[[], Any], is_reanalysed: bool) -> None:
 
     with at(Position()) as moment:
         usual = spaces()
-    if moment.readings and is_reanalysed:
+    if moment.readings and is_replayed:
         raise UsageError(
             'Reanalysis plays old episodes again, which it cannot do once a curriculum or a schedule has '
             'changed the environment. Drop Experiment.reanalysis_fn, or keep the environment as it is.'

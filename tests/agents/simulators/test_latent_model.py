@@ -180,6 +180,11 @@ def test_what_cannot_plan_in_latents_says_so():
     agent, network = et.GumbelAgent(model=LatentModel()), exact_network(1)
     with pytest.raises(et.UsageError, match=r"must take .*'action': \(2,\)"):
         et.play(lambda: Counter(action_space=gym.spaces.Discrete(2)), agent, network)
+    entries = dict(network.signature.entry_points)
+    masked = et.NetworkSignature(Leaf((2,)), entries['prediction'].output, {'policy': 'legal'})
+    network.signature = network.signature.with_entry_points(entries | {'prediction': masked})
+    with pytest.raises(et.UsageError, match="'policy' has the mask_mode 'legal'"):
+        et.play(lambda: Stones([None]), agent, network)
     network.signature = network.signature.with_entry_points({})
     with pytest.raises(et.UsageError, match='An export holds no entry points'):
         et.play(Counter, agent, network)

@@ -1,5 +1,7 @@
 """`unrolled_loss`, against a loop over each window that asks the entry points step by step."""
 
+import collections
+
 import numpy as np
 import pytest
 from keras import ops
@@ -27,9 +29,9 @@ def network():
     return network
 
 
-@pytest.mark.parametrize('terminated', [True, False])
+@pytest.mark.parametrize(('terminated', 'burn_in'), [(True, 0), (False, 0), (True, 1)])
 def test_steps_past_the_end_are_absorbing_after_a_termination_and_left_out_after_a_truncation(
-    network, terminated
+    network, terminated, burn_in
 ):
     rng, players, rewards = np.random.default_rng(1), [0, 0, 1], [1.0, -2.0, 3.0]
     observations, values = rng.normal(size=(4, 4)).astype(np.float32), rng.normal(size=(3, 1))
@@ -48,35 +50,36 @@ def test_steps_past_the_end_are_absorbing_after_a_termination_and_left_out_after
         {'value': np.ones(3), 'policy': np.array([1, 0, 1])},
     )
     rows = et.Batch(observations[:3], targets, masks, extras=unroll_extras(episode))
-    metrics = network.evaluate(et.windows(rows, LENGTH, 1, to_end=True))
+    metrics = network.evaluate(et.windows(rows, LENGTH, 1, burn_in, to_end=True))
+    n_windows = 3 - burn_in
 
     def ask(name, inputs):
         return pytree.take(network.entry_points[name].predict(pytree.stack([inputs])), 0)
 
     next_movers = [1, 2, 0 if terminated else 2]
     losses = {name: [] for name in ('value', 'policy', 'reward', 'next_mover', 'consistency')}
-    for start in range(3):
+    for start in range(n_windows):
         latent = ask('representation', observations[start])
         for step in range(LENGTH if terminated else min(LENGTH, 3 - start)):
             time, heads = start + step, ask('prediction', latent)
-            is_real = time < 3
-            losses['value'].append((heads['value'][0] - (values[time, 0] if is_real else 0)) ** 2)
+            is_real, counted = time < 3, collections.defaultdict(list) if start and step < burn_in else losses
+            counted['value'].append((heads['value'][0] - (values[time, 0] if is_real else 0)) ** 2)
             if is_real and time != 1:
-                losses['policy'].append(-policies[time] @ np.log(heads['policy']))
+                counted['policy'].append(-policies[time] @ np.log(heads['policy']))
             if is_real and step:
-                losses['consistency'].append(
+                counted['consistency'].append(
                     np.mean((latent - ask('representation', observations[time])) ** 2)
                 )
             if step < LENGTH - 1:
-                action = actions[time if is_real else (start - step - 1) % 3]  # Another window's first.
+                action = actions[time if is_real else (start - step - 1) % n_windows]  # Another window's.
                 outputs = ask('dynamics', {'latent': latent, 'action': np.eye(2)[action]})
-                losses['reward'].append((outputs['reward'][0] - (rewards[time] if is_real else 0)) ** 2)
-                losses['next_mover'].append(
+                counted['reward'].append((outputs['reward'][0] - (rewards[time] if is_real else 0)) ** 2)
+                counted['next_mover'].append(
                     -np.log(outputs['next_mover'][next_movers[time] if is_real else 0])
                 )
                 latent = outputs['latent']
     for name, terms in losses.items():
-        n_steps = 3 * (LENGTH if name in ('value', 'policy') else LENGTH - 1)
+        n_steps = n_windows * (LENGTH if name in ('value', 'policy') else LENGTH - 1)
         assert metrics[name] == pytest.approx(sum(terms) / n_steps, rel=1e-4), name
     whole = network.predict(observations)['value'][0]
     assert whole == pytest.approx(
