@@ -20,13 +20,16 @@ QUICK = [
     '--gin_param=Experiment.max_steps=9',
     '--gin_param=KerasNetwork.jit_compile=False',
 ]
+NOT_A_USERS = ('PYTHONPATH', 'TF_CPP_MIN_LOG_LEVEL')
 OFFLINE = ['--no-deps', '--no-index', '--no-build-isolation', '--no-cache-dir', '--quiet']
 
 
-def run(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != 'PYTHONPATH'}
+def run(*command, cwd, is_quiet=False):
+    environment = {name: value for name, value in os.environ.items() if name not in NOT_A_USERS}
+    environment['TF_ENABLE_ONEDNN_OPTS'] = '1'  # As on newer processors, where TensorFlow announces it.
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    assert not (is_quiet and result.stderr), result.stderr
     return result.stdout
 
 
@@ -65,7 +68,8 @@ def test_a_wheel_holds_every_file_and_trains_a_shipped_config_on_a_worker(source
     assert {'py.typed', *(f'configs/{name}.gin' for name in shipped_configs())} <= files(package)
     assert run(command, '--version', cwd=tmp_path) == f'episodic-trainer {et.__version__}\n'
     assert (package.parent / f'episodic_trainer-{et.__version__}.dist-info').is_dir()
-    assert 'Finished after epoch 1' in run(command, 'train', 'awr', '--workers=1', *QUICK, cwd=tmp_path)
+    printed = run(command, 'train', 'awr', '--workers=1', *QUICK, cwd=tmp_path, is_quiet=True)
+    assert 'Finished after epoch 1' in printed
 
 
 @pytest.mark.skipif(not shutil.which('git'), reason='needs git')

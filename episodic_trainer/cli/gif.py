@@ -1,5 +1,6 @@
 """Filming an experiment's agent as an animated GIF. Importing this module imports Gymnasium."""
 
+import contextlib
 import dataclasses
 import pathlib
 import warnings
@@ -13,7 +14,7 @@ from episodic_trainer.config.scopes import scope
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.runs.experiment import Experiment, Predictors
 from episodic_trainer.support.archive import Path, replacing
-from episodic_trainer.support.imports import import_extra
+from episodic_trainer.support.imports import import_extra, without_greetings
 
 MAX_FRAMES = 2000
 _PAUSE_MS = 800
@@ -46,7 +47,8 @@ class _Camera(gymnasium.wrappers.RenderCollection):
         if self.is_cut:
             return
         try:
-            frame = np.asarray(self.env.render())
+            with contextlib.nullcontext() if self.images else without_greetings():
+                frame = np.asarray(self.env.render())
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f'The environment needs a missing package to render: {error}') from error
         if frame.dtype != np.uint8 or frame.ndim not in (2, 3):

@@ -46,13 +46,16 @@ def is_users_code(path: str) -> bool:
     return not any(map(pathlib.Path(path).is_relative_to, libraries))
 
 
-_GREETING = re.compile(rb'WARNING: All log messages before absl|[IW]0000 |INFO: Created TensorFlow Lite')
+_GREETING = re.compile(
+    rb'WARNING: All log messages before absl|[IW]0000 |INFO: Created TensorFlow Lite'
+    rb'|error: XDG_RUNTIME_DIR'  # pygame, as it looks for a screen that it does not need.
+)
 _redirection = threading.RLock()
 
 
 @contextlib.contextmanager
 def without_greetings() -> Iterator[None]:
-    """Filters standard error for the start-up lines of TensorFlow and LiteRT, which no setting turns off."""
+    """Filters standard error for the start-up lines of TensorFlow, LiteRT and pygame."""
     if sys.__stderr__ is None:
         yield
         return

@@ -41,12 +41,14 @@ def test_the_sokoban_config_learns_and_its_gif_shows_the_game(command, tmp_path)
 
 
 @pytest.mark.parametrize('env', ['CartPole-v1', lambda: gym.make('CartPole-v1')], ids=['id', 'function'])
-def test_any_environment_that_renders_is_filmed(env, tmp_path, monkeypatch):
+def test_any_environment_that_renders_is_filmed(env, tmp_path, monkeypatch, capfd):
+    monkeypatch.delenv('XDG_RUNTIME_DIR', raising=False)  # As on a server, where pygame complains of it.
     monkeypatch.setattr(gif, 'MAX_FRAMES', 4)
     with pytest.warns(UserWarning, match='first 4 frames'):
         gif.save_gif(et.Experiment(env=env), None, tmp_path / 'pole.gif', seed=0, n_episodes=2)
     first, *_, last = frames(tmp_path / 'pole.gif')
     assert first.shape == (400, 600, 3) and (first != last).any()
+    assert capfd.readouterr().err == ''
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ def test_a_clone_plays_the_environments_own_actions_and_ignores_text():
 
 @pytest.mark.parametrize('name', ['minari', 'data.tfrecord'])
 @pytest.mark.parametrize('start', [-1, 2])
+@pytest.mark.filterwarnings("ignore:TF-Agents' format cannot hold")
 def test_files_keep_where_actions_start(tmp_path, name, start):
     [episode] = et.play(lambda: Counter(9, spaces.Discrete(3, start=start)), et.RandomAgent())
     episode.final_agent_info, actions = None, episode.transition_batch.action

@@ -97,6 +97,7 @@ def test_a_failure_is_shown_with_its_cause_and_does_not_win(capsys):
     assert pathlib.Path('out/report.html').is_file()
 
 
+@pytest.mark.filterwarnings("ignore:'scores' has no known direction")
 def test_without_the_check_a_misspelt_metric_ends_the_sweep_at_its_first_trial():
     with pytest.raises(et.UsageError, match="no metric 'scores'. Did you mean 'score'"):
         sweep("Sweep.metric = 'scores'", 'Sweep.seeds = 9', workers=1)

@@ -111,6 +111,7 @@ def test_a_stream_may_reuse_its_arrays_and_sees_each_chunk_s_weights():
     np.testing.assert_allclose(seen, [(500, first), (1000, -3 + (first + 3) * 0.998**500)], atol=1e-3)
 
 
+@pytest.mark.filterwarnings('ignore:input reaches')
 def test_divergence_stops_the_chunk_that_was_drawn_ahead():
     network = et.KerasNetwork(LINE, model_fn=one_weight)
     inputs = np.float32([[1], [1e30], [1]])

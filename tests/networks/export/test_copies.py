@@ -63,6 +63,7 @@ def random_model(rng, rows):
 
 
 @pytest.mark.parametrize('seed', range(int(os.environ.get('N_RANDOM_MODELS', '3'))))
+@pytest.mark.filterwarnings('ignore:Explicitly requested dtype int64')
 def test_random_models(seed, tmp_path):
     rng = np.random.default_rng(seed)
     rows = {'x': rng.normal(50, 10, (40, 3)).astype(np.float32), 'id': 1000 * rng.integers(-5, 20, 40)}

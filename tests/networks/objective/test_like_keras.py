@@ -82,6 +82,7 @@ class Doubled(losses.MeanSquaredError):
         (losses.MeanAbsoluteError(reduction='mean_with_sample_weight'), WEIGHT),
     ],
 )
+@pytest.mark.filterwarnings('ignore:JAX cannot compile a loss')
 def test_a_step_is_that_of_keras_on_the_unmasked_rows(loss, weight):
     network, model = network_of(plain, loss=loss), compiled(plain(), loss=loss)
     batch = et.Batch(X, np.where(ROW_MASK, Y, np.nan), ROW_MASK, weight)
@@ -195,6 +196,7 @@ class Replaced(keras.Model):
         return ops.mean(ops.abs(y - y_pred) ** 3) + sum(self.losses)
 
 
+@pytest.mark.filterwarnings('ignore:JAX cannot compile a loss')
 def test_compute_loss_can_extend_the_loss_of_the_heads():
     def model_fn():
         return plain(kind=Extended, kernel_regularizer='l1')
@@ -205,6 +207,7 @@ def test_compute_loss_can_extend_the_loss_of_the_heads():
         train(network_from_state(network.get_state()))
 
 
+@pytest.mark.filterwarnings('ignore:JAX cannot compile a loss')
 def test_compute_loss_is_loaded_with_its_class_and_sees_no_padding():
     network = network_from_state(network_of(Replaced).get_state(), jit_compile=False)
     windows = et.Batch(X.reshape(2, 4, 2), Y.reshape(2, 4, 3), None, valid=KEPT.reshape(2, 4))

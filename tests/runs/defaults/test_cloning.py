@@ -9,6 +9,8 @@ import episodic_trainer as et
 from episodic_trainer.config.active import written_values
 from episodic_trainer.runs.defaults.data_defaults import bind_data_defaults
 
+pytestmark = pytest.mark.filterwarnings('ignore:.*no final observation')
+
 QUICK = ('SupervisedTrainer.batch_size=32', 'Run.tensorboard=False')
 
 
