@@ -14,10 +14,10 @@ from episodic_trainer.runs.folder.change_log import Change
 
 _COLOURS = {'collection': 1, 'validation': 1}
 _NOTES = {
-    split_metric(RATING)[1]: 'Against its earlier selves. The network that it began with has 0.',
+    split_metric(RATING)[1]: 'Rated against earlier networks of the run. The first is rated 0.',
     'explained_variance': "1 is a perfect fit, and 0 is no better than the targets' mean.",
     'policy/entropy': 'In nats. At 0 the policy is sure of every move.',
-    'action_entropy': 'Of how often each action was played, in nats.',
+    'action_entropy': 'The entropy of the actions played, in nats.',
     'search_kl': "How far the search's policy is from the network's, in nats.",
     'search_changes': 'The share of steps in which the search prefers another move.',
 }
