@@ -21,7 +21,7 @@ def unroll_extras(episode: Episode) -> dict[str, np.ndarray]:
     `agent_info['player_rewards']` the reward is `[T, P]`: the mover's, the next player's and so on.
 
     Args:
-        episode: An episode with `Discrete` actions.
+        episode: An episode of T steps, with A `Discrete` actions.
     """
     if not (episode_fields.terminated(episode) or episode_fields.knows_final_mover(episode)):
         raise UsageError("This game was cut off, and its final_agent_info names no 'player'. Record that.")

@@ -82,17 +82,18 @@ class BestFirstAgent:
     those with no known way to the end of the path.
 
     Args:
-        max_expansions: The most in one search.
-        rule: See above.
-        weight: w above.
+        max_expansions: The most nodes that one search expands.
+        rule: The formula for a node's priority: 'levin', 'phs*' or 'astar', as in the table.
+        weight: w, the factor on the heuristic h. A larger one makes the search greedier.
         policy_weight: With 'astar', adds this times −log π to the priority.
         solved_weight: Adds this times −log p to the priority, where p is the head 'solved'.
         lazy: Asks the network about a node only when it is expanded, and until then ranks it by its parent's
             h and p. That takes fewer network calls and more expansions.
         cost: What a step costs: 1 with 'steps', and minus its reward with 'reward'.
-        is_goal: Takes the `Outcome` of each imagined step. By default a goal is a terminal state whose info
-            has a true 'solved' or 'is_success' (without either, a positive reward).
-        model: What to plan with; `EnvModel()` by default.
+        is_goal: A function that says whether the `Outcome` of a simulated step is a goal. By default a goal
+            is a terminal state whose info has a true 'solved' or 'is_success' (without either, a positive
+            reward).
+        model: The planning model; `None` plans in copies of the environment.
         batch_size: How many nodes to expand at once, with one call of the model and of the network. With more
             than 1, an environment's `array_step` is used, unless `is_goal` is a function of your own.
     """

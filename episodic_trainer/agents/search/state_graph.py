@@ -37,7 +37,7 @@ _N_REPEATS = 3
 
 @configurable
 def goal_terminated(outcome: Outcome) -> bool:
-    """An `is_goal` for `BestFirstAgent`, by which any termination is a goal. A time limit is not one."""
+    """An `is_goal` for `BestFirstAgent`: any `outcome` that terminates is a goal. A time limit is not one."""
     return outcome.terminated
 
 
