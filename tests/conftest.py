@@ -50,6 +50,7 @@ def pytest_collection_modifyitems(items):
 
     xdist hands out single tests after all groups, so those of the quick folders even out the end.
     """
+    items.sort(key=lambda item: item.nodeid.startswith(QUICK_FOLDERS))  # Or a slow file of one test ends it.
     for item in items:
         if not item.nodeid.startswith(QUICK_FOLDERS) and not item.get_closest_marker('xdist_group'):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -18,6 +18,12 @@ from episodic_trainer.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 REPORT = 'import json, os, sys; print(json.dumps([sys.prefix, os.getcwd(), sys.argv[1:]]))'
+FAILS_ON_ONE_BACK_END = """
+import os, sys
+backend = os.environ.get('KERAS_BACKEND', 'tensorflow')
+print(backend, sys.argv[-1])
+sys.exit(backend == os.environ.get('FAILING'))
+"""
 BACKEND = """
 import shutil
 def build_editable(directory, *_, **__):
@@ -96,14 +102,18 @@ def test_test_runs_each_tool_in_the_checkout_and_stops_at_a_failure(tmp_path):
     for_pytest = ['-n', '3', '--dist', 'loadgroup', f'{tmp_path}/mine::case', '-k', 'mine']
     assert arguments == (['check'], ['format', '--check'], [], ['--no-logo'], for_pytest)
 
-    write(checkout / 'pytest.py', 'import os, sys; print(os.environ.get("KERAS_BACKEND"), sys.argv[-1])')
-    lines = start(checkout / 'bin/test', cwd=tmp_path).communicate()[0].splitlines()
-    assert 'jax tests/inference' in lines and lines[-1].endswith('loadgroup')
+    write(checkout / 'pytest.py', FAILS_ON_ONE_BACK_END)
+    for failing, status in ('neither', 0), ('jax', 1), ('tensorflow', 1):
+        process = start(checkout / 'bin/test', cwd=tmp_path, FAILING=failing)
+        ending = process.communicate()[0].splitlines()[-4:]
+        assert ending == ['tensorflow loadgroup', '', 'On JAX:', 'jax tests/inference']
+        assert process.returncode == status
 
     write(checkout / 'mypy.py', 'raise SystemExit(3)')
     process = start(checkout / 'bin/test', 'mine', cwd=tmp_path)
     assert len(process.communicate()[0].splitlines()) == 2
     assert process.returncode == 3
+    assert start(checkout / 'bin/test', cwd=tmp_path).wait() == 3
 
 
 def test_a_failed_install_is_completed_once_by_two_commands_started_together(tmp_path):
