@@ -161,9 +161,11 @@ class Layout:
                 place: tuple[Any, ...] = (part.label, part.siblings, _common(part.heads, heads))
             else:  # The last layer of one head is never another's, nor is a tower of its own.
                 is_shared = len(part.heads) == len(self.heads) and not part.is_last
+                # A layer that only an entry point reaches may depend on none of the network's inputs.
+                reads_all_or_none = len(part.inputs) in (0, len(self.inputs))
                 place = (
                     part.is_last,
-                    _common(part.inputs, inputs) or len(part.inputs) == len(self.inputs) or id(part),
+                    _common(part.inputs, inputs) or reads_all_or_none or id(part),
                     _common(part.heads, heads) or is_shared or id(part),
                 )
             kinds[part] = (part.scope, type(part.layer).__name__, *place)

@@ -87,6 +87,16 @@ def test_steps_past_the_end_are_absorbing_after_a_termination_and_left_out_after
     )
 
 
+def test_a_warm_start_takes_the_dynamics_too(network):
+    def model_fn(signature):
+        return latent_network(signature, latent_size=3, hidden_sizes=(3, 3))
+
+    source, fresh = (et.KerasNetwork(network.signature, model_fn=model_fn, seed=seed) for seed in (0, 1))
+    assert not et.warm_start(fresh, source).new
+    for ours, theirs in zip(fresh.params, source.params, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 def test_a_logarithmic_head_is_best_at_its_target_whatever_the_scale():
     head, targets = LogCategoricalValue(), np.float32([[-3000], [-0.2], [0], [1], [77]])
     one_bin = np.where(np.eye(51), 0, -1).astype(np.float32)[:, None]
