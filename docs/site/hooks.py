@@ -38,13 +38,13 @@ class Classes(griffe.Extension):
 
 
 def on_config(config: MkDocsConfig) -> None:
-    config.nav[-1]['API'] += [_file_name(topic) for topic in _sections()]
+    config.nav[-1]['API'] += [{topic: _file_name(topic)} for topic in _sections()]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
     pages = {name: _read(name).replace('](docs/', '](') for name in ('README.md', 'CHANGELOG.md')}
     for topic, text in _sections().items():
-        pages[_file_name(topic)] = f'# {topic}\n{GROUP.sub(functools.partial(_entries, topic), text)}'
+        pages[_file_name(topic)] = f'# API: {topic}\n{GROUP.sub(functools.partial(_entries, topic), text)}'
     for name, text in pages.items():
         files.append(File.generated(config, name, content=text))
     files.get_file_from_path('api.md').content_string = GROUP.sub(_links, _read('docs/api.md'))
