@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None, *, started: float | None = None
             print_once = functools.cache(print_warning)
             warnings.showwarning = lambda message, *_, **__: print_once(str(message))
             if module in (check, inspect, convert):  # The others have configs to read first.
-                load_config((), args.gin_param)
+                load_config(getattr(args, 'gin_file', ()), args.gin_param)
             status = module.main(args)
     except KeyboardInterrupt:
         resume = ' The same command resumes from the last checkpoint.' if module in (train, sweep) else ''

@@ -204,14 +204,14 @@ def _check(parser: argparse.ArgumentParser) -> None:
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('path', metavar='PATH', help='a file, a folder, a glob or a Minari id')
-    _add_inputs(parser)
+    _add_reading_arguments(parser)
     parser.add_argument('--json', action='store_true', help='print one JSON object')
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('path', metavar='PATH', help='a file, folder, quoted glob or Minari id to read')
     parser.add_argument('output', metavar='OUTPUT', help='where to write the new dataset')
-    _add_inputs(parser)
+    _add_reading_arguments(parser)
     _add_output_arguments(parser)
 
 
@@ -232,6 +232,17 @@ def _add_inputs(parser: argparse.ArgumentParser) -> None:
         nargs='+',
         metavar='KEY',
         help="keep only these keys of the data's dict observation, as in: img arm/joints 'state[:2]'",
+    )
+
+
+def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_inputs(parser)
+    parser.add_argument(
+        '--gin_file',
+        action='append',
+        default=[],
+        metavar='CONFIG',
+        help='a config that says how to read the files, such as one that binds open_dataset.columns',
     )
 
 
