@@ -15,6 +15,7 @@ from episodic_trainer.functions.returns import target_return
 from episodic_trainer.replay.options import MAX_CAPACITY
 from episodic_trainer.runs.defaults.clone_defaults import leaves_cloning_open, with_cloning_defaults
 from episodic_trainer.runs.defaults.described import Described
+from episodic_trainer.runs.defaults.further_heads import with_further_heads
 from episodic_trainer.runs.defaults.source_defaults import following_source
 from episodic_trainer.runs.defaults.survey import Survey, kept_survey, survey_episodes, survey_file
 from episodic_trainer.support.archive import Path
@@ -72,6 +73,8 @@ def _bind_from_files(experiment: Described, survey_dir: Path | None, is_open: bo
     if words:  # This keeps their numbers when the files change, and shows what each output is.
         config = config.with_default('open_dataset.action_words', words)
     bind(config.without(given.values).values)
+    if is_open and experiment.data_recipe is None:
+        bind(with_further_heads(config, given, experiment.stored_episodes()).without(given.values).values)
 
 
 def _survey(experiment: Described, dataset: Dataset, discount: float, folder: Path | None) -> Survey:

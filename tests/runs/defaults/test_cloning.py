@@ -156,3 +156,30 @@ def test_inputs_narrow_an_environment_with_keys_and_leave_a_bare_one_alone():
     np.testing.assert_equal(et.Experiment(env=with_keys).make_env().reset(seed=0)[0], {'state': whole[1:]})
     et.load_config((), ["open_dataset.inputs = ['state']"])
     np.testing.assert_equal(et.Experiment(env='Pendulum-v1').make_env().reset(seed=0)[0], whole)
+
+
+@gin.configurable
+def target_side(episode):
+    return np.eye(2)[(episode.transition_batch.action > 0).astype(int)]
+
+
+def test_further_heads_get_activations_that_suit_their_targets(tmp_path):
+    rows = ['episode,obs,action,reward,litres', '0,1,0.5,1,100', '0,2,-0.5,1,', '1,3,0.5,0,500']
+    (tmp_path / 'steps.csv').write_text('\n'.join(rows))
+    chosen = defaults(
+        tmp_path / 'steps.csv',
+        "SupervisedTrainer.target = {'policy': @target_action, 'litres': @target_agent_info, "
+        "'side': @target_side, 'won': @target_solved, 'idle': None}",
+        "target_agent_info.key = 'litres'",
+        'Experiment.solved_threshold = 1',
+    )
+    assert chosen['mlp.output_activation'] == (
+        "{'litres': @litres/Standardized(), 'policy': @policy/GaussianMixture(), 'side': 'softmax', "
+        "'won': 'sigmoid'}"
+    )
+    assert (chosen['litres/Standardized.mean'], chosen['litres/Standardized.std']) == ('[300.0]', '[200.0]')
+
+
+def test_data_without_rewards_gets_no_value_head(tmp_path):
+    (tmp_path / 'steps.csv').write_text('episode,obs,action\n0,1,0.5\n0,2,-0.5')
+    assert defaults(tmp_path / 'steps.csv')['SupervisedTrainer.target'] == "{'policy': @target_action}"
