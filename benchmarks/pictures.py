@@ -35,12 +35,20 @@ section {{ margin: 0; }}
 .card {{ grid-column: auto !important; --height: 170px !important; }}
 </style></head>"""
 
+# Of a run on data, the predicted and the demonstrated actions of one episode.
+ACTIONS = f"""<style>
+header, h2, main > :not(#actions), details:not([open]) {{ display: none; }}
+main {{ padding: {MARGIN}px; }}
+section {{ margin: 0; }}
+.card {{ --height: 200px !important; }}
+</style></head>"""
 
-def photograph(browser: str, path: str, output: pathlib.Path) -> None:
+
+def photograph(browser: str, path: str, output: pathlib.Path, style: str = COMPACT) -> None:
     """Saves the picture of the report of `path`, cut off under its last chart."""
     with tempfile.TemporaryDirectory() as scratch:
         page, shot = et.write_report(path, scratch), pathlib.Path(scratch, 'shot.png')
-        page.write_text(page.read_text('utf-8').replace('</head>', COMPACT, 1), 'utf-8')
+        page.write_text(page.read_text('utf-8').replace('</head>', style, 1), 'utf-8')
         flags = [f'--user-data-dir={scratch}/profile', f'--screenshot={shot}', f'--window-size={WIDTH},2000']
         flags += [f'--force-device-scale-factor={SCALE}', '--blink-settings=preferredColorScheme=1']
         if hasattr(os, 'geteuid') and os.geteuid() == 0:
@@ -60,12 +68,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument('path', metavar='RUN|SWEEP')
     parser.add_argument('--output', required=True, type=pathlib.Path, metavar='PNG')
+    parser.add_argument('--actions', action='store_true', help='of a run on data, show its actions instead')
     args = parser.parse_args(argv)
     browser = next(filter(None, map(shutil.which, BROWSERS)), None)
     if browser is None:
         parser.error(f'None of {", ".join(BROWSERS)} is on PATH. Install Chromium.')
     try:
-        photograph(browser, args.path, args.output)
+        photograph(browser, args.path, args.output, ACTIONS if args.actions else COMPACT)
     except et.UsageError as error:
         parser.error(str(error))
 
