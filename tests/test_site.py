@@ -20,12 +20,15 @@ pytestmark = pytest.mark.xdist_group('site')
 
 
 @pytest.fixture(scope='module')
-def site(tmp_path_factory):
-    """The build is strict: it fails on a broken link or anchor, and on a page that the navigation lacks."""
+def build(tmp_path_factory):
     folder = tmp_path_factory.mktemp('site')
-    build = subprocess.run([ROOT / 'bin/docs', 'build', '--site-dir', folder], capture_output=True, text=True)
-    assert build.returncode == 0, build.stderr
-    assert all(line.startswith('INFO') for line in (build.stdout + build.stderr).splitlines())
+    command = [ROOT / 'bin/docs', 'build', '--site-dir', folder]
+    return folder, subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.fixture(scope='module')
+def site(build):
+    folder, _ = build
     return {
         str(page.relative_to(folder).with_suffix('')): page.read_text() for page in folder.rglob('*.html')
     }
@@ -43,7 +46,13 @@ def outline(markup):
     return html.unescape(re.sub(r'<[^>]*>', '', marked)).split()
 
 
-def test_the_site_builds_and_loads_nothing_from_other_hosts(site):
+def test_no_link_or_anchor_is_broken_and_the_navigation_has_every_page(build):
+    _, process = build
+    assert process.returncode == 0, process.stdout
+    assert [line for line in process.stdout.splitlines() if not line.startswith('INFO')] == []
+
+
+def test_the_site_loads_nothing_from_other_hosts(site):
     assert re.findall(r'<(?:script|link|img)\b[^>]*="(?:https?:)?//[^>]*', ''.join(site.values())) == []
 
 
