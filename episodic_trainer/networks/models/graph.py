@@ -128,6 +128,7 @@ def from_json(text: str) -> Any:
 
 def graph_from_json(architecture: str | None) -> Graph | None:
     """Rebuilds an architecture, provided that all its layers are registered."""
+    backend_class()  # That of JAX keeps Keras from importing TensorFlow.
     own_layers.AddMask, picture_layers.RandomShift  # noqa: B018  (Importing them registers them.)
     try:
         saved = json.loads(architecture or '')

@@ -133,5 +133,11 @@ for format in ('litert', 'onnx', 'saved_model'):
 with pytest.raises(et.UsageError, match='int8 needs.*pip install tensorflow'):
     network.predictor(precision='int8', inputs=rows)
 """
-    done = subprocess.run([sys.executable, '-c', program], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    loading = """
+import sys
+import episodic_trainer as et
+assert et.load_network('saved') and 'tensorflow' not in sys.modules
+"""
+    for each in (program, loading):
+        done = subprocess.run([sys.executable, '-c', each], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
