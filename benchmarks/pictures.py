@@ -61,7 +61,7 @@ def photograph(browser: str, path: str, output: pathlib.Path, style: str = COMPA
     background = Image.new('RGB', image.size, image.getpixel((0, 0)))
     bottom = ImageChops.difference(image, background).getbbox()[3] + round(MARGIN * SCALE)
     output.parent.mkdir(parents=True, exist_ok=True)
-    image.crop((0, 0, image.width, min(bottom, image.height))).save(output, optimize=True)
+    image.crop((0, 0, image.width, min(bottom, image.height))).quantize().save(output, optimize=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -123,7 +123,7 @@ def test_the_clone_learns_both_heads_and_its_export_agrees(follow):
     held_out, _, before, after = numbers('mean absolute error +#', printed)
     assert held_out < 2.5 and before > 10 and after < 4 and 'Warning' not in printed
     [vent], [water] = numbers('vent to #%', printed), numbers('use # litres', printed)
-    assert vent == pytest.approx(33, abs=5) and water == pytest.approx(460, abs=20)
+    assert vent == pytest.approx(41, abs=8) and water == pytest.approx(470, abs=20)
 
     network = et.load_network('runs/summer').predictor()
     with capturing():

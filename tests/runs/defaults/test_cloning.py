@@ -174,7 +174,7 @@ def test_further_heads_get_activations_that_suit_their_targets(tmp_path):
         'Experiment.solved_threshold = 1',
     )
     assert chosen['mlp.output_activation'] == (
-        "{'litres': @litres/Standardized(), 'policy': @policy/GaussianMixture(), 'side': 'softmax', "
+        "{'policy': @policy/GaussianMixture(), 'litres': @litres/Standardized(), 'side': 'softmax', "
         "'won': 'sigmoid'}"
     )
     assert (chosen['litres/Standardized.mean'], chosen['litres/Standardized.std']) == ('[300.0]', '[200.0]')
