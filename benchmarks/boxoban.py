@@ -47,6 +47,10 @@ class Result:
     expansions: int
     actions: list[int] | None
 
+    def within(self, cap: int) -> 'Result':
+        """Returns the result of the same search, had it stopped after `cap` expansions."""
+        return self if self.expansions <= cap else Result(cap, None)
+
 
 def search(levels: Sequence[np.ndarray], agent: Any, predictor: Any) -> list[Result]:
     """Searches each level once."""
@@ -117,6 +121,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     levels = list(et.read_sokoban_levels(args.levels))
     shortest, levels = args.shortest and read_shortest(args.shortest, len(levels)), levels[:limit]
     cap = check_count('--max_expansions', args.max_expansions)
+    within = None if args.within is None else check_count('--within', args.within)
+    if within and within > cap:
+        raise et.UsageError(f'--within is {within:,}, but must be at most --max_expansions, {cap:,}.')
     _, predictor = reopen_run(args.run, args.gin_param)
     with gin.config_scope(SCOPE):
         agent = et.BestFirstAgent(max_expansions=cap)
@@ -127,8 +134,13 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         if result.actions and not replays(level, result.actions):
             raise AssertionError(f'The solution of level {index} does not replay.')
     costs = {'symmetries': args.symmetries, 'network_rows': counted.n_rows, 'seconds': round(seconds, 1)}
-    lengths = over_shortest(results, shortest) if shortest else {}
-    return summarize(results) | lengths | {'max_expansions': cap} | costs
+
+    def under(cap: int) -> dict[str, Any]:
+        capped = [result.within(cap) for result in results]
+        lengths = over_shortest(capped, shortest) if shortest else {}
+        return summarize(capped) | lengths | {'max_expansions': cap}
+
+    return under(cap) | costs | ({'within': under(within)} if within else {})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -137,6 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument('--levels', required=True, metavar='FILE', help='a Boxoban, .xsb or .sok file')
     parser.add_argument('--shortest', metavar='FILE', help="each level's fewest moves, one a line")
     parser.add_argument('--max_expansions', type=int, default=2000, metavar='N', help='for each level')
+    parser.add_argument('--within', type=int, metavar='N', help='also give the figures for this lower cap')
     parser.add_argument('--n_levels', type=int, metavar='N', help='use only the first so many')
     parser.add_argument('--symmetries', type=int, default=8, choices=(1, 2, 4, 8), help='to average over')
     parser.add_argument('--gin_param', action='append', default=[], metavar='BINDING')

@@ -46,16 +46,26 @@ def test_a_tiny_run_is_measured(command, tmp_path, capfd):
     shortest = [len(each.actions) for each in boxoban.search(LEVELS, breadth_first, Uniform())]
     (tmp_path / 'shortest.txt').write_text('\n'.join(map(str, shortest)))
 
-    def measure(cap):
+    def measure(cap, *more):
         gin.clear_config()
         files = ['--levels', 'levels.txt', '--shortest', 'shortest.txt']
-        assert boxoban.main(['run', *files, '--max_expansions', cap, '--json']) == 0
+        assert boxoban.main(['run', *files, '--max_expansions', cap, *more, '--json']) == 0
         return json.loads(capfd.readouterr().out)
 
-    ample, starved = measure('2000'), measure('1')  # A level has fewer than 2,000 states.
+    ample = measure('2000', '--within', '12')  # A level has fewer than 2,000 states.
+    starved, lower = measure('1'), measure('12')
+    assert 0 < lower['solved'] < 6 and ample['within'].items() <= lower.items()
     assert ample['solved'] == ample['levels'] == 6 and 2 <= ample['mean_length'] <= ample['mean_expansions']
     assert ample['length_over_shortest'] == pytest.approx(6 * ample['mean_length'] / sum(shortest))
     assert (starved['solved'], starved['mean_expansions'], starved['mean_length']) == (0, 1, None)
+
+    gin.clear_config()
+    early = [f'{scope}/from_schedule.points={{1: 20, 2: 50}}' for scope in ('cap', 'solved_weight')]
+    bind = [each for each in tiny if 'max_expansions' not in each] + early
+    command('train', 'boxoban_hard', '--init_from', 'run', '--epochs', 2, '--output_dir', 'hard', bind=bind)
+    lines = curves.read_metrics('hard')
+    assert [line['schedule/cap'] for line in lines] == [20, 50]
+    assert lines[0]['train/routes/loss'] < first['train/routes/loss']  # It did not start again from nothing.
 
 
 def test_the_search_keeps_the_levels_in_order_and_wrong_solutions_are_caught():

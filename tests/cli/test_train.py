@@ -237,6 +237,7 @@ def test_mistakes_end_with_a_few_lines(command, arguments, message):
 TRAINED_ELSEWHERE = (
     'cartpole',
     'boxoban',
+    'boxoban_hard',
     'fifteen_puzzle',
     'cube',
     'imitate_solved',
