@@ -6,7 +6,7 @@ import gin
 import pytest
 
 import episodic_trainer as et
-from episodic_trainer.cli.main import _parser
+from episodic_trainer.cli.parser import make_parser
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
@@ -58,7 +58,10 @@ def test_a_pages_commands_have_real_flags_configs_and_scripts(page):
         words = shlex.split(re.sub(r' \[--.*', '', line), comments=True)
         assert all((ROOT / word).exists() for word in words if word.startswith(('bin/', 'benchmarks/')))
         if words and re.fullmatch('bin/(train|sweep)|(bin/)?episodic-trainer', words[0]):
-            args = _parser().parse_args(words[1:] if 'trainer' in words[0] else [words[0][4:], *words[1:]])
+            args = make_parser().parse_args(
+                words[1:] if 'trainer' in words[0] else [words[0][4:], *words[1:]]
+            )
+            gin.clear_config()
             et.load_config(getattr(args, 'configs', ()), args.gin_param)
 
 

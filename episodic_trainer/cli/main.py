@@ -23,7 +23,6 @@ from episodic_trainer.cli import (
     train,
 )
 from episodic_trainer.cli.messages import error_message, from_users_code, is_unfilled_call, print_warning
-from episodic_trainer.cli.parser import make_parser as _parser  # noqa: F401
 from episodic_trainer.cli.parser import parse
 from episodic_trainer.config.files import load_config
 from episodic_trainer.core.errors import UsageError

@@ -49,8 +49,8 @@ class PUCTAgent(TreeSearch):
             agent then records 'full_search', by which `weight_full_search` keeps those moves out of the
             policy's training.
         quick_share: The fraction of the moves that get a quick search.
-        cache_size: The most bytes for caching the network's outputs by position. 0 turns the cache off, which
-            a network that answers at random needs.
+        cache_size: The most bytes for caching the network's outputs by position; 32 MiB by default. 0 turns
+            the cache off, which a network that answers at random needs.
     """
 
     def __init__(
