@@ -238,7 +238,7 @@ class Run:
                     self._config.update(self._player.reads)
                     self._checkpointer.save(self._progress(), self._is_over() or bool(interruption.signal))
                 if self.epoch == first:
-                    point_out_mistakes(self.history, self._monitor, self._player, self._config)
+                    point_out_mistakes(self.history, self._monitor, self._player, self._config, self._fill_fn)
             if self._is_over() and self.history and not interruption.signal:
                 self._vitals.conclude(self.history[-1], self._player.current_predictor, self.minutes)
         return self.history[-1] if self.history else {}

@@ -42,7 +42,7 @@ def leaves_cloning_open(config: Config, experiment: Described) -> bool:
 
 
 def with_cloning_defaults(config: Config, dataset: Dataset, survey: Survey) -> Config:
-    """Returns `config` with whatever it leaves open for a 'policy' head, and given rewards a 'value' head."""
+    """Returns `config` with whatever it leaves open for a 'policy' and a 'value' head."""
     config = _with_heads(with_model(config, dataset, survey), dataset, survey)
 
     # About 25 passes over a small dataset in each epoch, and one over a large one.
@@ -139,12 +139,13 @@ def with_model_for(config: Config, inputs: PyTree, spaces: dict[str, Any]) -> Co
 
 def _with_heads(config: Config, dataset: Dataset, survey: Survey) -> Config:
     parts, model = action_parts(config, dataset, survey), config.referent(MODEL_FN)
-    targets, value = {'policy': like_action(survey, [x.target for x in parts])}, Reference('@target_return')
-    if dataset.has_rewards:
-        targets['value'] = value
+    targets = {
+        'policy': like_action(survey, [part.target for part in parts]),
+        'value': Reference('@target_return'),
+    }
     config = config.with_default(TARGET, targets)
     config = config.with_defaults({key: value for part in parts for key, value in part.details.items()})
-    has_value = config.expand(config.values[TARGET]).get('value') == value
+    has_value = config.expand(config.values[TARGET]).get('value') == targets['value']
     if has_value:
         # The value's loss is in standard deviations, so this weight means the same on any scale of reward.
         config = config.with_default('KerasNetwork.loss_weights', {'value': 0.1})

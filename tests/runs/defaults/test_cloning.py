@@ -178,8 +178,3 @@ def test_further_heads_get_activations_that_suit_their_targets(tmp_path):
         "'won': 'sigmoid'}"
     )
     assert (chosen['litres/Standardized.mean'], chosen['litres/Standardized.std']) == ('[300.0]', '[200.0]')
-
-
-def test_data_without_rewards_gets_no_value_head(tmp_path):
-    (tmp_path / 'steps.csv').write_text('episode,obs,action\n0,1,0.5\n0,2,-0.5')
-    assert defaults(tmp_path / 'steps.csv')['SupervisedTrainer.target'] == "{'policy': @target_action}"
