@@ -104,7 +104,7 @@ class _Checker:
     def __init__(self, env: Any, max_steps: int, report: EnvReport) -> None:
         self._env, self._max_steps, self._report = env, max_steps, report
         self._recorder, self._findings = Recorder(env, None, max_steps), Findings()
-        report.notes.append(f'Observations: {space_text(env.observation_space)}')
+        report.notes.append(f'Observations: {space_text(env.observation_space, 400)}')
         report.notes.append(f'Actions: {space_text(env.action_space)}')
 
     def play(self, seed: int, agent: Any = None, actions_seed: int | None = None) -> Episode:
@@ -116,16 +116,20 @@ class _Checker:
 
     def check_observations(self, episodes: list[Episode]) -> None:
         leaves = spaces.leaf_spaces(self._env.observation_space, 'observation')
-        for steps in (episode.transition_batch for episode in episodes):
-            seen = pytree.concatenate([steps.observation, steps.next_observation])
-            for name, values in pytree.named_leaves({'observation': seen}).items():
-                bounds = spaces.space_bounds(leaves.get(name))
-                if bounds and not ((values >= bounds[0]) & (values <= bounds[1])).all():
-                    self._report.problems.append(
-                        f'The {name} leaves its space, {space_text(leaves[name])}. Correct one or the other.'
-                    )
-            if not np.isfinite(steps.reward).all():
-                self._report.problems.append('A reward is NaN or infinite.')
+        batches = [episode.transition_batch for episode in episodes]
+        observations = [x for each in batches for x in (each.observation, each.next_observation)]
+        seen = [pytree.named_leaves({'observation': each}) for each in observations]
+        for name in seen[0]:
+            if not (bounds := spaces.space_bounds(leaves.get(name))):
+                continue
+            values = np.concatenate([each[name] for each in seen])
+            if not ((values >= bounds[0]) & (values <= bounds[1])).all():
+                self._report.problems.append(
+                    f'The {name} leaves its space, {space_text(leaves[name])}: its values run from '
+                    f'{values.min():g} to {values.max():g}. Correct one or the other.'
+                )
+        if not all(np.isfinite(steps.reward).all() for steps in batches):
+            self._report.problems.append('A reward is NaN or infinite.')
 
     def check_game(self, episodes: list[Episode]) -> None:
         """Checks that the players and their rewards are given as returns and searches read them."""

@@ -13,7 +13,7 @@ from gin import config_parser
 from episodic_trainer.config import gin_internals
 from episodic_trainer.config.bindings import key_of, references, statements
 from episodic_trainer.config.inheritance import Layer
-from episodic_trainer.config.mistakes import explained
+from episodic_trainer.config.mistakes import explained, noting_dropped_arguments
 from episodic_trainer.config.module_folders import add_module_folder, warn_if_hidden
 from episodic_trainer.config.ownership import ledger
 from episodic_trainer.config.shipped import shipped_configs
@@ -70,7 +70,8 @@ def load_config(
     configs = list(configs)
     layer = Layer(configs, inherit)
     for each in _config_texts(configs, bindings):
-        each.load(layer)
+        with contextlib.nullcontext() if each.file else noting_dropped_arguments():
+            each.load(layer)
     layer.finish()
     for reference in gin_internals.bound_references():
         name = '/'.join(reference.scopes)

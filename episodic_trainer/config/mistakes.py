@@ -6,11 +6,12 @@ import pathlib
 import re
 import tokenize
 import traceback
+import warnings
 from collections.abc import Iterator
 
 import gin
 
-from episodic_trainer.config.gin_internals import registered_names
+from episodic_trainer.config.gin_internals import bindings, registered_names
 from episodic_trainer.core.errors import UsageError, suggestion
 
 
@@ -43,6 +44,22 @@ def _is_from_a_module(error: Exception) -> bool:
     return any(frame.f_code.co_name == '<module>' for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+@contextlib.contextmanager
+def noting_dropped_arguments() -> Iterator[None]:
+    """Warns if a binding replaces a `kwargs` dict with one that lacks some of its keys."""
+    before = {key: values['kwargs'] for key, values in bindings().items() if 'kwargs' in values}
+    yield
+    for key, old in before.items():
+        new = bindings()[key]['kwargs']
+        if isinstance(old, dict) and isinstance(new, dict) and old.keys() - new.keys():
+            dropped = {name: value for name, value in old.items() if name not in new}
+            warnings.warn(
+                f'The new {key[1].rpartition(".")[2]}.kwargs replaces the whole dict, and so drops '
+                f'{dropped}. Repeat the arguments that should stay.',
+                stacklevel=1,
+            )
+
+
 def _syntax_message(error: Exception, text: str, name: str, file: pathlib.Path | None) -> str:
     cause = re.sub(r'malformed node or string.*\s*', '', error.args[0])
     line = ''
@@ -69,7 +86,8 @@ def _hint(message: str) -> str:
     if message.startswith('No configurable matching'):
         return (
             f'{suggestion(quoted[0], registered_names())}\n  A function of your own needs @gin.configurable '
-            "above it, and 'import its_module' in the config."
+            "above it, and 'import its_module' in the config.\n  An environment's arguments go in one dict, "
+            "as in python_env.kwargs = {'size': 9}."
         )
     if 'unhashable' in message:
         return ". A list cannot be a dict's key: put keys that vary together in round brackets."

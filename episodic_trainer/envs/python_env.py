@@ -127,9 +127,11 @@ def _call(maker: Callable[..., Any], name: str, kwargs: dict[str, Any]) -> Any:
     except TypeError:  # Only now is it sure that neither gin nor a decorator fills in the arguments.
         if not (mismatch := _mismatch(maker, kwargs)):
             raise
-    example = (re.findall(r"missing .*'(\w+)'", mismatch) or ['name'])[0]
+    names = list(inspect.signature(maker).parameters)
+    example = (re.findall(r"missing .*'(\w+)'", mismatch) or names or ['name'])[0]
     raise UsageError(
-        f"'{name}' cannot be called with {kwargs or 'no arguments'}: {mismatch}. Give its arguments as in "
+        f"'{name}' cannot be called with {kwargs or 'no arguments'}: {mismatch}. "
+        f'It takes {", ".join(names) or "none"}. Give its arguments as in '
         f'--gin_param "python_env.kwargs={{{example!r}: ...}}".'
     )
 

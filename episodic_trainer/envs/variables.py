@@ -48,9 +48,9 @@ def env_name(env: Any) -> str:
     return type(layers(env)[-1]).__name__
 
 
-def space_text(space: Any) -> str:
+def space_text(space: Any, width: int = 100) -> str:
     """Returns a space as one short line for a message."""
-    return textwrap.shorten(str(space), 100)
+    return textwrap.shorten(str(space), width)
 
 
 def env_kind(env: Any) -> tuple[Any, ...]:

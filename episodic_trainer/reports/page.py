@@ -51,7 +51,9 @@ def page(facts: dict[str, Any]) -> str:
 
 def _time(seconds: dict[str, float]) -> Html | None:
     rows = [(name, amount, duration(amount), charts.N_COLOURS) for name, amount in seconds.items()]
-    cards = [charts.card(f'{duration(sum(seconds.values()))} in all', charts.bars(rows))] if rows else []
+    cards = (
+        [charts.card(f'{duration(sum(seconds.values()))} in the epochs', charts.bars(rows))] if rows else []
+    )
     return sections.section('Where the time went', cards)
 
 

@@ -87,7 +87,8 @@ class Experiment:
             episodes, so that the other evaluations can be short.
         group_size: The number of episodes in one job for a worker. By default a quarter of an epoch's or an
             evaluation's episodes, and at most 16.
-        group_steps: If set, a group begins no more episodes to train on once it has this many steps.
+        group_steps: If set, a group begins no more episodes to train on once it has this many steps, or
+            `Run.collect_steps` if that is fewer.
         n_envs: The most episodes of a group that are played at once, sharing network calls.
         data: Stored episodes, which go into the buffer first: one or more paths as `open_dataset` takes them,
             or a function that returns episodes.
@@ -325,6 +326,8 @@ class Experiment:
             check_stages(self.make_env, is_replayed=_kind_of(self.reanalysis_fn) is Reanalysis)
         player = copy.copy(self)  # For the workers, which have no use for the stored episodes.
         vars(player).update(data=None, dataset=None, demonstrations_fn=None)
+        if self.group_steps and run.collect_steps:
+            player.group_steps = min(self.group_steps, run.collect_steps)
         collect_fn = evaluate_fn = None
         if self.agent is not None:
             n_episodes = check_count('episodes_per_epoch', self.episodes_per_epoch)

@@ -285,3 +285,10 @@ def test_a_terminal_gets_a_bar_with_the_return_and_the_losses(monkeypatch):
     os.close(reader)
     assert 'epoch 1/2' in shown
     assert 'return 12.5  loss 3  value 0.25' in shown
+
+
+def test_a_group_is_no_longer_than_the_epochs_budget(command):
+    bind = ['Experiment.episodes_per_epoch=100', 'Experiment.group_size=100', 'Experiment.n_envs=1']
+    bind += ['Experiment.group_steps=1000', 'Run.collect_steps=50', 'Experiment.max_steps=10']
+    command('train', 'q_learning', '--epochs', 1, '--output_dir', 'run', bind=(*TINY, *bind))
+    assert 50 <= metrics('run')[0]['collect/steps'] < 60

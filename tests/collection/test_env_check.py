@@ -157,7 +157,7 @@ def test_the_full_check_finds_state_that_outlives_a_reset_and_observations_outsi
         return env.total
 
     outside, unrepeatable = et.check_env(walk(draw)()).problems
-    assert 'leaves its space' in outside
+    assert 'leaves its space' in outside and 'values run from' in outside
     assert 'two different episodes' in unrepeatable
 
 

@@ -55,3 +55,10 @@ def test_every_shipped_config_survives_being_saved(name):
     gin.clear_config()
     gin.parse_config(saved)
     assert active_config().plain_values() == Config.parse(saved).plain_values() != {}
+
+
+def test_a_binding_that_drops_an_environments_arguments_warns(recwarn):
+    et.load_config((), ["make_env.kwargs = {'g': 2}", "make_env.kwargs = {'g': 3, 'size': 9}"])
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"make_env.kwargs replaces the whole dict, and so drops \{'g': 3\}"):
+        et.load_config((), ["make_env.kwargs = {'size': 5}"])

@@ -170,7 +170,7 @@ def test_time_is_summed_and_buckets_are_those_of_the_last_epoch(tmp_path):
     run = write_run(tmp_path / 'run', epochs, config)
     facts, page = et.report_facts(run), Page(run)
     assert list(facts['seconds'].items()) == [('fill', 6), ('train', 3), ('store', 1)]
-    assert page.texts('share', page.card('10.0 s in all')) == ['60%', '30%', '10%']
+    assert page.texts('share', page.card('10.0 s in the epochs')) == ['60%', '30%', '10%']
     assert facts['buckets'] == {'a': {'True/x': 10, 'False/x': 30}}
     card = page.card('a: rows by solved/level')
     assert (page.texts('name', card), page.texts('share', card)) == (['False/x', 'True/x'], ['75%', '25%'])

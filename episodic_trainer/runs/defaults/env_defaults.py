@@ -24,7 +24,7 @@ MEASURED = re.compile(
     r'|Experiment\.(n_envs|evaluation_episodes|random_opening|episodes_per_epoch|group_\w+|max_steps)'
     r'|SupervisedTrainer\.max_draws_per_row'
 )
-"""The keys whose values may differ between two trials, of an environment that is slow or not seeded."""
+"""The keys whose values may differ between two surveys, of an environment that is slow or not seeded."""
 
 _OF_ONE_ENV = re.compile(
     r'(qualities/)?ActionValues\.\w+|end_runaways\.\w+|infer_signature\.(n_values|start)'
@@ -60,7 +60,7 @@ def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[s
             f'The actions are nested, {survey.action_space!r:.120}, and no recipe acts in such a space. Wrap '
             'the environment to take one Discrete, MultiDiscrete, MultiBinary or Box action.'
         )
-    inputs, reasons = inputs_of(survey), {'Trial': _trial(survey)}
+    inputs, reasons = inputs_of(survey), {'Survey': _summary(survey)}
     reasons['Observations'] = '; '.join(map(str, inputs)) + '.'
     config = with_inputs(config, survey, inputs)
     discount, why = _discount(config, survey)
@@ -77,7 +77,7 @@ def with_env_defaults(config: Config, survey: EnvSurvey) -> tuple[Config, dict[s
     return config, reasons | recipe.reasons | {'Recipe': f'{recipe.name}, {because}.'}
 
 
-def _trial(survey: EnvSurvey) -> str:
+def _summary(survey: EnvSurvey) -> str:
     low, high = survey.rewards.min(), survey.rewards.max()
     rewards = f'rewards from {low:.3g} to {high:.3g}' if low < high else f'every reward {low:.3g}'
     episodes, steps = (

@@ -1,4 +1,4 @@
-"""How the network sees an environment's observations, by their spaces and what the trial saw of them."""
+"""How the network sees an environment's observations, by their spaces and what the survey saw of them."""
 
 import dataclasses
 import math
@@ -39,7 +39,7 @@ class Input:
 
     def __str__(self) -> str:
         size = '×'.join(map(str, self.leaf.shape))
-        return f'{self.path and f"{self.path!r}: "}{size or "one value"}, {self.words}'
+        return f'{self.path and f"{self.path!r}: "}{size or "a scalar"}, {self.words}'
 
 
 def inputs_of(survey: EnvSurvey) -> list[Input]:

@@ -1,4 +1,4 @@
-"""A short trial of an environment, which finds what the defaults for learning it depend on."""
+"""A short survey of an environment, which finds what the defaults for learning it depend on."""
 
 import collections
 import dataclasses
@@ -26,7 +26,7 @@ from episodic_trainer.support.imports import gym
 from episodic_trainer.support.seeds import seeded_globals
 
 _LONGEST_EPISODE, _FEW_EPISODES = 5000, 10
-_N_STEPS, _N_EPISODES, _SECONDS = 6000, 500, 6.0  # The trial ends with the first of these.
+_N_STEPS, _N_EPISODES, _SECONDS = 6000, 500, 6.0  # The survey ends with the first of these.
 _SEARCH_STEPS, _SEARCH_EPISODES, _SEARCH_SECONDS = 50, 48, 30.0
 
 
@@ -36,7 +36,7 @@ class EnvSurvey:
 
     Attributes:
         time_limit: The one that the environment or the config states.
-        is_slow: Whether the trial ran out of time before it had half of its steps or episodes.
+        is_slow: Whether the survey ran out of time before it had half of its steps or episodes.
     """
 
     experiment: Described
@@ -125,7 +125,7 @@ class EnvSurvey:
 
     @property
     def is_deterministic(self) -> bool:
-        """Whether copies with other luck repeat the beginnings of the trial's episodes."""
+        """Whether copies with other luck repeat the beginnings of the survey's episodes."""
         for episode in self.episodes[:8]:
             twin, steps = self._copy_at_start(episode), episode.transition_batch
             with seeded_globals(1):
@@ -146,7 +146,7 @@ class EnvSurvey:
             close_env(env)
 
     def try_agent(self, agent: Agent) -> list[Episode]:
-        """Returns short episodes without a network, on the trial's seeds; none if that fails."""
+        """Returns short episodes without a network, on the survey's seeds; none if that fails."""
         options = {
             'n_episodes': _SEARCH_EPISODES,
             'n_envs': 8,
@@ -160,7 +160,7 @@ class EnvSurvey:
 
 
 def survey_env(experiment: Described) -> EnvSurvey:
-    """Plays the trial. It is the same for every seed of a run."""
+    """Plays the survey. It is the same for every seed of a run."""
     env = experiment.make_env()
     close_env(env)
     limits = [each for each in (time_limit(env), experiment.max_steps) if each]

@@ -1,4 +1,4 @@
-"""Which recipe suits a task. It plans only where the trial shows that to pay."""
+"""Which recipe suits a task. It plans only where the survey shows that to pay."""
 
 import numpy as np
 

@@ -40,7 +40,7 @@ def _named(config: Config) -> set[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """An environment as the trial found it, with what the user's config has `given`."""
+    """An environment as the survey found it, with what the user's config has `given`."""
 
     survey: EnvSurvey
     inputs: list[Input]
