@@ -11,7 +11,8 @@ import optree
 from episodic_trainer.core import pytree
 from episodic_trainer.core.batch_checks import LeafLabels, conform_rows
 from episodic_trainer.core.batches import Batch
-from episodic_trainer.core.errors import UsageError, function_name
+from episodic_trainer.core.episodes import Episode
+from episodic_trainer.core.errors import UsageError, counted, function_name
 from episodic_trainer.core.pytree import PyTree, Structure
 from episodic_trainer.core.signatures import (
     STATE,
@@ -27,8 +28,10 @@ from episodic_trainer.functions.chain import call_prepare, flat_map
 from episodic_trainer.functions.episode_fields import is_plain_list
 from episodic_trainer.functions.loaded_kernels import imported_kernels
 from episodic_trainer.support.compression import CompressedEpisode
+from episodic_trainer.trainers.illegal_targets import IllegalTargets
 
 _FLOAT32 = np.dtype(np.float32)
+_MASK_FORM = ' A mask function takes two arguments: (episode, target).'
 
 
 class EpisodeFunctions:
@@ -96,14 +99,14 @@ def _labels(what: str, structure: Structure, functions: PyTree, **options: Any) 
     return named
 
 
-def call(function: Callable[..., Any], label: str, *arguments: Any) -> Any:
-    """Calls one of the user's functions, so that any error says which."""
+def call(function: Callable[..., Any], label: str, *arguments: Any, form: str = '') -> Any:
+    """Calls one of the user's functions, so that any error says which. A `TypeError` also says its `form`."""
     try:
         result = function(*arguments)
     except UsageError as error:
         raise UsageError(f'{label}: {error}') from None
     except Exception as error:
-        error.add_note(f'This happened in {label}.')
+        error.add_note(f'This happened in {label}.{form if isinstance(error, TypeError) else ""}')
         raise
     if result is None:
         raise UsageError(f'{label} returned None. Is its return statement missing?')
@@ -157,6 +160,10 @@ class RowMaker:
         self.unused_masks = [
             label for path, target_fn, mask_fn, label in parts if mask_fn and not target_fn and path != STATE
         ]
+        self.illegal_targets = [
+            IllegalTargets(head, label, function is not None)
+            for head, label, function in zip(signature.heads, self._labels.masks, self._masks, strict=True)
+        ]
         self.column_signature: PyTree = None
         self._plan_columns()
 
@@ -209,8 +216,10 @@ class RowMaker:
             return columns
         for place, (index, function) in enumerate(self._masked):
             label, target = self._labels.masks[index], np.asarray(results[id(function)])
-            mask = call(self._masks[index], label, episode, target)
+            mask = call(self._masks[index], label, episode, target, form=_MASK_FORM)
             mask = self._signature.heads[index].conform_mask(mask, label, columns[0].shape[:1])
+            if self.illegal_targets[index].is_watching:
+                self.illegal_targets[index].note(target, mask)
             columns.insert(len(self._signature.inputs) + place, mask)
         return columns
 
@@ -231,10 +240,24 @@ class RowMaker:
                 targets[index] = as_numbers(targets[index], self._labels.targets[index])
                 if function is not None:
                     label = self._labels.masks[index]
-                    masks[index] = as_numbers(call(function, label, episode, targets[index]), label)
+                    mask = call(function, label, episode, targets[index], form=_MASK_FORM)
+                    masks[index] = as_numbers(mask, label)
+        self._check_input_lengths(episode, inputs, targets)
         weight = self._weight.arrays(episode, results) if self._has_weight else None
         extras = self._extras.arrays(episode, results) if self._has_extras else None
         return Batch(inputs, targets, masks, weight, extras)
+
+    def _check_input_lengths(self, episode: Any, inputs: list[Any], targets: list[Any]) -> None:
+        """Blames an input whose length is not the targets', if theirs is the episode's."""
+        lengths = {target.shape[:1] for target in targets if target is not None}
+        for rows, leaf, label in zip(inputs, self._signature.inputs, self._labels.inputs, strict=True):
+            is_odd = rows.shape[:1] not in lengths and rows.ndim and rows.shape[1:] == leaf.shape
+            if is_odd and isinstance(episode, Episode) and lengths == {(len(episode),)}:
+                raise UsageError(
+                    f'{label} returned {counted(len(rows), "row")}, but the episode has '
+                    f'{counted(len(episode), "step")}. Return one row for each step, as in '
+                    'episode.transition_batch.observation, which leaves out the final observation.'
+                )
 
     def finish(self, rows: Batch) -> Batch:
         """Applies the transform to what `read` gave, and checks the result against the signature."""
@@ -288,11 +311,14 @@ class RowMaker:
                 _check_finite(leaf, names.inputs[index], 'Mend the data or the function.')
         for index, target in enumerate(rows.target):
             if target is not None and not all_finite(target):
-                counted = signature.heads[index].counted(rows.mask[index], rows.valid, target.shape)
+                counts = signature.heads[index].counted(rows.mask[index], rows.valid, target.shape)
                 fix = 'Mend it, or leave it out with a mask.'
-                _check_finite(np.where(counted, target, 0), names.targets[index], fix)
+                _check_finite(np.where(counts, target, 0), names.targets[index], fix)
         if rows.extras is not None:
             self._check_extras(rows.extras, leading[0])
+        for watch, target, mask in zip(self.illegal_targets, rows.target, rows.mask, strict=True):
+            if watch.is_watching and target is not None and mask is not None:
+                watch.note(target, mask, rows.valid)
 
     def _check_extras(self, extras: PyTree, n_rows: int) -> None:
         if any(np.shape(leaf)[:1] != (n_rows,) for leaf in pytree.leaves(extras)):

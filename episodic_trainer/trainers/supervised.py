@@ -294,6 +294,8 @@ class SupervisedTrainer(Saveable):
         if not len(self.replay_buffer):
             held_out = ' All episodes so far went to validation.' if len(self.validation_buffer) else ''
             raise UsageError(f'Cannot train: the replay buffer is empty. Call add_episode first.{held_out}')
+        for watch in self._ingest.row_maker.illegal_targets:
+            watch.warn()
         if provides(network, NormalizesInputs):
             with held_signals:
                 self._feed_statistics(network)
