@@ -18,7 +18,7 @@ class IllegalTargets:
     """
 
     def __init__(self, head: HeadSignature, label: str, has_mask: bool) -> None:
-        self._has_labels, self._label, self._has_illegal_rows = head.has_labels, label, False
+        self._head, self._label, self._has_illegal_rows = head, label, False
         self.is_watching = (
             has_mask
             and head.mask_mode == 'legal'
@@ -31,11 +31,9 @@ class IllegalTargets:
         """Looks at checked rows. Padding, and rows without a legal move or a target, say nothing."""
         if not np.count_nonzero(legal):
             return
-        if self._has_labels:
+        if self._head.has_labels:
             target = target.reshape(*legal.shape[:-1], 1) == np.arange(legal.shape[-1])
-        if valid is not None:
-            target, legal = target[valid], legal[valid]
-        counts = legal.any(-1) & target.any(-1)
+        counts = legal.any(-1) & target.any(-1) & self._head.counted(None, valid, legal.shape[:-1])
         target, legal = target[counts], legal[counts]
         are_probabilities = ((target >= 0) & (target <= 1)).all() and np.allclose(
             target.sum(-1), 1, atol=0.01

@@ -64,3 +64,16 @@ def test_an_input_with_a_row_too_many_is_blamed_unless_the_target_agrees():
 def test_a_mask_function_of_one_argument_is_told_its_form():
     with pytest.raises(TypeError, match=r"mask\['policy'\].*\(episode, target\)"):
         build(mask=lambda episode: LEGAL).add_episode(episode())
+
+
+def test_a_legal_head_may_have_one_row_for_a_whole_window():
+    def whole(rows):
+        rows = et.windows(rows, length=2)
+        return rows.replace(target=rows.target[:, 0], mask=rows.mask[:, 0])
+
+    signature = et.NetworkSignature(S((2,)), S((3,)), 'legal')
+    trainer = et.SupervisedTrainer(
+        signature, target=et.target_action, mask=et.mask_legal_actions, transform=whole
+    )
+    trainer.add_episode(episode())
+    assert trainer.sample(1).mask.tolist() == LEGAL[:1]
