@@ -20,6 +20,7 @@ from episodic_trainer.core.pytree import PyTree
 from episodic_trainer.formats.read import open_dataset
 from episodic_trainer.networks.export.export_files import is_export
 from episodic_trainer.runs.experiment import Experiment
+from episodic_trainer.runs.read_columns import check_columns
 from episodic_trainer.runs.saved_policy import acting_predictor
 from episodic_trainer.runs.saved_run import load_run_config
 from episodic_trainer.runs.vitals.comparison import Scores, compare, dimensions
@@ -52,6 +53,8 @@ def score_on_data(args: argparse.Namespace, limit: int | None) -> None:
     policy = Policy(predictor, seed=args.seed, input=(lambda row: row) if has_own_input else None)
     provenance = Provenance(path, signature, name) if has_config else None
     dataset, groups = open_dataset(args.data), dict[str, Scores]()
+    if has_config:
+        check_columns(path, dataset)
     n_played = 1
     for index, episode in enumerate(itertools.islice(dataset, limit)):
         try:

@@ -4,15 +4,20 @@ import argparse
 import contextlib
 import importlib.util
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 from episodic_trainer.core.errors import UsageError
+from episodic_trainer.core.interface import Interface
+from episodic_trainer.core.signatures import NetworkSignature, TensorSignature
 from episodic_trainer.inference.runtimes import feed_signatures, import_onnx
 from episodic_trainer.networks.export.export_files import check_precision, choose_format, read_export
 from episodic_trainer.networks.export.file_formats import FORMATS
 from episodic_trainer.runs.folder.saved_states import home_of, saved_part
 from episodic_trainer.runs.int8_play import nested_rows
+from episodic_trainer.runs.read_columns import read_layout
 from episodic_trainer.runs.saved_run import reopen_network
+from episodic_trainer.support.text import printable
 
 
 def main(args: argparse.Namespace) -> None:
@@ -33,6 +38,21 @@ def main(args: argparse.Namespace) -> None:
         print(f'  input   {name}: {leaf}')
     for name, head in zip(label.outputs, signature.heads, strict=True):
         print(f'  output  {name}: float32{list(head.output.shape)}')
+    for line in _meanings(args.run, signature):
+        print(printable(line))
+
+
+def _meanings(run: str, signature: NetworkSignature) -> Iterator[str]:
+    """Yields the columns and the words of the table that the network was trained on, where they are known."""
+    interface, layout = signature.interface or Interface(), read_layout(run)
+    if interface.own_prepare:
+        return
+    names = layout.get(('observation',))
+    shape = signature.input.shape if isinstance(signature.input, TensorSignature) else ()
+    if isinstance(names, list) and shape[-1:] == (len(names),) and not interface.own_input:
+        yield f'Input columns: {", ".join(names)}'
+    if interface.words:
+        yield 'Actions: ' + ', '.join(f'{number} = {word!r}' for number, word in enumerate(interface.words))
 
 
 def _kept_rows(run: pathlib.Path, name: str | None) -> Any:

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import os
 import re
 import sys
 import warnings
@@ -40,6 +41,7 @@ from episodic_trainer.replay.options import MAX_CAPACITY
 from episodic_trainer.runs.defaults.python_defaults import bind_as_command, takes_defaults
 from episodic_trainer.runs.folder.data_intake import DataIntake, explaining_new_data
 from episodic_trainer.runs.folder.run_folder import RunFolder
+from episodic_trainer.runs.read_columns import check_columns
 from episodic_trainer.runs.run import Run
 from episodic_trainer.runs.schedules.agents import with_scheduled_agents
 from episodic_trainer.runs.schedules.position import Position
@@ -340,6 +342,10 @@ class Experiment:
         networks = {name: self.build_network(name=name) for name in self._names}
         if self.init_from is not None and not RunFolder(output_dir).has_results():
             taken = warm_start(networks, self.init_from, freeze=self.freeze)
+            sources = self.init_from.values() if isinstance(self.init_from, dict) else [self.init_from]
+            for source in sources:
+                if self.dataset is not None and isinstance(source, str | os.PathLike):
+                    check_columns(source, self.dataset)
             if run.progress:
                 print(f'Starting from {self.init_from}\n{taken}', flush=True)
         trainers = {name: self._build_trainer(name, networks, output_dir) for name in self._names}

@@ -150,9 +150,9 @@ def _align_following(layout: Layout) -> None:
     """Stacks 'next_obs_y' and 'next_obs_x' in the order of 'state_x' and 'state_y'."""
     now, following = layout.get(('observation',)), layout.get(('next_observation',))
     if isinstance(now, list) and isinstance(following, list):
-        order = {_feature(name): index for index, name in enumerate(now)}
-        if order.keys() == set(map(_feature, following)):
-            following.sort(key=lambda name: order[_feature(name)])
+        order = {feature(name): index for index, name in enumerate(now)}
+        if order.keys() == set(map(feature, following)):
+            following.sort(key=lambda name: order[feature(name)])
 
 
 def is_row_number(name: str) -> bool:
@@ -171,14 +171,14 @@ def check_alike(first: Layout, second: Layout, first_file: object, second_file: 
         ):
             continue
         for one, other in zip(ours, theirs, strict=False):
-            if path[0] != 'next_observation' and _feature(one) != _feature(other):
+            if path[0] != 'next_observation' and feature(one) != feature(other):
                 raise DataError(
                     f'{second_file} has {other!r} in its {"/".join(path)} where {first_file} has {one!r}. '
                     'Give them the same columns, choose some with the option columns, or read them apart.'
                 )
 
 
-def _feature(name: str) -> str:
+def feature(name: str) -> str:
     """Returns 'x' for 'obs_x', 'Observation X' and 'next_obs_x'."""
     words = normalise(name).split('_')
     start = next((count for count in (2, 1) if _NAMES.get('_'.join(words[:count])) in NESTED_ROLES), 0)
@@ -355,8 +355,9 @@ def _check_complete(layout: Layout, names: Sequence[str], given: dict[str, Any])
         if not used_names(layout, role) and not (role == 'reward' and role in given):
             without = " Without rewards, set columns={'reward': None}." if role == 'reward' else ''
             example = "['a name', 'another']" if role == 'observation' else "'its name'"
+            near = [name for name in names if role[:2] in name.lower()]  # Not 'Intervention', for its ending.
             raise DataError(
-                f'nothing is named as the {role}.{suggestion(role, names)} {_listed(names)} '
+                f'nothing is named as the {role}.{suggestion(role, near)} {_listed(names)} '
                 f"Rename one, or map it with columns={{'{role}': {example}}}.{without}"
             )
     now = {path[1:] for path in layout if path[0] == 'observation'}

@@ -31,7 +31,10 @@ def report_no_borders(what: object, *, is_alone: bool) -> None:
             f"{what}: {problem}. Name one, as in columns={{'episode': 'run'}}; or, if the file is one "
             "episode, set columns={'episode': None}."
         )
-    warn(f'{what}: {problem}. Each file is read as one truncated episode.')
+    warn(
+        f'{what}: {problem}. Each file is read as one truncated episode. To confirm that, '
+        "add 'episode': None to columns."
+    )
 
 
 def watch_flags(

@@ -1,5 +1,6 @@
 """Tables with one row per step: CSV, TSV, Excel, JSON, Parquet and Feather."""
 
+import contextlib
 import functools
 import itertools
 import pathlib
@@ -132,6 +133,16 @@ def open_files(
         left_out_columns=usage.left_out,
         action_words=words.numbers,
     )
+
+
+def first_layout(paths: Iterable[pathlib.Path], columns: Columns | None) -> Layout:
+    """Returns the layout of the first table of steps, which sets the order for all; empty without one."""
+    for path in itertools.takewhile(detect, paths):
+        with contextlib.suppress(DataError):
+            for source in sniffer.open_tables(path, columns):
+                if _may_hold_steps(source, columns):
+                    return resolve(source.names, columns, is_table=True)
+    return {}
 
 
 def _open_sources(

@@ -22,6 +22,7 @@ from episodic_trainer.formats.tables.file_kinds import Block, Delimited, Parquet
 OPTIONAL_ROLES = ('agent_info', 'time', 'env')
 """Columns that are left out if they turn out not to hold numbers."""
 
+_NEEDS_VALUE = 'needs a value. Fill the gap, or delete the row'
 _MAY_BE_BLANK = ('action', 'reward', 'discount', 'next_observation')
 _MARK_ROLES = ('step', *FLAG_ROLES)
 
@@ -197,6 +198,11 @@ class TableFile:
             try:
                 parsed[path] = self._parse_leaf(path, block)
             except DataError as error:
+                if path[0] == 'observation' and str(error).endswith('is not a number.'):
+                    raise DataError(
+                        f'{error} If the column holds words, replace it with a 0/1 column for each word, or '
+                        "leave it out of columns['observation']."
+                    ) from None
                 if path[0] not in OPTIONAL_ROLES:
                     raise
                 columns = map(block.column, self._names([path]))
@@ -218,7 +224,7 @@ class TableFile:
         """Refuses a row that lacks a value which every row needs, and a step with too few cells."""
         for path, (_, blank) in parsed.items():
             if path[0] in ('observation', 'episode', 'step'):
-                refuse(blank & filled, self._describer(block, self._names([path])), 'needs a value')
+                refuse(blank & filled, self._describer(block, self._names([path])), _NEEDS_VALUE)
         acts = ~_blank_rows(parsed, 'action', len(filled))
         for name in self._names(list(parsed)) if isinstance(self.source, Delimited) else ():
             # If a cell in the middle was lost, the rest have shifted.
@@ -296,7 +302,7 @@ class TableFile:
         if (partial := gaps & ~blank[:, None]).any():
             if role != 'agent_info':
                 row, column = np.argwhere(partial)[0]
-                raise DataError(f'{describe(column * count + row)} needs a value.')
+                raise DataError(f'{describe(column * count + row)} {_NEEDS_VALUE}.')
             values = np.where(np.repeat(gaps, widths, axis=1), np.nan, values)
         return values, blank
 

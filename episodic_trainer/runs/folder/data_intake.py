@@ -263,10 +263,14 @@ def every_file(dataset: Dataset) -> Iterator[pathlib.Path]:
         yield from sorted(filter(os.path.isfile, roots[0].rglob('*'))) if roots else [found]
 
 
+def stamp(file: Path) -> str:
+    """Returns a text that any write to the file changes. While it matches, the file need not be read."""
+    status = os.stat(file)
+    return f'{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}'
+
+
 def _stamps(dataset: Dataset) -> dict[str, str]:
-    """Returns for each file a text that any write to it changes. While these match, no file need be read."""
-    statuses = {os.path.abspath(file): file.stat() for file in every_file(dataset)}
-    return {file: f'{x.st_size} {x.st_mtime_ns} {x.st_ctime_ns}' for file, x in statuses.items()}
+    return {os.path.abspath(file): stamp(file) for file in every_file(dataset)}
 
 
 def _differing_files(before: dict[str, str], after: dict[str, str]) -> str:

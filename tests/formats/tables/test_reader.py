@@ -235,9 +235,13 @@ def test_bad_options_are_named(save, options, message):
     [
         (
             'Title\n\n' + CLEAN.replace('\n1,2.5,3', '\n\n1,2.5,abc'),
-            "line 7, column 'obs_1': 'abc' is not a number",
+            "line 7, column 'obs_1': 'abc' is not a number.* a 0/1 column for each word",
         ),
-        (CLEAN.replace('2.5,3,', '2.5,,'), "line 4, column 'obs_1': the empty cell needs a value"),
+        (
+            CLEAN.replace('2.5,3,', '2.5,,'),
+            "line 4, column 'obs_1': the empty cell needs a value. Fill the gap",
+        ),
+        ('Intervention,x\n1,2\n', 'nothing is named as the observation. The names'),
         (CLEAN.replace('\n1,3.5', '\n,3.5'), "line 5, column 'episode': the empty cell"),
         (CLEAN.replace('3,0,1', '3,0,2'), "line 5, column 'truncated': '2' is not a flag"),
         (CLEAN.replace('2,-2.5', '2,'), 'line 4: there is no reward'),
@@ -266,6 +270,16 @@ def test_bad_options_are_named(save, options, message):
 def test_a_mistake_is_reported_with_its_place(save, content, message):
     with pytest.raises(DataError, match=f'steps.*{message}'):
         plain(save(content))
+
+
+def test_one_file_for_each_episode_can_be_confirmed(tmp_path):
+    for name in 'ab':
+        (tmp_path / f'{name}.csv').write_text('obs,action,reward,Foam,Flow (ml),OD600\n1,0,0,no,2,3\n')
+    with pytest.warns(match="add 'episode': None to columns"):
+        list(open_dataset(tmp_path))
+    with warnings.catch_warnings(action='error'):
+        first, _ = open_dataset(tmp_path, columns={'episode': None})
+    assert first.transition_batch.agent_info.keys() == {'foam', 'flow_ml', 'od_600'}
 
 
 def test_an_extra_column_with_a_stray_word_is_left_out_aloud(save):
