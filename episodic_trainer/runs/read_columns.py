@@ -8,6 +8,7 @@ import warnings
 
 from episodic_trainer.config.active import Arguments
 from episodic_trainer.config.bindings import Config
+from episodic_trainer.core import pytree
 from episodic_trainer.core.errors import UsageError
 from episodic_trainer.formats.dataset import Dataset
 from episodic_trainer.formats.read import open_dataset
@@ -25,12 +26,14 @@ def read_layout(run: Path) -> Layout:
     path = pathlib.Path(run).expanduser()
     with contextlib.suppress(UsageError):  # It had no files, or is from before they were recorded.
         stamps, settings = saved_part(path, 'data')['stamps'], saved_part(path, 'settings')
-        columns = Config.from_plain_texts({_COLUMNS: settings.get(_COLUMNS, 'None')}).values[_COLUMNS]
+        needed = {key: text for key, text in settings.items() if key == _COLUMNS or '.' not in key}  # Macros.
+        config = Config.from_plain_texts(needed)
+        columns = pytree.tree_map(config.expand, config.expand(config.values.get(_COLUMNS)))
         unchanged = itertools.takewhile(lambda x: os.path.isfile(x) and stamp(x) == stamps[x], stamps)
         return first_layout(map(pathlib.Path, unchanged), columns) or {
             (role,): list(names)
             for role, names in given_roles(columns).items()
-            if isinstance(names, list | tuple) and '*' not in ''.join(names)
+            if isinstance(names, list | tuple) and '*' not in str(names)
         }
     return {}
 

@@ -43,8 +43,8 @@ def test_columns_with_the_usual_names(command):
 
 def test_listed_columns_are_known_without_the_old_file(command):
     write('old.csv', 'x,y')
-    listed = "open_dataset.columns={'observation': ['y', 'x']}"
-    train(command, '--data', 'old.csv', '--output_dir', 'run', bind=[listed])
+    listed = ["NAMES=['y', 'x']", "open_dataset.columns={'observation': %NAMES, 'time': None}"]
+    train(command, '--data', 'old.csv', '--output_dir', 'run', bind=listed)
     pathlib.Path('old.csv').rename('new.csv')
     swapped = "open_dataset.columns={'observation': ['x', 'y']}"
     error = train(command, '--data', 'new.csv', '--init_from', 'run', bind=[swapped], status=2).err

@@ -241,7 +241,7 @@ def test_bad_options_are_named(save, options, message):
             CLEAN.replace('2.5,3,', '2.5,,'),
             "line 4, column 'obs_1': the empty cell needs a value. Fill the gap",
         ),
-        ('Intervention,x\n1,2\n', 'nothing is named as the observation. The names'),
+        ('Intervention,action,reward\n1,2,3\n', 'nothing is named as the observation. The names'),
         (CLEAN.replace('\n1,3.5', '\n,3.5'), "line 5, column 'episode': the empty cell"),
         (CLEAN.replace('3,0,1', '3,0,2'), "line 5, column 'truncated': '2' is not a flag"),
         (CLEAN.replace('2,-2.5', '2,'), 'line 4: there is no reward'),
@@ -273,8 +273,8 @@ def test_a_mistake_is_reported_with_its_place(save, content, message):
 
 
 def test_one_file_for_each_episode_can_be_confirmed(tmp_path):
-    for name in 'ab':
-        (tmp_path / f'{name}.csv').write_text('obs,action,reward,Foam,Flow (ml),OD600\n1,0,0,no,2,3\n')
+    for day in 1, 2:
+        (tmp_path / f'{day}.csv').write_text(f'obs,action,reward,Foam,Flow (ml),OD600\n{day},0,0,no,2,3\n')
     with pytest.warns(match="add 'episode': None to columns"):
         list(open_dataset(tmp_path))
     with warnings.catch_warnings(action='error'):
