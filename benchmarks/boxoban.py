@@ -146,7 +146,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument('run', metavar='RUN', help="a run's folder")
-    parser.add_argument('--levels', required=True, metavar='FILE', help='a Boxoban, .xsb or .sok file')
+    parser.add_argument('--levels', required=True, metavar='FILE', help='Boxoban levels: a file or a folder')
     parser.add_argument('--shortest', metavar='FILE', help="each level's fewest moves, one a line")
     parser.add_argument('--max_expansions', type=int, default=2000, metavar='N', help='for each level')
     parser.add_argument('--within', type=int, metavar='N', help='also give the figures for this lower cap')
