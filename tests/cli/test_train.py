@@ -148,7 +148,21 @@ def test_nested_actions_get_a_head_each(command):
     np.testing.assert_allclose(policy['arm'][1], [[0.5], [-3]], atol=0.1)
 
 
-@pytest.mark.parametrize('sample', SAMPLES, ids=lambda path: path.name)
+# Every kind of observation, and every family of files. tests/formats reads each sample against its truth.
+TYPICAL = (
+    'd3rlpy_dump',
+    'd4rl_no_next_obs',
+    'minari_hdf5_image',
+    'rlds_nested_png',
+    'rllib_json_plain',
+    'tfagents_dict',
+)
+
+
+@pytest.mark.parametrize(
+    'sample',
+    [pytest.param(x, id=x.name, marks=[pytest.mark.exhaustive] * (x.name not in TYPICAL)) for x in SAMPLES],
+)
 def test_every_sample_trains_with_no_config(command, sample):
     command(
         'train',

@@ -79,6 +79,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(('env_fn', 'message'), FAULTS)
+@pytest.mark.filterwarnings('ignore:Plans in Walk may be wrong')
 def test_a_fault_is_named_by_the_check_and_on_first_use(env_fn, message):
     (problem,) = et.check_env(env_fn).problems
     assert message in problem

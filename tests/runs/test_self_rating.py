@@ -106,4 +106,4 @@ def test_a_config_is_rated_resumes_exactly_and_trains_as_it_would_unrated(comman
     assert len({line.pop('rating/elo') for line in whole}) > 1
     assert train('off', 3, 'SelfRating.n_games=0') == whole
     page = et.write_report(tmp_path / 'whole').read_text()
-    assert 'Elo rating by epoch' in page and 'Against its earlier selves' in page
+    assert 'Elo rating by epoch' in page and 'Rated against earlier networks' in page

@@ -62,7 +62,13 @@ def random_model(rng, rows):
     return keras.Model(inputs, layers.Dense(2, [None, 'softmax', 'softplus'][rng.integers(3)])(hidden))
 
 
-@pytest.mark.parametrize('seed', range(int(os.environ.get('N_RANDOM_MODELS', '3'))))
+@pytest.mark.parametrize(
+    'seed',
+    [
+        pytest.param(seed, marks=[pytest.mark.exhaustive] * (seed > 0))
+        for seed in range(int(os.environ.get('N_RANDOM_MODELS', '3')))
+    ],
+)
 @pytest.mark.filterwarnings('ignore:Explicitly requested dtype int64')
 def test_random_models(seed, tmp_path):
     rng = np.random.default_rng(seed)
