@@ -127,14 +127,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
         'run', metavar='RUN|CHECKPOINT', help="a run's folder, or any checkpoint; with --data, an export too"
     )
     _add_env(parser, "where to play, in place of the run's environment")
-    parser.add_argument(
-        '--data',
-        action='extend',
-        nargs='+',
-        metavar='PATH',
-        help='score its actions on these episodes instead',
-    )
-    _add_inputs(parser)
+    _add_data(parser, 'score its actions on these episodes instead')
     _add_number(parser, '--n_episodes', 'how many to score, if not all; or to play', Default(100))
     _add_number(parser, '--seed', 'of the episodes, and of any noise', 0)
     parser.add_argument('--best', action='store_true', help='play the best epoch instead of the latest')
@@ -225,6 +218,11 @@ def _add_env(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument('--env', metavar='ENV', help=f'{purpose}. It is {ENV_FORMS}')
 
 
+def _add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument('--data', action='extend', nargs='+', metavar='PATH', help=purpose)
+    _add_inputs(parser)
+
+
 def _add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--inputs',
@@ -255,14 +253,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser, *, minutes: str, workers
         '--gin_file', action='append', default=[], metavar='CONFIG', help='the same as CONFIG'
     )
     _add_env(parser, "the environment to learn, in place of any config's; with --data, where to evaluate")
-    parser.add_argument(
-        '--data',
-        action='extend',
-        nargs='+',
-        metavar='PATH',
-        help='episode files: a file, folder, glob or Minari id',
-    )
-    _add_inputs(parser)
+    _add_data(parser, 'episode files: a file, folder, glob or Minari id')
     parser.add_argument('--output_dir', metavar='DIR', help='where results are kept (default: under runs/)')
     parser.add_argument('--minutes', type=float, metavar='M', help=minutes)
     _add_number(parser, '--epochs', "train to N epochs in all, whatever the config's goal")
